@@ -1,0 +1,75 @@
+"""Printing: tables, and progress that is a bar in a terminal and plain lines elsewhere."""
+
+import time
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import Self
+
+import rich.box
+import rich.console
+import rich.progress
+import rich.table
+
+_SECONDS_BETWEEN_LINES = 20
+
+
+class Console:
+    """Standard output, or nothing if not `verbose`. Text is never read as markup."""
+
+    def __init__(self, verbose: bool = True) -> None:
+        self.rich = rich.console.Console(quiet=not verbose, markup=False, emoji=False, highlight=False)
+        if not self.rich.is_terminal:
+            self.rich.width = 200  # a log has no edge to fold at
+
+    def say(self, message: str = "") -> None:
+        self.rich.print(message, soft_wrap=True)
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        """Prints a table whose second column holds numbers."""
+        table = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False)
+        for index, title in enumerate(header):
+            table.add_column(title, justify="right" if index == 1 else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*row)
+        self.rich.print(table)
+
+    def facts(self, facts: dict[str, str]) -> None:
+        """Prints names and values in two columns."""
+        width = max(map(len, facts))
+        for name, value in facts.items():
+            self.say(f" {name:<{width}}  {value}")
+
+
+class Progress:
+    """How far a job has come, with a status text and the time left."""
+
+    def __init__(self, console: Console, total: int, done: int = 0) -> None:
+        self._console, self._total, self._done_before = console, total, done
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=console.rich,
+            disable=not (console.rich.is_terminal or console.rich.is_jupyter),
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task("", total=total, completed=done)
+        self._began = self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def update(self, done: int, status: str, *, news: bool = False) -> None:
+        """Without a bar, prints a line if there is `news` or the last line was long ago."""
+        now = time.monotonic()
+        left = (now - self._began) * (self._total - done) / max(done - self._done_before, 1)
+        line = f"{done / self._total:4.0%}  {status}  {timedelta(seconds=round(left))} left"
+        self._bar.update(self._task, completed=done, description=line)
+        if self._bar.disable and (news or now - self._last_line > _SECONDS_BETWEEN_LINES):
+            self._console.say(line)
+            self._last_line = now

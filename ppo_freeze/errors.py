@@ -1,0 +1,48 @@
+"""How the package says that the caller, not the code, has something to change.
+
+Messages put an option's name in backticks; the command line shows it as the flag.
+"""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """A mistake in the arguments or files given. The message says what to change."""
+
+
+class UsageTypeError(UsageError, TypeError):
+    """An argument that doesn't exist, or is the wrong kind of thing."""
+
+
+class UsageWarning(UserWarning):
+    """The run goes on, but probably not as the caller meant."""
+
+
+class RunError(RuntimeError):
+    """A run that began well cannot go on. Its checkpoints are sound."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, UsageWarning, stacklevel=2)
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    """` Did you mean 'x'?` for the nearest choice, or nothing if none is near."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+
+
+def unknown(what: str, name: str, choices: Iterable[str]) -> str:
+    """The message for a name that isn't among `choices`."""
+    choices = list(choices)
+    listed = ", ".join(choices)
+    return f"no {what} is named {name!r}.{suggestion(name, choices)}\n  choices: {listed}"
+
+
+def brief(error: BaseException, limit: int = 200) -> str:
+    """Another library's exception in one line, without the arrays that it may print."""
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line[:limit]}{'...' if len(line) > limit else ''}"

@@ -1,0 +1,62 @@
+"""Importing: a user's `file.py:name`, and libraries that talk while they load."""
+
+import contextlib
+import hashlib
+import importlib
+import importlib.util
+import io
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ppo_freeze.errors import UsageError, brief, unknown
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hides the notices that Brax and MJX print as they load."""
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        yield
+
+
+def load_object(spec: str, option: str) -> Any:
+    """What `file.py:name` or `package.module:name` refers to. `option` is for messages."""
+    source, _, name = spec.rpartition(":")
+    if not source:
+        raise UsageError(f"`{option}`: expected file.py:name or module:name, got {spec!r}")
+    path = Path(source).expanduser().resolve()
+    if source.endswith(".py") and not path.is_file():
+        raise UsageError(f"`{option}`: there is no file {source}")
+    try:
+        module = _load_file(path) if source.endswith(".py") else importlib.import_module(source)
+    except (ImportError, SyntaxError) as error:
+        raise UsageError(f"`{option}`: cannot import {source}: {brief(error)}") from error
+    if not hasattr(module, name):
+        own = [n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
+        raise UsageError(f"`{option}`: in {source}, {unknown('class or function', name, own)}")
+    return getattr(module, name)
+
+
+def absolute_spec(spec: str) -> str:
+    """`file.py:name` as it can be found from any folder. Other strings stay as they are."""
+    source, _, name = spec.rpartition(":")
+    return f"{Path(source).expanduser().resolve()}:{name}" if source.endswith(".py") else spec
+
+
+def _load_file(path: Path) -> ModuleType:
+    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

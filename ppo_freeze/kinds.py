@@ -1,0 +1,164 @@
+"""The kinds of value that an option takes.
+
+A kind is a function from a value, as Python, a TOML file or a flag gives it, to the value that
+the code uses. It raises `UsageError` with what it expected.
+"""
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from ppo_freeze.errors import UsageError, UsageTypeError, suggestion
+
+Kind = Callable[[Any], Any]
+_SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9}
+
+
+def _number(value: Any, expected: str) -> float:
+    if isinstance(value, str):
+        factor = _SUFFIXES.get(value[-1:].lower(), 1)
+        try:
+            return round(float(value[:-1]) * factor, 6) if factor > 1 else float(value)
+        except ValueError:
+            raise UsageError(f"expected {expected}, got {value!r}") from None
+    if getattr(value, "shape", None) == ():  # NumPy's and JAX's scalars
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise UsageTypeError(f"expected {expected}, got {shown(value)}")
+    return float(value)
+
+
+def shown(value: Any) -> str:
+    """A value for a message: itself if it is short, or else its type."""
+    text = repr(value)
+    return text if len(text) < 60 else f"a {type(value).__name__}"
+
+
+def integer(low: int = 1, high: float = 1e15) -> Kind:
+    """A whole number, which may be typed as `2M`, `50k` or `1e6`."""
+    expected = f"a whole number from {low} to {high:,.0f}"
+
+    def convert(value: Any) -> int:
+        number = _number(value, expected)
+        if not (low <= number <= high and number.is_integer()):
+            raise UsageError(f"expected {expected}, got {value}")
+        return int(number)
+
+    return convert
+
+
+def real(low: float = 0, high: float = math.inf, *, above: bool = False) -> Kind:
+    """A finite number from `low` (or `above` it) to `high`."""
+    bounds = [f"{'above' if above else 'at least'} {low}"] * (low > -math.inf)
+    bounds += [f"at most {high}"] * (high < math.inf)
+    expected = f"a finite number{', ' * bool(bounds)}{' and '.join(bounds)}"
+
+    def convert(value: Any) -> float:
+        number = _number(value, expected)
+        if not (math.isfinite(number) and low <= number <= high) or (above and number == low):
+            raise UsageError(f"expected {expected}, got {value}")
+        return number
+
+    return convert
+
+
+def switch(value: Any) -> bool:
+    """True or false."""
+    answer = {"true": True, "1": True, "false": False, "0": False}.get(str(value).lower())
+    if answer is None:
+        raise UsageTypeError(f"expected true or false, got {shown(value)}")
+    return answer
+
+
+def text(value: Any) -> str:
+    """A string or a path."""
+    if not isinstance(value, str | os.PathLike):
+        raise UsageTypeError(f"expected a string, got {shown(value)}")
+    return str(os.fspath(value))
+
+
+def choice(*choices: str) -> Kind:
+    """One of `choices`, in any letter case, or an enum member whose value is one."""
+
+    def convert(value: Any) -> str:
+        name = str(getattr(value, "value", value))
+        for known in choices:
+            if known.lower() == name.lower():
+                return known
+        listed = ", ".join(choices)
+        raise UsageError(f"expected one of {listed}, got {name!r}.{suggestion(name, choices)}")
+
+    return convert
+
+
+def listed(item: Kind) -> Kind:
+    """A sequence, or a string with commas."""
+
+    def convert(value: Any) -> tuple[Any, ...]:
+        if isinstance(value, str):
+            value = [part.strip() for part in value.split(",") if part.strip()]
+        if not isinstance(value, Iterable) or isinstance(value, Mapping):
+            raise UsageTypeError(f"expected a list, got {shown(value)}")
+        return tuple(item(each) for each in value)
+
+    return convert
+
+
+def repeated(value: Any) -> tuple[str, ...]:
+    """One string or several; a flag of this kind may be given many times."""
+    return listed(text)([value] if isinstance(value, str | os.PathLike) else value)
+
+
+def table(item: Kind, separator: str = "=") -> Kind:
+    """A mapping from names, or a string like `a=1,b=2`."""
+
+    def convert(value: Any) -> dict[str, Any]:
+        if not isinstance(value, Mapping):
+            pairs = [entry.partition(separator) for entry in listed(text)(value)]
+            if not all(name and found for name, found, _ in pairs):
+                raise UsageError(f"expected NAME{separator}VALUE pairs, got {shown(value)}")
+            value = {name.strip(): setting.strip() for name, _, setting in pairs}
+        return {text(name): item(setting) for name, setting in value.items()}
+
+    return convert
+
+
+def scheduled(number: Kind) -> Kind:
+    """A number, a function of env steps, `[(step, value), ...]`, or `0.9@0,0.99@10M`."""
+
+    def convert(value: Any) -> Any:
+        if callable(value):
+            return value
+        if isinstance(value, str) and "@" in value:
+            value = [point.split("@")[::-1] for point in listed(text)(value)]
+        if not isinstance(value, list | tuple):
+            return number(value)
+        if not value or any(not isinstance(p, list | tuple) or len(p) != 2 for p in value):
+            raise UsageError(f"expected (step, value) points or VALUE@STEP,..., got {shown(value)}")
+        points = tuple((integer(0)(step), number(level)) for step, level in value)
+        steps = [step for step, _ in points]
+        if steps != sorted(set(steps)):
+            raise UsageError(f"a schedule's steps must increase, got {steps}")
+        return points
+
+    convert.number = number  # type: ignore[attr-defined]  # to check what a function returns
+    return convert
+
+
+def function(value: Any) -> Callable[..., Any]:
+    """A callable. The command line takes `file.py:name` and imports it."""
+    if not callable(value):
+        raise UsageTypeError(f"expected a function, got {shown(value)}")
+    return value
+
+
+def python_object(value: Any) -> Any:
+    """Anything. It can't be typed, so it has no flag."""
+    return value
+
+
+def optimizer(value: Any) -> Any:
+    """An optimizer, which is checked against the weights. The command line takes its name."""
+    return value

@@ -1,0 +1,1 @@
+"""Networks: the base, the residual, plain descriptions of networks, and their dataflow."""

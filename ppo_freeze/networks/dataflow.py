@@ -1,0 +1,118 @@
+"""What depends on what inside a network, read from its jaxpr, so that it works for any module."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal
+
+from ppo_freeze.params.tree import Tree
+
+Apply = Callable[[Any, Tree, Any], Any]  # (normalizer, variables, observations)
+
+# Storing features costs memory in the rollout: allow this many times the observations' size,
+# or for small observations this many numbers.
+_GROWTH, _SMALL = 2, 1024
+
+
+class _Trace:
+    """The jaxpr of `apply` on a batch of one."""
+
+    def __init__(self, apply: Apply, normalizer: Any, variables: Tree, obs_shapes: Any) -> None:
+        obs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), obs_shapes)
+        args = normalizer, variables, obs
+        closed, outputs = jax.make_jaxpr(apply, return_shape=True)(*args)
+        self.jaxpr, self.output_tree = closed.jaxpr, jax.tree.structure(outputs)
+        self.normalizer, self.variables, self.obs = jax.tree.structure(args).unflatten(self.jaxpr.invars)
+        self.weights, self.inputs = jax.tree.leaves(self.variables), jax.tree.leaves(self.obs)
+        self._shared = [*self.jaxpr.constvars, *jax.tree.leaves(self.normalizer), *self.weights]
+        self._values = [*closed.consts, *jax.tree.leaves((normalizer, variables))]
+
+    def downstream(self, sources: Iterable[Any]) -> set[Any]:
+        """`sources`, and each variable computed from any of them."""
+        reached = set(sources)
+        for eqn in self.jaxpr.eqns:
+            if not reached.isdisjoint(_variables(eqn.invars)):
+                reached.update(eqn.outvars)
+        return reached
+
+    def run(self, given: list[Any], values: list[jax.Array], wanted: list[Any]) -> list[jax.Array]:
+        """Computes the `wanted` variables, for a batch of `values` of the `given` ones."""
+        needed, equations = set(_variables(wanted)) - set(given), []
+        for eqn in reversed(self.jaxpr.eqns):
+            if not needed.isdisjoint(eqn.outvars):
+                equations.append(eqn)
+                needed |= set(_variables(eqn.invars)) - set(given)
+        part = self.jaxpr.replace(
+            constvars=[], invars=[*self._shared, *given], outvars=wanted, eqns=equations[::-1]
+        )
+        return jax.vmap(lambda row: jax.core.eval_jaxpr(part, [], *self._values, *row))(values)
+
+
+def _variables(atoms: Iterable[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def normalized_inputs(
+    apply: Apply, normalizer: Any, variables: Tree, obs_shapes: Any, positions: Collection[int]
+) -> set[str | None]:
+    """The keys of the normalizer that stand in front of the weights at `positions`.
+
+    The key is None where observations are one array.
+    """
+    trace = _Trace(apply, normalizer, variables, obs_shapes)
+    weights = trace.downstream(trace.weights[i] for i in positions) - trace.downstream(trace.inputs)
+    operands = [_variables(eqn.invars) for eqn in trace.jaxpr.eqns]
+    meets_weights = {var for group in operands if not weights.isdisjoint(group) for var in group}
+    means, stds = trace.normalizer.mean, trace.normalizer.std
+    if not isinstance(means, Mapping):
+        means, stds = {None: means}, {None: stds}
+    return {
+        key
+        for key in means
+        if trace.downstream(jax.tree.leaves([means[key], stds[key]])) & meets_weights
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class StagedNetwork:
+    """A network cut in two: what no trainable weight touches, and the rest.
+
+    The first stage runs once a step, in the rollout; each update starts from its `features`.
+    Where that would save nothing or store too much, the features are None and `finish` does all.
+    Both take a batch with one leading axis.
+    """
+
+    apply: Apply
+    obs_shapes: Any
+    trainable: frozenset[int] | None  # positions among the variables' leaves; None: don't cut
+
+    def features(self, normalizer: Any, variables: Tree, obs: Any) -> list[jax.Array] | None:
+        if self.trainable is None:
+            return None
+        trace = _Trace(self.apply, normalizer, variables, self.obs_shapes)
+        boundary = self._boundary(trace)
+        frozen = trace.downstream(w for i, w in enumerate(trace.weights) if i not in self.trainable)
+        limit = max(_GROWTH * sum(var.aval.size for var in trace.inputs), _SMALL)
+        if frozen.isdisjoint(boundary) or sum(var.aval.size for var in boundary) > limit:
+            return None
+        rows = [jnp.expand_dims(x, 1) for x in jax.tree.leaves(obs)]
+        return trace.run(trace.inputs, rows, boundary)
+
+    def finish(self, normalizer: Any, variables: Tree, obs: Any, features: Any) -> Any:
+        if features is None:
+            return self.apply(normalizer, variables, obs)
+        trace = _Trace(self.apply, normalizer, variables, self.obs_shapes)
+        outputs = trace.run(self._boundary(trace), features, list(trace.jaxpr.outvars))
+        # Drop the batch of one. An output that had none, such as a shared noise level, keeps its shape.
+        return trace.output_tree.unflatten(x[:, 0] if x.shape[1:2] == (1,) else x for x in outputs)
+
+    def _boundary(self, trace: _Trace) -> list[Any]:
+        """What the second stage reads of the first."""
+        learned = trace.downstream(trace.weights[i] for i in self.trainable or ())
+        fixed = trace.downstream(trace.inputs) - learned
+        late = [eqn.invars for eqn in trace.jaxpr.eqns if not learned.isdisjoint(eqn.outvars)]
+        read = [var for atoms in (*late, trace.jaxpr.outvars) for var in _variables(atoms)]
+        return [var for var in dict.fromkeys(read) if var in fixed]

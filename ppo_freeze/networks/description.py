@@ -1,0 +1,122 @@
+"""A network as plain data, from which it can be made again without the caller's code."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from brax.training import distribution, networks, types
+from brax.training.acme import running_statistics
+from brax.training.agents.ppo.networks import make_ppo_networks
+from brax.training.agents.ppo.networks_vision import make_ppo_networks_vision
+
+from ppo_freeze.errors import UsageError, UsageTypeError, brief, unknown
+from ppo_freeze.networks.residual import BaseNetworks, make_base_networks
+
+Factory = Callable[..., Any]
+
+
+def _make_unsquashed_networks(*args: Any, **options: Any) -> Any:
+    """Brax's MLP as its cloning trains it under `tanh_squash=False`."""
+    made = make_ppo_networks(*args, **options)
+    made.parametric_action_distribution._postprocessor = distribution.IdentityPostprocessor()
+    return made
+
+
+FACTORIES: dict[str, Factory] = {
+    "base": make_base_networks,
+    "brax_mlp": make_ppo_networks,
+    "brax_mlp_unsquashed": _make_unsquashed_networks,
+    "brax_vision": make_ppo_networks_vision,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """Which factory made a network, with what. `kind` is "custom" for a user's own."""
+
+    kind: str
+    options: dict[str, Any]
+    observation_size: Any  # a shape, or a dict of shapes
+    action_size: int
+    normalize_observations: bool
+
+    def factory(self) -> Factory:
+        if self.kind not in FACTORIES:
+            raise UsageError(
+                "this policy has a network of the user's own, which a checkpoint can't describe: "
+                "pass the `network_factory` that it was trained with"
+            )
+        return bind_factory(self.kind, self.options)
+
+    def build(self, factory: Factory | None = None) -> Any:
+        """The networks, from `factory` if given."""
+        sizes = self.observation_size, self.action_size
+        return build(factory or self.factory(), *sizes, self.normalize_observations)
+
+
+def bind_factory(kind: str, options: Mapping[str, Any]) -> Factory:
+    """A built-in factory with plain `options` filled in."""
+    options = dict(options)
+    for key in options.keys() & {"activation", "cnn_activation"}:
+        name = activation_name(options[key])
+        options[key] = name if kind == "base" else networks.ACTIVATION[name]
+    return functools.partial(FACTORIES[kind], **options)
+
+
+def build(factory: Factory, observation_size: Any, action_size: int, normalize: bool) -> Any:
+    """Calls a network factory as Brax does."""
+    preprocess = running_statistics.normalize if normalize else types.identity_observation_preprocessor
+    try:
+        made = factory(observation_size, action_size, preprocess_observations_fn=preprocess)
+    except KeyError as error:
+        if not isinstance(observation_size, Mapping):
+            raise
+        key = str(error.args[0])
+        raise UsageError(f"`network_factory`: {unknown('observation', key, observation_size)}") from error
+    except TypeError as error:
+        raise UsageTypeError(f"`network_factory`: {brief(error)}") from error
+    if not hasattr(made, "policy_network"):
+        raise UsageTypeError(f"`network_factory`: it returned a {type(made).__name__}, not PPONetworks")
+    return made
+
+
+def describe(factory: Factory, made: Any) -> tuple[str, dict[str, Any]]:
+    """The kind and options of the networks that `factory` has `made`."""
+    if isinstance(made, BaseNetworks):
+        return "base", made.options
+    given: dict[str, Any] = {}
+    while isinstance(factory, functools.partial) and not factory.args:
+        factory, given = factory.func, factory.keywords | given
+    for kind, known in FACTORIES.items():
+        if factory is known:
+            defaults = {n: p.default for n, p in inspect.signature(known).parameters.items()}
+            try:
+                return kind, plain_options({**defaults, **given})
+            except UsageError:  # an activation that has no name
+                break
+    return "custom", {}
+
+
+def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those options of Brax's factories that shape the function, as JSON can hold them."""
+    plain = {}
+    for key, value in options.items():
+        initializer = key.endswith(("_init_fn", "_init_kwargs", "observations_fn"))
+        if key.endswith("activation"):
+            plain[key] = activation_name(value)
+        elif not initializer and value is not inspect.Parameter.empty:
+            value = value.tolist() if hasattr(value, "tolist") else value
+            plain[key] = [int(x) for x in value] if isinstance(value, tuple | list) else value
+    return plain
+
+
+def activation_name(activation: Any) -> str:
+    """One name for an activation given by name or as the function. Brax's table has the choices."""
+    function = networks.ACTIVATION.get(activation) if isinstance(activation, str) else activation
+    for name, known in reversed(networks.ACTIVATION.items()):  # so that silu is called swish
+        if known is function:
+            return name
+    label = getattr(activation, "__name__", str(activation))
+    raise UsageError(f"`activation`: {unknown('activation', label, networks.ACTIVATION)}")

@@ -1,0 +1,121 @@
+"""The flax modules of a base policy and of the residual on top of it."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from brax.training.networks import ACTIVATION
+from flax import linen as nn
+
+CONSTANTS = "constants"  # a collection that is saved with the weights and seen by no optimizer
+
+
+@dataclasses.dataclass(frozen=True)
+class BaseSpec:
+    """The shape of a base policy."""
+
+    observation_size: int
+    action_size: int
+    encoder_sizes: tuple[int, ...]
+    activation: str = "swish"
+    squash: str = "tanh"  # or "softsign" or "none": how the last layer is brought within bounds
+    # Each action's bounds, or None for none. A squashed action spans them.
+    low: tuple[float, ...] | None = None
+    high: tuple[float, ...] | None = None
+    obs_key: str = "state"  # which entry it reads, when observations are a dict
+
+
+class Encoder(nn.Module):
+    """Raw observations to features, through the statistics that it was trained with."""
+
+    sizes: Sequence[int]
+    activation: str
+
+    @nn.compact
+    def __call__(self, obs: jax.Array) -> jax.Array:
+        mean = self.variable(CONSTANTS, "mean", jnp.zeros, obs.shape[-1])
+        std = self.variable(CONSTANTS, "std", jnp.ones, obs.shape[-1])
+        x = (obs - mean.value) / std.value
+        for size in self.sizes:
+            x = ACTIVATION[self.activation](nn.Dense(size)(x))
+        return x
+
+
+class BCModel(nn.Module):
+    """Features to an action."""
+
+    spec: BaseSpec
+
+    @nn.compact
+    def __call__(self, features: jax.Array) -> jax.Array:
+        x = nn.Dense(self.spec.action_size)(features)
+        if self.spec.squash == "none":
+            return x
+        low, high = jnp.array(self.spec.low), jnp.array(self.spec.high)
+        squashed = jnp.tanh(x) if self.spec.squash == "tanh" else nn.soft_sign(x)
+        return (high + low) / 2 + (high - low) / 2 * squashed
+
+
+class ResidualPolicy(nn.Module):
+    """A correction to the base's action, zero at first, and the noise to explore with."""
+
+    sizes: Sequence[int]
+    activation: str
+    scale: float
+    init_noise_std: float
+
+    @nn.compact
+    def __call__(self, obs: jax.Array, base_action: jax.Array) -> tuple[jax.Array, jax.Array]:
+        x = jnp.concatenate([obs, base_action], axis=-1)
+        for size in self.sizes:
+            x = ACTIVATION[self.activation](nn.Dense(size)(x))
+        residual = nn.Dense(base_action.shape[-1], kernel_init=nn.initializers.zeros)(x)
+        scale = self.variable(CONSTANTS, "scale", lambda: jnp.array(self.scale, jnp.float32))
+        return scale.value * residual, Noise(self.init_noise_std)(base_action)
+
+
+class Noise(nn.Module):
+    """A learned standard deviation for each action, the same in every state."""
+
+    initial: float
+
+    @nn.compact
+    def __call__(self, action: jax.Array) -> jax.Array:
+        init = nn.initializers.constant(jnp.log(self.initial))
+        return jnp.broadcast_to(jnp.exp(self.param("log_std", init, action.shape[-1:])), action.shape)
+
+
+class Base(nn.Module):
+    """`Encoder_0` and `BCModel_0`: raw observations to an action. Cloning trains this."""
+
+    spec: BaseSpec
+
+    @nn.compact
+    def __call__(self, raw: jax.Array) -> jax.Array:
+        return _base_action(self.spec, raw)
+
+
+class Actor(nn.Module):
+    """A base as a stochastic policy: with `ResidualPolicy_0`, or else with only `Noise_0`."""
+
+    spec: BaseSpec
+    residual_sizes: Sequence[int] | None
+    activation: str
+    residual_scale: float
+    init_noise_std: float
+
+    @nn.compact
+    def __call__(self, raw: jax.Array, normalized: jax.Array) -> tuple[jax.Array, jax.Array]:
+        action = _base_action(self.spec, raw)
+        if self.residual_sizes is None:
+            return action, Noise(self.init_noise_std)(action)
+        residual, std = ResidualPolicy(
+            self.residual_sizes, self.activation, self.residual_scale, self.init_noise_std
+        )(normalized, action)
+        return action + residual, std
+
+
+def _base_action(spec: BaseSpec, raw: jax.Array) -> jax.Array:
+    """Called from a module, which makes the two its direct children."""
+    return BCModel(spec)(Encoder(spec.encoder_sizes, spec.activation)(raw))

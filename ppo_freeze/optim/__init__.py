@@ -1,0 +1,1 @@
+"""Optimization that knows nothing of PPO: the guarded step, optimizers, schedules."""

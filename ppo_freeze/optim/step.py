@@ -1,0 +1,193 @@
+"""One guarded gradient step, for any loss."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ppo_freeze import kinds
+from ppo_freeze.errors import UsageError
+from ppo_freeze.optim.fit import as_optimizer, fit
+from ppo_freeze.params.select import covering_paths, outline, select
+from ppo_freeze.params.tree import Tree, by_module, keep, leaves_of, merge, weights_of
+
+Metrics = dict[str, jax.Array]
+
+
+class StepState(NamedTuple):
+    """What a `GradientStep` carries from one step to the next."""
+
+    opt_state: optax.OptState  # of the optimizer, exactly as its `init` made it
+    fallback_state: optax.OptState
+    steps: jax.Array  # taken, skipped ones included
+    skipped: jax.Array
+
+
+class GradientStep:
+    """Updates the trainable part of a tree of weights, and provably nothing else.
+
+    >>> params = {"Encoder_0": jnp.ones(2), "Head_0": jnp.ones(2)}
+    >>> step = GradientStep(optax.sgd(0.5), params, freeze=["Encoder_0"])
+    >>> loss = lambda p, x: p["Encoder_0"] @ p["Head_0"] * x
+    >>> params, state, metrics = step(loss, params, step.init(params), 1.0)
+    >>> params["Encoder_0"].tolist(), params["Head_0"].tolist()
+    ([1.0, 1.0], [0.5, 0.5])
+
+    Frozen leaves get no gradient, no optimizer state and no share of the clipping norm; the
+    optimizer sees None in their place. Flax collections other than `params` never train. A step
+    whose loss, gradient or result isn't finite changes nothing and is counted. Make the object
+    outside `jax.jit`; `init` and calls work inside it.
+
+    Args:
+        optimizer: any optax transformation. Leaves that it provably never moves are frozen.
+        params: the weights, for their structure: flax variables or any other pytree.
+        freeze: names of modules, each matching whole path components anywhere in the tree.
+        max_grad_norm: the norm that the trainable weights' gradient is clipped to.
+        view: which view of the weights a label function gets, if not the tree as it is.
+        fallback: the optimizer for leaves that `optimizer`'s labels don't cover.
+        rate_factors: by module name, a factor on the optimizer's updates.
+        post_update_fn: `(params, opt_state) -> params`, on the tree that the optimizer sees.
+        axis_name: the mapped axis that gradients are averaged over.
+
+    Attributes:
+        frozen: the paths of what is frozen, by name or by the optimizer.
+    """
+
+    def __init__(
+        self,
+        optimizer: optax.GradientTransformation,
+        params: Tree,
+        *,
+        freeze: Iterable[str] | str = (),
+        max_grad_norm: float | None = None,
+        view: str | None = None,
+        fallback: optax.GradientTransformation | None = None,
+        rate_factors: Mapping[str, float] | None = None,
+        post_update_fn: Callable[[Tree, optax.OptState], Tree] | None = None,
+        axis_name: str | None = None,
+    ) -> None:
+        self._optimizer, self._fallback = as_optimizer(optimizer), fallback
+        self._max_grad_norm = None if max_grad_norm is None else kinds.real(above=True)(max_grad_norm)
+        self._post_update_fn, self._axis_name = post_update_fn, axis_name
+
+        weights = weights_of(params)
+        named = select(params, kinds.listed(kinds.text)(freeze), "freeze")
+        trainable = frozenset(leaf.name for leaf in weights) - named
+        if trainable:
+            self.view, still = fit(self._optimizer, params, trainable, view)
+            trainable -= still
+        if not trainable:
+            raise UsageError(f"`freeze`: everything is frozen, so nothing would train\n{outline(params)}")
+        self.trainable = trainable
+        self.frozen = covering_paths(weights, {leaf.name for leaf in weights} - trainable)
+
+        self._leaves = [leaf._replace(value=None) for leaf in leaves_of(params)]
+        self._covered = {self._leaves[i].name for i in jax.tree.leaves(self.view.positions)}
+        if fallback is None and not trainable <= self._covered:
+            missed = ", ".join(covering_paths(weights, trainable - self._covered))
+            raise UsageError(f"`optimizer`: its labels leave out {missed}")
+        self._factors = {
+            name: factor
+            for module, factor in (rate_factors or {}).items()
+            for name in select(params, [module], "module_learning_rates")
+        }
+
+    def init(self, params: Tree) -> StepState:
+        """The state before the first step."""
+        shown, rest = self._split(self._flat(keep(params, self.trainable)))
+        fallback_state = self._fallback.init(rest) if self._fallback and rest else ()
+        zero = jnp.zeros((), jnp.uint32)
+        return StepState(self._optimizer.init(shown), fallback_state, zero, zero.copy())
+
+    def __call__(
+        self, loss_fn: Callable[..., Any], params: Tree, state: StepState, *args: Any
+    ) -> tuple[Tree, StepState, Metrics]:
+        """One step down `loss_fn(params, *args)`, which returns a loss or `(loss, metrics)`.
+
+        The metrics gain `loss`, `skipped`, `grad_norm` (before clipping), and for each module
+        that trains `grad_norm/<module>` and `weight_norm/<module>`.
+        """
+        loss, gradients, metrics = self.gradients(loss_fn, params, *args)
+        params, state, more = self.apply(loss, gradients, params, state)
+        return params, state, {**metrics, "loss": loss, **more}
+
+    def gradients(
+        self, loss_fn: Callable[..., Any], params: Tree, *args: Any
+    ) -> tuple[jax.Array, Tree, Metrics]:
+        """The first half of a step: the loss, the trainable weights' gradient, and metrics."""
+
+        def objective(trainable: Tree) -> tuple[jax.Array, Metrics]:
+            result = loss_fn(merge(trainable, params), *args)
+            return result if isinstance(result, tuple) else (result, {})
+
+        differentiated = jax.value_and_grad(objective, has_aux=True)
+        (loss, metrics), gradients = differentiated(keep(params, self.trainable))
+        if self._axis_name:
+            loss, gradients = jax.lax.pmean((loss, gradients), self._axis_name)
+        return loss, gradients, metrics
+
+    def apply(
+        self, loss: jax.Array, gradients: Tree, params: Tree, state: StepState, scale: Any = 1.0
+    ) -> tuple[Tree, StepState, Metrics]:
+        """The second half: clips, updates by `scale` times what the optimizer says, and guards."""
+        old = keep(params, self.trainable)
+        weights, grads = self._flat(old), self._flat(gradients)
+        grad_norms = self._norms(grads)
+        norm = jnp.linalg.norm(jnp.stack(list(grad_norms.values())))
+        if self._max_grad_norm is not None:
+            shrink = self._max_grad_norm / jnp.maximum(norm, self._max_grad_norm)
+            grads = jax.tree.map(lambda g: (g * shrink).astype(g.dtype), grads)
+        weights, new_state = self._update(loss, grads, weights, state, scale)
+
+        weight_norms = self._norms(weights)
+        sound = jnp.isfinite(loss + norm + sum(weight_norms.values()))
+        new = jax.tree.structure(old).unflatten(jax.tree.leaves(weights))
+        new, new_state = jax.tree.map(
+            lambda a, b: jnp.where(sound, a, b), (new, new_state), (old, state)
+        )
+        new_state = new_state._replace(steps=state.steps + 1, skipped=state.skipped + ~sound)
+        metrics = {"grad_norm": norm, "skipped": 1.0 - sound}
+        metrics |= {f"grad_norm/{module}": value for module, value in grad_norms.items()}
+        metrics |= {f"weight_norm/{module}": value for module, value in weight_norms.items()}
+        return merge(new, params), new_state, metrics
+
+    def _update(
+        self, loss: jax.Array, grads: list[Any], weights: list[Any], state: StepState, scale: Any
+    ) -> tuple[list[Any], StepState]:
+        (shown_grads, rest_grads), (shown, rest) = self._split(grads), self._split(weights)
+        shown, opt_state = self._optimizer.update(shown_grads, state.opt_state, shown, value=loss)
+        state = state._replace(opt_state=opt_state)
+        if self._fallback and rest:
+            rest, fallback_state = self._fallback.update(rest_grads, state.fallback_state, rest)
+            state = state._replace(fallback_state=fallback_state)
+        updates = self.view.put_back(shown, [rest.get(leaf.name) for leaf in self._leaves])
+        factors = [self._factors.get(leaf.name, 1.0) for leaf in self._leaves]
+        weights = [
+            None if weight is None else (weight + scale * factor * update).astype(weight.dtype)
+            for weight, factor, update in zip(weights, factors, updates, strict=True)
+        ]
+        if self._post_update_fn:
+            hooked = self.view.put_back(self._post_update_fn(self.view.show(weights), opt_state), weights)
+            weights = [None if old is None else new for old, new in zip(weights, hooked, strict=True)]
+        return weights, state
+
+    def _flat(self, part: Tree) -> list[Any]:
+        """An entry for every leaf of the whole tree: None where it doesn't train."""
+        values = iter(jax.tree.leaves(part))
+        return [next(values) if leaf.name in self.trainable else None for leaf in self._leaves]
+
+    def _split(self, flat: list[Any]) -> tuple[Tree, dict[str, Any]]:
+        """What the optimizer sees, and by name the trainable leaves that it doesn't."""
+        rest = self.trainable - self._covered
+        pairs = zip(self._leaves, flat, strict=True)
+        return self.view.show(flat), {leaf.name: x for leaf, x in pairs if leaf.name in rest}
+
+    def _norms(self, flat: list[Any]) -> Metrics:
+        pairs = zip(self._leaves, flat, strict=True)
+        modules = by_module(leaf._replace(value=x) for leaf, x in pairs if x is not None)
+        return {
+            module: optax.tree.norm([leaf.value.astype(jnp.float32) for leaf in leaves])
+            for module, leaves in modules.items()
+        }

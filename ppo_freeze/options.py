@@ -1,0 +1,42 @@
+"""Options, declared once as dataclass fields, for Python, flags and config files alike."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from ppo_freeze.errors import UsageError
+from ppo_freeze.kinds import Kind
+
+
+def option(default: Any, kind: Kind, help: str) -> Any:
+    """A field of an `Options` class. One whose default is None may be set to None."""
+    return dataclasses.field(default=default, metadata={"kind": kind, "help": help})
+
+
+def convert(field: dataclasses.Field[Any], value: Any) -> Any:
+    """`value` as the field holds it. Flags and TOML have no None, so they spell it `none`."""
+    if field.default is None and (value is None or (isinstance(value, str) and value == "none")):
+        return None
+    try:
+        return field.metadata["kind"](value)
+    except UsageError as error:
+        raise type(error)(f"`{field.name}`: {error}") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A group of options, each checked when the group is made."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, convert(field, getattr(self, field.name)))
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """The group, made from those of `values` that belong to it."""
+        return cls(**{name: values[name] for name in fields_of([cls]) if name in values})
+
+
+def fields_of(groups: Iterable[type[Options]]) -> dict[str, dataclasses.Field[Any]]:
+    """The options of several groups, by name."""
+    return {field.name: field for group in groups for field in dataclasses.fields(group)}

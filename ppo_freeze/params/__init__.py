@@ -1,0 +1,1 @@
+"""Trees of weights: naming, selecting, splitting, rearranging and loading their leaves."""

@@ -1,0 +1,61 @@
+"""Copying saved leaves into a tree, by path."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ppo_freeze.errors import UsageError
+from ppo_freeze.params.select import components, find, no_such_module, outline
+from ppo_freeze.params.tree import Leaf, Tree, leaves_of
+
+
+class Loaded(NamedTuple):
+    tree: Tree
+    names: frozenset[str]  # the leaves of `tree` that came from the source
+    unused: frozenset[str]  # the leaves of the source that went nowhere
+
+
+def load_into(tree: Tree, source: Tree, modules: Mapping[str, str] | None = None) -> Loaded:
+    """`tree`, with each leaf that `source` has at the same path taken from there.
+
+    With `modules`, a map from names in the source to names in `tree`, only those are copied.
+    """
+    saved, targets = leaves_of(source), {leaf.name: leaf for leaf in leaves_of(tree)}
+    values, used = {}, set()
+    for old, new in (modules or {"*": "*"}).items():
+        chosen = [(leaf, where) for leaf in saved if (where := find(old, leaf))]
+        if not chosen:
+            raise UsageError(f"in the checkpoint, {no_such_module(old, source)}")
+        moves = [(leaf, leaf if new == old else _renamed(leaf, at, new)) for leaf, at in chosen]
+        moves = [(leaf, moved) for leaf, moved in moves if moved.name in targets]
+        if not moves:
+            what = f"{old!r} matches" if modules else "its weights match"
+            raise UsageError(
+                f"{what} nothing in the network{'' if new == old else f' as {new!r}'}. "
+                f"PATH:Old=New renames a module.\nThe checkpoint has\n{outline(source)}\n"
+                f"and the network has\n{outline(tree)}"
+            )
+        for leaf, moved in moves:
+            values[moved.name] = _fitted(leaf, targets[moved.name])
+            used.add(leaf.name)
+    leaves = [values.get(name, leaf.value) for name, leaf in targets.items()]
+    unused = frozenset(leaf.name for leaf in saved) - used
+    return Loaded(jax.tree.structure(tree).unflatten(leaves), frozenset(values), unused)
+
+
+def _renamed(leaf: Leaf, where: slice, name: str) -> Leaf:
+    parts = components(name)
+    rooted = parts[:1] in (["policy"], ["value"])
+    parent = () if rooted else leaf.path[: max(where.start, 1)]
+    return leaf._replace(path=(*parent, *parts, *leaf.path[where.stop :]))
+
+
+def _fitted(saved: Leaf, target: Leaf) -> np.ndarray:
+    if np.shape(saved.value) != np.shape(target.value):
+        raise UsageError(
+            f"{target.name} has shape {np.shape(target.value)} in the network, "
+            f"but {np.shape(saved.value)} in the checkpoint"
+        )
+    return np.asarray(saved.value, jax.numpy.result_type(target.value))

@@ -1,0 +1,101 @@
+"""The names of a tree's leaves, and splitting the tree by them."""
+
+import dataclasses
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Tree = Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PPONetworkParams:
+    """The variables of the policy and of the critic, as one pytree."""
+
+    policy: Any
+    value: Any
+
+    def replace(self, **changes: Any) -> "PPONetworkParams":
+        """A copy with `policy` or `value` replaced."""
+        return dataclasses.replace(self, **changes)
+
+
+class Leaf(NamedTuple):
+    """One array of a tree, and where it is."""
+
+    path: tuple[str, ...]  # without flax's collection: ("policy", "Encoder_0", "Dense_0", "bias")
+    collection: str
+    module_depth: int  # how much of the path names the top-level module
+    value: Any
+
+    @property
+    def name(self) -> str:
+        return "/".join(self.path) + ("" if self.collection == "params" else f" ({self.collection})")
+
+    @property
+    def module(self) -> str:
+        return "/".join(self.path[: self.module_depth])
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether an optimizer may see it. Statistics and integers never train."""
+        return self.collection == "params" and jnp.issubdtype(jnp.result_type(self.value), jnp.inexact)
+
+
+def leaves_of(tree: Tree) -> list[Leaf]:
+    """The tree's leaves, in JAX's order. A dict with a `params` key is taken for flax variables."""
+    flat = [
+        (tuple(jax.tree_util.keystr((key,), simple=True) for key in keys), value)
+        for keys, value in jax.tree.leaves_with_path(tree)
+    ]
+    owners = {keys[: keys.index("params")] for keys, _ in flat if "params" in keys[:-1]}
+    leaves = []
+    for keys, value in flat:
+        depth = next((d for d in range(len(keys) - 1) if keys[:d] in owners), None)
+        if depth is None:
+            leaves.append(Leaf(keys, "params", 1 + isinstance(tree, PPONetworkParams), value))
+        else:
+            leaves.append(Leaf(keys[:depth] + keys[depth + 1 :], keys[depth], depth + 1, value))
+    return leaves
+
+
+def weights_of(tree: Tree) -> list[Leaf]:
+    return [leaf for leaf in leaves_of(tree) if leaf.is_weight]
+
+
+def by_module(leaves: Iterable[Leaf]) -> dict[str, list[Leaf]]:
+    modules: dict[str, list[Leaf]] = {}
+    for leaf in leaves:
+        modules.setdefault(leaf.module, []).append(leaf)
+    return modules
+
+
+def count(leaves: Iterable[Leaf]) -> int:
+    """How many numbers the leaves hold."""
+    return sum(int(np.size(leaf.value)) for leaf in leaves)
+
+
+def keep(tree: Tree, names: Collection[str]) -> Tree:
+    """The tree with None in place of each leaf that isn't named. Every key stays."""
+    kept = [leaf.value if leaf.name in names else None for leaf in leaves_of(tree)]
+    return jax.tree.structure(tree).unflatten(kept)
+
+
+def merge(part: Tree, whole: Tree) -> Tree:
+    """`whole`, with the leaves that `part` has taken from there. It undoes `keep`."""
+    return jax.tree.map(
+        lambda new, old: old if new is None else new, part, whole, is_leaf=lambda x: x is None
+    )
+
+
+def movement(before: Tree, after: Tree) -> dict[str, float]:
+    """The Euclidean distance between each module's weights in two trees."""
+    distances: dict[str, float] = {}
+    for old, new in zip(weights_of(before), weights_of(after), strict=True):
+        step = np.linalg.norm(np.asarray(new.value, float) - np.asarray(old.value, float))
+        distances[old.module] = float(np.hypot(distances.get(old.module, 0), step))
+    return distances

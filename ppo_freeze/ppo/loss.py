@@ -1,0 +1,134 @@
+"""PPO's clipped loss on one minibatch."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ppo_freeze.params.tree import PPONetworkParams
+from ppo_freeze.ppo.advantages import gae
+from ppo_freeze.ppo.config import Objective
+from ppo_freeze.rollout.agent import Agent
+from ppo_freeze.rollout.collect import Batch
+
+Metrics = dict[str, jax.Array]
+
+
+class Coefficients(NamedTuple):
+    """The values of the scheduled options for one iteration."""
+
+    discounting: Any
+    gae_lambda: Any
+    entropy_cost: Any
+    clipping_epsilon: Any
+    learning_rate: Any
+    residual_scale: Any  # None leaves it as it is
+
+
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    """Averaged over the devices, it is the loss of their minibatches put together."""
+
+    agent: Agent
+    options: Objective
+    axis_name: str | None = None
+
+    def __call__(
+        self,
+        params: PPONetworkParams,
+        normalizer: Any,
+        batch: Batch,
+        coefficients: Coefficients,
+        key: jax.Array,
+    ) -> tuple[jax.Array, Metrics]:
+        distribution = self.agent.distribution
+        inputs, old_logits, actions, old_log_probs, old_values, valid = jax.tree.map(
+            lambda x: jax.lax.collapse(x, 0, 2),
+            (batch.inputs, batch.logits, batch.raw_action, batch.log_prob, batch.value, batch.valid),
+        )
+        count = jnp.maximum(self._across_devices(valid.sum()), 1e-6)
+
+        def mean(x: jax.Array) -> jax.Array:
+            return jnp.sum(jnp.where(valid, x, 0)) / count
+
+        values, quantiles = self.agent.estimate(normalizer, params, inputs)
+        advantages = self._advantages(params, normalizer, batch, values, coefficients)
+        targets = jax.lax.stop_gradient(values) + advantages
+        if self.options.normalize_advantage:
+            advantages -= self._across_devices(mean(advantages))
+            advantages /= jnp.sqrt(self._across_devices(mean(advantages**2))) + 1e-8
+
+        logits = self.agent.logits(normalizer, params, inputs)
+        log_ratio = distribution.log_prob(logits, actions) - old_log_probs
+        ratio, epsilon = jnp.exp(jnp.where(valid, log_ratio, 0)), coefficients.clipping_epsilon
+        clipped = jnp.clip(ratio, 1 - epsilon, 1 + epsilon)
+        value_errors = self._value_errors(values, quantiles, old_values, targets)
+        losses = {
+            "policy_loss": -mean(jnp.minimum(ratio * advantages, clipped * advantages)),
+            "v_loss": self.options.vf_loss_coefficient * mean(value_errors),
+            "entropy_loss": -coefficients.entropy_cost * mean(distribution.entropy(logits, key)),
+        }
+        return sum(losses.values(), jnp.zeros(())), {
+            **losses,
+            "ratio_error": jnp.max(jnp.abs(ratio - 1)),
+            "clip_fraction": mean(ratio != clipped),
+            **_policy_metrics(distribution, logits, old_logits, ratio, mean),
+        }
+
+    def _advantages(
+        self,
+        params: PPONetworkParams,
+        normalizer: Any,
+        batch: Batch,
+        values: jax.Array,
+        coefficients: Coefficients,
+    ) -> jax.Array:
+        """From the newest critic, as in Brax, whose tuned recipes count on that."""
+        params, values = jax.lax.stop_gradient((params, values.reshape(batch.reward.shape)))
+        final_values = batch.final_value
+        if self.options.bootstrap_on_timeout:
+            final_values = jnp.where(batch.time_out, batch.value, final_values)
+        return gae(
+            batch.reward * self.options.reward_scaling,
+            values,
+            self.agent.value(normalizer, params, batch.last),
+            batch.ended,
+            final_values,
+            batch.valid,
+            coefficients.discounting,
+            coefficients.gae_lambda,
+        ).ravel()
+
+    def _value_errors(
+        self, values: jax.Array, quantiles: Any, old_values: jax.Array, targets: jax.Array
+    ) -> jax.Array:
+        limit = self.options.clipping_epsilon_value
+        if quantiles is not None:
+            assert limit
+            levels = (jnp.arange(quantiles.shape[-1]) + 0.5) / quantiles.shape[-1]
+            errors = targets[:, None] - quantiles
+            weights = jnp.where(errors < 0, 1 - levels, levels)
+            return jnp.mean(weights * optax.huber_loss(errors, delta=limit), axis=-1)
+        errors = optax.l2_loss(values, targets)
+        if limit is None:
+            return errors
+        near = jnp.clip(values, old_values - limit, old_values + limit)
+        return jnp.maximum(errors, optax.l2_loss(near, targets))
+
+    def _across_devices(self, x: jax.Array) -> jax.Array:
+        return jax.lax.pmean(x, self.axis_name) if self.axis_name else x
+
+
+def _policy_metrics(
+    distribution: Any, logits: Any, old_logits: Any, ratio: jax.Array, mean: Callable[..., jax.Array]
+) -> Metrics:
+    new, old = distribution.create_dist(logits), distribution.create_dist(old_logits)
+    exact = hasattr(new, "kl_divergence")
+    metrics = {"kl_mean": mean(new.kl_divergence(old) if exact else ratio - 1 - jnp.log(ratio))}
+    for name, attribute in (("std", "scale"), ("loc", "loc")):
+        for statistic in ("mean", "max", "min") if hasattr(new, attribute) else ():
+            metrics[f"policy_dist_{statistic}_{name}"] = getattr(jnp, statistic)(getattr(new, attribute))
+    return metrics

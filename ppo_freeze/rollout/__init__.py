@@ -1,0 +1,1 @@
+"""A policy acting in envs: collecting a batch to learn from, evaluating, recording."""

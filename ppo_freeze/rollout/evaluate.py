@@ -1,0 +1,72 @@
+"""Scoring a policy: one episode in each of a batch of envs, always from the same starts."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppo_freeze.rollout.collect import per_episode
+from ppo_freeze.sim.episodes import Episodes, Fleet, where
+
+
+class Evaluator:
+    """Called with a normalizer and a policy's variables, it gives Brax's `eval/...` metrics."""
+
+    def __init__(self, episodes: Episodes, networks: Any, key: jax.Array) -> None:
+        self._episodes, self._networks, self._key = episodes, networks, np.asarray(key)
+        self._run: Callable[..., Any] = jax.jit(self._episode_totals)
+        self._walltime = 0.0
+
+    def prepare(self, normalizer: Any, policy: Any) -> Callable[[], None]:
+        """Traces now, and returns what compiles, which may run in another thread."""
+        lowered = jax.jit(self._episode_totals).lower(*self._arguments(normalizer, policy, True))
+        return lambda: setattr(self, "_run", lowered.compile())
+
+    def __call__(self, normalizer: Any, policy: Any, deterministic: bool = True) -> dict[str, float]:
+        began = time.perf_counter()
+        totals, broken = jax.device_get(self._run(*self._arguments(normalizer, policy, deterministic)))
+        seconds = time.perf_counter() - began
+        self._walltime += seconds
+        lengths, totals["reward"] = totals.pop("length"), totals.pop("sum_reward")
+        metrics = {
+            "walltime": self._walltime,
+            **{f"episode_{name}": x.mean() for name, x in totals.items()},
+            **{f"episode_{name}_std": x.std() for name, x in totals.items()},
+            "avg_episode_length": lengths.mean(),
+            "std_episode_length": lengths.std(),
+            "broken_episodes": broken.sum(),
+            "epoch_eval_time": seconds,
+            "sps": lengths.max() * len(lengths) / seconds,
+        }
+        return {f"eval/{name}": float(value) for name, value in metrics.items()}
+
+    def _arguments(self, normalizer: Any, policy: Any, deterministic: bool) -> tuple[Any, ...]:
+        return normalizer, policy, np.bool_(deterministic), self._episodes.env.models, self._key
+
+    def _episode_totals(
+        self, normalizer: Any, policy: Any, deterministic: jax.Array, models: Any, key: jax.Array
+    ) -> tuple[dict[str, jax.Array], jax.Array]:
+        episodes, distribution = self._episodes, self._networks.parametric_action_distribution
+        start_key, action_key = jax.random.split(key)
+        assert episodes.episode_length
+
+        def unfinished(carry: tuple[Any, ...]) -> jax.Array:
+            steps, _, active, *_ = carry
+            return active.any() & (steps < episodes.episode_length)
+
+        def step(carry: tuple[jax.Array, Fleet, jax.Array, Any]) -> tuple[Any, ...]:
+            steps, fleet, active, results = carry
+            logits = self._networks.policy_network.apply(normalizer, policy, fleet.state.obs)
+            sample = distribution.sample(logits, jax.random.fold_in(action_key, steps))
+            action = jnp.where(deterministic, distribution.mode(logits), sample)
+            fleet, outcome = episodes.step(fleet, action)
+            results = where(active, (outcome.totals, outcome.broken), results)
+            return steps + episodes.action_repeat, fleet, active & ~outcome.ended, results
+
+        fleet = episodes.start(models, start_key)
+        first = jnp.array(0), fleet, fleet.running, (fleet.totals, ~fleet.running)
+        totals, broken = jax.lax.while_loop(unfinished, step, first)[-1]
+        return per_episode(totals), broken

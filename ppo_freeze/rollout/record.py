@@ -1,0 +1,46 @@
+"""Recording a policy's episodes as demonstrations."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppo_freeze.sim.episodes import Episodes, Fleet
+
+
+def record(
+    episodes: Episodes, networks: Any, normalizer: Any, policy: Any, key: jax.Array, noise: float
+) -> dict[str, np.ndarray]:
+    """One episode for each env, one after the other, with a row a step.
+
+    The env gets the deterministic action plus Gaussian `noise`, and the row holds the action
+    without it: a clone then also sees how the policy recovers from mistakes.
+    """
+
+    def step(fleet: Fleet, key: jax.Array) -> tuple[Fleet, Any]:
+        obs = fleet.state.obs
+        logits = networks.policy_network.apply(normalizer, policy, obs)
+        action = networks.parametric_action_distribution.mode(logits)
+        fleet, outcome = episodes.step(fleet, action + noise * jax.random.normal(key, action.shape))
+        return fleet, (obs, action, outcome._replace(totals={}))
+
+    @jax.jit
+    def run(models: Any, keys: jax.Array) -> Any:
+        return jax.lax.scan(step, episodes.start(models, keys[0]), keys[1:])[1]
+
+    assert episodes.episode_length
+    keys = jax.random.split(key, 1 + -(-episodes.episode_length // episodes.action_repeat))
+    steps = run(episodes.env.models, keys)
+    obs, actions, outcome = jax.tree.map(lambda x: np.asarray(x).swapaxes(0, 1), steps)
+    kept = (np.cumsum(outcome.ended, axis=1) == outcome.ended) & ~outcome.broken
+    timeouts = outcome.out_of_time | outcome.cut
+    columns = {
+        **({f"observations/{k}": x for k, x in obs.items()} if isinstance(obs, Mapping) else {"observations": obs}),
+        "actions": actions,
+        "rewards": outcome.reward,
+        "terminals": outcome.ended & ~timeouts,
+        "timeouts": timeouts,
+        "episode": np.indices(kept.shape, np.int32)[0],
+    }
+    return {name: column[kept] for name, column in columns.items()}

@@ -1,0 +1,1 @@
+"""Envs: loading, shifting, vectorizing and restarting them, and their physics."""

@@ -1,0 +1,70 @@
+"""An env as two functions of a batch, `reset` and `step`: through our `vmap` or the user's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppo_freeze.errors import UsageError, brief
+from ppo_freeze.params.tree import merge
+from ppo_freeze.sim.layers import model_of, with_model
+
+Models = list[Any]  # the fields of the model that differ by env, each [env, ...]
+
+
+class Vectorized:
+    """One env under `vmap`. With a `randomization_fn`, each key gets a model of its own."""
+
+    def __init__(self, env: Any, randomization_fn: Callable[..., Any] | None, keys: Any) -> None:
+        self.env = env
+        self.models: Models = []
+        if randomization_fn:
+            self._shared, varying = _randomize(model_of(env, "randomization_fn"), randomization_fn, keys)
+            self.models, self._varying = jax.tree.flatten(varying)
+
+    def reset(self, models: Models, keys: jax.Array) -> Any:
+        return jax.vmap(lambda model, key: self._on(model).reset(key))(models, keys)
+
+    def step(self, models: Models, state: Any, action: jax.Array) -> Any:
+        return jax.vmap(lambda model, *args: self._on(model).step(*args))(models, state, action)
+
+    def _on(self, model: Models) -> Any:
+        if not self.models:
+            return self.env
+        return with_model(self.env, merge(self._varying.unflatten(model), self._shared))
+
+
+class Wrapped:
+    """An env that the user's wrappers have batched. They repeat actions and restart episodes."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.models: Models = []
+
+    def reset(self, models: Models, keys: jax.Array) -> Any:
+        return self.env.reset(keys)
+
+    def step(self, models: Models, state: Any, action: jax.Array) -> Any:
+        return self.env.step(jax.tree.map(lambda x: x, state), action)  # wrappers write to `info`
+
+
+def _randomize(model: Any, randomization_fn: Callable[..., Any], keys: Any) -> tuple[Any, Any]:
+    """The randomized model, and the same tree with None for each field that all envs share."""
+
+    def by_env(axis: int | None, field: Any) -> Any:
+        return None if axis is None else jax.tree.map(lambda x: np.moveaxis(np.asarray(x), axis, 0), field)
+
+    result = randomization_fn(model, rng=keys)
+    try:
+        models, in_axes = result
+        varying = jax.tree.map(by_env, in_axes, models, is_leaf=lambda axis: axis is None)
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"`randomization_fn`: expected it to return (model, in_axes): {brief(error)}"
+        ) from error
+    sizes = {len(field) for field in jax.tree.leaves(varying)}
+    if sizes != {len(keys)}:
+        found = f"has {sorted(sizes)} values" if sizes else "marks no field in in_axes"
+        raise UsageError(f"`randomization_fn`: given {len(keys)} keys, its result {found}")
+    return models, varying

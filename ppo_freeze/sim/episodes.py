@@ -1,0 +1,179 @@
+"""A batch of envs that run episode after episode, each from a fresh start."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ppo_freeze.errors import UsageError, brief
+from ppo_freeze.sim.batched import Models, Vectorized, Wrapped
+
+
+class Fleet(NamedTuple):
+    """One device's envs. Apart from `models`, all zeros is a fleet that has yet to start."""
+
+    models: Models
+    state: Any  # the env's own, [env, ...]
+    running: jax.Array  # if not, the env restarts before its next step
+    spare: Any  # a start that no episode has used
+    has_spare: jax.Array
+    totals: dict[str, jax.Array]  # of the episode so far: `sum_reward`, `length`, the env's metrics
+
+
+class Outcome(NamedTuple):
+    """What a step did to each env. Rewards and totals are finite."""
+
+    reward: jax.Array
+    ended: jax.Array  # for any of the reasons below, or because the env said so
+    out_of_time: jax.Array  # at `episode_length`; the fleet still shows the last observation
+    cut: jax.Array  # truncated by the env's own wrappers, which have replaced that observation
+    time_out: jax.Array  # the env's `info["time_out"]`
+    broken: jax.Array  # an observation or the reward was not finite
+    totals: dict[str, jax.Array]
+
+
+class Episodes:
+    """Steps `size` envs, ends their episodes and restarts them.
+
+    A reset costs more than a fused step, so each env holds a spare start, and new spares are
+    drawn only when an env that has used its own ends again.
+    """
+
+    def __init__(
+        self, env: Vectorized | Wrapped, size: int, episode_length: int | None, action_repeat: int
+    ) -> None:
+        self.env, self.size, self.action_repeat = env, size, action_repeat
+        self.episode_length = episode_length
+        self._ours = isinstance(env, Vectorized)  # whether repeats and time limits are ours to do
+        models = [jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x in env.models]
+        self._reset = jax.jit(env.reset)
+        start = jax.eval_shape(self._reset, models, jax.ShapeDtypeStruct((size, 2), jnp.uint32))
+        if jnp.shape(start.reward) != (size,):
+            raise UsageError(
+                f"the env's reward has shape {jnp.shape(start.reward)} for {size} envs. Pass an "
+                "unbatched env, or a batched one with `wrap_env` set to false"
+            )
+        # Envs written for Brax's trainer may read these, which its wrappers add.
+        self._lent = {"steps", "truncation"}.difference(start.info) if self._ours else set()
+        per_env = jax.ShapeDtypeStruct((size,), float)
+        self.action_size = int(env.env.action_size)
+        action = jax.ShapeDtypeStruct((size, self.action_size), float)
+        self._step = jax.jit(self._step_lending)
+        later, _ = jax.eval_shape(self._step, models, start, action, per_env)
+        state = _common_types(start, later)
+        names = [name for name, x in state.metrics.items() if getattr(x, "shape", 0) == (size,)]
+        totals = dict.fromkeys({"sum_reward", "length", *names} - {"reward"}, per_env)
+        flag = jax.ShapeDtypeStruct((size,), bool)
+        self.shapes = Fleet(models, state, flag, state, flag, totals)
+        self.obs_shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), state.obs)
+        self.reports_time_out = "time_out" in state.info
+
+    def start(self, models: Models, key: jax.Array) -> Fleet:
+        """A fleet for one episode each: it has no spares, so it can't be restarted."""
+        totals = jax.tree.map(jnp.zeros_like, self.shapes.totals)
+        running = jnp.ones(self.size, bool)
+        return Fleet(models, self._draw(models, key), running, None, ~running, totals)
+
+    def restart(self, fleet: Fleet, key: jax.Array) -> Fleet:
+        """Gives each env that isn't running a new episode, `info` and all."""
+        draw = jnp.any(~fleet.running & ~fleet.has_spare)
+        spare = jax.lax.cond(draw, lambda: self._draw(fleet.models, key), lambda: fleet.spare)
+        return fleet._replace(
+            state=where(fleet.running, fleet.state, spare),
+            running=jnp.ones_like(fleet.running),
+            spare=spare,
+            has_spare=(fleet.has_spare | draw) & fleet.running,
+            totals=jax.tree.map(lambda total: jnp.where(fleet.running, total, 0), fleet.totals),
+        )
+
+    def step(self, fleet: Fleet, action: jax.Array) -> tuple[Fleet, Outcome]:
+        """One action for each env. An env that ends stays as it ended, until `restart`."""
+        state, reward, cut = self._repeat(fleet, action)
+        broken = ~all_finite((fleet.state.obs, state.obs, reward))
+        gains = {**state.metrics, "sum_reward": reward, "length": self.action_repeat}
+        totals = {
+            name: total + jnp.where(broken, 0, gains[name]) for name, total in fleet.totals.items()
+        }
+        done = (state.done > 0) & ~broken
+        out_of_time = jnp.zeros_like(done)
+        if self._ours:
+            out_of_time = (totals["length"] >= self.episode_length) & ~done & ~broken
+        ended = done | out_of_time | broken
+        time_out = done & (state.info["time_out"] > 0 if self.reports_time_out else False)
+        reward = jnp.where(broken, 0.0, reward)
+        outcome = Outcome(reward, ended, out_of_time, done & cut, time_out, broken, totals)
+        fleet = fleet._replace(
+            state=state,
+            running=~(ended if self._ours else broken),
+            totals=jax.tree.map(lambda total: jnp.where(ended, 0, total), totals),
+        )
+        return fleet, outcome
+
+    def _draw(self, models: Models, key: jax.Array) -> Any:
+        return self._settled(self._reset(models, jax.random.split(key, self.size)))
+
+    def _repeat(self, fleet: Fleet, action: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
+        def once(state: Any, _: None) -> tuple[Any, tuple[jax.Array, jax.Array]]:
+            state, cut = self._step(fleet.models, state, action, fleet.totals["length"])
+            return self._settled(state), (state.reward, cut)
+
+        repeats = self.action_repeat if self._ours else 1
+        state, (rewards, cuts) = jax.lax.scan(once, fleet.state, length=repeats)
+        return state, rewards.sum(axis=0), cuts[-1]
+
+    def _step_lending(self, models: Models, state: Any, action: jax.Array, steps: jax.Array) -> Any:
+        lent = {"steps": steps, "truncation": jnp.zeros_like(steps)}
+        state = state.replace(info={**state.info, **{name: lent[name] for name in self._lent}})
+        state = self.env.step(models, state, action)
+        info = {name: value for name, value in state.info.items() if name not in self._lent}
+        return state.replace(info=info), state.info.get("truncation", lent["truncation"]) > 0
+
+    def _settled(self, state: Any) -> Any:
+        return jax.tree.map(
+            lambda x, like: x if is_key(x) else jax.lax.convert_element_type(x, like.dtype),
+            state,
+            self.shapes.state,
+        )
+
+
+def where(condition: jax.Array, yes: Any, no: Any) -> Any:
+    """By env, for trees. A leaf that all envs share is taken from `yes` if any env says so."""
+
+    def choose(a: jax.Array, b: jax.Array) -> jax.Array:
+        if a.shape[: condition.ndim] != condition.shape:
+            return jnp.where(condition.any(), a, b)
+        return jnp.where(jnp.expand_dims(condition, range(condition.ndim, a.ndim)), a, b)
+
+    return jax.tree.map(choose, yes, no)
+
+
+def all_finite(tree: Any) -> jax.Array:
+    """For each env, whether all its numbers in the tree are."""
+    flags = [jnp.isfinite(x).all(axis=range(1, x.ndim)) for x in jax.tree.leaves(tree)]
+    return functools.reduce(jnp.logical_and, flags)
+
+
+def is_key(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _common_types(start: Any, later: Any) -> Any:
+    """Shapes and types that hold a state both after `reset` and after `step`."""
+    for part in ("metrics", "info"):
+        before, after = getattr(start, part), getattr(later, part)
+        if isinstance(before, Mapping) and before.keys() != after.keys():
+            keys = ", ".join(sorted(before.keys() ^ after.keys()))
+            raise UsageError(f"the env's reset and step must give the same {part} keys, and differ in {keys}")
+
+    def common(path: Any, a: Any, b: Any) -> jax.ShapeDtypeStruct:
+        if a.shape != b.shape:
+            name = jax.tree_util.keystr(path)
+            raise ValueError(f"state{name} has shape {a.shape[1:]}, then {b.shape[1:]}")
+        return jax.ShapeDtypeStruct(a.shape, a.dtype if is_key(a) else jnp.result_type(a.dtype, b.dtype))
+
+    try:
+        return jax.tree.map_with_path(common, start, later)
+    except ValueError as error:
+        raise UsageError(f"the env's reset and step must give states alike: {brief(error)}") from None

@@ -1,0 +1,161 @@
+"""A graph of scalar operations that simplifies itself as it grows. It knows no target."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+Kind = Literal["float", "int", "bool"]
+DTYPES: dict[Kind, type] = {"float": np.float32, "int": np.int32, "bool": np.bool_}
+
+
+class FusionError(RuntimeError):
+    """The physics cannot run as a fused kernel. The message says why."""
+
+
+class Node(NamedTuple):
+    """One scalar: an operation on earlier nodes, an `input`, or a `const` with its bytes."""
+
+    op: str
+    kind: Kind
+    args: tuple[int, ...] = ()
+    payload: Any = None
+
+
+# What each operation means, which is also how constants are folded.
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,  # integers truncate toward zero on the way back to their kind
+    "rem": np.fmod,
+    "neg": np.negative,
+    "abs": np.abs,
+    "sign": np.sign,
+    "min": np.minimum,
+    "max": np.maximum,
+    "sqrt": np.sqrt,
+    "pow": np.power,
+    "exp": np.exp,
+    "log": np.log,
+    "tanh": np.tanh,
+    "floor": np.floor,
+    "sin": np.sin,
+    "cos": np.cos,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan2": np.arctan2,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "is_finite": np.isfinite,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "select": np.where,
+    "convert": lambda x: x,
+}
+_PREDICATES = {"lt", "le", "eq", "ne", "is_finite"}
+_COMMUTATIVE = {"add", "mul", "min", "max", "eq", "ne", "and", "or", "xor"}
+_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "min": np.inf, "max": -np.inf}
+
+
+def kind_of(dtype: Any) -> Kind:
+    """The scalar kind that holds `dtype`."""
+    for kind, held in DTYPES.items():
+        if np.dtype(dtype) == held:
+            return kind
+    raise FusionError(f"the step computes in {dtype}, and kernels hold float32, int32 and bool")
+
+
+class Graph:
+    """Nodes in the order they were made, so that each comes after its arguments.
+
+    Constants are folded and equal terms shared. `x * 0` folds to 0, which removes most of what
+    a model doesn't use but could hide a NaN; the kernel makes up for that (see `runtime.h`).
+    """
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.values: dict[int, Any] = {}  # of the nodes that are constants
+        self._ids: dict[Node, int] = {}
+
+    def input(self, kind: Kind) -> int:
+        """A new scalar whose value arrives at run time."""
+        return self._intern(Node("input", kind, payload=len(self.nodes)))
+
+    def const(self, value: Any, kind: Kind) -> int:
+        """The node that holds `value`."""
+        scalar = np.asarray(value).astype(DTYPES[kind])[()]
+        node = self._intern(Node("const", kind, payload=scalar.tobytes()))
+        self.values[node] = scalar
+        return node
+
+    def apply(self, op: str, *args: int, kind: Kind | None = None) -> int:
+        """The node for `op(*args)`. Only `convert` needs to be told its `kind`."""
+        kind = kind or ("bool" if op in _PREDICATES else self.nodes[args[-1]].kind)
+        if all(arg in self.values for arg in args):
+            with np.errstate(all="ignore"):
+                return self.const(OPERATIONS[op](*(self.values[arg] for arg in args)), kind)
+        if op in _COMMUTATIVE:  # one spelling, with a constant last
+            args = tuple(sorted(args, key=lambda arg: (arg in self.values, arg)))
+        simpler = self._simplify(op, kind, args)
+        return self._intern(Node(op, kind, args)) if simpler is None else simpler
+
+    def _intern(self, node: Node) -> int:
+        if node not in self._ids:
+            self._ids[node] = len(self.nodes)
+            self.nodes.append(node)
+        return self._ids[node]
+
+    def _simplify(self, op: str, kind: Kind, args: tuple[int, ...]) -> int | None:
+        first = args[0]
+        if op == "select":
+            if first in self.values:
+                return args[1] if self.values[first] else args[2]
+            return args[1] if args[1] == args[2] else None
+        if op == "convert":
+            return first if self.nodes[first].kind == kind else None
+        if op == "neg":
+            return self._negated(first)
+        if len(args) != 2:
+            return None
+        simpler = self._drop_constant(op, kind, *args)
+        return self._lift_sign(op, *args) if simpler is None else simpler
+
+    def _drop_constant(self, op: str, kind: Kind, a: int, b: int) -> int | None:
+        if self.values.get(a) == 0 and op in ("sub", "div"):
+            return self.apply("neg", b) if op == "sub" else a
+        if b not in self.values:
+            return None
+        value = self.values[b]
+        if op in _IDENTITY and value == _IDENTITY[op]:
+            return a
+        if kind == "bool" and op in ("and", "or"):
+            return a if value == (op == "and") else b
+        if op == "mul" and value in (0, -1):
+            return b if value == 0 else self.apply("neg", a)
+        if op == "pow" and value == 0:
+            return self.const(1, kind)
+        if op == "div" and kind == "float" and value != 0:
+            return self.apply("mul", a, self.const(1 / value, kind))
+        return None
+
+    def _lift_sign(self, op: str, a: int, b: int) -> int | None:
+        """Moves a negation outward, where a sum absorbs it and equal products are found."""
+        minus_a, minus_b = self._negated(a), self._negated(b)
+        if op in ("mul", "div") and minus_a is not None:
+            return self.apply("neg", self.apply(op, minus_a, b))
+        if op in ("mul", "div") and minus_b is not None:
+            return self.apply("neg", self.apply(op, a, minus_b))
+        if op in ("add", "sub") and minus_b is not None:
+            return self.apply("sub" if op == "add" else "add", a, minus_b)
+        if op == "add" and minus_a is not None:
+            return self.apply("sub", b, minus_a)
+        return None
+
+    def _negated(self, node: int) -> int | None:
+        """`x`, if `node` is `-x`."""
+        return self.nodes[node].args[0] if self.nodes[node].op == "neg" else None

@@ -1,0 +1,60 @@
+"""A physics step's native kernel as a JAX function: from the cache, or built and checked."""
+
+import ctypes
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from ppo_freeze.sim.fused import build, cpp
+from ppo_freeze.sim.fused.graph import FusionError
+from ppo_freeze.sim.fused.loop import trace_loop
+from ppo_freeze.sim.fused.physics import Physics
+from ppo_freeze.sim.fused.verify import verify
+
+_loaded: dict[Path, Callable[..., Any]] = {}
+_registered: set[str] = set()  # also those that failed their check: XLA refuses a name twice
+
+
+def load_kernel(physics: Physics, announce: Callable[[str], None]) -> Callable[..., Any]:
+    """A function that equals `physics.step`, for one env or under any number of `vmap`s."""
+    path = build.library_path(physics.fingerprint())
+    if path not in _loaded:
+        try:
+            _loaded[path] = _open(path, physics)
+        except OSError:  # not in the cache, or damaged there
+            announce("compiling the physics kernel (once: it is cached)")
+            _loaded[path] = _build(path, physics)
+    return _loaded[path]
+
+
+def _build(path: Path, physics: Physics) -> Callable[..., Any]:
+    sources = cpp.sources(trace_loop(physics.substep, physics.args, physics.n_frames))
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            library = Path(folder) / path.name
+            build.compile_library(sources, library)
+            kernel = _open(library, physics)
+            verify(kernel, physics)
+            build.keep(library, path)
+    except OSError as error:
+        raise FusionError(f"the kernel could not be built: {error}") from error
+    return kernel
+
+
+def _open(library: Path, physics: Physics) -> Callable[..., Any]:
+    # The target's name holds the kernel's hash, or JAX's compilation cache would confuse kernels.
+    handler = ctypes.CDLL(str(library)).FusedStep
+    if library.stem not in _registered:
+        jax.ffi.register_ffi_target(library.stem, jax.ffi.pycapsule(handler), platform="cpu")
+        _registered.add(library.stem)
+    call = jax.ffi.ffi_call(library.stem, physics.state_args, vmap_method="broadcast_all")
+
+    @jax.custom_jvp
+    def kernel(*args: jax.Array) -> list[jax.Array]:
+        return list(call(*args))
+
+    kernel.defjvp(lambda primals, tangents: jax.jvp(physics.step, primals, tangents))
+    return kernel

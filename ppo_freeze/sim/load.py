@@ -1,0 +1,85 @@
+"""Making an env from its name or its file."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+from brax import envs as brax_envs
+
+from ppo_freeze.errors import UsageError, brief, unknown
+from ppo_freeze.imports import absolute_spec, load_object, quietly
+from ppo_freeze.sim.shift import shifted
+
+BACKENDS = ("positional", "spring", "generalized", "mjx")
+
+
+def load_env(name: str, backend: str | None = None, shift: str | None = None, **args: Any) -> Any:
+    """Makes an env, unwrapped, as the command line does.
+
+    Args:
+        name: one of Brax's or MuJoCo Playground's envs, `file.py:Class` or `module:Class`.
+        backend: Brax's physics: positional, spring, generalized or mjx. By default the env's own.
+        shift: changes to the physics, such as `strength:hip_1+ankle_1=0.2,delay=2`.
+        **args: for the env's constructor, or for Playground the overrides of its config.
+    """
+    if backend not in (None, *BACKENDS):
+        raise UsageError(f"`backend`: {unknown('backend', str(backend), BACKENDS)}")
+    make, keywords = _constructor(name), {"backend": backend} if backend else {}
+    try:
+        with quietly():
+            env = make(**keywords, **args)
+    except (TypeError, ValueError, KeyError, NotImplementedError, OSError) as error:
+        given = ", ".join(f"{key}={value!r}" for key, value in (keywords | args).items())
+        raise UsageError(f"`env`: cannot make {name}({given}): {brief(error)}") from error
+    check_env(env, "env")
+    env = shifted(env, shift or "")
+    # A run keeps this, so that `eval` and `collect` can make the env again.
+    env.made_from = {"env": absolute_spec(name), "env_shift": shift, "env_args": args, **keywords}
+    return env
+
+
+def check_env(env: Any, option: str) -> None:
+    """Asks no more of an env than training needs."""
+    if isinstance(env, str):
+        raise UsageError(f"`{option}`: got a name, not an env. Pass ppo_freeze.load_env({env!r})")
+    if isinstance(env, type):
+        raise UsageError(f"`{option}`: got a class, not an env. Call it: {env.__name__}()")
+    missing = [name for name in ("reset", "step", "action_size") if not hasattr(env, name)]
+    if missing:
+        raise UsageError(f"`{option}`: {type(env).__name__} is no env: it lacks {', '.join(missing)}")
+
+
+def playground_suite(name: str) -> str | None:
+    """Which of Playground's suites has the env, if Playground is installed and any does."""
+    return None if ":" in name or name in brax_envs._envs else _playground_envs().get(name)
+
+
+def _constructor(name: str) -> Callable[..., Any]:
+    if ":" in name:
+        return load_object(name, "env")
+    if name in brax_envs._envs:
+        return brax_envs._envs[name]
+    if playground_suite(name):
+        return functools.partial(_make_playground_env, name)
+    message = unknown("env", name, [*brax_envs._envs, *_playground_envs()])
+    hint = "" if _playground_envs() else "; for MuJoCo Playground's, pip install '.[playground]'"
+    raise UsageError(f"`env`: {message}\n  Your own is file.py:Class{hint}")
+
+
+@functools.cache
+def _playground_envs() -> dict[str, str]:
+    if importlib.util.find_spec("mujoco_playground") is None:
+        return {}
+    with quietly():
+        import mujoco_playground
+    suites = ("dm_control_suite", "locomotion", "manipulation")
+    return {name: suite for suite in suites for name in getattr(mujoco_playground, suite).ALL_ENVS}
+
+
+def _make_playground_env(name: str, backend: str = "mjx", **overrides: Any) -> Any:
+    from mujoco_playground import registry
+
+    if backend != "mjx":
+        raise ValueError("Playground's envs run on mjx alone")
+    return registry.load(name, config_overrides={"impl": "jax", **overrides})

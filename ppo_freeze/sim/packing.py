@@ -1,0 +1,48 @@
+"""A fleet as plain arrays, which `shard_map` can split and a checkpoint can hold.
+
+Each array has a leading axis of devices, since not every leaf of a user's state has one of envs.
+Random keys become their integers. Empty arrays, which Orbax refuses, are left out.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppo_freeze.sim.episodes import Episodes, Fleet, is_key
+
+Packed = dict[str, Any]
+
+
+def pack(fleet: Fleet) -> Packed:
+    """One device's fleet, with a leading axis of one."""
+    return {
+        _name(path): (jax.random.key_data(x) if is_key(x) else x)[None]
+        for path, x in jax.tree.leaves_with_path(fleet)
+        if x.size
+    }
+
+
+def unpack(packed: Packed, episodes: Episodes) -> Fleet:
+    def leaf(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+        if not like.size:
+            return jnp.zeros(like.shape, like.dtype)
+        x = packed[_name(path)][0]
+        return jax.random.wrap_key_data(x, impl=like.dtype._impl) if is_key(like) else x
+
+    return jax.tree.map_with_path(leaf, episodes.shapes)
+
+
+def unstarted(episodes: Episodes, num_devices: int) -> Packed:
+    """The fleets of all devices before their first episodes."""
+    shapes = jax.eval_shape(pack, episodes.shapes)
+    packed = {name: np.zeros((num_devices, *x.shape[1:]), x.dtype) for name, x in shapes.items()}
+    for index, field in enumerate(episodes.env.models):
+        if field.size:
+            packed[f"models/{index}"] = field.reshape(num_devices, -1, *field.shape[1:])
+    return packed
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")

@@ -1,0 +1,68 @@
+"""From a caller's env and options to a running batch, on the fastest physics that fits."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from ppo_freeze.errors import UsageError
+from ppo_freeze.sim.batched import Vectorized, Wrapped
+from ppo_freeze.sim.episodes import Episodes
+from ppo_freeze.sim.fused import FusionError, fuse
+from ppo_freeze.sim.layers import core_of, with_core
+
+
+class Running(NamedTuple):
+    episodes: Episodes
+    fused: bool
+    physics: str  # which, and why if it isn't the fastest
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulation:
+    """How to run an env. The fields mean what the options of the same names do."""
+
+    episode_length: int | None
+    action_repeat: int = 1
+    fused_physics: str = "auto"
+    randomization_fn: Callable[..., Any] | None = None
+    wrap_env: bool = True
+    wrap_env_fn: Callable[..., Any] | None = None
+    announce: Callable[[str], None] = lambda message: None
+
+    def run(self, env: Any, size: int, key: jax.Array, num_devices: int = 1) -> Running:
+        """`size` envs for each device. `key` draws their models, if they are randomized."""
+        reason = "as asked"
+        if self.fused_physics != "off":
+            try:
+                fused = with_core(env, lambda core: fuse(core, self.announce))
+                episodes = self._episodes(fused, size, key, num_devices)
+                if not core_of(fused).fused_kernels:
+                    raise FusionError("the env's step never calls pipeline_step")
+                return Running(episodes, True, "fused into one native kernel")
+            except FusionError as error:
+                if self.fused_physics == "on":
+                    raise UsageError(f"`fused_physics` is on, but {error}") from None
+                reason = f"so slower: {error}"
+        episodes = self._episodes(with_core(env), size, key, num_devices)
+        return Running(episodes, False, f"through XLA, not fused, {reason}")
+
+    def _episodes(self, env: Any, size: int, key: jax.Array, num_devices: int) -> Episodes:
+        batched: Vectorized | Wrapped
+        if not self.wrap_env:
+            batched = Wrapped(env)
+        elif self.wrap_env_fn:
+            keys, randomize = jax.random.split(key, size), self.randomization_fn
+            wrapped = self.wrap_env_fn(
+                env,
+                episode_length=self.episode_length,
+                action_repeat=self.action_repeat,
+                randomization_fn=functools.partial(randomize, rng=keys) if randomize else None,
+            )
+            batched = Wrapped(wrapped)
+        else:
+            keys = jax.random.split(key, size * num_devices) if self.randomization_fn else key
+            batched = Vectorized(env, self.randomization_fn, keys)
+        return Episodes(batched, size, self.episode_length, self.action_repeat)
