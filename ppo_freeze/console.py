@@ -1,7 +1,9 @@
 """Printing: tables, and progress that is a bar in a terminal and plain lines elsewhere."""
 
+import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Self
 
@@ -11,6 +13,16 @@ import rich.progress
 import rich.table
 
 _SECONDS_BETWEEN_LINES = 20
+FLAGS: ContextVar[Collection[str]] = ContextVar("flags", default=())  # set by the command line
+
+
+def as_written(message: str) -> str:
+    """On the command line, a message's `option_name` is shown as --option-name."""
+
+    def flag(found: re.Match[str]) -> str:
+        return f"--{found[1].replace('_', '-')}" if found[1] in FLAGS.get() else found[0]
+
+    return re.sub(r"`(\w+)`", flag, message)
 
 
 class Console:
@@ -23,6 +35,10 @@ class Console:
 
     def say(self, message: str = "") -> None:
         self.rich.print(message, soft_wrap=True)
+
+    def note(self, message: str) -> None:
+        """Says a message that names options, as the caller would write them."""
+        self.say(as_written(message))
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         """Prints a table whose second column holds numbers."""

@@ -17,10 +17,15 @@ def convert(field: dataclasses.Field[Any], value: Any) -> Any:
     """`value` as the field holds it. Flags and TOML have no None, so they spell it `none`."""
     if field.default is None and (value is None or (isinstance(value, str) and value == "none")):
         return None
+    return checked(field.name, field.metadata["kind"], value)
+
+
+def checked(name: str, kind: Kind, value: Any) -> Any:
+    """`kind(value)`, with the option's name in front of any complaint."""
     try:
-        return field.metadata["kind"](value)
+        return kind(value)
     except UsageError as error:
-        raise type(error)(f"`{field.name}`: {error}") from None
+        raise type(error)(f"`{name}`: {error}") from None
 
 
 @dataclasses.dataclass(frozen=True)

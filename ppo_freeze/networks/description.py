@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -41,6 +42,13 @@ class Description:
     observation_size: Any  # a shape, or a dict of shapes
     action_size: int
     normalize_observations: bool
+
+    def __post_init__(self) -> None:
+        # JSON turns tuples into lists. Shapes go back, and options are kept as JSON has them.
+        sizes = self.observation_size
+        sizes = {k: tuple(x) for k, x in sizes.items()} if isinstance(sizes, Mapping) else tuple(sizes)
+        object.__setattr__(self, "observation_size", sizes)
+        object.__setattr__(self, "options", json.loads(json.dumps(self.options)))
 
     def factory(self) -> Factory:
         if self.kind not in FACTORIES:

@@ -85,7 +85,7 @@ class Envs(Options):
 
 
 @dataclasses.dataclass(frozen=True)
-class Weights(Options):
+class Networks(Options):
     """Which networks, where their weights come from, and what is frozen"""
 
     freeze: tuple[str, ...] = option((), kinds.listed(text), "modules that don't train, by name")
@@ -98,6 +98,9 @@ class Weights(Options):
     restore_checkpoint_path: str | None = option(None, text, "a whole checkpoint to start from")
     restore_params: Any = option(None, kinds.python_object, "(normalizer, policy, value) to start from")
     restore_value_fn: bool = option(True, switch, "if not, the critic starts fresh")
+    assume: dict[str, Any] | None = option(
+        None, kinds.table(kinds.python_object), "NAME=VALUE,...: what Brax's files don't record"
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,7 +211,7 @@ class Config:
 
     sizes: Sizes
     envs: Envs
-    weights: Weights
+    networks: Networks
     objective: Objective
     optimization: Optimization
     normalization: Normalization
@@ -237,7 +240,7 @@ class Config:
 
 
 GROUPS: list[type[Options]] = [
-    Sizes, Envs, Weights, Objective, Optimization, Normalization, Evaluation, Output
+    Sizes, Envs, Networks, Objective, Optimization, Normalization, Evaluation, Output
 ]
 OPTIONS = fields_of(GROUPS)
 

@@ -1,0 +1,98 @@
+"""Reading the weights of Brax's MLPs: their shape, and the same function as a base."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ppo_freeze.errors import UsageError
+from ppo_freeze.networks.description import Description
+from ppo_freeze.networks.modules import CONSTANTS
+from ppo_freeze.networks.residual import BASE_MODULES, has_residual
+from ppo_freeze.params.tree import Tree
+
+_NOISE = {"std_param": "scalar", "std_logparam": "log", "Dense_1": None}  # None: state-dependent
+
+
+def mlp_options(policy: Tree, value: Tree) -> dict[str, Any] | None:
+    """What the weights show of `make_ppo_networks`' options, or None if they are not its."""
+    layers = _policy_layers(policy)
+    if not layers:
+        return None
+    noise = next((name for name in _NOISE if name in policy["params"]), None)
+    options: dict[str, Any] = {
+        "policy_hidden_layer_sizes": [len(layer["bias"]) for layer in layers[:-1]],
+        "distribution_type": "normal" if noise else "tanh_normal",
+        "action_size": len(layers[-1]["bias"]) // (1 if noise else 2),
+        "input_sizes": {"policy_obs_key": len(layers[0]["kernel"])},
+    }
+    if noise:
+        options |= {"noise_std_type": _NOISE[noise] or "scalar"}
+        options |= {"state_dependent_std": _NOISE[noise] is None}
+    modules = _modules(value)
+    if critic := _stack(modules.get("MLP_0", modules)):
+        options["value_hidden_layer_sizes"] = [len(layer["bias"]) for layer in critic[:-1]]
+        options["input_sizes"]["value_obs_key"] = len(critic[0]["kernel"])
+        if "MLP_0" in modules:
+            options |= {"use_distributional_critic": True, "num_quantiles": len(critic[-1]["bias"])}
+    return options
+
+
+def as_base(description: Description, normalizer: Any, policy: Tree) -> tuple[dict[str, Any], Tree]:
+    """A saved policy as a `BaseSpec`'s fields, and the variables of `Encoder_0` and `BCModel_0`."""
+    options = description.options
+    if description.kind == "base" and not has_residual(policy):
+        parts = {name: {k: x[k] for k in BASE_MODULES if k in x} for name, x in policy.items()}
+        return options["spec"], parts
+    layers = _policy_layers(policy)
+    if not description.kind.startswith("brax_mlp") or not layers:
+        what = "already has a residual" if has_residual(policy) else "is neither cloned nor an MLP"
+        raise UsageError(
+            f"`base`: this policy {what}. Go on training it with `init_from`, or make a base of it "
+            "with the collect and bc commands."
+        )
+    *hidden, head = layers
+    size, key = description.action_size, options.get("policy_obs_key") or "state"
+    squash, bound = "tanh" if description.kind == "brax_mlp" else "none", 1.0
+    if options.get("distribution_type") == "normal":
+        bound = options.get("mean_clip_scale") or 0
+        squash = "softsign" if bound else "none"
+    width = len(layers[0]["kernel"])
+    spec = {
+        "observation_size": width,
+        "action_size": size,
+        "encoder_sizes": [len(layer["bias"]) for layer in hidden],
+        "activation": options["activation"],
+        "squash": squash,
+        "obs_key": key,
+    }
+    if squash != "none":
+        spec |= {"low": [-bound] * size, "high": [bound] * size}
+    statistics = {"mean": np.zeros(width, np.float32), "std": np.ones(width, np.float32)}
+    if description.normalize_observations:
+        saved = {"mean": normalizer.mean, "std": normalizer.std}
+        statistics = {name: x[key] if isinstance(x, Mapping) else x for name, x in saved.items()}
+    encoder = {f"Dense_{i}": dict(layer) for i, layer in enumerate(hidden)}
+    # Under tanh_normal, the second half of the last layer is the noise.
+    params = {"BCModel_0": {"Dense_0": {name: x[..., :size] for name, x in head.items()}}}
+    params |= {"Encoder_0": encoder} if encoder else {}
+    return spec, {"params": params, CONSTANTS: {"Encoder_0": statistics}}
+
+
+def _policy_layers(policy: Tree) -> list[Any]:
+    modules = _modules(policy)
+    if modules.keys() - _NOISE.keys() == {"MLP_0", "Dense_0"} and len(modules) == 3:
+        hidden = _stack(modules["MLP_0"])
+        return hidden and [*hidden, modules["Dense_0"]]
+    return _stack(modules)
+
+
+def _modules(variables: Tree) -> Mapping[str, Any]:
+    return variables.get("params", {}) if isinstance(variables, Mapping) else {}
+
+
+def _stack(modules: Mapping[str, Any]) -> list[Any]:
+    """The layers of Brax's `MLP` in order, or none if `modules` holds anything else."""
+    names = [f"hidden_{i}" for i in range(len(modules))]
+    plain = all(modules.get(name, {}).keys() == {"kernel", "bias"} for name in names)
+    return [modules[name] for name in names] if plain else []

@@ -1,0 +1,141 @@
+"""Saved policies put to use: on their own, or as the base of a residual."""
+
+from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from brax.training import types
+
+from ppo_freeze import kinds
+from ppo_freeze.console import Console
+from ppo_freeze.errors import UsageError, unknown
+from ppo_freeze.networks.description import activation_name
+from ppo_freeze.networks.mlp import as_base
+from ppo_freeze.networks.residual import BaseNetworks, make_base_networks
+from ppo_freeze.options import checked
+from ppo_freeze.params.load import load_into
+from ppo_freeze.params.tree import Tree, leaves_of
+from ppo_freeze.store.policy import SavedPolicy, read_policy
+
+
+def load_policy(
+    path: str | PathLike[str],
+    network_factory: Callable[..., Any] | None = None,
+    *,
+    best: bool = False,
+    assume: Mapping[str, Any] | str | None = None,
+) -> Callable[[Any], jax.Array]:
+    """A function from raw observations, with any leading axes, to deterministic actions.
+
+    Args:
+        path: a run folder, one checkpoint, what Brax saved, or a bundled policy's name.
+        network_factory: needed only for a network of your own: the one that it was trained with.
+        best: take a run's best checkpoint, not its latest.
+        assume: what Brax's files may not record, such as `{"activation": "tanh"}`.
+    """
+    saved = read_policy(path, "path", best=best, assume=assume)
+    networks, variables = networks_of(saved, network_factory)
+    shapes = saved.description.observation_size
+
+    @jax.jit
+    def act(obs: Any) -> jax.Array:
+        logits = networks.policy_network.apply(saved.weights.normalizer, variables, obs)
+        return networks.parametric_action_distribution.mode(logits)
+
+    def policy(obs: Any) -> jax.Array:
+        try:
+            return act(_checked_observations(obs, shapes))
+        except KeyError as error:
+            raise UsageError(unknown("observation", error.args[0], obs)) from None
+
+    return policy
+
+
+def make_residual_networks(
+    observation_size: types.ObservationSize,
+    action_size: int,
+    preprocess_observations_fn: Callable[..., Any] = types.identity_observation_preprocessor,
+    *,
+    base: str | PathLike[str],
+    residual_scale: float = 1.0,
+    init_noise_std: float = 0.3,
+    policy_hidden_layer_sizes: Sequence[int] = (128, 128),
+    value_hidden_layer_sizes: Sequence[int] = (128, 128),
+    activation: Any = "swish",
+    policy_obs_key: str | None = None,
+    value_obs_key: str | None = None,
+    assume: Mapping[str, Any] | str | None = None,
+) -> BaseNetworks:
+    """A `network_factory` for `ResidualPolicy_0` on a pretrained `Encoder_0` and `BCModel_0`.
+
+    Actions are drawn from `Normal(base + residual_scale * residual, std)` and clipped to the
+    base's bounds. The residual starts at zero. The base trains too, unless it is frozen.
+
+    Args:
+        base: a cloned policy or an MLP, as any path or name that `load_policy` takes.
+        init_noise_std: the starting `std`, in the action's units.
+        policy_hidden_layer_sizes: of the residual, which `activation` is for too.
+        policy_obs_key: what the residual reads of dict observations; by default as the base.
+        value_obs_key: the same, for the critic.
+        assume: as for `load_policy`.
+    """
+    saved = read_policy(base, "base", assume=assume)
+    spec, weights = as_base(saved.description, saved.weights.normalizer, saved.weights.policy)
+    if saved.assumed:
+        Console().note(saved.assumption_note())
+    sizes = kinds.listed(kinds.integer())
+    return make_base_networks(
+        observation_size,
+        action_size,
+        preprocess_observations_fn,
+        spec=spec,
+        weights=weights,
+        policy_hidden_layer_sizes=checked("policy_hidden_layer_sizes", sizes, policy_hidden_layer_sizes),
+        value_hidden_layer_sizes=checked("value_hidden_layer_sizes", sizes, value_hidden_layer_sizes),
+        activation=activation_name(activation),
+        residual_scale=checked("residual_scale", kinds.real(), residual_scale),
+        init_noise_std=checked("init_noise_std", kinds.real(above=True), init_noise_std),
+        policy_obs_key=policy_obs_key,
+        value_obs_key=value_obs_key,
+    )
+
+
+def networks_of(saved: SavedPolicy, factory: Callable[..., Any] | None) -> tuple[Any, Tree]:
+    """The networks of a saved policy, and its variables in the containers that they expect."""
+    description = saved.description
+    if factory and not description.action_size:
+        raise UsageError(
+            f"{saved.path} holds a network of the user's own, and no record of its sizes. "
+            "Give it to train as `restore_checkpoint_path`, where the env has them."
+        )
+    networks = description.build(factory)
+    assumed = [name for name in saved.assumed if not factory or name == "normalize_observations"]
+    if assumed:
+        Console().note(saved.assumption_note(assumed))
+    shapes = jax.eval_shape(networks.policy_network.init, jax.random.PRNGKey(0))
+    loaded = load_into(shapes, saved.weights.policy)
+    odd = [leaf.name for leaf in leaves_of(shapes) if leaf.name not in loaded.names]
+    if odd or loaded.unused:
+        raise UsageError(
+            f"`network_factory`: its policy is not the one in {saved.path}: only one of them has "
+            f"{(odd or sorted(loaded.unused))[0]}"
+        )
+    return networks, loaded.tree
+
+
+def _checked_observations(obs: Any, shapes: Any) -> Any:
+    """A lone array stands for a dict of one. A wrong width would otherwise be broadcast."""
+    if isinstance(shapes, Mapping):
+        if not isinstance(obs, Mapping) and len(shapes) == 1:
+            obs = dict.fromkeys(shapes, obs)
+        if not isinstance(obs, Mapping):
+            raise UsageError(f"the policy takes a dict of observations: {', '.join(shapes)}")
+        return {k: _checked_observations(x, shapes[k]) if k in shapes else x for k, x in obs.items()}
+    if isinstance(obs, Mapping):
+        raise UsageError(f"the policy takes one array of shape {shapes}, not a dict")
+    obs = jnp.asarray(obs)
+    if obs.shape[-len(shapes) :] != shapes:
+        raise UsageError(f"the policy takes observations of shape {shapes}, got {obs.shape}")
+    return obs

@@ -1,0 +1,126 @@
+"""A folder of arrays in Orbax's format, with a JSON record of what they are."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from ppo_freeze.errors import RunError, UsageError, brief
+
+FORMAT_VERSION = 1
+
+
+class DamagedError(UsageError):
+    """A checkpoint is not as it was written."""
+
+
+def write_arrays(folder: Path, tree: Any) -> None:
+    _checkpointer().save(folder.absolute(), jax.tree.map(np.asarray, tree))
+    for note in folder.glob("commit_success.txt"):
+        note.write_text("Checkpoint commit was successful\n")  # Orbax adds the absolute path
+
+
+def read_arrays(folder: Path) -> Any:
+    """Dicts and lists of NumPy arrays, whatever devices they were saved from."""
+    checkpointer, folder = _checkpointer(), folder.absolute()
+    try:
+        layout = checkpointer.metadata(folder).item_metadata
+        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), layout)
+        return checkpointer.restore(folder, ocp.args.PyTreeRestore(restore_args=as_numpy))
+    except Exception as error:  # TensorStore raises plain Exception
+        raise DamagedError(f"{folder} is damaged: {brief(error)}") from error
+
+
+def write_recorded(record_file: Path, tree: Any, record: Mapping[str, Any]) -> None:
+    """Writes the arrays beside `record_file`, which also gets a digest of each file."""
+    folder = record_file.parent
+    write_arrays(folder, tree)
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    digests = {path.relative_to(folder).as_posix(): _digest(path) for path in files}
+    whole = {"format_version": FORMAT_VERSION, **record, "sha256": digests}
+    record_file.write_text(json.dumps(whole, indent=1) + "\n")
+
+
+def read_record(record_file: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(record_file.read_bytes())
+        version = int(record["format_version"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DamagedError(f"{record_file} is damaged: {brief(error)}") from error
+    check_version(version, record_file)
+    return record
+
+
+def read_recorded(record_file: Path) -> tuple[Any, dict[str, Any]]:
+    """The arrays and their record, if every file is as it was written."""
+    record, folder = read_record(record_file), record_file.parent
+    for name, digest in record["sha256"].items():
+        if not (folder / name).is_file() or _digest(folder / name) != digest:
+            raise DamagedError(f"{folder} is damaged: {name} is missing or has changed")
+    return read_arrays(folder), record
+
+
+def check_version(version: Any, path: Path) -> None:
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {version}, and this release of ppo_freeze reads up to "
+            f"{FORMAT_VERSION}. Install a newer one."
+        )
+
+
+@contextlib.contextmanager
+def arriving(destination: Path) -> Iterator[Path]:
+    """A path to write a file or folder at. It becomes `destination` whole, or not at all."""
+    path = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield path
+        for each in [*path.rglob("*"), path]:
+            descriptor = os.open(each, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        path.replace(destination)
+    finally:
+        remove(path)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a full disk or a read-only folder into a message."""
+    try:
+        yield
+    except (OSError, ValueError) as error:  # TensorStore reports the system's errors as ValueError
+        found = re.search(r"\[OS error \d+: (?:E[A-Z]+ )?(.*?)\]", str(error))
+        cause = getattr(error, "strerror", None) or (found[1] if found else brief(error))
+        raise RunError(f"cannot write {path}: {cause}. Earlier checkpoints are unharmed.") from error
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif path.exists():
+        path.unlink()
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    """One that waits for no other process, since each reads and writes on its own."""
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

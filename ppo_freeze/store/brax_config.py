@@ -1,0 +1,116 @@
+"""Which network Brax saved: from its config if there is one, its weights, and assumptions."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from brax.training.agents.ppo.networks import make_ppo_networks
+
+from ppo_freeze import kinds
+from ppo_freeze.errors import UsageError, brief, unknown, warn
+from ppo_freeze.networks.description import FACTORIES, Description, activation_name, plain_options
+from ppo_freeze.networks.mlp import mlp_options
+from ppo_freeze.store.arrays import DamagedError
+from ppo_freeze.store.weights import Weights
+
+PPO_CONFIG, _BC_CONFIG = "ppo_network_config.json", "bc_network_config.json"
+
+# What weights can't show: how each is read, and what is assumed of it.
+_ASSUMPTIONS: dict[str, tuple[kinds.Kind, Any]] = {
+    "activation": (activation_name, "swish"),
+    "normalize_observations": (kinds.switch, True),
+    "tanh_squash": (kinds.switch, True),
+    "mean_clip_scale": (lambda x: None if str(x).lower() == "none" else kinds.real(above=True)(x), None),
+    "policy_obs_key": (kinds.text, "state"),
+    "value_obs_key": (kinds.text, "state"),
+}
+
+
+def assumptions(assume: Any) -> dict[str, Any]:
+    """The `assume` option, checked."""
+    try:
+        given = kinds.table(kinds.python_object)(assume or {})
+        for name in given.keys() - _ASSUMPTIONS.keys():
+            raise UsageError(unknown("assumption", name, _ASSUMPTIONS))
+        return {name: _ASSUMPTIONS[name][0](value) for name, value in given.items()}
+    except UsageError as error:
+        raise UsageError(f"`assume`: {str(error).removeprefix('`activation`: ')}") from None
+
+
+def describe_saved(
+    path: Path, weights: Weights, assume: Mapping[str, Any]
+) -> tuple[Description, dict[str, Any]]:
+    """The network at `path`, and what had to be assumed of it."""
+    config = _read_config(path)
+    recorded = dict(config.get("network_factory_kwargs", {}))
+    if config:
+        recorded["normalize_observations"] = config["normalize_observations"]
+    if (path / PPO_CONFIG).exists():
+        recorded["tanh_squash"] = True  # PPO has no such choice
+    for name in assume.keys() & recorded.keys():
+        if assume[name] != _ASSUMPTIONS[name][0](recorded[name]):
+            warn(f"`assume`: {path} records {name}={recorded[name]}, so that is used")
+
+    sizes = config.get("observation_size") or weights.normalizer.mean
+    observation_size = _shapes(sizes)
+    shape = mlp_options(weights.policy, weights.value)
+    needed = ["normalize_observations"]
+    if shape:
+        needed += ["activation"]
+        needed += ["mean_clip_scale" if shape["distribution_type"] == "normal" else "tanh_squash"]
+    defaults = {name: default for name, (_, default) in _ASSUMPTIONS.items()}
+    if shape and isinstance(observation_size, Mapping):
+        for name, width in shape["input_sizes"].items():
+            fitting = [key for key, size in observation_size.items() if size[-1] == width]
+            defaults[name] = "state" if "state" in fitting else next(iter(fitting), "state")
+            needed.append(name)
+    assumed = {name: assume.get(name, defaults[name]) for name in needed if name not in recorded}
+
+    facts = {**recorded, **assumed}
+    normalized = bool(facts.pop("normalize_observations"))
+    kind = "brax_mlp" if facts.pop("tanh_squash", True) else "brax_mlp_unsquashed"
+    if not shape:
+        kind = "brax_vision" if "cnn_output_channels" in facts else "custom"
+    factory = FACTORIES["brax_vision"] if kind == "brax_vision" else make_ppo_networks
+    known = inspect.signature(factory).parameters
+    options = {name: x for name, x in {**(shape or {}), **facts}.items() if name in known}
+    action_size = int(config.get("action_size") or (shape or {}).get("action_size", 0))
+    options.pop("action_size", None)
+    options = {} if kind == "custom" else plain_options(options)
+    return Description(kind, options, observation_size, action_size, normalized), assumed
+
+
+def config_for_brax(description: Description) -> str:
+    """The JSON that Brax reads. It has no initializers, on which Brax's own loader fails."""
+    return json.dumps(
+        {
+            "action_size": description.action_size,
+            "network_factory_kwargs": description.options if "brax" in description.kind else {},
+            "normalize_observations": description.normalize_observations,
+            "observation_size": description.observation_size,
+        }
+    )
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    for file in (path / PPO_CONFIG, path / _BC_CONFIG):
+        if file.is_file():
+            try:
+                config = json.loads(file.read_bytes())
+                bool(config["normalize_observations"])
+            except (ValueError, KeyError, TypeError) as error:
+                raise DamagedError(f"{file} is damaged: {brief(error)}") from error
+            return config
+    return {}
+
+
+def _shapes(sizes: Any) -> Any:
+    """Brax writes a number, a list, `{"shape": ...}`, or a dict of those. Arrays work too."""
+    if isinstance(sizes, Mapping):
+        if sizes.keys() == {"shape", "dtype"}:
+            return tuple(sizes["shape"])
+        return {key: _shapes(size) for key, size in sizes.items()}
+    return sizes.shape if isinstance(sizes, np.ndarray) else tuple(np.ravel(sizes).tolist())

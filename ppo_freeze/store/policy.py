@@ -1,0 +1,129 @@
+"""A saved policy: finding it from any path that a user may give, reading it and writing it."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ppo_freeze import kinds
+from ppo_freeze.errors import UsageError, suggestion, warn
+from ppo_freeze.networks.description import Description
+from ppo_freeze.store import arrays
+from ppo_freeze.store.brax_config import assumptions, describe_saved
+from ppo_freeze.store.brax_pickle import read_pickle
+from ppo_freeze.store.weights import Weights, as_weights
+
+T = TypeVar("T")
+RECORD = "policy.json"
+BUNDLED = Path(__file__).parent.parent / "pretrained"
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedPolicy:
+    weights: Weights
+    description: Description
+    task: dict[str, Any] = dataclasses.field(default_factory=dict)  # how to make its env again
+    score: float | None = None  # its evaluation, if it had one
+    path: Path | None = None
+    assumed: dict[str, Any] = dataclasses.field(default_factory=dict)  # what no file recorded
+
+    def assumption_note(self, names: Iterable[str] = ()) -> str:
+        listed = ",".join(f"{name}={self.assumed[name]}" for name in names or self.assumed)
+        return f"{self.path} doesn't record everything; assumed {listed} (`assume` sets these)"
+
+
+def write_policy(folder: Path, saved: SavedPolicy) -> None:
+    record = {"network": dataclasses.asdict(saved.description), "task": saved.task}
+    parts = tuple(part for part in saved.weights if part is not None)
+    arrays.write_recorded(folder / RECORD, parts, {**record, "return": saved.score})
+
+
+def read_policy(source: Any, option: str, *, best: bool = False, assume: Any = None) -> SavedPolicy:
+    """The policy at a path, or bundled under a name. `option` is for messages."""
+    assume = assumptions(assume)
+    try:
+        paths = _candidates(locate(kinds.text(source)))
+        return first_sound(_best_first(paths) if best else paths, lambda path: _read(path, assume))
+    except OSError as error:
+        raise UsageError(f"`{option}`: {error}") from error
+    except UsageError as error:
+        raise type(error)(f"`{option}`: {error}") from None
+
+
+def locate(source: str) -> Path:
+    """A bundled name wins over a folder of that name, which `./name` reaches."""
+    bundled = sorted(path.parent.name for path in BUNDLED.glob(f"*/{RECORD}"))
+    path = BUNDLED / source if source in bundled else Path(source).expanduser()
+    if not source or not path.exists():
+        near = [str(each) for each in path.parent.glob("*")] + bundled
+        raise UsageError(
+            f"there is no file or folder {source!r}.{suggestion(str(path), near)}\n"
+            f"  expected a run folder, a checkpoint, a Brax pickle, or a bundled policy: "
+            f"{', '.join(bundled)}"
+        )
+    return path
+
+
+def step_folders(parent: Path) -> list[Path]:
+    """The folders that are named by a step, newest first."""
+    folders = [path for path in parent.glob("*") if path.name.isdecimal() and path.is_dir()]
+    return sorted(folders, key=lambda path: int(path.name), reverse=True)
+
+
+def first_sound(paths: Iterable[Path], read: Callable[[Path], T]) -> T:
+    """What `read` makes of the first of `paths` that isn't damaged."""
+    damage: list[arrays.DamagedError] = []
+    for path in paths:
+        try:
+            result = read(path)
+        except arrays.DamagedError as error:
+            damage.append(error)
+            continue
+        if damage:
+            warn(f"{damage[0]}. Falling back to {path}")
+        return result
+    raise damage[0]
+
+
+def score_of(folder: Path) -> float | None:
+    try:
+        return arrays.read_record(folder / RECORD).get("return")
+    except arrays.DamagedError:
+        return None
+
+
+def _candidates(path: Path) -> list[Path]:
+    """The policies at or beneath `path`, newest first."""
+    marks = (RECORD, "_METADATA", "_CHECKPOINT_METADATA")
+    if path.is_file() or any((path / mark).exists() for mark in marks):
+        return [path]
+    for name in ("policy", "checkpoints", "checkpoint"):
+        if (path / name).is_dir():
+            return [path / name] if name == "policy" else _candidates(path / name)
+    steps = step_folders(path)
+    if not steps:
+        raise UsageError(f"{path} holds no checkpoint")
+    return [step / "policy" if (step / "policy").is_dir() else step for step in steps]
+
+
+def _best_first(paths: list[Path]) -> list[Path]:
+    scores = {path: score for path in paths if (score := score_of(path)) is not None}
+    if not scores:
+        raise UsageError("no checkpoint there records a return, so none is the best")
+    return sorted(scores, key=scores.__getitem__, reverse=True)
+
+
+def _read(path: Path, assume: Mapping[str, Any]) -> SavedPolicy:
+    if (path / RECORD).exists() or (path.name == "policy" and path.parent.name.isdecimal()):
+        tree, record = arrays.read_recorded(path / RECORD)
+        if assume:
+            warn(f"`assume`: {path} records its whole network, so nothing is assumed of it")
+        description = Description(**record["network"])
+        return SavedPolicy(as_weights(tree), description, record["task"], record["return"], path)
+    tree = read_pickle(path) if path.is_file() else arrays.read_arrays(path)
+    try:
+        weights = as_weights(tree)
+    except UsageError as error:
+        raise UsageError(f"{path} holds no policy: {error}") from None
+    description, assumed = describe_saved(path, weights, assume)
+    return SavedPolicy(weights, description, path=path, assumed=assumed)

@@ -1,0 +1,68 @@
+"""The resume state: a tree of any containers, saved by its leaves' paths."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ppo_freeze.errors import UsageError
+from ppo_freeze.store import arrays
+
+RECORD = "resume.json"
+
+
+class ResumeState(NamedTuple):
+    parts: dict[str, dict[str, np.ndarray]]  # each part's leaves, by path
+    record: dict[str, Any]
+
+    def restore(self, part: str, like: Any) -> Any:
+        """The part in the containers of `like`, which must have the same leaves."""
+        saved, wanted = self.parts[part], flatten(like)
+        for name in sorted(saved.keys() | wanted.keys()):
+            then, now = _form(saved.get(name)), _form(wanted.get(name))
+            if then != now:
+                raise UsageError(f"{name} is {then} in the checkpoint, but {now} in this run")
+
+        def leaf(path: Any, x: Any) -> Any:
+            value = saved.get(_name(path), x)
+            if not _is_key(x):
+                return value
+            return jax.random.wrap_key_data(value, impl=jax.random.key_impl(x))
+
+        return jax.tree.map_with_path(leaf, like)
+
+
+def flatten(tree: Any) -> dict[str, np.ndarray]:
+    """Copies of the leaves on the host. Empty arrays, which Orbax refuses, are left out."""
+    return {
+        _name(path): np.array(jax.random.key_data(x) if _is_key(x) else x)
+        for path, x in jax.tree.leaves_with_path(tree)
+        if np.size(x)
+    }
+
+
+def write_resume(folder: Path, state: ResumeState) -> None:
+    names = {part: list(leaves) for part, leaves in state.parts.items()}
+    values = [x for leaves in state.parts.values() for x in leaves.values()]
+    arrays.write_recorded(folder / RECORD, values, {**state.record, "leaves": names})
+
+
+def read_resume(folder: Path) -> ResumeState:
+    saved, record = arrays.read_recorded(folder / RECORD)
+    values = iter(saved)
+    names: Mapping[str, list[str]] = record["leaves"]
+    return ResumeState({part: {n: next(values) for n in names[part]} for part in names}, record)
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def _is_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _form(x: np.ndarray | None) -> str:
+    return "absent" if x is None else f"{x.dtype.name}{list(x.shape)}"
