@@ -85,7 +85,8 @@ class GradientStep:
 
         self._leaves = [leaf._replace(value=None) for leaf in leaves_of(params)]
         self._covered = {self._leaves[i].name for i in jax.tree.leaves(self.view.positions)}
-        if fallback is None and not trainable <= self._covered:
+        self.uses_fallback = not trainable <= self._covered
+        if self.uses_fallback and fallback is None:
             missed = ", ".join(covering_paths(weights, trainable - self._covered))
             raise UsageError(f"`optimizer`: its labels leave out {missed}")
         self._factors = {

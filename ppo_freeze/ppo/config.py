@@ -6,6 +6,7 @@ This file imports nothing slow, because `--help` reads it.
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from ppo_freeze import kinds
@@ -158,6 +159,16 @@ class Optimization(Options):
     def adaptive(self) -> bool:
         return self.learning_rate_schedule == "ADAPTIVE_KL"
 
+    @property
+    def own_optimizer(self) -> bool:
+        """Whether the optimizer came ready-made, with a rate of its own."""
+        return self.optimizer is not None and not isinstance(self.optimizer, AtLearningRate)
+
+    @property
+    def sets_the_rate(self) -> bool:
+        """Whether `learning_rate` decides the size of the optimizer's steps."""
+        return not self.own_optimizer or self.adaptive or not isinstance(self.learning_rate, float)
+
 
 @dataclasses.dataclass(frozen=True)
 class Normalization(Options):
@@ -203,6 +214,17 @@ class Output(Options):
     keep_checkpoints: int = option(3, integer(2), "keep this many of the latest, and the best")
     save_checkpoint_path: str | None = option(None, text, "also save each evaluated policy for Brax")
     verbose: bool = option(True, switch, "print the start-up table, progress and summary")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        paths = {Path(x).expanduser().resolve() for x in (self.out, self.resume) if x}
+        if len(paths) > 1:
+            raise UsageError("`resume` goes on in the run's own folder, so `out` can't be another")
+
+    @property
+    def folder(self) -> Path | None:
+        path = self.resume or self.out
+        return Path(path).expanduser() if path else None
 
 
 @dataclasses.dataclass(frozen=True)

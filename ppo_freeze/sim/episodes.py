@@ -50,11 +50,7 @@ class Episodes:
         models = [jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x in env.models]
         self._reset = jax.jit(env.reset)
         start = jax.eval_shape(self._reset, models, jax.ShapeDtypeStruct((size, 2), jnp.uint32))
-        if jnp.shape(start.reward) != (size,):
-            raise UsageError(
-                f"the env's reward has shape {jnp.shape(start.reward)} for {size} envs. Pass an "
-                "unbatched env, or a batched one with `wrap_env` set to false"
-            )
+        self.obs_shapes = observation_shapes(start, size)
         # Envs written for Brax's trainer may read these, which its wrappers add.
         self._lent = {"steps", "truncation"}.difference(start.info) if self._ours else set()
         per_env = jax.ShapeDtypeStruct((size,), float)
@@ -67,7 +63,6 @@ class Episodes:
         totals = dict.fromkeys({"sum_reward", "length", *names} - {"reward"}, per_env)
         flag = jax.ShapeDtypeStruct((size,), bool)
         self.shapes = Fleet(models, state, flag, state, flag, totals)
-        self.obs_shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), state.obs)
         self.reports_time_out = "time_out" in state.info
 
     def start(self, models: Models, key: jax.Array) -> Fleet:
@@ -136,6 +131,16 @@ class Episodes:
             state,
             self.shapes.state,
         )
+
+
+def observation_shapes(start: Any, size: int) -> Any:
+    """One env's, from the state that `size` envs start in."""
+    if jnp.shape(start.reward) != (size,):
+        raise UsageError(
+            f"the env's reward has shape {jnp.shape(start.reward)} for {size} envs. Pass an "
+            "unbatched env, or a batched one with `wrap_env` set to false"
+        )
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), start.obs)
 
 
 def where(condition: jax.Array, yes: Any, no: Any) -> Any:

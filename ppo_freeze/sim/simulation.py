@@ -9,7 +9,7 @@ import jax
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.batched import Vectorized, Wrapped
-from ppo_freeze.sim.episodes import Episodes
+from ppo_freeze.sim.episodes import Episodes, observation_shapes
 from ppo_freeze.sim.fused import FusionError, fuse
 from ppo_freeze.sim.layers import core_of, with_core
 
@@ -32,6 +32,13 @@ class Simulation:
     wrap_env_fn: Callable[..., Any] | None = None
     announce: Callable[[str], None] = lambda message: None
 
+    def observation_shapes(self, env: Any, size: int) -> Any:
+        """One env's. This is quick, since it builds no physics."""
+        plain = dataclasses.replace(self, randomization_fn=None)
+        batched = plain._batched(with_core(env), size, jax.random.PRNGKey(0), 1)
+        start = jax.eval_shape(batched.reset, [], jax.ShapeDtypeStruct((size, 2), "uint32"))
+        return observation_shapes(start, size)
+
     def run(self, env: Any, size: int, key: jax.Array, num_devices: int = 1) -> Running:
         """`size` envs for each device. `key` draws their models, if they are randomized."""
         reason = "as asked"
@@ -50,10 +57,13 @@ class Simulation:
         return Running(episodes, False, f"through XLA, not fused, {reason}")
 
     def _episodes(self, env: Any, size: int, key: jax.Array, num_devices: int) -> Episodes:
-        batched: Vectorized | Wrapped
+        batched = self._batched(env, size, key, num_devices)
+        return Episodes(batched, size, self.episode_length, self.action_repeat)
+
+    def _batched(self, env: Any, size: int, key: jax.Array, num_devices: int) -> Vectorized | Wrapped:
         if not self.wrap_env:
-            batched = Wrapped(env)
-        elif self.wrap_env_fn:
+            return Wrapped(env)
+        if self.wrap_env_fn:
             keys, randomize = jax.random.split(key, size), self.randomization_fn
             wrapped = self.wrap_env_fn(
                 env,
@@ -61,8 +71,6 @@ class Simulation:
                 action_repeat=self.action_repeat,
                 randomization_fn=functools.partial(randomize, rng=keys) if randomize else None,
             )
-            batched = Wrapped(wrapped)
-        else:
-            keys = jax.random.split(key, size * num_devices) if self.randomization_fn else key
-            batched = Vectorized(env, self.randomization_fn, keys)
-        return Episodes(batched, size, self.episode_length, self.action_repeat)
+            return Wrapped(wrapped)
+        keys = jax.random.split(key, size * num_devices) if self.randomization_fn else key
+        return Vectorized(env, self.randomization_fn, keys)

@@ -43,7 +43,7 @@ def read_policy(source: Any, option: str, *, best: bool = False, assume: Any = N
     assume = assumptions(assume)
     try:
         paths = _candidates(locate(kinds.text(source)))
-        return first_sound(_best_first(paths) if best else paths, lambda path: _read(path, assume))
+        return first_sound(_best_first(paths) if best else paths, lambda path: read_one(path, assume))
     except OSError as error:
         raise UsageError(f"`{option}`: {error}") from error
     except UsageError as error:
@@ -113,7 +113,7 @@ def _best_first(paths: list[Path]) -> list[Path]:
     return sorted(scores, key=scores.__getitem__, reverse=True)
 
 
-def _read(path: Path, assume: Mapping[str, Any]) -> SavedPolicy:
+def read_one(path: Path, assume: Mapping[str, Any] | None = None) -> SavedPolicy:
     if (path / RECORD).exists() or (path.name == "policy" and path.parent.name.isdecimal()):
         tree, record = arrays.read_recorded(path / RECORD)
         if assume:
@@ -125,5 +125,5 @@ def _read(path: Path, assume: Mapping[str, Any]) -> SavedPolicy:
         weights = as_weights(tree)
     except UsageError as error:
         raise UsageError(f"{path} holds no policy: {error}") from None
-    description, assumed = describe_saved(path, weights, assume)
+    description, assumed = describe_saved(path, weights, assume or {})
     return SavedPolicy(weights, description, path=path, assumed=assumed)

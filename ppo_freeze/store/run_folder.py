@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +12,7 @@ import filelock
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.store import arrays
-from ppo_freeze.store.config_file import config_text, read_config
+from ppo_freeze.store.config_file import PYTHON_OBJECTS, config_text, read_config
 from ppo_freeze.store.policy import SavedPolicy, score_of, step_folders, write_policy
 from ppo_freeze.store.resume import ResumeState, write_resume
 
@@ -36,6 +36,21 @@ def saved_config(path: Path, option: str) -> dict[str, Any]:
         raise UsageError(f"`{option}`: {path} is no run folder: {cause}")
     values = read_config(path / CONFIG, option)
     arrays.check_version(values.pop("format_version", 1), path)
+    return values
+
+
+def resumed_options(resume: str | None, out: str | None, given: Collection[str]) -> dict[str, Any] | None:
+    """The saved options of the run to resume, or None if a new run is to start.
+
+    `out` and `resume` together mean: start in this folder, or go on if a run is there.
+    """
+    if not resume or (out and not (Path(out).expanduser() / CONFIG).exists()):
+        return None
+    values = saved_config(Path(resume).expanduser(), "resume")
+    # The checkpoint describes the network, or else says that the factory is needed.
+    objects = set(values.pop(PYTHON_OBJECTS, ())) - {"network_factory"}
+    for name in sorted(objects.difference(given)):
+        raise UsageError(f"`resume`: the run got `{name}` as a Python object, so give it again")
     return values
 
 

@@ -1,0 +1,52 @@
+"""`train`: Brax's keywords in, Brax's result out."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from ppo_freeze.ppo.config import OPTIONS, Output
+from ppo_freeze.ppo.run import Result, run
+from ppo_freeze.ppo.typed import typed_value
+from ppo_freeze.store.run_folder import resumed_options
+
+
+def train(environment: Any, num_timesteps: int, **options: Any) -> Result:
+    """Trains a policy with PPO. It takes the keywords of Brax's `ppo.train`, and more.
+
+    Returns `(make_policy, (normalizer, policy, value), metrics)`, as Brax does. A mistake in the
+    arguments raises `ValueError` or `TypeError` before training compiles.
+
+    Args:
+        environment: an env with `reset`, `step` and `action_size`, unwrapped. It is not changed.
+    """
+    given = {"num_timesteps": num_timesteps, **options}
+    output = Output.pick(given)
+    saved = resumed_options(output.resume, output.out, given)
+    if saved is None:
+        given.pop("resume", None)
+    values = {name: x for name, x in (saved or {}).items() if name in OPTIONS and name not in given}
+    typed = {name: x for name, x in (saved or {}).items() if name not in OPTIONS}
+    made_from = getattr(environment, "__dict__", {}).get("made_from", {})
+    return run(environment, _objects_loaded(values) | given, typed | made_from)
+
+
+def _objects_loaded(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A run that the command line began has `file.py:name` where Python has the function."""
+    return {name: typed_value(OPTIONS[name], value) for name, value in values.items()}
+
+
+def _publish_options() -> None:
+    """Shows each option in `help(train)` and `inspect.signature(train)`."""
+    kind = inspect.Parameter
+    first = [kind(name, kind.POSITIONAL_OR_KEYWORD) for name in ("environment", "num_timesteps")]
+    rest = [
+        kind(name, kind.KEYWORD_ONLY, default=field.default)
+        for name, field in OPTIONS.items()
+        if name != "num_timesteps"
+    ]
+    train.__signature__ = inspect.Signature(first + rest)  # type: ignore[attr-defined]
+    lines = [f"    {name}: {field.metadata['help']}." for name, field in OPTIONS.items()]
+    train.__doc__ = "\n".join([inspect.cleandoc(train.__doc__ or ""), *lines])
+
+
+_publish_options()

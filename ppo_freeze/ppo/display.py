@@ -1,0 +1,98 @@
+"""What a run prints before it starts and after it ends."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ppo_freeze.console import Console
+from ppo_freeze.params.select import covering_paths
+from ppo_freeze.params.tree import Leaf, by_module, count, weights_of
+from ppo_freeze.ppo import normalizer
+from ppo_freeze.ppo.iteration import Plan
+from ppo_freeze.ppo.start import Start
+from ppo_freeze.ppo.timetable import Timetable
+
+
+def show_start(
+    console: Console, start: Start, plan: Plan, timetable: Timetable, facts: dict[str, str]
+) -> None:
+    def state(leaves: list[Leaf]) -> str:
+        training = count(leaf for leaf in leaves if leaf.name in plan.step.trainable)
+        return {0: "frozen", count(leaves): "trained"}.get(training, f"{training:,} trained")
+
+    def origin(leaves: list[Leaf]) -> str:
+        sources = {leaf.name: start.origins.get(leaf.name) for leaf in leaves}
+        labels = {x: f"loaded from {x}" if x else "fresh" for x in sources.values()}
+        if len(labels) == 1:
+            return next(iter(labels.values()))
+        return "; ".join(
+            f"{label}: {', '.join(covering_paths(leaves, [n for n, x in sources.items() if x == key]))}"
+            for key, label in labels.items()
+        )
+
+    modules = by_module(weights_of(start.params))
+    rows = [(name, f"{count(x):,}", state(x), origin(x)) for name, x in modules.items()]
+    console.table(("module", "parameters", "state", "weights"), rows)
+    asked = plan.config.sizes.num_timesteps
+    budget = f"{timetable.last_step:,} env steps"
+    budget += f" ({asked:,} rounded up)" if asked < timetable.last_step else ""
+    budget += f": {timetable.iterations:,} iterations of {timetable.stride:,} to run"
+    console.facts(
+        {
+            "normalizer": _normalizer(start, plan),
+            "optimizer": _optimizer(plan),
+            **facts,
+            "budget": budget,
+        }
+    )
+    for note in start.notes:
+        console.note(f" {note}")
+    console.say()
+
+
+def show_summary(console: Console, summary: Mapping[str, Any]) -> None:
+    rows = [
+        (name, f"{distance:.3g}", "" if distance else "unchanged")
+        for name, distance in summary["moved"].items()
+    ]
+    console.table(("module", "moved by", ""), rows)
+    facts = {"steps": f"{summary['env_steps']:,}, at {summary['steps_per_second']:,.0f} a second"}
+    if summary["final_return"] is not None:
+        before = summary["initial_return"]
+        before = "" if before is None else f"{amount(before)} before, "
+        facts = {"return": f"{before}{amount(summary['final_return'])} after", **facts}
+    if summary["broken_episodes"] or summary["skipped_updates"]:
+        facts["not finite"] = (
+            f"{summary['broken_episodes']:,} episodes left out, "
+            f"{summary['skipped_updates']:,} updates skipped"
+        )
+    console.facts(facts)
+
+
+def amount(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _normalizer(start: Start, plan: Plan) -> str:
+    options = plan.config.normalization
+    own = "; the base keeps its own statistics" if start.description.kind == "base" else ""
+    if not options.normalize_observations:
+        return f"off{own}"
+    held = "held, as asked" if options.hold_normalizer else "held, since frozen weights are or may be behind it"
+
+    def describe(key: normalizer.Key) -> str:
+        source = start.normalizer_origins.get(key)
+        name = "" if key is None else f"{key}: "
+        state = held if key in plan.held else "updating"
+        return f"{name}{f'from {source}' if source else 'fresh'}, {state}"
+
+    return "; ".join(map(describe, sorted(normalizer.keys_of(start.normalizer), key=str))) + own
+
+
+def _optimizer(plan: Plan) -> str:
+    options = plan.config.optimization
+    rate = f"learning rate {'up to ' * (not isinstance(options.learning_rate, float))}{plan.reference_rate:g}"
+    if not options.own_optimizer:
+        return f"{'Adam' if options.optimizer is None else 'yours'}, {rate}"
+    if not plan.step.uses_fallback:
+        return "yours, at its own rate"
+    return f"yours, at its own rate; for what its labels leave out, Adam, {rate}"

@@ -1,0 +1,54 @@
+"""Noticing when numbers that aren't finite have stopped being rare, and where they began."""
+
+import math
+from collections.abc import Mapping
+
+from ppo_freeze.ppo.config import Config
+from ppo_freeze.rollout.collect import Tally
+
+_MOST, _PATIENCE = 0.5, 3  # a run stops once over this share is lost, this many iterations running
+
+
+class Health:
+    def __init__(self, config: Config) -> None:
+        sizes = config.sizes
+        self._segments = sizes.batch_size * sizes.num_minibatches
+        an_episode = (config.envs.episode_length or 0) * sizes.num_envs / config.steps_per_iteration
+        self._window = max(math.ceil(an_episode), _PATIENCE)
+        self._iterations = self._broken = self._finished = 0
+        self._troubles: list[str] = []  # of the latest iterations, if each had one
+
+    @property
+    def sound(self) -> bool:
+        """Whether the state is fit for a checkpoint."""
+        return not self._troubles
+
+    def check(self, metrics: Mapping[str, float], tally: Tally) -> str | None:
+        """Takes in an iteration. Returns why the run must stop, if it must."""
+        trouble = self._trouble(metrics, tally)
+        self._troubles = [*self._troubles, trouble] if trouble else []
+        if len(self._troubles) >= _PATIENCE:
+            return self._troubles[0]
+        # An env that breaks late in every episode loses few segments, but never finishes one.
+        self._iterations += 1
+        self._broken += int(tally.broken)
+        self._finished += int(tally.finished)
+        if self._iterations % self._window == 0:
+            broken, ended = self._broken, self._broken + self._finished
+            self._broken = self._finished = 0
+            if broken > max(_MOST * ended, _PATIENCE):
+                return f"the env went first: {broken} of {ended} episodes ended in a NaN or infinity"
+        return None
+
+    def _trouble(self, metrics: Mapping[str, float], tally: Tally) -> str | None:
+        lost = metrics["lost_fraction"]
+        if lost > _MOST and tally.bad_actions / self._segments > lost / 2:
+            return "the policy went first: it gave NaN or infinite actions for finite observations"
+        if lost > _MOST:
+            return f"the env went first: {lost:.0%} of segments had a NaN or infinity in an observation or reward"
+        if metrics["skipped"] > _MOST:
+            return (
+                f"the optimizer went first: {metrics['skipped']:.0%} of its steps had a NaN or "
+                "infinite loss, gradient or update. Try a lower `learning_rate`, or `max_grad_norm`"
+            )
+        return None

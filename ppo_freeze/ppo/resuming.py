@@ -1,0 +1,91 @@
+"""What a checkpoint keeps so that a run can go on exactly, and putting it back."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ppo_freeze.errors import UsageError
+from ppo_freeze.networks.description import Description
+from ppo_freeze.ppo.iteration import Plan, TrainState
+from ppo_freeze.store.policy import SavedPolicy, first_sound, read_one, step_folders
+from ppo_freeze.store.resume import ResumeState, flatten, read_resume
+from ppo_freeze.store.run_folder import CHECKPOINTS
+
+
+@dataclasses.dataclass
+class History:
+    """What the host knows of the run so far."""
+
+    env_steps: int = 0
+    priming_steps: int = 0
+    seconds: float = 0.0  # in collection and learning
+    broken_episodes: int = 0
+    initial_return: float | None = None
+
+
+class Checkpoint(NamedTuple):
+    policy: SavedPolicy
+    state: ResumeState
+
+    @property
+    def history(self) -> History:
+        return History(**self.state.record["history"])
+
+
+def latest_checkpoint(run: Path) -> Checkpoint | None:
+    """The newest that isn't damaged, or None if the run was stopped before its first."""
+    steps = step_folders(run / CHECKPOINTS)
+    if not steps:
+        return None
+    try:
+        return first_sound(steps, lambda x: Checkpoint(read_one(x / "policy"), read_resume(x / "resume")))
+    except UsageError as error:
+        raise UsageError(f"`resume`: {error}") from None
+
+
+def resume_state(state: TrainState, history: History, plan: Plan, setting: dict[str, Any]) -> ResumeState:
+    """`setting` is what the envs' states depend on: the number of devices, and the physics."""
+    record = {
+        "history": dataclasses.asdict(history),
+        "reference_rate": plan.reference_rate,
+        "held": sorted(plan.held, key=str),
+        "frozen": plan.step.frozen,
+        "num_envs": plan.config.sizes.num_envs,
+        "setting": setting,
+    }
+    return ResumeState({part: flatten(x) for part, x in state._asdict().items()}, record)
+
+
+def check_fit(checkpoint: Checkpoint, description: Description, frozen: list[str], num_envs: int) -> None:
+    """Refuses a run of another shape, before anything is built for it."""
+    saved, record = checkpoint.policy.description, checkpoint.state.record
+    then = {**vars(saved), **saved.options, "frozen": record["frozen"], "num_envs": record["num_envs"]}
+    now = {**vars(description), **description.options, "frozen": frozen, "num_envs": num_envs}
+    for name in (name for name in then if name != "options"):
+        if then[name] != now.get(name):
+            raise _misfit(f"{name} was {then[name]}, and is now {now.get(name)}")
+
+
+def restored(
+    checkpoint: Checkpoint, fresh: TrainState, setting: dict[str, Any]
+) -> tuple[TrainState, str]:
+    """The saved state, and a note on how exact it is."""
+    then = checkpoint.state.record["setting"]
+    changes = [f"{name} was {then[name]} and is {x}" for name, x in setting.items() if x != then[name]]
+    parts = fresh._asdict()
+    for part in parts.keys() - {"fleets"} if changes else parts:
+        try:
+            parts[part] = checkpoint.state.restore(part, parts[part])
+        except UsageError as error:
+            raise _misfit(f"in the {'envs' if part == 'fleets' else part}, {error}") from None
+    note = f"from step {checkpoint.history.env_steps:,}"
+    if changes:
+        note += f", with fresh episodes, since {', '.join(changes)}"
+    return TrainState(**parts), note
+
+
+def _misfit(cause: str) -> UsageError:
+    return UsageError(
+        f"`resume`: this is not the run that was saved: {cause}.\n"
+        "To take only the weights into a new run, use `init_from`."
+    )

@@ -1,0 +1,69 @@
+"""A whole run, from its options to its result."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from ppo_freeze.console import Console
+from ppo_freeze.ppo import display
+from ppo_freeze.ppo.config import Config
+from ppo_freeze.ppo.loop import Loop
+from ppo_freeze.ppo.resuming import latest_checkpoint
+from ppo_freeze.ppo.start import Source, read_sources, whole_policy
+from ppo_freeze.ppo.trainer import Trainer
+from ppo_freeze.sim.load import check_env
+from ppo_freeze.store.brax_folder import BraxFolder
+from ppo_freeze.store.run_folder import RunFolder, check_unused
+
+Result = tuple[Callable[..., Any], tuple[Any, Any, Any], dict[str, float]]
+_NOT_SAVED = {"out", "resume", "verbose", "progress_fn", "policy_params_fn", "restore_params", "eval_env"}
+
+
+def run(env: Any, values: Mapping[str, Any], typed: Mapping[str, Any]) -> Result:
+    """Trains with the options in `values`.
+
+    `typed` is for the saved config: the env, and the text that any object was made from.
+    """
+    config = Config.of(values)
+    check_env(env, "environment")
+    if config.evaluation.eval_env is not None:
+        check_env(config.evaluation.eval_env, "eval_env")
+    output, leads = config.output, jax.process_index() == 0
+    console, folder, checkpoint = Console(output.verbose and leads), None, None
+    with contextlib.ExitStack() as stack:
+        if output.folder and leads:
+            folder = RunFolder(output.folder, new=not output.resume, keep=output.keep_checkpoints)
+        if output.folder and output.resume:
+            if folder:
+                stack.enter_context(folder)
+            checkpoint = latest_checkpoint(output.folder)
+        elif folder:
+            check_unused(folder.path)
+        if checkpoint:
+            sources = [Source("resume", "the checkpoint", checkpoint.policy.weights, checkpoint.policy)]
+        else:
+            sources = read_sources(config.networks)
+            whole = whole_policy([source for source in sources if source.option == "init_from"])
+            if whole and "normalize_observations" not in values and whole.description.kind != "base":
+                config = Config.of({**values, "normalize_observations": whole.description.normalize_observations})
+
+        trainer = Trainer(env, config, sources, checkpoint, console)
+        facts = trainer.facts | ({"run folder": str(output.folder)} if folder else {})
+        trainer.devices.agree(0)  # every host has read the folder before it changes
+        brax_path = output.save_checkpoint_path if leads else None
+        brax_folder = BraxFolder(brax_path) if brax_path else None
+        if folder:
+            if output.resume:
+                folder.rewind(trainer.history.env_steps if checkpoint else -1)
+            else:
+                stack.enter_context(folder)
+            settings = {**typed, **config.values(), **typed}
+            folder.write_config({name: x for name, x in settings.items() if name not in _NOT_SAVED})
+        display.show_start(console, trainer.start, trainer.plan, trainer.timetable, facts)
+        metrics = {}
+        if config.sizes.num_timesteps or folder:
+            metrics = Loop(trainer, console, folder, brax_folder, checkpoint is not None).run()
+    normalizer, policy, value = trainer.weights()
+    return trainer.make_policy, (normalizer, policy, value), metrics

@@ -1,0 +1,41 @@
+"""What happens at which step: the budget, evaluations, restarts, and scheduled values."""
+
+import numpy as np
+
+from ppo_freeze.optim.schedules import value_at
+from ppo_freeze.options import checked
+from ppo_freeze.ppo.config import OPTIONS, Config
+from ppo_freeze.ppo.iteration import Orders
+from ppo_freeze.ppo.loss import Coefficients
+
+
+class Timetable:
+    """Steps are Python integers, so no count overflows."""
+
+    def __init__(self, config: Config, done: int = 0) -> None:
+        self._config, self.stride = config, config.steps_per_iteration
+        self.iterations = max(-((done - config.sizes.num_timesteps) // self.stride), 0)
+        self.last_step = done + self.iterations * self.stride
+        self._evaluations = max(config.evaluation.num_evals - 1, 1)
+
+    def reports_at(self, step: int) -> bool:
+        """Whether the iteration that ends at `step` is followed by callbacks and an evaluation."""
+        return self._passes(step, self._evaluations)
+
+    def orders(self, step: int) -> Orders:
+        """For the iteration that begins at `step`."""
+        restarts = self._evaluations * self._config.envs.num_resets_per_eval
+        options, values = self._config.values(), []
+        for name in Coefficients._fields:
+            value = options[name]
+            if value is not None:
+                kind = OPTIONS[name].metadata["kind"].number
+                value = np.float32(checked(name, kind, value_at(value, step)))
+            values.append(value)
+        epochs = np.int32(self._config.sizes.num_updates_per_batch)
+        return Orders(Coefficients(*values), epochs, np.bool_(self._passes(step, restarts)))
+
+    def _passes(self, step: int, marks: int) -> bool:
+        """Whether one of `marks`, evenly spaced up to the last step, lies in the stride before."""
+        last = max(self.last_step, 1)
+        return step > 0 and step * marks // last > (step - self.stride) * marks // last

@@ -1,0 +1,142 @@
+"""A run, put together and ready for its first iteration."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from brax.training.agents.ppo.networks import make_inference_fn
+
+from ppo_freeze.console import Console
+from ppo_freeze.errors import RunError
+from ppo_freeze.params.tree import leaves_of
+from ppo_freeze.ppo import normalizer, plan, resuming
+from ppo_freeze.ppo.config import Config
+from ppo_freeze.ppo.devices import Devices, in_parallel, local_copy
+from ppo_freeze.ppo.iteration import Learner, Orders, TrainState
+from ppo_freeze.ppo.resuming import Checkpoint, History
+from ppo_freeze.ppo.start import Source, begin
+from ppo_freeze.ppo.timetable import Timetable
+from ppo_freeze.rollout.collect import Tally
+from ppo_freeze.rollout.evaluate import Evaluator
+from ppo_freeze.sim.packing import unstarted
+from ppo_freeze.sim.simulation import Simulation
+from ppo_freeze.store.policy import SavedPolicy
+from ppo_freeze.store.resume import ResumeState
+from ppo_freeze.store.weights import Weights
+
+
+class Trainer:
+    """Holds the state on the devices, and the compiled functions of it.
+
+    Making one checks everything that the caller can have got wrong, the quickest first.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        config: Config,
+        sources: list[Source],
+        checkpoint: Checkpoint | None,
+        console: Console,
+    ) -> None:
+        self.config, self.devices = config, Devices(config)
+        self.history = checkpoint.history if checkpoint else History()
+        self.timetable = Timetable(config, self.history.env_steps)
+        self.timetable.orders(self.history.env_steps)  # a schedule may be out of range
+        simulation = _simulation(config, console)
+        size = config.sizes.num_envs // self.devices.count
+        obs_shapes = simulation.observation_shapes(env, size)
+        self.start = begin(config, sources, obs_shapes, int(env.action_size))
+        plan.check_options(config, self.start, obs_shapes)
+        rate, record = plan.reference_rate(config), checkpoint and checkpoint.state.record
+        if record and callable(config.optimization.learning_rate):
+            rate = record["reference_rate"]  # a function's peak depends on the budget
+        step = plan.make_step(config, self.start, rate)
+        held = plan.held_keys(config, self.start, step, obs_shapes)
+        if checkpoint:
+            resuming.check_fit(checkpoint, self.start.description, step.frozen, config.sizes.num_envs)
+            if config.normalization.hold_normalizer is None:
+                held = frozenset(checkpoint.state.record["held"])
+
+        local_key = jax.random.split(jax.random.PRNGKey(config.sizes.seed))[1]
+        key, models_key, eval_models_key, eval_key = jax.random.split(local_key, 4)
+        episodes, self.fused, physics = simulation.run(env, size, models_key, self.devices.count)
+        evaluation = config.evaluation
+        evaluates = evaluation.run_evals and evaluation.num_evals > 0
+        self.devices.check_memory(episodes, evaluation.num_eval_envs * evaluates)
+        self.plan = plan.make_plan(config, self.start, step, episodes, rate, held)
+        self.evaluator = None
+        if evaluates and self.devices.leads:
+            eval_env = env if evaluation.eval_env is None else evaluation.eval_env
+            running = simulation.run(eval_env, evaluation.num_eval_envs, eval_models_key)
+            self.evaluator = Evaluator(running.episodes, self.start.networks, eval_key)
+
+        self.facts = {"physics": physics, "device": str(self.devices)}
+        self._setting = {"device count": self.devices.count, "fused physics": self.fused}
+        self._task = {
+            **getattr(env, "__dict__", {}).get("made_from", {}),
+            "episode_length": config.envs.episode_length,
+            "action_repeat": config.envs.action_repeat,
+        }
+        learner = Learner(self.start.params, step.init(self.start.params), np.float32(rate))
+        state = TrainState(learner, self.start.normalizer, key, unstarted(episodes, self.devices.count))
+        self.state = self.devices.put(state)
+        if checkpoint:
+            state, self.facts["resumed"] = resuming.restored(checkpoint, self.devices.gather(self.state), self._setting)
+            self.state = self.devices.put(state)
+            names = [leaf.name for leaf in leaves_of(self.start.params)]
+            self.start.origins = dict.fromkeys(names, "the checkpoint")
+            self.start.normalizer_origins = dict.fromkeys(normalizer.keys_of(state.normalizer), "the checkpoint")
+
+    @functools.cached_property
+    def make_policy(self) -> Callable[..., Any]:
+        objective = self.config.objective
+        with_value = objective.bootstrap_on_timeout or objective.clipping_epsilon_value is not None
+        return make_inference_fn(self.start.networks, with_value, objective.use_distributional_critic)
+
+    def compile(self) -> None:
+        jobs = [self.lower().compile]
+        if self.evaluator:
+            jobs.append(self.evaluator.prepare(*self.weights()[:2]))
+        self._iterate = in_parallel(*jobs)[0]
+
+    def lower(self) -> jax.stages.Lowered:
+        return self.devices.lower(self.plan, self.state, self.timetable.orders(self.history.env_steps))
+
+    def iterate(self, orders: Orders) -> tuple[dict[str, float], Tally]:
+        try:
+            self.state, metrics, tally = self._iterate(self.state, orders)
+            metrics, tally = jax.device_get((metrics, tally))
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise RunError("the device ran out of memory: lower `num_envs` or `batch_size`") from error
+        return {name: float(value) for name, value in metrics.items()}, tally
+
+    def prime_normalizer(self) -> None:
+        """Gives a normalizer that has seen nothing one batch, so that learning starts on scale."""
+        statistics = self.weights().normalizer
+        if normalizer.count_of(statistics) == 0 and normalizer.keys_of(statistics) - self.plan.held:
+            orders = self.timetable.orders(self.history.env_steps)
+            self.iterate(orders._replace(epochs=np.int32(0)))
+            self.history.priming_steps += self.timetable.stride
+
+    def weights(self) -> Weights:
+        params = self.state.learner.params
+        return local_copy(Weights(self.state.normalizer, params.policy, params.value))
+
+    def policy(self, score: float | None = None) -> SavedPolicy:
+        return SavedPolicy(self.weights(), self.start.description, self._task, score)
+
+    def resume_state(self) -> ResumeState:
+        """All hosts must call this together."""
+        state = self.devices.gather(self.state)
+        return resuming.resume_state(state, dataclasses.replace(self.history), self.plan, self._setting)
+
+
+def _simulation(config: Config, console: Console) -> Simulation:
+    fields = (field.name for field in dataclasses.fields(Simulation) if field.name != "announce")
+    return Simulation(**{name: getattr(config.envs, name) for name in fields}, announce=console.say)
