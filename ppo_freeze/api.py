@@ -1,13 +1,13 @@
 """`train`: Brax's keywords in, Brax's result out."""
 
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 from ppo_freeze.ppo.config import OPTIONS, Output
 from ppo_freeze.ppo.run import Result, run
-from ppo_freeze.ppo.typed import typed_value
-from ppo_freeze.store.run_folder import resumed_options
+from ppo_freeze.ppo.typed import python_values
+from ppo_freeze.sim.load import made_from
+from ppo_freeze.store.config_file import resumed_options
 
 
 def train(environment: Any, num_timesteps: int, **options: Any) -> Result:
@@ -21,18 +21,12 @@ def train(environment: Any, num_timesteps: int, **options: Any) -> Result:
     """
     given = {"num_timesteps": num_timesteps, **options}
     output = Output.pick(given)
-    saved = resumed_options(output.resume, output.out, given)
-    if saved is None:
+    saved = resumed_options(output.resume, output.out, {"env", *given})
+    if not saved:
         given.pop("resume", None)
-    values = {name: x for name, x in (saved or {}).items() if name in OPTIONS and name not in given}
-    typed = {name: x for name, x in (saved or {}).items() if name not in OPTIONS}
-    made_from = getattr(environment, "__dict__", {}).get("made_from", {})
-    return run(environment, _objects_loaded(values) | given, typed | made_from)
-
-
-def _objects_loaded(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A run that the command line began has `file.py:name` where Python has the function."""
-    return {name: typed_value(OPTIONS[name], value) for name, value in values.items()}
+    typed = {name: x for name, x in saved.items() if name not in given}
+    source = made_from(environment) or {"env": environment}
+    return run(environment, python_values(typed) | given, typed | source)
 
 
 def _publish_options() -> None:

@@ -25,11 +25,17 @@ def as_written(message: str) -> str:
     return re.sub(r"`(\w+)`", flag, message)
 
 
+def amount(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
 class Console:
     """Standard output, or nothing if not `verbose`. Text is never read as markup."""
 
     def __init__(self, verbose: bool = True) -> None:
-        self.rich = rich.console.Console(quiet=not verbose, markup=False, emoji=False, highlight=False)
+        self.rich = rich.console.Console(
+            quiet=not verbose, markup=False, emoji=False, highlight=False
+        )
         if not self.rich.is_terminal:
             self.rich.width = 200  # a log has no edge to fold at
 
@@ -83,8 +89,10 @@ class Progress:
     def update(self, done: int, status: str, *, news: bool = False) -> None:
         """Without a bar, prints a line if there is `news` or the last line was long ago."""
         now = time.monotonic()
-        left = (now - self._began) * (self._total - done) / max(done - self._done_before, 1)
-        line = f"{done / self._total:4.0%}  {status}  {timedelta(seconds=round(left))} left"
+        line = f"{done / self._total if self._total else 1:4.0%}  {status}"
+        if done > self._done_before:
+            left = (now - self._began) * (self._total - done) / (done - self._done_before)
+            line += f"  {timedelta(seconds=round(left))} left"
         self._bar.update(self._task, completed=done, description=line)
         if self._bar.disable and (news or now - self._last_line > _SECONDS_BETWEEN_LINES):
             self._console.say(line)

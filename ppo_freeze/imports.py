@@ -36,15 +36,17 @@ def load_object(spec: str, option: str) -> Any:
     except (ImportError, SyntaxError) as error:
         raise UsageError(f"`{option}`: cannot import {source}: {brief(error)}") from error
     if not hasattr(module, name):
-        own = [n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
+        own = [
+            n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
+        ]
         raise UsageError(f"`{option}`: in {source}, {unknown('class or function', name, own)}")
     return getattr(module, name)
 
 
-def absolute_spec(spec: str) -> str:
-    """`file.py:name` as it can be found from any folder. Other strings stay as they are."""
-    source, _, name = spec.rpartition(":")
-    return f"{Path(source).expanduser().resolve()}:{name}" if source.endswith(".py") else spec
+def anchored_spec(spec: str, folder: Path = Path()) -> str:
+    """`file.py:name`, relative to `folder`, as it is found from anywhere. Other strings stay."""
+    source, found, rest = spec.partition(".py:")
+    return f"{(folder / Path(f'{source}.py').expanduser()).resolve()}:{rest}" if found else spec
 
 
 def _load_file(path: Path) -> ModuleType:

@@ -13,6 +13,11 @@ def option(default: Any, kind: Kind, help: str) -> Any:
     return dataclasses.field(default=default, metadata={"kind": kind, "help": help})
 
 
+def same_as(field: dataclasses.Field[Any], **changes: Any) -> Any:
+    """Another group's option, perhaps with another `default` or `help`."""
+    return option(**{"default": field.default, **field.metadata, **changes})
+
+
 def convert(field: dataclasses.Field[Any], value: Any) -> Any:
     """`value` as the field holds it. Flags and TOML have no None, so they spell it `none`."""
     if field.default is None and (value is None or (isinstance(value, str) and value == "none")):
@@ -45,3 +50,12 @@ class Options:
 def fields_of(groups: Iterable[type[Options]]) -> dict[str, dataclasses.Field[Any]]:
     """The options of several groups, by name."""
     return {field.name: field for group in groups for field in dataclasses.fields(group)}
+
+
+def is_plain(value: Any, inside: bool = False) -> bool:
+    """Whether TOML and JSON can both hold it."""
+    if type(value) is dict:
+        return all(isinstance(key, str) and is_plain(x, True) for key, x in value.items())
+    if type(value) in (list, tuple):
+        return all(is_plain(x, True) for x in value)
+    return isinstance(value, str | int | float) or (value is None and not inside)

@@ -92,8 +92,12 @@ def make_residual_networks(
         preprocess_observations_fn,
         spec=spec,
         weights=weights,
-        policy_hidden_layer_sizes=checked("policy_hidden_layer_sizes", sizes, policy_hidden_layer_sizes),
-        value_hidden_layer_sizes=checked("value_hidden_layer_sizes", sizes, value_hidden_layer_sizes),
+        policy_hidden_layer_sizes=checked(
+            "policy_hidden_layer_sizes", sizes, policy_hidden_layer_sizes
+        ),
+        value_hidden_layer_sizes=checked(
+            "value_hidden_layer_sizes", sizes, value_hidden_layer_sizes
+        ),
         activation=activation_name(activation),
         residual_scale=checked("residual_scale", kinds.real(), residual_scale),
         init_noise_std=checked("init_noise_std", kinds.real(above=True), init_noise_std),
@@ -132,7 +136,9 @@ def _checked_observations(obs: Any, shapes: Any) -> Any:
             obs = dict.fromkeys(shapes, obs)
         if not isinstance(obs, Mapping):
             raise UsageError(f"the policy takes a dict of observations: {', '.join(shapes)}")
-        return {k: _checked_observations(x, shapes[k]) if k in shapes else x for k, x in obs.items()}
+        return {
+            k: _checked_observations(x, shapes[k]) if k in shapes else x for k, x in obs.items()
+        }
     if isinstance(obs, Mapping):
         raise UsageError(f"the policy takes one array of shape {shapes}, not a dict")
     obs = jnp.asarray(obs)

@@ -25,7 +25,9 @@ class _Trace:
         args = normalizer, variables, obs
         closed, outputs = jax.make_jaxpr(apply, return_shape=True)(*args)
         self.jaxpr, self.output_tree = closed.jaxpr, jax.tree.structure(outputs)
-        self.normalizer, self.variables, self.obs = jax.tree.structure(args).unflatten(self.jaxpr.invars)
+        self.normalizer, self.variables, self.obs = jax.tree.structure(args).unflatten(
+            self.jaxpr.invars
+        )
         self.weights, self.inputs = jax.tree.leaves(self.variables), jax.tree.leaves(self.obs)
         self._shared = [*self.jaxpr.constvars, *jax.tree.leaves(self.normalizer), *self.weights]
         self._values = [*closed.consts, *jax.tree.leaves((normalizer, variables))]

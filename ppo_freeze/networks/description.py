@@ -46,7 +46,9 @@ class Description:
     def __post_init__(self) -> None:
         # JSON turns tuples into lists. Shapes go back, and options are kept as JSON has them.
         sizes = self.observation_size
-        sizes = {k: tuple(x) for k, x in sizes.items()} if isinstance(sizes, Mapping) else tuple(sizes)
+        sizes = (
+            {k: tuple(x) for k, x in sizes.items()} if isinstance(sizes, Mapping) else tuple(sizes)
+        )
         object.__setattr__(self, "observation_size", sizes)
         object.__setattr__(self, "options", json.loads(json.dumps(self.options)))
 
@@ -75,18 +77,24 @@ def bind_factory(kind: str, options: Mapping[str, Any]) -> Factory:
 
 def build(factory: Factory, observation_size: Any, action_size: int, normalize: bool) -> Any:
     """Calls a network factory as Brax does."""
-    preprocess = running_statistics.normalize if normalize else types.identity_observation_preprocessor
+    preprocess = (
+        running_statistics.normalize if normalize else types.identity_observation_preprocessor
+    )
     try:
         made = factory(observation_size, action_size, preprocess_observations_fn=preprocess)
     except KeyError as error:
         if not isinstance(observation_size, Mapping):
             raise
         key = str(error.args[0])
-        raise UsageError(f"`network_factory`: {unknown('observation', key, observation_size)}") from error
+        raise UsageError(
+            f"`network_factory`: {unknown('observation', key, observation_size)}"
+        ) from error
     except TypeError as error:
         raise UsageTypeError(f"`network_factory`: {brief(error)}") from error
     if not hasattr(made, "policy_network"):
-        raise UsageTypeError(f"`network_factory`: it returned a {type(made).__name__}, not PPONetworks")
+        raise UsageTypeError(
+            f"`network_factory`: it returned a {type(made).__name__}, not PPONetworks"
+        )
     return made
 
 

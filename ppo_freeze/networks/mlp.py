@@ -38,7 +38,9 @@ def mlp_options(policy: Tree, value: Tree) -> dict[str, Any] | None:
     return options
 
 
-def as_base(description: Description, normalizer: Any, policy: Tree) -> tuple[dict[str, Any], Tree]:
+def as_base(
+    description: Description, normalizer: Any, policy: Tree, *, option: str = "base"
+) -> tuple[dict[str, Any], Tree]:
     """A saved policy as a `BaseSpec`'s fields, and the variables of `Encoder_0` and `BCModel_0`."""
     options = description.options
     if description.kind == "base" and not has_residual(policy):
@@ -48,7 +50,7 @@ def as_base(description: Description, normalizer: Any, policy: Tree) -> tuple[di
     if not description.kind.startswith("brax_mlp") or not layers:
         what = "already has a residual" if has_residual(policy) else "is neither cloned nor an MLP"
         raise UsageError(
-            f"`base`: this policy {what}. Go on training it with `init_from`, or make a base of it "
+            f"`{option}`: this policy {what}. Go on training it with train's `init_from`, or make a base of it "
             "with the collect and bc commands."
         )
     *hidden, head = layers

@@ -1,7 +1,8 @@
 """The flax modules of a base policy and of the residual on top of it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,14 @@ class BaseSpec:
     low: tuple[float, ...] | None = None
     high: tuple[float, ...] | None = None
     obs_key: str = "state"  # which entry it reads, when observations are a dict
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> Self:
+        """From its fields as JSON holds them."""
+        frozen: dict[str, Any] = {
+            k: tuple(x) if isinstance(x, list) else x for k, x in fields.items()
+        }
+        return cls(**frozen)
 
 
 class Encoder(nn.Module):
@@ -83,7 +92,9 @@ class Noise(nn.Module):
     @nn.compact
     def __call__(self, action: jax.Array) -> jax.Array:
         init = nn.initializers.constant(jnp.log(self.initial))
-        return jnp.broadcast_to(jnp.exp(self.param("log_std", init, action.shape[-1:])), action.shape)
+        return jnp.broadcast_to(
+            jnp.exp(self.param("log_std", init, action.shape[-1:])), action.shape
+        )
 
 
 class Base(nn.Module):

@@ -55,7 +55,7 @@ def make_base_networks(
     value_obs_key: str | None = None,
 ) -> BaseNetworks:
     """The base that `spec` describes, under a residual if it has `policy_hidden_layer_sizes`."""
-    base = BaseSpec(**{k: tuple(v) if isinstance(v, list) else v for k, v in spec.items()})
+    base = BaseSpec.of(spec)
     policy_key, value_key = policy_obs_key or base.obs_key, value_obs_key or base.obs_key
     sizes = [_size(observation_size, key) for key in (base.obs_key, policy_key, value_key)]
     if (sizes[0], action_size) != (base.observation_size, base.action_size):

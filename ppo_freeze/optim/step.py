@@ -69,7 +69,9 @@ class GradientStep:
         axis_name: str | None = None,
     ) -> None:
         self._optimizer, self._fallback = as_optimizer(optimizer), fallback
-        self._max_grad_norm = None if max_grad_norm is None else kinds.real(above=True)(max_grad_norm)
+        self._max_grad_norm = (
+            None if max_grad_norm is None else kinds.real(above=True)(max_grad_norm)
+        )
         self._post_update_fn, self._axis_name = post_update_fn, axis_name
 
         weights = weights_of(params)
@@ -79,7 +81,9 @@ class GradientStep:
             self.view, still = fit(self._optimizer, params, trainable, view)
             trainable -= still
         if not trainable:
-            raise UsageError(f"`freeze`: everything is frozen, so nothing would train\n{outline(params)}")
+            raise UsageError(
+                f"`freeze`: everything is frozen, so nothing would train\n{outline(params)}"
+            )
         self.trainable = trainable
         self.frozen = covering_paths(weights, {leaf.name for leaf in weights} - trainable)
 
@@ -170,8 +174,12 @@ class GradientStep:
             for weight, factor, update in zip(weights, factors, updates, strict=True)
         ]
         if self._post_update_fn:
-            hooked = self.view.put_back(self._post_update_fn(self.view.show(weights), opt_state), weights)
-            weights = [None if old is None else new for old, new in zip(weights, hooked, strict=True)]
+            hooked = self.view.put_back(
+                self._post_update_fn(self.view.show(weights), opt_state), weights
+            )
+            weights = [
+                None if old is None else new for old, new in zip(weights, hooked, strict=True)
+            ]
         return weights, state
 
     def _flat(self, part: Tree) -> list[Any]:

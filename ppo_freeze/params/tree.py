@@ -34,7 +34,9 @@ class Leaf(NamedTuple):
 
     @property
     def name(self) -> str:
-        return "/".join(self.path) + ("" if self.collection == "params" else f" ({self.collection})")
+        return "/".join(self.path) + (
+            "" if self.collection == "params" else f" ({self.collection})"
+        )
 
     @property
     def module(self) -> str:
@@ -43,7 +45,9 @@ class Leaf(NamedTuple):
     @property
     def is_weight(self) -> bool:
         """Whether an optimizer may see it. Statistics and integers never train."""
-        return self.collection == "params" and jnp.issubdtype(jnp.result_type(self.value), jnp.inexact)
+        return self.collection == "params" and jnp.issubdtype(
+            jnp.result_type(self.value), jnp.inexact
+        )
 
 
 def leaves_of(tree: Tree) -> list[Leaf]:

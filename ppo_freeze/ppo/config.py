@@ -7,22 +7,17 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from ppo_freeze import kinds
 from ppo_freeze.errors import UsageError, UsageTypeError, suggestion
 from ppo_freeze.kinds import choice, function, integer, real, scheduled, switch, text
+from ppo_freeze.optim.rate import AtLearningRate
 from ppo_freeze.options import Options, fields_of, option
 
 Function = Callable[..., Any]
 MAX_ENVS = 2**22
 MAX_STEPS_AN_ITERATION = 2**30
-
-
-class AtLearningRate(NamedTuple):
-    """An optimizer that is made once the run's `learning_rate` is known."""
-
-    make: Callable[[float], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +75,9 @@ class Envs(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.wrap_env and self.episode_length is None:
-            raise UsageError("`episode_length`: give the number of steps in an episode, such as 1000")
+            raise UsageError(
+                "`episode_length`: give the number of steps in an episode, such as 1000"
+            )
         if self.vision and self.action_repeat != 1:
             raise UsageError("`action_repeat` would render unused frames; use the env's n_frames")
 
@@ -97,7 +94,9 @@ class Networks(Options):
         (), kinds.repeated, "PATH[:Module,Old=New]: weights to start from; may be repeated"
     )
     restore_checkpoint_path: str | None = option(None, text, "a whole checkpoint to start from")
-    restore_params: Any = option(None, kinds.python_object, "(normalizer, policy, value) to start from")
+    restore_params: Any = option(
+        None, kinds.python_object, "(normalizer, policy, value) to start from"
+    )
     restore_value_fn: bool = option(True, switch, "if not, the critic starts fresh")
     assume: dict[str, Any] | None = option(
         None, kinds.table(kinds.python_object), "NAME=VALUE,...: what Brax's files don't record"
@@ -112,7 +111,9 @@ class Objective(Options):
     gae_lambda: Any = option(0.95, scheduled(real(0, 1)), "* lambda of the advantage estimate")
     entropy_cost: Any = option(1e-4, scheduled(real(-math.inf)), "* weight of the entropy bonus")
     clipping_epsilon: Any = option(0.3, scheduled(real(above=True)), "* clip range of the ratio")
-    residual_scale: Any = option(None, scheduled(real()), "* factor on the residual, if not its own")
+    residual_scale: Any = option(
+        None, scheduled(real()), "* factor on the residual, if not its own"
+    )
     reward_scaling: float = option(1.0, real(-math.inf), "factor on rewards, in the loss only")
     normalize_advantage: bool = option(True, switch, "standardize each minibatch's advantages")
     vf_loss_coefficient: float = option(0.5, real(), "weight of the critic's loss")
@@ -125,7 +126,9 @@ class Objective(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.use_distributional_critic and self.clipping_epsilon_value is None:
-            raise UsageError("`use_distributional_critic` needs `clipping_epsilon_value`, as its kappa")
+            raise UsageError(
+                "`use_distributional_critic` needs `clipping_epsilon_value`, as its kappa"
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,9 +179,13 @@ class Normalization(Options):
 
     normalize_observations: bool = option(False, switch, "by their running mean and deviation")
     hold_normalizer: bool | None = option(
-        None, switch, "keep all its statistics still, or none; by default those before frozen weights"
+        None,
+        switch,
+        "keep all its statistics still, or none; by default those before frozen weights",
     )
-    normalize_until_count: int | None = option(None, integer(0), "stop after this many observations")
+    normalize_until_count: int | None = option(
+        None, integer(0), "stop after this many observations"
+    )
     normalize_observations_std_eps: float = option(0.0, real(), "added to the variance")
     normalize_observations_mode: str = option("welford", choice("welford", "ema"), "welford or ema")
 
@@ -196,7 +203,9 @@ class Evaluation(Options):
     policy_params_fn: Function | None = option(
         None, function, "(step, make_policy, params), at step 0 and each evaluation"
     )
-    log_training_metrics: bool = option(False, switch, "also give `progress_fn` episode/... metrics")
+    log_training_metrics: bool = option(
+        False, switch, "also give `progress_fn` episode/... metrics"
+    )
     training_metrics_steps: int | None = option(
         None, integer(), "env steps between those; by default an iteration"
     )
@@ -208,11 +217,11 @@ class Output(Options):
 
     out: str | None = option(None, text, "a new folder for the run's config, metrics, checkpoints")
     resume: str | None = option(None, text, "a run folder to go on with")
-    checkpoint_seconds: float = option(
-        600.0, real(), "save this often, besides at each evaluation"
-    )
+    checkpoint_seconds: float = option(600.0, real(), "save this often, besides at each evaluation")
     keep_checkpoints: int = option(3, integer(2), "keep this many of the latest, and the best")
-    save_checkpoint_path: str | None = option(None, text, "also save each evaluated policy for Brax")
+    save_checkpoint_path: str | None = option(
+        None, text, "also save each evaluated policy for Brax"
+    )
     verbose: bool = option(True, switch, "print the start-up table, progress and summary")
 
     def __post_init__(self) -> None:
@@ -258,14 +267,32 @@ class Config:
     @property
     def steps_per_iteration(self) -> int:
         sizes = self.sizes
-        return sizes.batch_size * sizes.num_minibatches * sizes.unroll_length * self.envs.action_repeat
+        return (
+            sizes.batch_size * sizes.num_minibatches * sizes.unroll_length * self.envs.action_repeat
+        )
 
 
 GROUPS: list[type[Options]] = [
-    Sizes, Envs, Networks, Objective, Optimization, Normalization, Evaluation, Output
+    Sizes,
+    Envs,
+    Networks,
+    Objective,
+    Optimization,
+    Normalization,
+    Evaluation,
+    Output,
 ]
 OPTIONS = fields_of(GROUPS)
 
 
 def nearest_multiple(value: int, unit: int) -> int:
     return max(round(value / unit), 1) * unit
+
+
+def split_modules(spec: str) -> tuple[str, dict[str, str] | None]:
+    """The two parts of `PATH[:Module,Old=New]`. A path that exists may hold a colon."""
+    path, colon, names = spec.rpartition(":")
+    if not colon or Path(spec).expanduser().exists():
+        return spec, None
+    pairs = [name.partition("=") for name in kinds.listed(kinds.text)(names)]
+    return path, {old.strip(): new.strip() or old.strip() for old, _, new in pairs} or None

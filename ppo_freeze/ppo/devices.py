@@ -61,7 +61,9 @@ class Devices:
                 data = place(spec, jax.random.key_data(x))
                 return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
             x = np.array(x, jax.numpy.result_type(x))
-            return jax.make_array_from_callback(x.shape, NamedSharding(self._mesh, spec), x.__getitem__)
+            return jax.make_array_from_callback(
+                x.shape, NamedSharding(self._mesh, spec), x.__getitem__
+            )
 
         parts = zip(_LAYOUT, state, strict=True)
         return TrainState(*(jax.tree.map(functools.partial(place, spec), x) for spec, x in parts))

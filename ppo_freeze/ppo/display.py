@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ppo_freeze.console import Console
+from ppo_freeze.console import Console, amount
 from ppo_freeze.params.select import covering_paths
 from ppo_freeze.params.tree import Leaf, by_module, count, weights_of
 from ppo_freeze.ppo import normalizer
@@ -68,16 +68,16 @@ def show_summary(console: Console, summary: Mapping[str, Any]) -> None:
     console.facts(facts)
 
 
-def amount(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
 def _normalizer(start: Start, plan: Plan) -> str:
     options = plan.config.normalization
     own = "; the base keeps its own statistics" if start.description.kind == "base" else ""
     if not options.normalize_observations:
         return f"off{own}"
-    held = "held, as asked" if options.hold_normalizer else "held, since frozen weights are or may be behind it"
+    held = (
+        "held, as asked"
+        if options.hold_normalizer
+        else "held, since frozen weights are or may be behind it"
+    )
 
     def describe(key: normalizer.Key) -> str:
         source = start.normalizer_origins.get(key)

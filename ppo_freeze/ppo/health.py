@@ -37,7 +37,9 @@ class Health:
             broken, ended = self._broken, self._broken + self._finished
             self._broken = self._finished = 0
             if broken > max(_MOST * ended, _PATIENCE):
-                return f"the env went first: {broken} of {ended} episodes ended in a NaN or infinity"
+                return (
+                    f"the env went first: {broken} of {ended} episodes ended in a NaN or infinity"
+                )
         return None
 
     def _trouble(self, metrics: Mapping[str, float], tally: Tally) -> str | None:

@@ -67,7 +67,9 @@ def iterate(state: TrainState, orders: Orders, plan: Plan) -> tuple[TrainState, 
     learner, metrics = learn(learner, state.normalizer, batch, orders, learn_key, plan)
     # Last, so that the loss sees observations exactly as the acting policy did.
     until = plan.config.normalization.normalize_until_count
-    statistics = normalizer.update(state.normalizer, batch.inputs.obs, batch.sound, plan.held, until, AXIS)
+    statistics = normalizer.update(
+        state.normalizer, batch.inputs.obs, batch.sound, plan.held, until, AXIS
+    )
 
     metrics["lost_fraction"] = 1 - batch.sound.mean()
     state = TrainState(learner, statistics, key, pack(fleet))
@@ -91,7 +93,9 @@ def learn(
 
     @jax.jit  # so that it is traced once, for its metrics' names and for the loop
     def epoch(learner: Learner, key: jax.Array) -> tuple[Learner, Metrics]:
-        def on_rows(learner: Learner, chosen: tuple[jax.Array, jax.Array]) -> tuple[Learner, Metrics]:
+        def on_rows(
+            learner: Learner, chosen: tuple[jax.Array, jax.Array]
+        ) -> tuple[Learner, Metrics]:
             rows, key = chosen
             minibatch = jax.tree.map(lambda x: x[rows], batch)
             return update(learner, statistics, minibatch, orders.coefficients, key, plan)
@@ -129,7 +133,9 @@ def update(
     )
     if plan.config.optimization.adaptive:
         rate = adapted(rate, jax.lax.pmean(metrics["kl_mean"], AXIS), plan.config.optimization)
-    params, optimizer, more = plan.step.apply(loss, gradients, params, optimizer, rate / plan.reference_rate)
+    params, optimizer, more = plan.step.apply(
+        loss, gradients, params, optimizer, rate / plan.reference_rate
+    )
     metrics |= {"total_loss": loss, "learning_rate": rate, **more}
     return Learner(params, optimizer, rate), metrics
 

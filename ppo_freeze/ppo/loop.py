@@ -4,7 +4,7 @@ import math
 import time
 from typing import Any
 
-from ppo_freeze.console import Console, Progress
+from ppo_freeze.console import Console, Progress, amount
 from ppo_freeze.errors import RunError
 from ppo_freeze.params.tree import PPONetworkParams, movement
 from ppo_freeze.ppo import display, signals
@@ -44,7 +44,9 @@ class Loop:
         """Trains up to the budget. Returns the metrics of the last evaluation."""
         trainer, history, last = self._trainer, self._history, self._timetable.last_step
         before = PPONetworkParams(*trainer.weights()[1:])
-        self._console.say("compiling the training iteration" + " and the evaluation" * bool(trainer.evaluator))
+        self._console.say(
+            "compiling the training iteration" + " and the evaluation" * bool(trainer.evaluator)
+        )
         trainer.compile()
         with (
             signals.StopRequest(bool(self._output.folder)) as request,
@@ -88,7 +90,9 @@ class Loop:
         history.broken_episodes += int(tally.broken)
         self._score = None
 
-        applied = {name: float(x) for name, x in orders.coefficients._asdict().items() if x is not None}
+        applied = {
+            name: float(x) for name, x in orders.coefficients._asdict().items() if x is not None
+        }
         metrics = applied | metrics
         if not self._trainer.config.optimization.sets_the_rate:
             del metrics["learning_rate"]
@@ -100,7 +104,7 @@ class Loop:
             self._log(row)
             raise RunError(f"stopped at step {history.env_steps:,}; {cause}. {self._way_back()}")
         if not self._trainer.evaluator and this.finished:
-            self._shown_return = display.amount(row["episode/sum_reward"])
+            self._shown_return = amount(row["episode/sum_reward"])
         self._log_episodes()
         due = self._timetable.reports_at(history.env_steps)
         self._log(row | self._report() if due else row)
@@ -109,7 +113,9 @@ class Loop:
     def _report(self) -> Metrics:
         last = self._history.env_steps == self._timetable.last_step
         evaluation = self._evaluate(for_caller=True, for_summary=last or bool(self._folder))
-        training = self._since_report.training_metrics() | {"training/walltime": self._history.seconds}
+        training = self._since_report.training_metrics() | {
+            "training/walltime": self._history.seconds
+        }
         self._since_report = Totals()
         if self._options.num_evals:
             self._reported = evaluation | training
@@ -132,7 +138,7 @@ class Loop:
             self._score, metrics = exact["eval/episode_reward"], metrics or exact
         if metrics:
             shown = metrics["eval/episode_reward"] if self._score is None else self._score
-            self._shown_return = display.amount(shown)
+            self._shown_return = amount(shown)
         return metrics
 
     def _call_back(self, metrics: Metrics | None) -> None:
@@ -140,7 +146,9 @@ class Loop:
             return
         step = self._history.env_steps
         if self._options.policy_params_fn:
-            self._options.policy_params_fn(step, self._trainer.make_policy, tuple(self._trainer.weights()))
+            self._options.policy_params_fn(
+                step, self._trainer.make_policy, tuple(self._trainer.weights())
+            )
         if self._options.progress_fn and metrics is not None:
             self._options.progress_fn(step, dict(metrics))
 
@@ -168,7 +176,9 @@ class Loop:
         if not self._folder or self._saved_step is None:
             return ""
         self._folder.wait()
-        return f"Step {self._saved_step:,} is saved, and `resume` {self._folder.path} goes on from it."
+        return (
+            f"Step {self._saved_step:,} is saved, and `resume` {self._folder.path} goes on from it."
+        )
 
     def _status(self) -> str:
         history = self._history

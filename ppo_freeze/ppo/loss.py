@@ -47,7 +47,14 @@ class Loss:
         distribution = self.agent.distribution
         inputs, old_logits, actions, old_log_probs, old_values, valid = jax.tree.map(
             lambda x: jax.lax.collapse(x, 0, 2),
-            (batch.inputs, batch.logits, batch.raw_action, batch.log_prob, batch.value, batch.valid),
+            (
+                batch.inputs,
+                batch.logits,
+                batch.raw_action,
+                batch.log_prob,
+                batch.value,
+                batch.valid,
+            ),
         )
         count = jnp.maximum(self._across_devices(valid.sum()), 1e-6)
 
@@ -123,12 +130,18 @@ class Loss:
 
 
 def _policy_metrics(
-    distribution: Any, logits: Any, old_logits: Any, ratio: jax.Array, mean: Callable[..., jax.Array]
+    distribution: Any,
+    logits: Any,
+    old_logits: Any,
+    ratio: jax.Array,
+    mean: Callable[..., jax.Array],
 ) -> Metrics:
     new, old = distribution.create_dist(logits), distribution.create_dist(old_logits)
     exact = hasattr(new, "kl_divergence")
     metrics = {"kl_mean": mean(new.kl_divergence(old) if exact else ratio - 1 - jnp.log(ratio))}
     for name, attribute in (("std", "scale"), ("loc", "loc")):
         for statistic in ("mean", "max", "min") if hasattr(new, attribute) else ():
-            metrics[f"policy_dist_{statistic}_{name}"] = getattr(jnp, statistic)(getattr(new, attribute))
+            metrics[f"policy_dist_{statistic}_{name}"] = getattr(jnp, statistic)(
+                getattr(new, attribute)
+            )
     return metrics

@@ -47,13 +47,19 @@ def update(
         return old
     obs = {key: obs[key] for key in old.mean} if isinstance(obs, Mapping) else obs
     # Brax's EMA mode ignores weights, so stand the mean in for what is left out.
-    obs = where(sound, obs, jax.tree.map(lambda x, mean: jnp.broadcast_to(mean, x.shape), obs, old.mean))
+    obs = where(
+        sound, obs, jax.tree.map(lambda x, mean: jnp.broadcast_to(mean, x.shape), obs, old.mean)
+    )
     shape = jax.tree.leaves(obs)[0].shape[:-1]
     weights = jnp.broadcast_to(jnp.expand_dims(sound, range(1, len(shape))), shape)
     new = running_statistics.update(old, obs, weights=weights, pmap_axis_name=axis_name)
     if held:
         # The count is shared, so a held sum of squares grows with it and keeps its meaning.
-        growth = count_of(new) / jnp.maximum(count_of(old), 1) if old.mode == NormalizationMode.WELFORD else 1
+        growth = (
+            count_of(new) / jnp.maximum(count_of(old), 1)
+            if old.mode == NormalizationMode.WELFORD
+            else 1
+        )
         sums = jax.tree.map(lambda x: x * growth, old.summed_variance)
         kept = {"mean": old.mean, "std": old.std, "summed_variance": sums}
         new = new.replace(

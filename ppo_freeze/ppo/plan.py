@@ -8,12 +8,13 @@ import optax
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks.dataflow import normalized_inputs
 from ppo_freeze.networks.residual import has_residual
+from ppo_freeze.optim.rate import AtLearningRate
 from ppo_freeze.optim.schedules import peak
 from ppo_freeze.optim.step import GradientStep
 from ppo_freeze.params.select import covering_paths
 from ppo_freeze.params.tree import leaves_of, weights_of
 from ppo_freeze.ppo import normalizer
-from ppo_freeze.ppo.config import OPTIONS, AtLearningRate, Config
+from ppo_freeze.ppo.config import OPTIONS, Config
 from ppo_freeze.ppo.iteration import AXIS, Plan
 from ppo_freeze.ppo.loss import Loss
 from ppo_freeze.ppo.start import Start
@@ -50,7 +51,9 @@ def make_step(config: Config, start: Start, rate: float) -> GradientStep:
     return step
 
 
-def held_keys(config: Config, start: Start, step: GradientStep, obs_shapes: Any) -> frozenset[normalizer.Key]:
+def held_keys(
+    config: Config, start: Start, step: GradientStep, obs_shapes: Any
+) -> frozenset[normalizer.Key]:
     """The keys of the normalizer that stand in front of weights which are frozen, or may be."""
     options, every = config.normalization, frozenset(normalizer.keys_of(start.normalizer))
     if not options.normalize_observations:
@@ -66,10 +69,16 @@ def held_keys(config: Config, start: Start, step: GradientStep, obs_shapes: Any)
             position
             for position, leaf in enumerate(leaves)
             if leaf.is_weight
-            and (leaf.name not in step.trainable or (opaque and root == "policy" and leaf.name in start.origins))
+            and (
+                leaf.name not in step.trainable
+                or (opaque and root == "policy" and leaf.name in start.origins)
+            )
         ]
         if positions:
-            apply, variables = getattr(start.networks, f"{root}_network").apply, getattr(start.params, root)
+            apply, variables = (
+                getattr(start.networks, f"{root}_network").apply,
+                getattr(start.params, root),
+            )
             held |= normalized_inputs(apply, start.normalizer, variables, obs_shapes, positions)
     return frozenset(held)
 
@@ -103,7 +112,10 @@ def check_options(config: Config, start: Start, obs_shapes: Any) -> None:
     if config.envs.augment_pixels and not any(key.startswith("pixels/") for key in keys):
         raise UsageError("`augment_pixels`: the env has no observation named pixels/...")
     distributional = start.description.options.get("use_distributional_critic")
-    if distributional not in (None, config.objective.use_distributional_critic) and start.description.kind != "custom":
+    if (
+        distributional not in (None, config.objective.use_distributional_critic)
+        and start.description.kind != "custom"
+    ):
         raise UsageError("`use_distributional_critic` must be the same for train and its networks")
     for name, reason in _idle_options(config):
         if config.values()[name] != OPTIONS[name].default:
@@ -119,7 +131,11 @@ def _idle_options(config: Config) -> Iterator[tuple[str, str]]:
         for name in vars(config.normalization):
             yield name, "`normalize_observations` is false"
     if not config.optimization.adaptive:
-        for name in ("desired_kl", "learning_rate_schedule_min_lr", "learning_rate_schedule_max_lr"):
+        for name in (
+            "desired_kl",
+            "learning_rate_schedule_min_lr",
+            "learning_rate_schedule_max_lr",
+        ):
             yield name, "`learning_rate_schedule` is not ADAPTIVE_KL"
     if not config.evaluation.log_training_metrics:
         yield "training_metrics_steps", "`log_training_metrics` is false"

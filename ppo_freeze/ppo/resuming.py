@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from ppo_freeze.errors import UsageError
 from ppo_freeze.networks.description import Description
 from ppo_freeze.ppo.iteration import Plan, TrainState
+from ppo_freeze.store.config_file import CHECKPOINTS
 from ppo_freeze.store.policy import SavedPolicy, first_sound, read_one, step_folders
 from ppo_freeze.store.resume import ResumeState, flatten, read_resume
-from ppo_freeze.store.run_folder import CHECKPOINTS
 
 
 @dataclasses.dataclass
@@ -38,12 +38,16 @@ def latest_checkpoint(run: Path) -> Checkpoint | None:
     if not steps:
         return None
     try:
-        return first_sound(steps, lambda x: Checkpoint(read_one(x / "policy"), read_resume(x / "resume")))
+        return first_sound(
+            steps, lambda x: Checkpoint(read_one(x / "policy"), read_resume(x / "resume"))
+        )
     except UsageError as error:
         raise UsageError(f"`resume`: {error}") from None
 
 
-def resume_state(state: TrainState, history: History, plan: Plan, setting: dict[str, Any]) -> ResumeState:
+def resume_state(
+    state: TrainState, history: History, plan: Plan, setting: dict[str, Any]
+) -> ResumeState:
     """`setting` is what the envs' states depend on: the number of devices, and the physics."""
     record = {
         "history": dataclasses.asdict(history),
@@ -56,10 +60,17 @@ def resume_state(state: TrainState, history: History, plan: Plan, setting: dict[
     return ResumeState({part: flatten(x) for part, x in state._asdict().items()}, record)
 
 
-def check_fit(checkpoint: Checkpoint, description: Description, frozen: list[str], num_envs: int) -> None:
+def check_fit(
+    checkpoint: Checkpoint, description: Description, frozen: list[str], num_envs: int
+) -> None:
     """Refuses a run of another shape, before anything is built for it."""
     saved, record = checkpoint.policy.description, checkpoint.state.record
-    then = {**vars(saved), **saved.options, "frozen": record["frozen"], "num_envs": record["num_envs"]}
+    then = {
+        **vars(saved),
+        **saved.options,
+        "frozen": record["frozen"],
+        "num_envs": record["num_envs"],
+    }
     now = {**vars(description), **description.options, "frozen": frozen, "num_envs": num_envs}
     for name in (name for name in then if name != "options"):
         if then[name] != now.get(name):
@@ -71,7 +82,9 @@ def restored(
 ) -> tuple[TrainState, str]:
     """The saved state, and a note on how exact it is."""
     then = checkpoint.state.record["setting"]
-    changes = [f"{name} was {then[name]} and is {x}" for name, x in setting.items() if x != then[name]]
+    changes = [
+        f"{name} was {then[name]} and is {x}" for name, x in setting.items() if x != then[name]
+    ]
     parts = fresh._asdict()
     for part in parts.keys() - {"fleets"} if changes else parts:
         try:

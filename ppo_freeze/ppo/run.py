@@ -18,7 +18,7 @@ from ppo_freeze.store.brax_folder import BraxFolder
 from ppo_freeze.store.run_folder import RunFolder, check_unused
 
 Result = tuple[Callable[..., Any], tuple[Any, Any, Any], dict[str, float]]
-_NOT_SAVED = {"out", "resume", "verbose", "progress_fn", "policy_params_fn", "restore_params", "eval_env"}
+_NOT_SAVED = {"out", "resume", "verbose", "progress_fn", "policy_params_fn"}
 
 
 def run(env: Any, values: Mapping[str, Any], typed: Mapping[str, Any]) -> Result:
@@ -42,12 +42,20 @@ def run(env: Any, values: Mapping[str, Any], typed: Mapping[str, Any]) -> Result
         elif folder:
             check_unused(folder.path)
         if checkpoint:
-            sources = [Source("resume", "the checkpoint", checkpoint.policy.weights, checkpoint.policy)]
+            sources = [
+                Source("resume", "the checkpoint", checkpoint.policy.weights, checkpoint.policy)
+            ]
         else:
             sources = read_sources(config.networks)
             whole = whole_policy([source for source in sources if source.option == "init_from"])
-            if whole and "normalize_observations" not in values and whole.description.kind != "base":
-                config = Config.of({**values, "normalize_observations": whole.description.normalize_observations})
+            if (
+                whole
+                and "normalize_observations" not in values
+                and whole.description.kind != "base"
+            ):
+                config = Config.of(
+                    {**values, "normalize_observations": whole.description.normalize_observations}
+                )
 
         trainer = Trainer(env, config, sources, checkpoint, console)
         facts = trainer.facts | ({"run folder": str(output.folder)} if folder else {})
@@ -60,7 +68,10 @@ def run(env: Any, values: Mapping[str, Any], typed: Mapping[str, Any]) -> Result
             else:
                 stack.enter_context(folder)
             settings = {**typed, **config.values(), **typed}
-            folder.write_config({name: x for name, x in settings.items() if name not in _NOT_SAVED})
+            unset = {name for name in ("restore_params", "eval_env") if settings[name] is None}
+            folder.write_config(
+                {name: x for name, x in settings.items() if name not in _NOT_SAVED | unset}
+            )
         display.show_start(console, trainer.start, trainer.plan, trainer.timetable, facts)
         metrics = {}
         if config.sizes.num_timesteps or folder:

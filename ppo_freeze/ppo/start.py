@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,6 @@ import numpy as np
 from brax.training.acme.running_statistics import RunningStatisticsState
 from brax.training.agents.ppo.networks import make_ppo_networks
 
-from ppo_freeze import kinds
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks.description import Description, build, describe
 from ppo_freeze.networks.residual import BASE_MODULES
@@ -19,7 +17,7 @@ from ppo_freeze.params.load import load_into
 from ppo_freeze.params.select import covering_paths
 from ppo_freeze.params.tree import PPONetworkParams, leaves_of, weights_of
 from ppo_freeze.ppo import normalizer
-from ppo_freeze.ppo.config import Config, Networks
+from ppo_freeze.ppo.config import Config, Networks, split_modules
 from ppo_freeze.store.policy import SavedPolicy, read_policy
 from ppo_freeze.store.weights import Weights, as_weights
 
@@ -62,15 +60,6 @@ def read_sources(options: Networks) -> list[Source]:
     if options.assume and not any(source.saved for source in sources):
         warn("`assume` has no effect, since no checkpoint is read")
     return sources
-
-
-def split_modules(spec: str) -> tuple[str, dict[str, str] | None]:
-    """The two parts of `PATH[:Module,Old=New]`. A path that exists may hold a colon."""
-    path, colon, names = spec.rpartition(":")
-    if not colon or Path(spec).expanduser().exists():
-        return spec, None
-    pairs = [name.partition("=") for name in kinds.listed(kinds.text)(names)]
-    return path, {old.strip(): new.strip() or old.strip() for old, _, new in pairs} or None
 
 
 def whole_policy(sources: list[Source]) -> SavedPolicy | None:
@@ -121,7 +110,9 @@ def _load(start: Start, source: Source, with_critic: bool) -> None:
         paths = ", ".join(covering_paths(leaves_of(saved), unused))
         (start.notes if source.modules else complaints).append(f"unused in {source.label}: {paths}")
     if source.option != "init_from":
-        left = {x.name for x in weights_of(start.params) if x.path[0] == "policy"} - start.origins.keys()
+        left = {
+            x.name for x in weights_of(start.params) if x.path[0] == "policy"
+        } - start.origins.keys()
         if left:
             paths = ", ".join(covering_paths(weights_of(start.params), left))
             complaints.append(f"{source.label} has no {paths}, so they start fresh")

@@ -21,6 +21,7 @@ from ppo_freeze.ppo.start import Source, begin
 from ppo_freeze.ppo.timetable import Timetable
 from ppo_freeze.rollout.collect import Tally
 from ppo_freeze.rollout.evaluate import Evaluator
+from ppo_freeze.sim.load import made_from
 from ppo_freeze.sim.packing import unstarted
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.store.policy import SavedPolicy
@@ -57,12 +58,15 @@ class Trainer:
         step = plan.make_step(config, self.start, rate)
         held = plan.held_keys(config, self.start, step, obs_shapes)
         if checkpoint:
-            resuming.check_fit(checkpoint, self.start.description, step.frozen, config.sizes.num_envs)
+            resuming.check_fit(
+                checkpoint, self.start.description, step.frozen, config.sizes.num_envs
+            )
             if config.normalization.hold_normalizer is None:
                 held = frozenset(checkpoint.state.record["held"])
 
-        local_key = jax.random.split(jax.random.PRNGKey(config.sizes.seed))[1]
-        key, models_key, eval_models_key, eval_key = jax.random.split(local_key, 4)
+        key, models_key = jax.random.split(
+            jax.random.split(jax.random.PRNGKey(config.sizes.seed))[1]
+        )
         episodes, self.fused, physics = simulation.run(env, size, models_key, self.devices.count)
         evaluation = config.evaluation
         evaluates = evaluation.run_evals and evaluation.num_evals > 0
@@ -71,31 +75,44 @@ class Trainer:
         self.evaluator = None
         if evaluates and self.devices.leads:
             eval_env = env if evaluation.eval_env is None else evaluation.eval_env
-            running = simulation.run(eval_env, evaluation.num_eval_envs, eval_models_key)
-            self.evaluator = Evaluator(running.episodes, self.start.networks, eval_key)
+            self.evaluator = Evaluator(
+                simulation,
+                eval_env,
+                self.start.networks,
+                evaluation.num_eval_envs,
+                config.sizes.seed,
+            )
 
         self.facts = {"physics": physics, "device": str(self.devices)}
         self._setting = {"device count": self.devices.count, "fused physics": self.fused}
         self._task = {
-            **getattr(env, "__dict__", {}).get("made_from", {}),
+            **made_from(env),
             "episode_length": config.envs.episode_length,
             "action_repeat": config.envs.action_repeat,
         }
         learner = Learner(self.start.params, step.init(self.start.params), np.float32(rate))
-        state = TrainState(learner, self.start.normalizer, key, unstarted(episodes, self.devices.count))
+        state = TrainState(
+            learner, self.start.normalizer, key, unstarted(episodes, self.devices.count)
+        )
         self.state = self.devices.put(state)
         if checkpoint:
-            state, self.facts["resumed"] = resuming.restored(checkpoint, self.devices.gather(self.state), self._setting)
+            state, self.facts["resumed"] = resuming.restored(
+                checkpoint, self.devices.gather(self.state), self._setting
+            )
             self.state = self.devices.put(state)
             names = [leaf.name for leaf in leaves_of(self.start.params)]
             self.start.origins = dict.fromkeys(names, "the checkpoint")
-            self.start.normalizer_origins = dict.fromkeys(normalizer.keys_of(state.normalizer), "the checkpoint")
+            self.start.normalizer_origins = dict.fromkeys(
+                normalizer.keys_of(state.normalizer), "the checkpoint"
+            )
 
     @functools.cached_property
     def make_policy(self) -> Callable[..., Any]:
         objective = self.config.objective
         with_value = objective.bootstrap_on_timeout or objective.clipping_epsilon_value is not None
-        return make_inference_fn(self.start.networks, with_value, objective.use_distributional_critic)
+        return make_inference_fn(
+            self.start.networks, with_value, objective.use_distributional_critic
+        )
 
     def compile(self) -> None:
         jobs = [self.lower().compile]
@@ -104,7 +121,9 @@ class Trainer:
         self._iterate = in_parallel(*jobs)[0]
 
     def lower(self) -> jax.stages.Lowered:
-        return self.devices.lower(self.plan, self.state, self.timetable.orders(self.history.env_steps))
+        return self.devices.lower(
+            self.plan, self.state, self.timetable.orders(self.history.env_steps)
+        )
 
     def iterate(self, orders: Orders) -> tuple[dict[str, float], Tally]:
         try:
@@ -113,7 +132,9 @@ class Trainer:
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            raise RunError("the device ran out of memory: lower `num_envs` or `batch_size`") from error
+            raise RunError(
+                "the device ran out of memory: lower `num_envs` or `batch_size`"
+            ) from error
         return {name: float(value) for name, value in metrics.items()}, tally
 
     def prime_normalizer(self) -> None:
@@ -134,7 +155,9 @@ class Trainer:
     def resume_state(self) -> ResumeState:
         """All hosts must call this together."""
         state = self.devices.gather(self.state)
-        return resuming.resume_state(state, dataclasses.replace(self.history), self.plan, self._setting)
+        return resuming.resume_state(
+            state, dataclasses.replace(self.history), self.plan, self._setting
+        )
 
 
 def _simulation(config: Config, console: Console) -> Simulation:

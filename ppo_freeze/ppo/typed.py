@@ -4,7 +4,7 @@ import ast
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import optax
@@ -12,7 +12,13 @@ import optax
 from ppo_freeze import kinds
 from ppo_freeze.errors import UsageError, brief, unknown
 from ppo_freeze.imports import load_object
-from ppo_freeze.ppo.config import AtLearningRate
+from ppo_freeze.optim.rate import AtLearningRate
+from ppo_freeze.ppo.config import OPTIONS
+
+
+def python_values(typed: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `typed` that are keywords of `train`, as it takes them."""
+    return {name: typed_value(OPTIONS[name], x) for name, x in typed.items() if name in OPTIONS}
 
 
 def typed_value(field: dataclasses.Field[Any], value: Any) -> Any:
@@ -52,7 +58,9 @@ def _optimizer(spec: str) -> Any:
 def _from_optax(name: str) -> Callable[..., Any]:
     known = _optax_optimizers()
     if name.lower() not in known:
-        raise UsageError(f"`optimizer`: {unknown('optax optimizer', name, known)}\n  Your own is file.py:function")
+        raise UsageError(
+            f"`optimizer`: {unknown('optax optimizer', name, known)}\n  Your own is file.py:function"
+        )
     return known[name.lower()]
 
 

@@ -34,7 +34,9 @@ class Agent:
         """The parameters of the action distribution."""
         return self.actor.finish(normalizer, params.policy, inputs.obs, inputs.policy)
 
-    def estimate(self, normalizer: Any, params: PPONetworkParams, inputs: Inputs) -> tuple[Any, Any]:
+    def estimate(
+        self, normalizer: Any, params: PPONetworkParams, inputs: Inputs
+    ) -> tuple[Any, Any]:
         """The value, and the quantiles of a distributional critic or else None."""
         result = self.critic.finish(normalizer, params.value, inputs.obs, inputs.value)
         return result if isinstance(result, tuple) else (result, None)
@@ -53,7 +55,9 @@ def make_agent(
             return StagedNetwork(network.apply, obs_shapes, None)
         own = [leaf for leaf in leaves_of(params) if leaf.path[0] == root]
         positions = frozenset(i for i, leaf in enumerate(own) if leaf.name in trainable)
-        return StagedNetwork(network.apply, obs_shapes, positions if len(positions) < len(own) else None)
+        return StagedNetwork(
+            network.apply, obs_shapes, positions if len(positions) < len(own) else None
+        )
 
     return Agent(
         networks.parametric_action_distribution,

@@ -77,7 +77,9 @@ class Collector:
             return (fleet, finals.add(fleet.state.obs, outcome.out_of_time)), (acted, outcome)
 
         carry = fleet, _Finals.empty(fleet.state.obs, self._most_time_limits(), self.episodes.size)
-        (fleet, finals), steps = jax.lax.scan(step, carry, jax.random.split(key, self.unroll_length))
+        (fleet, finals), steps = jax.lax.scan(
+            step, carry, jax.random.split(key, self.unroll_length)
+        )
         acted, outcome = jax.tree.map(lambda x: x.swapaxes(0, 1), steps)  # [env, time, ...]
 
         values = jax.vmap(lambda obs: agent.value(normalizer, params, look(obs)))(finals.obs).T
@@ -121,8 +123,7 @@ def _finite(obs: Any) -> Any:
 def _tally(outcome: Outcome, bad_actions: jax.Array) -> Tally:
     finished = outcome.ended & ~outcome.broken
     totals = {
-        name: jnp.sum(jnp.where(finished, x, 0))
-        for name, x in per_episode(outcome.totals).items()
+        name: jnp.sum(jnp.where(finished, x, 0)) for name, x in per_episode(outcome.totals).items()
     }
     return Tally(finished.sum(), totals, outcome.broken.sum(), bad_actions.sum())
 

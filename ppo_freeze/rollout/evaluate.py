@@ -9,14 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppo_freeze.rollout.collect import per_episode
-from ppo_freeze.sim.episodes import Episodes, Fleet, where
+from ppo_freeze.sim.episodes import Fleet, where
+from ppo_freeze.sim.simulation import Simulation
+
+_APART = 2  # training takes the first two keys of a seed
 
 
 class Evaluator:
     """Called with a normalizer and a policy's variables, it gives Brax's `eval/...` metrics."""
 
-    def __init__(self, episodes: Episodes, networks: Any, key: jax.Array) -> None:
-        self._episodes, self._networks, self._key = episodes, networks, np.asarray(key)
+    def __init__(
+        self, simulation: Simulation, env: Any, networks: Any, size: int, seed: int
+    ) -> None:
+        models_key, key = jax.random.split(jax.random.fold_in(jax.random.PRNGKey(seed), _APART))
+        self._episodes, _, self.physics = simulation.run(env, size, models_key)
+        self._networks, self._key = networks, np.asarray(key)
         self._run: Callable[..., Any] = jax.jit(self._episode_totals)
         self._walltime = 0.0
 
@@ -25,9 +32,13 @@ class Evaluator:
         lowered = jax.jit(self._episode_totals).lower(*self._arguments(normalizer, policy, True))
         return lambda: setattr(self, "_run", lowered.compile())
 
-    def __call__(self, normalizer: Any, policy: Any, deterministic: bool = True) -> dict[str, float]:
+    def __call__(
+        self, normalizer: Any, policy: Any, deterministic: bool = True
+    ) -> dict[str, float]:
         began = time.perf_counter()
-        totals, broken = jax.device_get(self._run(*self._arguments(normalizer, policy, deterministic)))
+        totals, broken = jax.device_get(
+            self._run(*self._arguments(normalizer, policy, deterministic))
+        )
         seconds = time.perf_counter() - began
         self._walltime += seconds
         lengths, totals["reward"] = totals.pop("length"), totals.pop("sum_reward")

@@ -36,7 +36,11 @@ def record(
     kept = (np.cumsum(outcome.ended, axis=1) == outcome.ended) & ~outcome.broken
     timeouts = outcome.out_of_time | outcome.cut
     columns = {
-        **({f"observations/{k}": x for k, x in obs.items()} if isinstance(obs, Mapping) else {"observations": obs}),
+        **(
+            {f"observations/{k}": x for k, x in obs.items()}
+            if isinstance(obs, Mapping)
+            else {"observations": obs}
+        ),
         "actions": actions,
         "rewards": outcome.reward,
         "terminals": outcome.ended & ~timeouts,

@@ -20,7 +20,9 @@ class Vectorized:
         self.env = env
         self.models: Models = []
         if randomization_fn:
-            self._shared, varying = _randomize(model_of(env, "randomization_fn"), randomization_fn, keys)
+            self._shared, varying = _randomize(
+                model_of(env, "randomization_fn"), randomization_fn, keys
+            )
             self.models, self._varying = jax.tree.flatten(varying)
 
     def reset(self, models: Models, keys: jax.Array) -> Any:
@@ -53,7 +55,11 @@ def _randomize(model: Any, randomization_fn: Callable[..., Any], keys: Any) -> t
     """The randomized model, and the same tree with None for each field that all envs share."""
 
     def by_env(axis: int | None, field: Any) -> Any:
-        return None if axis is None else jax.tree.map(lambda x: np.moveaxis(np.asarray(x), axis, 0), field)
+        return (
+            None
+            if axis is None
+            else jax.tree.map(lambda x: np.moveaxis(np.asarray(x), axis, 0), field)
+        )
 
     result = randomization_fn(model, rng=keys)
     try:

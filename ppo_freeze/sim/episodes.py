@@ -170,15 +170,21 @@ def _common_types(start: Any, later: Any) -> Any:
         before, after = getattr(start, part), getattr(later, part)
         if isinstance(before, Mapping) and before.keys() != after.keys():
             keys = ", ".join(sorted(before.keys() ^ after.keys()))
-            raise UsageError(f"the env's reset and step must give the same {part} keys, and differ in {keys}")
+            raise UsageError(
+                f"the env's reset and step must give the same {part} keys, and differ in {keys}"
+            )
 
     def common(path: Any, a: Any, b: Any) -> jax.ShapeDtypeStruct:
         if a.shape != b.shape:
             name = jax.tree_util.keystr(path)
             raise ValueError(f"state{name} has shape {a.shape[1:]}, then {b.shape[1:]}")
-        return jax.ShapeDtypeStruct(a.shape, a.dtype if is_key(a) else jnp.result_type(a.dtype, b.dtype))
+        return jax.ShapeDtypeStruct(
+            a.shape, a.dtype if is_key(a) else jnp.result_type(a.dtype, b.dtype)
+        )
 
     try:
         return jax.tree.map_with_path(common, start, later)
     except ValueError as error:
-        raise UsageError(f"the env's reset and step must give states alike: {brief(error)}") from None
+        raise UsageError(
+            f"the env's reset and step must give states alike: {brief(error)}"
+        ) from None

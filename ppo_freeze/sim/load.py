@@ -8,7 +8,8 @@ from typing import Any
 from brax import envs as brax_envs
 
 from ppo_freeze.errors import UsageError, brief, unknown
-from ppo_freeze.imports import absolute_spec, load_object, quietly
+from ppo_freeze.imports import anchored_spec, load_object, quietly
+from ppo_freeze.options import is_plain
 from ppo_freeze.sim.shift import shifted
 
 BACKENDS = ("positional", "spring", "generalized", "mjx")
@@ -35,8 +36,19 @@ def load_env(name: str, backend: str | None = None, shift: str | None = None, **
     check_env(env, "env")
     env = shifted(env, shift or "")
     # A run keeps this, so that `eval` and `collect` can make the env again.
-    env.made_from = {"env": absolute_spec(name), "env_shift": shift, "env_args": args, **keywords}
+    if is_plain(args):
+        env.made_from = {
+            "env": anchored_spec(name),
+            "backend": backend,
+            "env_shift": shift,
+            "env_args": args,
+        }
     return env
+
+
+def made_from(env: Any) -> dict[str, Any]:
+    """What `load_env` made this very env from, or nothing. A wrapper makes it another env."""
+    return getattr(env, "__dict__", {}).get("made_from", {})
 
 
 def check_env(env: Any, option: str) -> None:
@@ -47,7 +59,9 @@ def check_env(env: Any, option: str) -> None:
         raise UsageError(f"`{option}`: got a class, not an env. Call it: {env.__name__}()")
     missing = [name for name in ("reset", "step", "action_size") if not hasattr(env, name)]
     if missing:
-        raise UsageError(f"`{option}`: {type(env).__name__} is no env: it lacks {', '.join(missing)}")
+        raise UsageError(
+            f"`{option}`: {type(env).__name__} is no env: it lacks {', '.join(missing)}"
+        )
 
 
 def playground_suite(name: str) -> str | None:

@@ -69,7 +69,9 @@ def _factors(what: str, names: Sequence[str], targets: str, amount: float) -> np
     """`amount` for each name that a target matches, by glob or by index, and 1 for the rest."""
     factors = np.ones(len(names), np.float32)
     for target in map(str.strip, (targets or "*").split("+")):
-        chosen = [i for i, name in enumerate(names) if fnmatchcase(name, target) or target == str(i)]
+        chosen = [
+            i for i, name in enumerate(names) if fnmatchcase(name, target) or target == str(i)
+        ]
         if not chosen:
             raise UsageError(unknown(what, target, names))
         factors[chosen] = amount

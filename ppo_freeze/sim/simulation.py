@@ -60,7 +60,9 @@ class Simulation:
         batched = self._batched(env, size, key, num_devices)
         return Episodes(batched, size, self.episode_length, self.action_repeat)
 
-    def _batched(self, env: Any, size: int, key: jax.Array, num_devices: int) -> Vectorized | Wrapped:
+    def _batched(
+        self, env: Any, size: int, key: jax.Array, num_devices: int
+    ) -> Vectorized | Wrapped:
         if not self.wrap_env:
             return Wrapped(env)
         if self.wrap_env_fn:

@@ -16,8 +16,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from ppo_freeze.errors import RunError, UsageError, brief
-
-FORMAT_VERSION = 1
+from ppo_freeze.store.version import FORMAT_VERSION, check_version
 
 
 class DamagedError(UsageError):
@@ -70,14 +69,6 @@ def read_recorded(record_file: Path) -> tuple[Any, dict[str, Any]]:
     return read_arrays(folder), record
 
 
-def check_version(version: Any, path: Path) -> None:
-    if not isinstance(version, int) or version > FORMAT_VERSION:
-        raise UsageError(
-            f"{path} has format version {version}, and this release of ppo_freeze reads up to "
-            f"{FORMAT_VERSION}. Install a newer one."
-        )
-
-
 @contextlib.contextmanager
 def arriving(destination: Path) -> Iterator[Path]:
     """A path to write a file or folder at. It becomes `destination` whole, or not at all."""
@@ -103,7 +94,9 @@ def writing(path: Path) -> Iterator[None]:
     except (OSError, ValueError) as error:  # TensorStore reports the system's errors as ValueError
         found = re.search(r"\[OS error \d+: (?:E[A-Z]+ )?(.*?)\]", str(error))
         cause = getattr(error, "strerror", None) or (found[1] if found else brief(error))
-        raise RunError(f"cannot write {path}: {cause}. Earlier checkpoints are unharmed.") from error
+        raise RunError(
+            f"cannot write {path}: {cause}. Earlier checkpoints are unharmed."
+        ) from error
 
 
 def remove(path: Path) -> None:

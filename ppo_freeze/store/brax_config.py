@@ -23,7 +23,10 @@ _ASSUMPTIONS: dict[str, tuple[kinds.Kind, Any]] = {
     "activation": (activation_name, "swish"),
     "normalize_observations": (kinds.switch, True),
     "tanh_squash": (kinds.switch, True),
-    "mean_clip_scale": (lambda x: None if str(x).lower() == "none" else kinds.real(above=True)(x), None),
+    "mean_clip_scale": (
+        lambda x: None if str(x).lower() == "none" else kinds.real(above=True)(x),
+        None,
+    ),
     "policy_obs_key": (kinds.text, "state"),
     "value_obs_key": (kinds.text, "state"),
 }

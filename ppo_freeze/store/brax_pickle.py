@@ -62,7 +62,9 @@ def read_pickle(path: Path) -> Any:
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _ALLOWED:
-            raise UsageError(f"it names {module}.{name}; only arrays and Brax's containers are read")
+            raise UsageError(
+                f"it names {module}.{name}; only arrays and Brax's containers are read"
+            )
         return _ALLOWED[module, name]
 
 

@@ -1,14 +1,17 @@
 """A run's options as a TOML file."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from ppo_freeze.errors import UsageError
+from ppo_freeze.options import is_plain
+from ppo_freeze.store.version import FORMAT_VERSION, check_version
 
+CONFIG, CHECKPOINTS = "config.toml", "checkpoints"  # in a run folder
 MAX_BYTES = 2**20
 PYTHON_OBJECTS = "python_objects"  # the options that were given as objects, which no file can hold
 
@@ -28,19 +31,39 @@ def read_config(path: Path, option: str) -> dict[str, Any]:
         if name in values:
             raise UsageError(f"`{option}`: {path} sets {name} twice")
         values[name] = value
+    check_version(values.pop("format_version", FORMAT_VERSION), path)
     return values
+
+
+def resumed_options(resume: str | None, out: str | None, given: Collection[str]) -> dict[str, Any]:
+    """The saved options of the run to resume; none if a new run is to start.
+
+    `out` and `resume` together mean: start in this folder, or go on if a run is there.
+    """
+    if not resume or (out and not (Path(out).expanduser() / CONFIG).exists()):
+        return {}
+    run = Path(resume).expanduser()
+    if not (run / CONFIG).is_file():
+        cause = f"it has no {CONFIG}" if run.exists() else "it doesn't exist"
+        raise UsageError(f"`resume`: {run} is no run folder: {cause}")
+    values = read_config(run / CONFIG, "resume")
+    if "demos" in values:
+        raise UsageError(f"`resume`: {run} is a cloned policy. Give it as `base` or `init_from`.")
+    # A checkpoint has the weights, and describes the network or says that it can't.
+    settled = ("network_factory", "restore_params") if has_checkpoint(run) else ()
+    for name in values.pop(PYTHON_OBJECTS, ()):
+        if name not in (*given, *settled):
+            raise UsageError(f"`resume`: the run got `{name}` as a Python object, so give it again")
+    return values
+
+
+def has_checkpoint(run: Path) -> bool:
+    return any(path.name.isdecimal() for path in (run / CHECKPOINTS).glob("*"))
 
 
 def config_text(values: Mapping[str, Any]) -> str:
     """TOML has no None, so it is spelled "none", as on the command line."""
+    values = {"format_version": FORMAT_VERSION, **values}
     kept = {name: "none" if x is None else x for name, x in values.items() if is_plain(x)}
     objects = sorted(values.keys() - kept.keys())
     return tomli_w.dumps({**kept, PYTHON_OBJECTS: objects} if objects else kept)
-
-
-def is_plain(value: Any, inside: bool = False) -> bool:
-    if type(value) is dict:
-        return all(isinstance(key, str) and is_plain(x, True) for key, x in value.items())
-    if type(value) in (list, tuple):
-        return all(is_plain(x, True) for x in value)
-    return isinstance(value, str | int | float) or (value is None and not inside)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from ppo_freeze import kinds
 from ppo_freeze.errors import UsageError, suggestion, warn
 from ppo_freeze.networks.description import Description
+from ppo_freeze.pretrained import BUNDLED
 from ppo_freeze.store import arrays
 from ppo_freeze.store.brax_config import assumptions, describe_saved
 from ppo_freeze.store.brax_pickle import read_pickle
@@ -15,7 +16,6 @@ from ppo_freeze.store.weights import Weights, as_weights
 
 T = TypeVar("T")
 RECORD = "policy.json"
-BUNDLED = Path(__file__).parent.parent / "pretrained"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,9 @@ def read_policy(source: Any, option: str, *, best: bool = False, assume: Any = N
     assume = assumptions(assume)
     try:
         paths = _candidates(locate(kinds.text(source)))
-        return first_sound(_best_first(paths) if best else paths, lambda path: read_one(path, assume))
+        return first_sound(
+            _best_first(paths) if best else paths, lambda path: read_one(path, assume)
+        )
     except OSError as error:
         raise UsageError(f"`{option}`: {error}") from error
     except UsageError as error:
@@ -52,12 +54,11 @@ def read_policy(source: Any, option: str, *, best: bool = False, assume: Any = N
 
 def locate(source: str) -> Path:
     """A bundled name wins over a folder of that name, which `./name` reaches."""
-    bundled = sorted(path.parent.name for path in BUNDLED.glob(f"*/{RECORD}"))
-    path = BUNDLED / source if source in bundled else Path(source).expanduser()
+    path, bundled = BUNDLED.get(source) or Path(source).expanduser(), sorted(BUNDLED)
     if not source or not path.exists():
-        near = [str(each) for each in path.parent.glob("*")] + bundled
+        near = [each.name for each in path.parent.glob("*")] + bundled
         raise UsageError(
-            f"there is no file or folder {source!r}.{suggestion(str(path), near)}\n"
+            f"there is no file or folder {source!r}.{suggestion(path.name, near)}\n"
             f"  expected a run folder, a checkpoint, a Brax pickle, or a bundled policy: "
             f"{', '.join(bundled)}"
         )

@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
@@ -12,11 +12,12 @@ import filelock
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.store import arrays
-from ppo_freeze.store.config_file import PYTHON_OBJECTS, config_text, read_config
+from ppo_freeze.store.config_file import CHECKPOINTS, CONFIG, config_text
 from ppo_freeze.store.policy import SavedPolicy, score_of, step_folders, write_policy
 from ppo_freeze.store.resume import ResumeState, write_resume
+from ppo_freeze.store.version import FORMAT_VERSION
 
-CONFIG, METRICS, SUMMARY, CHECKPOINTS = "config.toml", "metrics.jsonl", "summary.json", "checkpoints"
+METRICS, SUMMARY = "metrics.jsonl", "summary.json"
 _LOCK = ".lock"
 
 
@@ -27,31 +28,6 @@ def check_unused(path: Path) -> None:
     if any(each.name != _LOCK and each.suffix != ".partial" for each in path.glob("*")):
         hint = ", or go on with that run by `resume`" if (path / CONFIG).exists() else ""
         raise UsageError(f"`out`: {path} is not empty. Choose a new folder{hint}.")
-
-
-def saved_config(path: Path, option: str) -> dict[str, Any]:
-    """The options that the run at `path` was last started with."""
-    if not (path / CONFIG).is_file():
-        cause = f"it has no {CONFIG}" if path.exists() else "it doesn't exist"
-        raise UsageError(f"`{option}`: {path} is no run folder: {cause}")
-    values = read_config(path / CONFIG, option)
-    arrays.check_version(values.pop("format_version", 1), path)
-    return values
-
-
-def resumed_options(resume: str | None, out: str | None, given: Collection[str]) -> dict[str, Any] | None:
-    """The saved options of the run to resume, or None if a new run is to start.
-
-    `out` and `resume` together mean: start in this folder, or go on if a run is there.
-    """
-    if not resume or (out and not (Path(out).expanduser() / CONFIG).exists()):
-        return None
-    values = saved_config(Path(resume).expanduser(), "resume")
-    # The checkpoint describes the network, or else says that the factory is needed.
-    objects = set(values.pop(PYTHON_OBJECTS, ())) - {"network_factory"}
-    for name in sorted(objects.difference(given)):
-        raise UsageError(f"`resume`: the run got `{name}` as a Python object, so give it again")
-    return values
 
 
 class RunFolder:
@@ -88,11 +64,11 @@ class RunFolder:
             self._lock.release()
 
     def write_config(self, values: Mapping[str, Any]) -> None:
-        self._write(CONFIG, config_text({"format_version": arrays.FORMAT_VERSION, **values}))
+        self._write(CONFIG, config_text(values))
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.wait()
-        whole = {**_finite(summary), "format_version": arrays.FORMAT_VERSION}
+        whole = {**_finite(summary), "format_version": FORMAT_VERSION}
         self._write(SUMMARY, json.dumps(whole, indent=2) + "\n")
 
     def log(self, row: Mapping[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""Behaviour cloning: demonstrations in, a base policy out."""

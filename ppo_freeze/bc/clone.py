@@ -1,0 +1,156 @@
+"""Fitting a base policy to demonstrations, with early stopping."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from brax.training.acme import running_statistics
+
+from ppo_freeze.bc.config import Cloning
+from ppo_freeze.bc.demos import Demos, read_demos
+from ppo_freeze.console import Console, Progress
+from ppo_freeze.errors import RunError, UsageError, warn
+from ppo_freeze.networks.description import Description, activation_name
+from ppo_freeze.networks.mlp import as_base
+from ppo_freeze.networks.modules import CONSTANTS, Base, BaseSpec
+from ppo_freeze.networks.residual import make_base_networks
+from ppo_freeze.optim.rate import AtLearningRate
+from ppo_freeze.optim.step import GradientStep
+from ppo_freeze.params.tree import Tree, movement
+from ppo_freeze.store.policy import SavedPolicy, read_policy
+from ppo_freeze.store.weights import Weights
+
+
+class Cloner:
+    """Making one reads and checks everything; `fit` then trains."""
+
+    def __init__(self, options: Cloning, optimizer: Any = None) -> None:
+        self._options = options
+        self._demos = read_demos(options.demos or "", options.obs_key)
+        self._training, self._validation = _split(self._demos.episodes, options)
+        self._batch_size = min(options.batch_size, len(self._training))
+        self.spec, self.variables = _starting_point(self._demos, self._training, options)
+        optimizer = AtLearningRate(optax.adam) if optimizer is None else optimizer
+        if isinstance(optimizer, AtLearningRate):
+            steps = options.epochs * (len(self._training) // self._batch_size)
+            optimizer = optimizer.make(optax.cosine_decay_schedule(options.learning_rate, steps))
+        self._step = GradientStep(
+            optimizer, self.variables, freeze=options.freeze, max_grad_norm=options.max_grad_norm
+        )
+        if self._step.frozen and not options.init_from:
+            warn(
+                f"{', '.join(self._step.frozen)}: frozen without `init_from`, so the initial weights stay"
+            )
+
+    def fit(self, console: Console, log: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+        """Leaves the weights of the best epoch in `variables`, and returns a summary."""
+        options, first = self._options, self.variables
+        console.say(
+            f"cloning {len(self._training):,} steps, with {len(self._validation):,} held out; "
+            f"frozen: {', '.join(self._step.frozen) or 'nothing'}"
+        )
+        data = jax.device_put((self._demos.observations, self._demos.actions))
+        one_epoch, judge = jax.jit(self._epoch), jax.jit(self._mean_loss)
+        variables, state = first, self._step.init(first)
+        order, best = np.random.default_rng(options.seed), {"loss": np.inf, "epoch": 0}
+        with Progress(console, options.epochs) as progress:
+            for epoch in range(1, options.epochs + 1):
+                rows = order.permutation(self._training)
+                rows = rows[: len(rows) - len(rows) % self._batch_size].reshape(
+                    -1, self._batch_size
+                )
+                variables, state, metrics = one_epoch(variables, state, data, rows)
+                row = {name: float(value) for name, value in metrics.items()}
+                if row["skipped"] > 0.5:
+                    raise RunError("most updates were NaN or infinite; try a lower `learning_rate`")
+                if len(self._validation):
+                    row["validation_loss"] = float(judge(variables, data, self._validation))
+                log({"epoch": epoch, **row})
+                loss = row.get("validation_loss", row["loss"])
+                progress.update(epoch, f"epoch {epoch}  loss {loss:.3g}")
+                if loss < best["loss"] or not len(self._validation):
+                    self.variables, best = (
+                        variables,
+                        {"loss": loss, "epoch": epoch, "gradient_steps": int(state.steps)},
+                    )
+                elif epoch - best["epoch"] >= options.patience:
+                    break
+        kind = "validation" if len(self._validation) else "training"
+        console.say(
+            f"kept epoch {best['epoch']} of {epoch}: {kind} mean squared error {best['loss']:.3g}"
+        )
+        return best | {"frozen": self._step.frozen, "moved": movement(first, self.variables)}
+
+    def policy(self, task: dict[str, Any] | None = None) -> SavedPolicy:
+        """The base as a policy that PPO can take up: with noise to explore by, and no critic."""
+        sizes = (self.spec.observation_size,), self.spec.action_size
+        networks = make_base_networks(
+            *sizes, spec=dataclasses.asdict(self.spec), weights=self.variables
+        )
+        variables = networks.policy_network.init(jax.random.PRNGKey(0))
+        unused = running_statistics.init_state(jnp.zeros(sizes[0]))
+        description = Description("base", networks.options, *sizes, normalize_observations=False)
+        return SavedPolicy(Weights(unused, variables, None), description, task or {})
+
+    def _loss(self, variables: Tree, data: Any, rows: jax.Array) -> jax.Array:
+        observations, actions = data
+        return jnp.mean((Base(self.spec).apply(variables, observations[rows]) - actions[rows]) ** 2)
+
+    def _mean_loss(self, variables: Tree, data: Any, rows: jax.Array) -> jax.Array:
+        return jax.lax.map(
+            lambda row: self._loss(variables, data, row), rows, batch_size=4096
+        ).mean()
+
+    def _epoch(self, variables: Tree, state: Any, data: Any, rows: jax.Array) -> tuple[Any, ...]:
+        def on_rows(carry: tuple[Any, Any], rows: jax.Array) -> tuple[Any, Any]:
+            variables, state, metrics = self._step(self._loss, *carry, data, rows)
+            return (variables, state), metrics
+
+        carry, metrics = jax.lax.scan(on_rows, (variables, state), rows)
+        return *carry, jax.tree.map(jnp.mean, metrics)
+
+
+def _split(episodes: np.ndarray, options: Cloning) -> tuple[np.ndarray, np.ndarray]:
+    """Whole episodes are held out, since neighbouring steps are nearly copies of each other."""
+    total, fraction = episodes.max() + 1, options.validation_fraction
+    if total == 1:  # no marks: the end is as far from the rest as can be had
+        held = np.arange(len(episodes)) >= len(episodes) - int(fraction * len(episodes))
+    else:
+        count = min(max(round(fraction * total), fraction > 0), total - 1)
+        held = np.isin(episodes, np.random.default_rng(options.seed).permutation(total)[:count])
+    return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def _starting_point(demos: Demos, rows: np.ndarray, options: Cloning) -> tuple[BaseSpec, Tree]:
+    sizes = demos.observations.shape[1], demos.actions.shape[1]
+    if options.init_from:
+        saved = read_policy(options.init_from, "init_from")
+        fields, variables = as_base(saved.description, *saved.weights[:2], option="init_from")
+        spec = BaseSpec.of(fields)
+        if sizes != (spec.observation_size, spec.action_size):
+            raise UsageError(
+                f"`init_from`: it takes {spec.observation_size} observations and gives "
+                f"{spec.action_size} actions, but the demonstrations have {sizes[0]} and {sizes[1]}"
+            )
+        if saved.assumed:
+            Console().note(saved.assumption_note())
+        return spec, variables
+    low, high = demos.actions.min(axis=0), demos.actions.max(axis=0)
+    squash = "tanh" if max(-low.min(), high.max()) <= 1 else "none"
+    low, high = (
+        ((-1.0,) * sizes[1], (1.0,) * sizes[1])
+        if squash == "tanh"
+        else (tuple(low.tolist()), tuple(high.tolist()))
+    )
+    activation = activation_name(options.activation)
+    spec = BaseSpec(*sizes, options.encoder_sizes, activation, squash, low, high, options.obs_key)
+    variables = dict(Base(spec).init(jax.random.PRNGKey(options.seed), demos.observations[:1]))
+    seen = demos.observations[rows]
+    mean, std = seen.mean(axis=0, dtype=float), seen.std(axis=0, dtype=float)
+    # A constant column is left unscaled, or any change in it later would be enormous.
+    statistics = {"mean": mean, "std": np.where(std > 1e-6, std, 1)}
+    return spec, variables | {CONSTANTS: {"Encoder_0": jax.tree.map(jnp.float32, statistics)}}

@@ -1,0 +1,61 @@
+"""Records a saved policy's episodes as demonstrations, for `bc`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from ppo_freeze import kinds
+from ppo_freeze.cli.scene import Playing, set_up
+from ppo_freeze.cli.task import Saved, Task
+from ppo_freeze.console import Console, amount
+from ppo_freeze.errors import UsageError
+from ppo_freeze.options import Options, option
+
+MAX_ROWS = 50_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording(Options):
+    """The demonstrations"""
+
+    out: str = option("demos.npz", kinds.text, "a new npz file")
+    noise: float = option(
+        0.1,
+        kinds.real(),
+        "added to the actions taken but not to those recorded, to show recoveries",
+    )
+
+
+GROUPS = [Saved, Task, Playing, Recording]
+
+
+def run(flags: dict[str, Any]) -> None:
+    options = Recording.pick(flags)
+    out = Path(options.out).expanduser()
+    if out.exists() or out.suffix != ".npz":
+        raise UsageError(
+            f"`out`: {out} {'exists' if out.exists() else 'is no .npz'}; name a new npz file"
+        )
+    scene = set_up({name: x for name, x in flags.items() if name != "out"})
+    episodes = scene.options.episodes
+    if episodes * scene.options.episode_length > MAX_ROWS:
+        raise UsageError(f"that is past the limit of {MAX_ROWS:,} steps: lower `episodes`")
+    import jax
+    import numpy as np
+
+    from ppo_freeze.rollout.record import record
+    from ppo_freeze.store.arrays import arriving, writing
+
+    models_key, key = jax.random.split(jax.random.PRNGKey(scene.options.seed))
+    running = scene.simulation.run(scene.env, episodes, models_key)
+    columns = record(
+        running.episodes, scene.networks, scene.normalizer, scene.policy, key, options.noise
+    )
+    with writing(out), arriving(out) as partial:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            np.savez(file, allow_pickle=False, **columns)
+    mean = amount(columns["rewards"].sum() / episodes)
+    Console().say(
+        f"{out}: {len(columns['actions']):,} steps of {episodes} episodes, mean return {mean}"
+    )

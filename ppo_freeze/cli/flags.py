@@ -1,0 +1,90 @@
+"""Flags and their help, made from a command's groups of options."""
+
+import argparse
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from ppo_freeze import kinds
+from ppo_freeze.errors import UsageError, suggestion
+from ppo_freeze.options import checked, convert, fields_of
+
+_ALIASES = {"network_factory": ["--network"]}
+_IMPORTED = (kinds.function, kinds.optimizer)  # these stay text until JAX is loaded
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+def parse(name: str, command: Any, arguments: Sequence[str]) -> dict[str, Any]:
+    """The options that were typed, and no others, each checked. `run` is positional."""
+    parser = _Parser(
+        f"ppo-freeze {name}",
+        usage=f"%(prog)s {'RUN ' * ('run' in fields_of(command.GROUPS))}[options]",
+        description=command.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    defaults = getattr(command, "DEFAULTS", {})
+    for group in command.GROUPS:
+        section = parser.add_argument_group(group.__doc__)
+        for field in dataclasses.fields(group):
+            if field.metadata["kind"] is not kinds.python_object:
+                _add(section, field, defaults.get(field.name, field.default))
+    parsed, extra = parser.parse_known_args([_dashed(each) for each in arguments])
+    if extra:
+        word = extra[0].partition("=")[0]
+        if not word.startswith("-"):
+            parser.error(f"{word!r} belongs to no flag. Lists take commas and no spaces")
+        parser.error(f"there is no flag {word}.{suggestion(word, parser._option_string_actions)}")
+    return checked_values(vars(parsed), fields_of(command.GROUPS))
+
+
+def checked_values(
+    values: Mapping[str, Any], fields: Mapping[str, dataclasses.Field[Any]]
+) -> dict[str, Any]:
+    def check(field: dataclasses.Field[Any], value: Any) -> Any:
+        if field.metadata["kind"] in _IMPORTED:
+            return None if value in (None, "none") else checked(field.name, kinds.text, value)
+        return convert(field, value)
+
+    return {name: check(fields[name], value) for name, value in values.items()}
+
+
+def _add(section: Any, field: dataclasses.Field[Any], default: Any) -> None:
+    kind, text = field.metadata["kind"], field.metadata["help"]
+    if field.name == "run":
+        section.add_argument("run", metavar="RUN", help=text)
+        return
+    flag = f"--{field.name.replace('_', '-')}"
+    if isinstance(default, tuple):
+        default = ",".join(map(str, default)) or None
+    text = f"{text} (default: {str(default).lower()})".replace("`", "").replace("%", "%%")
+    names, settings = [flag, *_ALIASES.get(field.name, [])], {"help": text, "dest": field.name}
+    if kind is kinds.switch:
+        section.add_argument(*names, nargs="?", const=True, metavar="true|false", **settings)
+        section.add_argument(
+            f"--no-{flag[2:]}", action="store_false", **{**settings, "help": argparse.SUPPRESS}
+        )
+    else:
+        action = (
+            "append" if kind is kinds.repeated else _Joined if field.name == "freeze" else "store"
+        )
+        metavar = "FILE.py:NAME" if kind is kinds.function else "X"
+        section.add_argument(*names, action=action, metavar=metavar, **settings)
+
+
+class _Joined(argparse.Action):
+    """A second `--freeze` adds to the first, where dropping the first would go unnoticed."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, f"{getattr(namespace, self.dest, '')},{values}")
+
+
+def _dashed(argument: str) -> str:
+    """Brax's scripts spell flags with underscores."""
+    flag, equals, value = argument.partition("=")
+    return flag.replace("_", "-") + equals + value if flag.startswith("--") else argument

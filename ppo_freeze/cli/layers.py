@@ -1,0 +1,130 @@
+"""From flags to all of a run's options. Flags win over a file, and a file over the recipe."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ppo_freeze.cli import recipes
+from ppo_freeze.cli.architecture import ARCHITECTURE, Architecture
+from ppo_freeze.cli.flags import checked_values
+from ppo_freeze.cli.task import Task
+from ppo_freeze.errors import UsageError, suggestion
+from ppo_freeze.imports import anchored_spec
+from ppo_freeze.options import fields_of
+from ppo_freeze.ppo.config import GROUPS, nearest_multiple, split_modules
+from ppo_freeze.pretrained import BUNDLED
+from ppo_freeze.store.config_file import PYTHON_OBJECTS, read_config, resumed_options
+
+Values = dict[str, Any]
+_FIELDS = fields_of([Task, Architecture, *GROUPS])
+_CODE = ("env", "network_factory", "randomization_fn", "wrap_env_fn", "optimizer")
+_PATHS = ("base", "restore_checkpoint_path", "save_checkpoint_path", "out", "resume")
+
+
+def resolve(flags: Mapping[str, Any], config_file: str | None) -> tuple[Values, list[str]]:
+    """The options, and notes on what was adjusted."""
+    given = {name: x for name, x in flags.items() if name in _FIELDS}
+    layers = [_from_file(Path(config_file).expanduser(), given)] if config_file else []
+    layers.append(
+        _anchored(given, Path()) | {k: given[k] for k in given.keys() & {"out", "resume"}}
+    )
+    chosen = _merged(layers)
+    if saved := resumed_options(chosen.get("resume"), chosen.get("out"), chosen):
+        layers.insert(0, _checked(saved, Path(chosen["resume"]), "resume"))
+    else:
+        for layer in layers:
+            layer.pop("resume", None)
+    chosen = _merged(layers)
+    if not chosen.get("env"):
+        has_weights = _loads_whole(chosen) or chosen.get("network_factory")
+        layers.insert(
+            0, recipes.BUNDLED_TASK | ({} if has_weights else {"base": recipes.BUNDLED_BASE})
+        )
+        chosen = _merged(layers)
+    layers.insert(0, _recipe(chosen))
+    values = _merged(layers)
+    return values, _fit_batch(values, layers)
+
+
+def _recipe(chosen: Values) -> Values:
+    """Its network is left out where the user brings one."""
+    own, folder = recipes.recipe_for(chosen["env"])
+    own = _checked(own, folder, "env")
+    general = dict(recipes.GENERAL)
+    if own.get("network_factory"):
+        general = {name: x for name, x in general.items() if name not in ARCHITECTURE}
+    recipe = general | own
+    if chosen.get("base") and chosen["env"] in recipes.BRAX:
+        recipe |= recipes.RESIDUAL
+    dropped: set[str] = set()
+    if chosen.get("base"):
+        dropped = {"network_factory", "distribution_type", "init_from", "freeze"}
+    elif chosen.get("network_factory") not in (None, own.get("network_factory")):
+        dropped = {*ARCHITECTURE, "init_from", "freeze"}
+    elif _loads_whole(chosen) and not own.get("network_factory"):
+        dropped = {*ARCHITECTURE} | (
+            {"normalize_observations"} if chosen.get("init_from") else set()
+        )
+    return {name: x for name, x in recipe.items() if name not in dropped}
+
+
+def _loads_whole(values: Values) -> bool:
+    whole = [spec for spec in values.get("init_from", ()) if not split_modules(spec)[1]]
+    return bool(whole or values.get("restore_checkpoint_path"))
+
+
+def _fit_batch(values: Values, layers: list[Values]) -> list[str]:
+    """`num_envs` alone shouldn't fail on a `batch_size` that the user never chose."""
+    rank = {name: i for i, layer in enumerate(layers) for name in layer}
+    envs, minibatches = values["num_envs"], values["num_minibatches"]
+    size = nearest_multiple(values["batch_size"], envs // math.gcd(envs, minibatches))
+    if size == values["batch_size"] or rank["batch_size"] > 0:
+        return []
+    values["batch_size"] = size
+    return [f"`batch_size` is {size}, to fit `num_envs` {envs} and `num_minibatches` {minibatches}"]
+
+
+def _from_file(path: Path, given: Values) -> Values:
+    values = read_config(path, "config")
+    for name in values.pop(PYTHON_OBJECTS, ()):
+        if name not in given:
+            raise UsageError(
+                f"`config`: that run got `{name}` as a Python object, which the file can't hold. "
+                f"Give it here, or take it out of the file's {PYTHON_OBJECTS} to go without."
+            )
+    return _checked(values, path.parent, "config")
+
+
+def _checked(values: Values, folder: Path, option: str) -> Values:
+    values = {"network_factory" if name == "network" else name: x for name, x in values.items()}
+    for name in values.keys() - _FIELDS.keys():
+        section = " Options stand at the top, under no [section]." * isinstance(values[name], dict)
+        raise UsageError(
+            f"`{option}`: there is no option {name!r}.{suggestion(name, _FIELDS)}{section}"
+        )
+    try:
+        return _anchored(checked_values(values, _FIELDS), folder)
+    except UsageError as error:
+        raise UsageError(f"`{option}`: {error}") from None
+
+
+def _anchored(values: Values, folder: Path) -> Values:
+    """With paths that hold from anywhere, since the saved config may be used elsewhere."""
+
+    def path(text: str) -> str:
+        return text if text in BUNDLED else str((folder / Path(text).expanduser()).absolute())
+
+    def source(spec: str) -> str:
+        name, modules = split_modules(spec)
+        return path(name) + spec[len(name) :] if modules else path(name)
+
+    changes = {name: anchored_spec(values[name], folder) for name in _CODE if values.get(name)}
+    changes |= {name: path(values[name]) for name in _PATHS if values.get(name)}
+    if values.get("init_from"):
+        return values | changes | {"init_from": tuple(map(source, values["init_from"]))}
+    return values | changes
+
+
+def _merged(layers: list[Values]) -> Values:
+    return {name: value for layer in layers for name, value in layer.items()}

@@ -1,0 +1,68 @@
+"""Tuned options for an env: ours, MuJoCo Playground's, or those of the env's own class."""
+
+import importlib
+import inspect
+from pathlib import Path
+from typing import Any
+
+from ppo_freeze.imports import load_object, quietly
+from ppo_freeze.ppo.config import OPTIONS
+
+BUNDLED_TASK = {"env": "ant", "env_shift": "strength:hip_1+ankle_1=0.2"}
+BUNDLED_BASE = "ant"
+
+# For an env that has no recipe, and beneath each of ours.
+GENERAL: dict[str, Any] = {
+    "num_timesteps": 5_000_000,
+    "episode_length": 1000,
+    "num_envs": 512,
+    "batch_size": 64,
+    "num_minibatches": 8,
+    "unroll_length": 16,
+    "num_updates_per_batch": 4,
+    "learning_rate": 1e-3,
+    "discounting": 0.97,
+    "clipping_epsilon": 0.2,
+    "entropy_cost": 1e-3,
+    "reward_scaling": 0.1,
+    "normalize_observations": True,
+    "policy_hidden_layer_sizes": (128, 128),
+    "value_hidden_layer_sizes": (128, 128),
+    "num_evals": 6,
+    "deterministic_eval": True,
+}
+RESIDUAL = {"num_timesteps": 2_000_000, "entropy_cost": 0.0, "num_evals": 5}
+
+# docs/environments.md has what each of these scores.
+_POSITIONAL = {"backend": "positional"}
+BRAX: dict[str, dict[str, Any]] = {
+    "ant": _POSITIONAL,
+    "halfcheetah": _POSITIONAL,
+    "hopper": _POSITIONAL,
+    "humanoid": _POSITIONAL,
+    "inverted_pendulum": _POSITIONAL,
+    "reacher": _POSITIONAL,
+    "walker2d": _POSITIONAL,
+}
+
+
+def recipe_for(env: str) -> tuple[dict[str, Any], Path]:
+    """What differs from `GENERAL`, and the folder that paths in it are relative to."""
+    with quietly():
+        from ppo_freeze.sim.load import playground_suite
+
+    if ":" in env:
+        source = load_object(env, "env")
+        recipe = getattr(source, "recipe", {})
+        return dict(recipe), Path(inspect.getfile(source)).parent if recipe else Path()
+    suite = playground_suite(env)
+    return _playground_recipe(env, suite) if suite else BRAX.get(env, {}), Path()
+
+
+def _playground_recipe(env: str, suite: str) -> dict[str, Any]:
+    """It was tuned for Brax's trainer, so what it leaves out takes Brax's defaults."""
+    tuned = importlib.import_module(f"mujoco_playground.config.{suite}_params")
+    recipe = tuned.brax_ppo_config(env, "jax").to_dict()
+    network = recipe.pop("network_factory", {})
+    brax = {name: OPTIONS[name].default if name in OPTIONS else None for name in GENERAL}
+    return brax | {"deterministic_eval": True} | recipe | network

@@ -1,0 +1,103 @@
+"""A saved policy back in its env, for the commands that only run it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from ppo_freeze import kinds
+from ppo_freeze.cli.architecture import network_factory
+from ppo_freeze.cli.recipes import BRAX, GENERAL
+from ppo_freeze.cli.task import Saved, Task
+from ppo_freeze.console import Console
+from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.imports import quietly
+from ppo_freeze.options import Options, option, same_as
+from ppo_freeze.ppo.config import MAX_ENVS, OPTIONS
+from ppo_freeze.store.config_file import CONFIG, PYTHON_OBJECTS, read_config
+
+
+@dataclasses.dataclass(frozen=True)
+class Playing(Options):
+    """The episodes. What isn't given, here and for the env, is as it was in the run"""
+
+    episodes: int = option(128, kinds.integer(1, MAX_ENVS), "how many, side by side")
+    seed: int = same_as(OPTIONS["seed"], help="decides the starts")
+    episode_length: int = same_as(OPTIONS["episode_length"], default=GENERAL["episode_length"])
+    action_repeat: int = same_as(OPTIONS["action_repeat"])
+    fused_physics: str = same_as(OPTIONS["fused_physics"])
+    randomization_fn: Any = same_as(OPTIONS["randomization_fn"])
+    network_factory: Any = same_as(
+        OPTIONS["network_factory"], help="the policy's, if it is your own"
+    )
+
+
+class Scene(NamedTuple):
+    env: Any
+    simulation: Any
+    networks: Any
+    normalizer: Any
+    policy: Any
+    options: Playing
+    label: str
+
+
+def set_up(flags: dict[str, Any]) -> Scene:
+    return scene_of(Saved.pick(flags).read(), flags)
+
+
+def scene_of(saved: Any, flags: dict[str, Any]) -> Scene:
+    with quietly():
+        from ppo_freeze.policies import networks_of
+        from ppo_freeze.ppo.typed import python_values
+        from ppo_freeze.sim.simulation import Simulation
+
+    config = _config_of(saved)
+    task = {name: x for name, x in saved.task.items() if x is not None}
+    if flags.get("env", task.get("env")) != task.get("env"):
+        task, config = {}, config | {"randomization_fn": None, "wrap_env_fn": None}
+    env = flags.get("env") or task.get("env")
+    if not env:
+        raise UsageError(f"`env`: {saved.path} doesn't say which env it is for, so name one")
+    recipe = {} if task else BRAX.get(env, {})
+    values = {"episodes": config.get("num_eval_envs", 128), **recipe, **config, **task, **flags}
+    values["fused_physics"] = flags.get("fused_physics", "auto")
+    factory = network_factory(values) if values.get("network_factory") else None
+    networks, policy = networks_of(saved, factory)
+
+    functions = python_values({k: values.get(k) for k in ("randomization_fn", "wrap_env_fn")})
+    options = Playing.pick(values | functions | {"network_factory": factory})
+    settings = options.episode_length, options.action_repeat, options.fused_physics
+    simulation = Simulation(*settings, **functions, announce=Console().say)
+    chosen = Task.pick(values)
+    made = chosen.make()
+    check_sizes(saved.description, simulation.observation_shapes(made, 1), made.action_size)
+    label = ", ".join(filter(None, [chosen.env, chosen.backend, chosen.env_shift]))
+    return Scene(made, simulation, networks, saved.weights.normalizer, policy, options, label)
+
+
+def check_sizes(description: Any, obs_shapes: Any, action_size: int) -> None:
+    """Where one has a dict of observations and the other an array, the policy's key must fit."""
+    key = description.options.get("policy_obs_key") or "state"
+    ours, theirs = description.observation_size, obs_shapes
+    ours = ours.get(key) if isinstance(ours, dict) else ours
+    theirs = theirs.get(key) if isinstance(theirs, dict) else theirs
+    if (ours, description.action_size) != (getattr(theirs, "shape", None), action_size):
+        raise UsageError(
+            f"`env`: the policy takes observations of shape {ours} and gives "
+            f"{description.action_size} actions, but the env has "
+            f"{getattr(theirs, 'shape', f'no {key!r}')} and {action_size}"
+        )
+
+
+def _config_of(saved: Any) -> dict[str, Any]:
+    """The options of the run that the policy lies in, if it does."""
+    run = saved.path.absolute().parent.parent.parent if saved.path else None
+    if not (run and saved.task and (run / CONFIG).is_file()):
+        return {}
+    config = read_config(run / CONFIG, "run")
+    for name in set(config.pop(PYTHON_OBJECTS, ())) & {
+        "randomization_fn",
+        "wrap_env_fn",
+        "eval_env",
+    }:
+        warn(f"the run got {name} as a Python object, which is not used here")
+    return {name: x for name, x in config.items() if x != "none"}

@@ -1,0 +1,62 @@
+"""The flags that choose an env, and those that choose a saved policy."""
+
+import ast
+import dataclasses
+from typing import Any
+
+from ppo_freeze import kinds
+from ppo_freeze.imports import quietly
+from ppo_freeze.options import Options, option, same_as
+from ppo_freeze.ppo.config import OPTIONS
+
+
+def _literal(value: Any) -> Any:
+    """A number or a boolean where the text spells one, and otherwise the text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+    except (ValueError, SyntaxError):
+        return value
+
+
+def _arguments(value: Any) -> dict[str, Any]:
+    return kinds.table(_literal if isinstance(value, str) else kinds.python_object)(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Task(Options):
+    """The env"""
+
+    env: str | None = option(None, kinds.text, "a name from Brax or Playground, or file.py:Class")
+    backend: str | None = option(
+        None,
+        kinds.choice("positional", "spring", "generalized", "mjx"),
+        "Brax's physics: positional, spring, generalized or mjx",
+    )
+    env_shift: str | None = option(
+        None, kinds.text, "changed physics: strength:hip_1+ankle_1=0.2,mass=2,friction=0.5,delay=1"
+    )
+    env_args: dict[str, Any] | None = option(None, _arguments, "NAME=VALUE,... for its constructor")
+
+    def make(self) -> Any:
+        from ppo_freeze import load_env
+
+        return load_env(self.env or "", self.backend, self.env_shift, **self.env_args or {})
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved(Options):
+    """The policy"""
+
+    run: str = option(
+        "", kinds.text, "a run folder, a checkpoint, what Brax saved, or a bundled name"
+    )
+    best: bool = option(False, kinds.switch, "take the run's best checkpoint, not its latest")
+    assume: dict[str, Any] | None = same_as(OPTIONS["assume"])
+
+    def read(self) -> Any:
+        with quietly():
+            from ppo_freeze.store.policy import read_policy
+
+        return read_policy(self.run, "run", best=self.best, assume=self.assume)

@@ -1,0 +1,65 @@
+"""Trains a policy with PPO.
+
+With no --env, it repairs the bundled ant: a residual on a pretrained base, one leg at 20% strength.
+With --env, it trains on that env's tuned recipe, which replaces some of the defaults below.
+Numbers may be typed as 2M or 50k, and `none` unsets an option.
+"""
+
+import dataclasses
+import itertools
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from ppo_freeze import kinds
+from ppo_freeze.cli import cluster, layers, recipes
+from ppo_freeze.cli.architecture import ARCHITECTURE, Architecture, network_factory
+from ppo_freeze.cli.task import Task
+from ppo_freeze.console import Console
+from ppo_freeze.imports import quietly
+from ppo_freeze.options import Options, option
+from ppo_freeze.ppo import config
+from ppo_freeze.store.config_file import has_checkpoint
+
+
+@dataclasses.dataclass(frozen=True)
+class File(Options):
+    """Options from a file"""
+
+    config: str | None = option(None, kinds.text, "a TOML file, such as a run's; flags win over it")
+
+
+GROUPS = [Task, Architecture, *config.GROUPS, File, cluster.Cluster]
+DEFAULTS = {**recipes.GENERAL, "out": "runs/ENV-DATE-TIME"}
+
+
+def run(flags: dict[str, Any]) -> None:
+    with cluster.joined(cluster.Cluster.pick(flags)):
+        typed, notes = layers.resolve(flags, flags.get("config"))
+        with quietly():
+            from ppo_freeze.ppo.run import run as train
+            from ppo_freeze.ppo.typed import python_values
+
+        values = python_values(typed)
+        if not (flags.keys() | typed.keys()) & {"out", "resume"}:
+            values["out"] = str(_new_folder(typed["env"]))
+        described = not typed.get("network_factory") and not flags.keys() & ARCHITECTURE.keys()
+        if not (
+            described and typed.get("resume") and has_checkpoint(Path(typed["resume"]).expanduser())
+        ):
+            values["network_factory"] = network_factory(typed)
+        if typed.get("base") and not (
+            typed.get("init_from") or typed.get("restore_checkpoint_path")
+        ):
+            values.pop("assume", None)  # it was for the base
+        config.Config.of(values)  # before the env, which takes seconds to make
+        for note in notes:
+            Console(values.get("verbose", True)).note(note)
+        train(Task.pick(typed).make(), values, {"network_factory": None, **typed})
+
+
+def _new_folder(env: str) -> Path:
+    name = re.sub(r"\W+", "_", env.rpartition(":")[2]) + time.strftime("-%Y%m%d-%H%M%S")
+    paths = (Path("runs") / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
+    return next(path for path in paths if not path.exists())
