@@ -33,7 +33,8 @@ class Timetable:
                 value = np.float32(checked(name, kind, value_at(value, step)))
             values.append(value)
         epochs = np.int32(self._config.sizes.num_updates_per_batch)
-        return Orders(Coefficients(*values), epochs, np.bool_(self._passes(step, restarts)))
+        restart = step == 0 or self._passes(step, restarts)  # at 0, to undo priming's episodes
+        return Orders(Coefficients(*values), epochs, np.bool_(restart))
 
     def _passes(self, step: int, marks: int) -> bool:
         """Whether one of `marks`, evenly spaced up to the last step, lies in the stride before."""

@@ -1,0 +1,34 @@
+"""Brax's own PPO trainer, made to run on current JAX, as the peer of the benchmarks."""
+
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ppo_freeze.imports import quietly
+
+with quietly():
+    from brax.training.agents.ppo import train as ppo
+
+
+def brax_train(*args: Any, **options: Any) -> Any:
+    """It calls `jax.device_put_replicated`, which jax 0.10 removed."""
+    jax.device_put_replicated = _replicated  # type: ignore[attr-defined]
+    return ppo.train(*args, **options)
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.partition(": ")[2] for line in lines if "model name" in line), "")
+    device = jax.devices()[0].device_kind
+    return f"{name or platform.machine()}, {os.cpu_count()} cores; {device}; jax {jax.__version__}"
+
+
+def _replicated(tree: Any, devices: list[Any]) -> Any:
+    sharding = NamedSharding(Mesh(np.array(devices), ("copies",)), PartitionSpec("copies"))
+    return jax.tree.map(lambda x: jax.device_put(np.stack([x] * len(devices)), sharding), tree)
