@@ -9,7 +9,7 @@ from ppo_freeze.kinds import Kind
 
 
 def option(default: Any, kind: Kind, help: str) -> Any:
-    """A field of an `Options` class. One whose default is None may be set to None."""
+    """A field of an `Options` class. One whose default is None or empty may be set to None."""
     return dataclasses.field(default=default, metadata={"kind": kind, "help": help})
 
 
@@ -20,8 +20,10 @@ def same_as(field: dataclasses.Field[Any], **changes: Any) -> Any:
 
 def convert(field: dataclasses.Field[Any], value: Any) -> Any:
     """`value` as the field holds it. Flags and TOML have no None, so they spell it `none`."""
-    if field.default is None and (value is None or (isinstance(value, str) and value == "none")):
-        return None
+    unset = value is None or (isinstance(value, str) and value == "none")
+    unset |= field.default == () and isinstance(value, list) and value == ["none"]
+    if unset and field.default in (None, ()):
+        return field.default
     return checked(field.name, field.metadata["kind"], value)
 
 

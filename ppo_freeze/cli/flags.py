@@ -81,7 +81,8 @@ class _Joined(argparse.Action):
     """A second `--freeze` adds to the first, where dropping the first would go unnoticed."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        setattr(namespace, self.dest, f"{getattr(namespace, self.dest, '')},{values}")
+        earlier = getattr(namespace, self.dest, None)
+        setattr(namespace, self.dest, f"{earlier},{values}" if earlier else values)
 
 
 def _dashed(argument: str) -> str:
