@@ -1,5 +1,6 @@
 """Saved policies put to use: on their own, or as the base of a residual."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any
@@ -11,7 +12,7 @@ from brax.training import types
 from ppo_freeze import kinds
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError, unknown
-from ppo_freeze.networks.description import activation_name
+from ppo_freeze.networks.description import Description, activation_name
 from ppo_freeze.networks.mlp import as_base
 from ppo_freeze.networks.residual import BaseNetworks, make_base_networks
 from ppo_freeze.options import checked
@@ -110,10 +111,7 @@ def networks_of(saved: SavedPolicy, factory: Callable[..., Any] | None) -> tuple
     """The networks of a saved policy, and its variables in the containers that they expect."""
     description = saved.description
     if factory and not description.action_size:
-        raise UsageError(
-            f"{saved.path} holds a network of the user's own, and no record of its sizes. "
-            "Give it to train as `restore_checkpoint_path`, where the env has them."
-        )
+        description = _with_action_size(saved, factory)
     networks = description.build(factory)
     assumed = [name for name in saved.assumed if not factory or name == "normalize_observations"]
     if assumed:
@@ -127,6 +125,22 @@ def networks_of(saved: SavedPolicy, factory: Callable[..., Any] | None) -> tuple
             f"{(odd or sorted(loaded.unused))[0]}"
         )
     return networks, loaded.tree
+
+
+def _with_action_size(saved: SavedPolicy, factory: Callable[..., Any]) -> Description:
+    """A pickle doesn't record it, but some layer is as wide as the actions, or twice as wide."""
+
+    def shapes(variables: Tree) -> dict[str, Any]:
+        return {leaf.name: leaf.value.shape for leaf in leaves_of(variables)}
+
+    wanted = shapes(saved.weights.policy)
+    widths = {shape[-1] // part for shape in wanted.values() if shape for part in (1, 2)}
+    for size in sorted(widths - {0}):
+        description = dataclasses.replace(saved.description, action_size=size)
+        init = description.build(factory).policy_network.init
+        if shapes(jax.eval_shape(init, jax.random.PRNGKey(0))) == wanted:
+            return description
+    raise UsageError(f"`network_factory`: its policy is not the one in {saved.path}")
 
 
 def _checked_observations(obs: Any, shapes: Any) -> Any:

@@ -82,7 +82,7 @@ def _still_leaves(optimizer: Any, view: View, params: Tree, leaves: list[Any]) -
             if gradient is not None and update is gradient:
                 raw.add(name)
             elif gradient is not None and not isinstance(update, jax.core.Tracer):
-                still.update([] if np.any(update) else [name])
+                still.update([] if np.asarray(update).any() else [name])
 
     tree = view.show(leaves)
     jax.eval_shape(inspect, tree, jax.eval_shape(optimizer.init, tree), tree, 0.0)

@@ -41,6 +41,9 @@ def make_step(config: Config, start: Start, rate: float) -> GradientStep:
         rate_factors={name: x / rate for name, x in (options.module_learning_rates or {}).items()},
         axis_name=AXIS,
     )
+    idle_rate = not (options.sets_the_rate or step.uses_fallback or options.module_learning_rates)
+    if idle_rate and options.learning_rate != OPTIONS["learning_rate"].default:
+        warn("`learning_rate` has no effect: `optimizer` has a rate of its own")
     weights = weights_of(start.params)
     untrained = {leaf.name for leaf in weights} - step.trainable - start.origins.keys()
     if untrained and not config.output.resume:

@@ -1,0 +1,52 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Set before JAX loads, and inherited by workers and subprocesses. Tests compile far more than they
+# compute, so they share one cache of kernels and programs, which is new for each test run.
+os.environ["JAX_PLATFORMS"] = "cpu"
+if "TEST_CACHE" not in os.environ:
+    _cache = tempfile.TemporaryDirectory()
+    os.environ["TEST_CACHE"] = _cache.name
+os.environ["XDG_CACHE_HOME"] = os.environ["TEST_CACHE"]
+os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["TEST_CACHE"]
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+
+settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def root():
+    return ROOT
+
+
+@pytest.fixture(scope="session")
+def samples():
+    return ROOT / "tests/data/brax"
+
+
+@pytest.fixture(scope="session")
+def point():
+    """The toy env, as `--env` takes it."""
+    return f"{ROOT}/tests/toy.py:Point"
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder. Gives its status, stdout and stderr."""
+    from ppo_freeze.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(each) for each in arguments])
+        return status, *capsys.readouterr()
+
+    return run

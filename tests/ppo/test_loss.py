@@ -1,0 +1,94 @@
+"""GAE and the loss against plain NumPy loops."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+import toy
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ppo_freeze.ppo.advantages import gae
+from ppo_freeze.ppo.loss import Loss
+from ppo_freeze.sim.packing import unpack
+
+
+def numpy_gae(rewards, values, last_values, ended, final_values, gamma, lam):
+    """As the paper has it: a discounted sum of TD errors, up to the end of the episode."""
+    advantages = np.zeros(rewards.shape)
+    for row, start in np.ndindex(rewards.shape):
+        following = [*values[row, 1:], last_values[row]]
+        for t in range(start, rewards.shape[1]):
+            after = final_values[row, t] if ended[row, t] else following[t]
+            error = rewards[row, t] + gamma * after - values[row, t]
+            advantages[row, start] += (gamma * lam) ** (t - start) * error
+            if ended[row, t]:
+                break
+    return advantages
+
+
+@given(st.integers(0, 2**32), st.floats(0, 1), st.floats(0, 1))
+def test_gae_equals_the_sum_of_td_errors(seed, gamma, lam):
+    rng = np.random.default_rng(seed)
+    rewards, values, finals = rng.normal(size=(3, 4, 7)).astype(np.float32)
+    last, ended = rng.normal(size=4).astype(np.float32), rng.random((4, 7)) < 0.3
+    finals *= rng.random((4, 7)) < 0.5  # the others are failures
+    ours = jax.jit(gae)(rewards, values, last, ended, finals, np.ones((4, 7), bool), gamma, lam)
+    expected = numpy_gae(rewards, values, last, ended, finals, gamma, lam)
+    np.testing.assert_allclose(ours, expected, atol=1e-5)
+
+
+def mlp(layers, x):
+    *hidden, last = (layers[name] for name in sorted(layers))
+    for layer in hidden:
+        x = np.tanh(x @ layer["kernel"] + layer["bias"])
+    return x @ last["kernel"] + last["bias"]
+
+
+@pytest.mark.parametrize("value_clip", [None, 0.05])
+def test_the_loss_equals_a_numpy_version(value_clip):
+    factory = functools.partial(toy.SMALL, activation=jax.nn.tanh, distribution_type="normal")
+    trainer = toy.trainer(
+        network_factory=factory,
+        normalize_observations=False,
+        clipping_epsilon=0.1,
+        clipping_epsilon_value=value_clip,
+        entropy_cost=0.02,
+        reward_scaling=3.0,
+        episode_length=5,
+    )
+    plan, old, normalizer = trainer.plan, trainer.start.params, trainer.start.normalizer
+    fleet = unpack(jax.device_get(trainer.state.fleets), plan.collect.episodes)
+    batch = jax.device_get(jax.jit(plan.collect)(normalizer, old, fleet, jax.random.PRNGKey(0))[1])
+    rng = np.random.default_rng(0)
+    new = jax.tree.map(lambda x: np.float32(x + 0.03 * rng.normal(size=x.shape)), old)
+    coefficients = trainer.timetable.orders(0).coefficients
+    loss = jax.jit(Loss(plan.loss.agent, plan.loss.options))
+    total, metrics = loss(new, normalizer, batch, coefficients, jax.random.PRNGKey(1))
+
+    obs = batch.inputs.obs.astype(float)
+
+    def log_prob(params):
+        modules = jax.device_get(params.policy["params"])
+        mean = mlp({"0": modules["MLP_0"]["hidden_0"], "1": modules["Dense_0"]}, obs)
+        std = modules["std_param"]["value"]
+        return np.sum(-(((batch.raw_action - mean) / std) ** 2) / 2 - np.log(std), axis=-1)
+
+    values, last = (mlp(new.value["params"], x)[..., 0] for x in (obs, batch.last.obs))
+    advantages = numpy_gae(3 * batch.reward, values, last, batch.ended, batch.final_value, 0.9, 0.95)
+    targets = values + advantages
+    advantages = (advantages - advantages.mean()) / advantages.std()
+    ratio = np.exp(log_prob(new) - log_prob(old))
+    policy_loss = -np.minimum(ratio * advantages, ratio.clip(0.9, 1.1) * advantages).mean()
+    errors = (values - targets) ** 2
+    if value_clip:
+        near = batch.value + (values - batch.value).clip(-value_clip, value_clip)
+        errors = np.maximum(errors, (near - targets) ** 2)
+    std = new.policy["params"]["std_param"]["value"]
+    entropy = np.sum(np.log(std) + np.log(2 * np.pi * np.e) / 2)
+
+    assert batch.ended.any()
+    assert 0.1 < metrics["clip_fraction"] < 0.9
+    assert metrics["policy_loss"] == pytest.approx(policy_loss, abs=1e-5)
+    assert total == pytest.approx(policy_loss + 0.25 * errors.mean() - 0.02 * entropy, rel=1e-5)

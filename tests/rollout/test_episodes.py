@@ -1,0 +1,102 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import toy
+from brax import envs
+from brax.envs.base import Wrapper
+
+from ppo_freeze.sim.packing import unpack
+from ppo_freeze.sim.simulation import Simulation
+
+
+class Counting(toy.Point):
+    """Shows its start and its `info` counter, and may fail at some count."""
+
+    def __init__(self, fail_at=99, says_time_out=False):
+        super().__init__(gain=0.0)
+        self.fail_at, self.says_time_out = fail_at, says_time_out
+
+    def reset(self, rng):
+        return self._shown(super().reset(rng))
+
+    def step(self, state, action):
+        return self._shown(super().step(state, action))
+
+    def _shown(self, state):
+        count = state.info["count"]
+        done = jnp.float32(count >= self.fail_at)
+        info = {**state.info, "time_out": done} if self.says_time_out else state.info
+        return state.replace(obs=state.obs.at[3].set(count), done=done, info=info)
+
+
+def collected(env, **options):
+    trainer = toy.trainer(env, normalize_observations=False, unroll_length=12, **options)
+    collect, start = trainer.plan.collect, trainer.start
+    fleet = unpack(jax.device_get(trainer.state.fleets), collect.episodes)
+    _, batch, tally = jax.jit(collect)(start.normalizer, start.params, fleet, jax.random.PRNGKey(0))
+    return batch, tally, lambda obs: start.networks.value_network.apply(None, start.params.value, obs)
+
+
+def test_each_episode_has_a_start_of_its_own_and_a_fresh_info():
+    batch, tally, _ = collected(Counting(), episode_length=3)
+    assert (batch.inputs.obs[..., 3] == np.tile([0, 1, 2], 4)).all()
+    assert len(np.unique(batch.inputs.obs[:, ::3, 0])) == 16 * 4
+    assert (tally.finished, tally.totals["length"]) == (16 * 4, 16 * 12)
+
+
+def test_a_time_limit_bootstraps_from_the_last_observation():
+    batch, _, value = collected(Counting(), episode_length=5)
+    assert (batch.ended == np.isin(range(12), [4, 9])).all()
+    last_obs = batch.inputs.obs[:, [4, 9]].at[..., 3].set(5)
+    np.testing.assert_allclose(batch.final_value[:, [4, 9]], value(last_obs), atol=1e-5)
+
+
+def test_a_failure_does_not_bootstrap_even_at_the_time_limit():
+    batch, _, _ = collected(Counting(fail_at=5, says_time_out=True), episode_length=5)
+    assert batch.ended[:, 4].all()
+    assert batch.time_out[:, 4].all()
+    assert not batch.final_value.any()
+
+
+def test_repeated_actions_add_their_rewards():
+    batch, _, _ = collected(Counting(), episode_length=6, action_repeat=3)
+    assert (batch.inputs.obs[..., 3] == np.tile([0, 3], 6)).all()
+    one = np.exp(-2 * np.linalg.norm(batch.inputs.obs[..., :2], axis=-1))
+    np.testing.assert_allclose(batch.reward, 3 * one, rtol=1e-5)
+
+
+class PaysItsGear(Wrapper):
+    def step(self, state, action):
+        return self.env.step(state, action).replace(reward=self.env.sys.actuator.gear[0])
+
+
+def gears(sys, rng):
+    gear = jax.vmap(lambda key: sys.actuator.gear * jax.random.uniform(key, minval=0.2))(rng)
+    in_axes = jax.tree.map(lambda _: None, sys).tree_replace({"actuator.gear": 0})
+    return sys.tree_replace({"actuator.gear": gear}), in_axes
+
+
+def test_a_users_wrapper_acts_under_randomization_and_the_kernel_follows_the_gear():
+    env = PaysItsGear(envs.get_environment("inverted_pendulum", backend="positional"))
+    nominal, key, results = env.sys.actuator.gear, jax.random.PRNGKey(0), []
+    for physics in ("on", "off"):
+        episodes = Simulation(10, 1, physics, gears).run(env, 8, key).episodes
+        step = jax.jit(lambda models, e=episodes: e.step(e.start(models, key), jnp.ones((8, 1))))
+        results.append(step(episodes.env.models))
+    (fused, outcome), (plain, _) = results
+    expected = gears(env.sys, jax.random.split(key, 8))[0].actuator.gear[:, 0]
+    np.testing.assert_allclose(outcome.reward, expected)
+    np.testing.assert_allclose(fused.state.obs, plain.state.obs, atol=1e-3)
+    assert np.corrcoef(fused.state.obs[:, 2], expected)[0, 1] > 0.99
+    assert env.sys.actuator.gear is nominal
+
+
+class Forgetful(toy.Point):
+    def step(self, state, action):
+        return super().step(state, action).replace(metrics={"speed": action[0]})
+
+
+def test_an_env_whose_step_changes_its_state_is_told_how():
+    with pytest.raises(ValueError, match="same metrics keys, and differ in speed"):
+        toy.trainer(Forgetful())
