@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import platformdirs
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ppo_freeze.imports import quietly
@@ -19,6 +20,12 @@ def brax_train(*args: Any, **options: Any) -> Any:
     """It calls `jax.device_put_replicated`, which jax 0.10 removed."""
     jax.device_put_replicated = _replicated  # type: ignore[attr-defined]
     return ppo.train(*args, **options)
+
+
+def use_cache() -> None:
+    """For scripts that time nothing: seeds after the first then compile nothing."""
+    cache = platformdirs.user_cache_path("ppo_freeze") / "jax"
+    jax.config.update("jax_compilation_cache_dir", str(cache))
 
 
 def machine() -> str:

@@ -136,13 +136,12 @@ def test_a_module_can_have_its_own_rate():
 
 @pytest.mark.parametrize("how", ["wrap_env_fn", "wrap_env"])
 def test_braxs_own_wrappers_can_run_the_episodes(how):
+    env, options = toy.Point(gain=0.15), {"wrap_env_fn": wrappers.wrap, "learning_rate": 3e-3}
     if how == "wrap_env":
-        env, options = wrappers.wrap(toy.Point(), 10, 2), {"wrap_env": False}
-    else:
-        env, options = toy.Point(), {"wrap_env_fn": wrappers.wrap}
+        env, options = wrappers.wrap(env, 10, 2), {"wrap_env": False, "learning_rate": 3e-3}
     seen = []
     _, _, metrics = toy.train(
-        60, env, action_repeat=2, num_evals=2, progress_fn=lambda _, x: seen.append(x), **options
+        120, env, action_repeat=2, num_evals=2, progress_fn=lambda _, x: seen.append(x), **options
     )
     assert metrics["eval/avg_episode_length"] == 10
     assert metrics["eval/episode_reward"] > 1.5 * seen[0]["eval/episode_reward"]

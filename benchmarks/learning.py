@@ -1,0 +1,69 @@
+"""What each recipe scores, and with --peer what Brax's trainer scores on the same recipe.
+
+    python benchmarks/learning.py ant reacher --peer
+
+Brax's trainer gets our fused env, to save time. Both policies are scored by one evaluator: the
+mean deterministic return of 512 episodes, from the same starts.
+"""
+
+import argparse
+import inspect
+import statistics
+from typing import Any
+
+import jax
+from peer import brax_train, machine, ppo, use_cache
+
+import ppo_freeze
+from ppo_freeze.cli import layers
+from ppo_freeze.cli.architecture import network_factory
+from ppo_freeze.cli.task import Task
+from ppo_freeze.networks.description import build
+from ppo_freeze.ppo.config import Config
+from ppo_freeze.ppo.timetable import Timetable
+from ppo_freeze.ppo.typed import python_values
+from ppo_freeze.rollout.evaluate import Evaluator
+from ppo_freeze.sim.fused import fuse
+from ppo_freeze.sim.simulation import Simulation
+
+
+def measure(name: str, seeds: int, peer: bool, steps: str | None) -> None:
+    flags = {"env": name} | ({"num_timesteps": float(steps)} if steps else {})
+    typed, _ = layers.resolve(flags, None)
+    env, factory = Task.pick(typed).make(), network_factory(typed)
+    options = python_values(typed) | {"network_factory": factory, "num_evals": 1, "run_evals": False}
+    config = Config.of(options)
+    options["num_timesteps"] = Timetable(config).last_step  # so that both round alike
+    untrained = ppo_freeze.train(env, **options | {"num_timesteps": 0, "verbose": False})[1]
+
+    envs = config.envs
+    simulation = Simulation(envs.episode_length, envs.action_repeat, "auto", envs.randomization_fn)
+    sizes = jax.tree.map(lambda x: x.shape, simulation.observation_shapes(env, 1)), env.action_size
+    networks = build(factory, *sizes, config.normalization.normalize_observations)
+    evaluator = Evaluator(simulation, env, networks, 512, seed=1000)
+
+    def score(params: Any) -> float:
+        return evaluator(*params[:2])["eval/episode_reward"]
+
+    print(f"{name}, {options['num_timesteps']:,} steps; untrained {score(untrained):.1f}")
+    trainers = {"ours": lambda seed: ppo_freeze.train(env, seed=seed, verbose=False, **options)}
+    if peer:
+        assert options.keys() <= inspect.signature(ppo.train).parameters.keys()
+        trainers["Brax"] = lambda seed: brax_train(fuse(env), seed=seed, **options)
+    for label, train in trainers.items():
+        scores = [score(train(seed)[1]) for seed in range(seeds)]
+        listed = ", ".join(f"{each:.1f}" for each in scores)
+        print(f"  {label}: mean {statistics.mean(scores):.1f} ({listed})", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("envs", nargs="+")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", help="instead of the recipe's budget")
+    parser.add_argument("--peer", action="store_true")
+    arguments = parser.parse_args()
+    use_cache()
+    print(machine())
+    for each in arguments.envs:
+        measure(each, arguments.seeds, arguments.peer, arguments.steps)

@@ -1,0 +1,60 @@
+"""Run by test_devices.py, in a process that has four simulated devices. It prints JSON."""
+
+import json
+import sys
+
+import jax
+import numpy as np
+import optax
+import toy
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+import ppo_freeze
+from ppo_freeze.ppo.iteration import AXIS, update
+from ppo_freeze.sim.packing import unpack
+
+
+def update_gap():
+    """Between one update on 1 device and on 4, from the same batch, and that update's size."""
+    options = {"optimizer": optax.sgd(0.1), "learning_rate": 1e-4, "entropy_cost": 0.0}
+    trainer = toy.trainer(toy.Point(nan_rate=0.2), max_devices_per_host=1, **options)
+    plan, state = trainer.plan, jax.device_get(trainer.state)
+    fleet = unpack(state.fleets, plan.collect.episodes)
+    batch = jax.jit(plan.collect)(state.normalizer, state.learner.params, fleet, state.key)[1]
+    assert not batch.sound.all()  # so that the devices' shares differ
+    coefficients = trainer.timetable.orders(0).coefficients
+
+    def step(batch):
+        return update(state.learner, state.normalizer, batch, coefficients, state.key, plan)[0].params
+
+    results = []
+    for count in (1, 4):
+        mesh = Mesh(np.array(jax.devices()[:count]), (AXIS,))
+        mapped = jax.shard_map(step, mesh=mesh, in_specs=P(AXIS), out_specs=P(), check_vma=False)
+        results.append(jax.device_get(jax.jit(mapped)(jax.device_get(batch))))
+
+    def gap(a, b):
+        return max(float(abs(x).max()) for x in jax.tree.leaves(optax.tree.sub(a, b)))
+
+    return gap(*results), gap(results[0], state.learner.params)
+
+
+def random_gears(system, rng):
+    gear = jax.vmap(lambda key: system.actuator.gear * jax.random.uniform(key, minval=0.5))(rng)
+    in_axes = jax.tree.map(lambda _: None, system).tree_replace({"actuator.gear": 0})
+    return system.tree_replace({"actuator.gear": gear}), in_axes
+
+
+def distinct_envs():
+    """How many different models and states 16 fused envs have after an iteration."""
+    env = ppo_freeze.load_env("inverted_pendulum", "positional")
+    trainer = toy.trainer(env, randomization_fn=random_gears, fused_physics="on")
+    trainer.compile()
+    trainer.iterate(trainer.timetable.orders(0))
+    fleets = jax.device_get(trainer.state.fleets)
+    return [len(np.unique(fleets[name][..., 0])) for name in ("models/0", "state/obs")]
+
+
+toy.train(2, out=sys.argv[1], run_evals=False)
+print(json.dumps({"devices": jax.device_count(), "gap": update_gap(), "distinct": distinct_envs()}))

@@ -1,0 +1,85 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import toy
+from toy import STRIDE
+
+
+@pytest.fixture(scope="module")
+def four(root, tmp_path_factory):
+    run = tmp_path_factory.mktemp("four")
+    settings = {"JAX_NUM_CPU_DEVICES": "4", "PYTHONPATH": f"{root}:{root}/tests"}
+    command = [sys.executable, root / "tests/ppo/four_devices.py", run]
+    output = subprocess.check_output(command, env=os.environ | settings, text=True)
+    return run, json.loads(output.splitlines()[-1])
+
+
+def test_four_devices_update_as_one_does_with_envs_of_their_own_and_resume_on_one(four, capsys):
+    run, found = four
+    assert found["devices"] == 4
+    assert found["gap"][0] < 1e-5 < 1e-3 < found["gap"][1]
+    assert found["distinct"] == [16, 16]
+    toy.train(3, resume=run, verbose=True)
+    assert "with fresh episodes, since device count was 4 and is 1" in capsys.readouterr().out
+    assert [row["env_steps"] // STRIDE for row in toy.rows(run)] == [0, 1, 2, 3]
+
+
+# Each process prints a digest of its own replica at the end.
+HOST = """
+import hashlib, sys
+from ppo_freeze.cli.main import main
+from ppo_freeze.ppo import loop
+finish = loop.Loop._finish
+def show(self, before):
+    import jax
+    leaves = jax.tree.leaves(self._trainer.weights())
+    print("replica", hashlib.sha256(b"".join(x.tobytes() for x in leaves)).hexdigest())
+    finish(self, before)
+loop.Loop._finish = show
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.fixture
+def hosts():
+    started = []
+
+    def start(*flags):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        command = [sys.executable, "-c", HOST, "train", *map(str, flags)]
+        command += ["--coordinator", address, "--num-processes", "2", "--process-id"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        started.extend(subprocess.Popen([*command, str(n)], **pipes) for n in range(2))
+        return started[-2:]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_two_processes_outlive_neither_each_other_nor_their_run(hosts, point, tmp_path, victim):
+    pair = hosts("--env", point, "--out", tmp_path, "--num-timesteps", "1B", "--checkpoint-seconds", 0)
+    while not any(int(x.name) for x in tmp_path.glob("checkpoints/0*")):
+        assert all(process.poll() is None for process in pair), pair[0].communicate()[0]
+        time.sleep(0.1)
+    pair[victim].kill()
+    assert pair[1 - victim].wait(timeout=30) != 0
+
+    total = len(toy.rows(tmp_path)) + 2
+    pair = hosts("--resume", tmp_path, "--num-timesteps", total * STRIDE)
+    leader, follower = (process.communicate(timeout=200)[0] for process in pair)
+    assert [process.returncode for process in pair] == [0, 0], leader + follower
+    assert "on 2 hosts" in leader
+    assert "fresh episodes" not in leader
+    assert "budget" not in follower
+    replicas = [line for line in (leader + follower).splitlines() if line.startswith("replica")]
+    assert replicas == [replicas[0]] * 2
+    assert [row["env_steps"] // STRIDE for row in toy.rows(tmp_path)] == list(range(total + 1))
