@@ -27,6 +27,7 @@ QUICK = {
     "num_minibatches": 2,
     "unroll_length": 8,
     "learning_rate": 1e-2,
+    "discounting": 0.5,
     "normalize_observations": True,
     "num_eval_envs": 32,
 }
@@ -60,12 +61,12 @@ class Point:
 
     def step(self, state, action):
         count = state.info["count"] + 1
-        place = state.pipeline_state + self.gain * action
+        place = jnp.clip(state.pipeline_state + self.gain * action, -1, 1)
         place = jnp.where(state.info["doomed"] & (count >= self.nan_at), jnp.nan, place)
         return state.replace(
             pipeline_state=place,
             obs=self._obs(place),
-            reward=jnp.exp(-2 * jnp.linalg.norm(place)),
+            reward=1 - jnp.linalg.norm(place),
             info={**state.info, "count": count},
         )
 

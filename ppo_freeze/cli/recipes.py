@@ -35,14 +35,30 @@ RESIDUAL = {"num_timesteps": 2_000_000, "entropy_cost": 0.0, "num_evals": 5}
 
 # docs/environments.md has what each of these scores.
 _POSITIONAL = {"backend": "positional"}
+_FAR_SIGHTED = {  # for those that gain by diving forward, and pay for it much later
+    "num_timesteps": 3_000_000,
+    "discounting": 0.995,
+    "entropy_cost": 1e-2,
+    "learning_rate": 5e-4,
+    "unroll_length": 32,
+    "num_envs": 256,
+    "batch_size": 32,
+}
 BRAX: dict[str, dict[str, Any]] = {
-    "ant": _POSITIONAL,
-    "halfcheetah": _POSITIONAL,
-    "hopper": _POSITIONAL,
-    "humanoid": _POSITIONAL,
-    "inverted_pendulum": _POSITIONAL,
-    "reacher": _POSITIONAL,
-    "walker2d": _POSITIONAL,
+    "ant": _POSITIONAL | {"num_timesteps": 3_000_000},
+    "halfcheetah": _POSITIONAL | {"num_timesteps": 2_000_000},
+    "hopper": _POSITIONAL | _FAR_SIGHTED,
+    "humanoid": _POSITIONAL | {"num_timesteps": 3_000_000, "learning_rate": 5e-4},
+    "inverted_pendulum": _POSITIONAL | {"num_timesteps": 500_000},
+    "reacher": _POSITIONAL
+    | {
+        "num_timesteps": 3_000_000,
+        "action_repeat": 4,
+        "discounting": 0.95,
+        "reward_scaling": 5.0,
+        "learning_rate": 3e-4,
+    },
+    "walker2d": _POSITIONAL | _FAR_SIGHTED,
 }
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from brax.training.types import UInt64
 
 from ppo_freeze.errors import RunError, UsageError, brief
 from ppo_freeze.store.version import FORMAT_VERSION, check_version
@@ -24,7 +25,7 @@ class DamagedError(UsageError):
 
 
 def write_arrays(folder: Path, tree: Any) -> None:
-    _checkpointer().save(folder.absolute(), jax.tree.map(np.asarray, tree))
+    _checkpointer().save(folder.absolute(), _on_host(tree))
     for note in folder.glob("commit_success.txt"):
         note.write_text("Checkpoint commit was successful\n")  # Orbax adds the absolute path
 
@@ -104,6 +105,15 @@ def remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     elif path.exists():
         path.unlink()
+
+
+def _on_host(tree: Any) -> Any:
+    """Brax's counter turns its leaves back into JAX arrays, so it goes as the dict Orbax makes it."""
+
+    def plain(node: Any) -> Any:
+        return jax.tree.map(np.asarray, vars(node) if isinstance(node, UInt64) else node)
+
+    return jax.tree.map(plain, tree, is_leaf=lambda node: isinstance(node, UInt64))
 
 
 def _checkpointer() -> ocp.Checkpointer:

@@ -17,7 +17,7 @@ from ppo_freeze.sim.packing import unpack
 
 def update_gap():
     """Between one update on 1 device and on 4, from the same batch, and that update's size."""
-    options = {"optimizer": optax.sgd(0.1), "learning_rate": 1e-4, "entropy_cost": 0.0}
+    options = {"optimizer": optax.sgd(1e-2), "learning_rate": 1e-4, "entropy_cost": 0.0}
     trainer = toy.trainer(toy.Point(nan_rate=0.2), max_devices_per_host=1, **options)
     plan, state = trainer.plan, jax.device_get(trainer.state)
     fleet = unpack(state.fleets, plan.collect.episodes)

@@ -62,8 +62,8 @@ def test_a_failure_does_not_bootstrap_even_at_the_time_limit():
 def test_repeated_actions_add_their_rewards():
     batch, _, _ = collected(Counting(), episode_length=6, action_repeat=3)
     assert (batch.inputs.obs[..., 3] == np.tile([0, 3], 6)).all()
-    one = np.exp(-2 * np.linalg.norm(batch.inputs.obs[..., :2], axis=-1))
-    np.testing.assert_allclose(batch.reward, 3 * one, rtol=1e-5)
+    one = 1 - np.linalg.norm(batch.inputs.obs[..., :2], axis=-1)
+    np.testing.assert_allclose(batch.reward, 3 * one, atol=1e-5)
 
 
 class PaysItsGear(Wrapper):

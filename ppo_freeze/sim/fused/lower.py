@@ -60,6 +60,9 @@ def _lower_equation(graph: Graph, eqn: JaxprEqn, args: list[Ids]) -> Any:
     name = eqn.primitive.name
     if name in _MOVES:
         return _MOVES[name](*args, **eqn.params)
+    if name in ("dot_general", "pow"):  # the two whose operands may be of different types
+        kind = kind_of(eqn.outvars[0].aval.dtype)
+        args = [_each(graph, "convert", ids, kind=kind) for ids in args]
     if name in OPERATIONS:
         return _each(graph, name, *args)
     if name in _RULES:
