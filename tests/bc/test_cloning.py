@@ -1,0 +1,76 @@
+import json
+
+import numpy as np
+import pytest
+import toy
+
+import ppo_freeze
+from ppo_freeze.bc.clone import _split
+from ppo_freeze.bc.config import Cloning
+from ppo_freeze.bc.demos import read_demos
+
+OBS = np.random.default_rng(0).normal(size=(600, 3)).astype(np.float32) * [1, 100, 0] + 7
+ACTIONS = np.tanh((OBS[:, :2] - 7) / [1, 100])
+EPISODES = np.arange(600) // 20
+QUICK = "--encoder-sizes", 32, "--batch-size", 32, "--learning-rate", 0.01
+
+
+def read(tmp_path, **arrays):
+    np.savez(tmp_path / "demos.npz", **arrays)
+    return read_demos(str(tmp_path / "demos.npz"), "state")
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"observations": OBS, "actions": ACTIONS, "episode": EPISODES + 5},
+        {"obs": OBS, "acts": ACTIONS, "dones": np.arange(600) % 20 == 19},
+        {"States": OBS.reshape(30, 20, 3), "Action": ACTIONS.reshape(30, 20, 2)},
+        {"observations/state": OBS, "observations/x": ACTIONS, "actions": ACTIONS, "episode": EPISODES},
+    ],
+)
+def test_the_usual_spellings_read_alike(tmp_path, arrays):
+    assert toy.same(read(tmp_path, **arrays), (np.float32(OBS), np.float32(ACTIONS), EPISODES))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"x": OBS, "actions": ACTIONS}, "none of the arrays.*It has: x, actions"),
+        ({"obs": OBS, "states": OBS, "actions": ACTIONS}, "both obs and states"),
+        ({"obs": OBS[1:], "actions": ACTIONS}, r"\(599, 3\) and \(600, 2\)"),
+        ({"obs": np.where(OBS == OBS[4, 1], np.nan, OBS), "actions": ACTIONS}, r"obs\[4, 1\] is nan"),
+        ({"obs": np.array([[1], [2, 3]], object), "actions": ACTIONS}, "differ in length"),
+        ({"obs": OBS[:0], "actions": ACTIONS[:0]}, "no steps"),
+    ],
+)
+def test_bad_demonstrations_are_refused_with_their_place(tmp_path, arrays, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, **arrays)
+
+
+def test_whole_episodes_are_held_out():
+    training, validation = _split(EPISODES, Cloning(demos="x", out="y"))
+    assert (len(training), len(validation)) == (540, 60)
+    assert not set(EPISODES[training]) & set(EPISODES[validation])
+
+
+@pytest.mark.parametrize("reach", [1, 5])
+def test_a_clone_learns_despite_a_constant_column_and_any_bounds(cli, reach):
+    np.savez("demos.npz", obs=OBS, actions=reach * ACTIONS, episode=EPISODES)
+    assert cli("bc", "--demos", "demos.npz", "--out", "clone", *QUICK)[0] == 0
+    errors = ppo_freeze.load_policy("clone")(OBS + np.array([0, 0, 1e-3])) / reach - ACTIONS
+    assert abs(errors).mean() < 0.05
+
+
+def test_cloning_stops_early_on_noise_and_keeps_frozen_modules(cli, tmp_path):
+    np.savez("demos.npz", obs=OBS, actions=ACTIONS, episode=EPISODES)
+    np.savez("noise.npz", obs=OBS, actions=np.random.default_rng(1).uniform(-1, 1, (600, 2)))
+    cli("bc", "--demos", "demos.npz", "--out", "first", "--epochs", 2, *QUICK)
+    flags = "--init-from", "first", "--freeze", "Encoder_0", "--optimizer", "adamw", "--patience", 2
+    assert cli("bc", "--demos", "noise.npz", "--out", "second", *flags, *QUICK[2:])[0] == 0
+    summary = json.loads((tmp_path / "second/summary.json").read_text())
+    losses = [row["validation_loss"] for row in toy.rows(tmp_path / "second")]
+    assert len(losses) == summary["epoch"] + 2 < 50
+    assert summary["loss"] == min(losses)
+    assert summary["moved"]["Encoder_0"] == 0 < summary["moved"]["BCModel_0"]
