@@ -3,9 +3,11 @@
     python benchmarks/agreement.py [ENV ...]
 
 Random actions visit the states, long enough to fall and touch things. Each link's position is
-compared. Exits with 1 unless the median is within 1e-5 and the worst within 1e-3.
+compared. Exits with 1 unless the median is within 1e-5 and the worst within 1e-3. For scale, it
+also gives how far XLA is from itself when each number of the state is off by one in its last bit.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -31,19 +33,30 @@ def random_gears(system: Any, rng: jax.Array) -> tuple[Any, Any]:
 def differences(
     env: Any, randomization_fn: Callable[..., Any] | None = None, size: int = 16, steps: int = 60
 ) -> np.ndarray:
-    """For each visited state, the largest difference in a link's position after one step."""
+    """For each visited state, the largest difference in a link's position after one step.
+
+    The first row is the kernel's from XLA, and the second that of XLA from a nudged state.
+    """
     key = jax.random.PRNGKey(0)
     fused, plain = (
         Simulation(steps, 1, physics, randomization_fn).run(env, size, key).episodes
         for physics in ("on", "off")
     )
-    step_fused, step_plain = (jax.jit(each.step) for each in (fused, plain))
-    fleet, found = jax.jit(fused.start)(fused.env.models, key), []
+    quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+    step_fused, step_plain = quick_jit(fused.step), jax.jit(plain.step)
+    fleet, found = quick_jit(fused.start)(fused.env.models, key), []
+    rng = np.random.default_rng(0)
+
+    def nudged(x: Any) -> np.ndarray:
+        return np.nextafter(x, np.float32(2) * x * rng.integers(2, size=x.shape, dtype=np.int8))
+
     for action in np.random.default_rng(0).uniform(-1, 1, (steps, size, env.action_size)):
-        theirs, (fleet, _) = step_plain(fleet, action)[0], step_fused(fleet, action)
-        positions = [each.state.pipeline_state.x.pos for each in (fleet, theirs)]
-        found.append(np.abs(np.subtract(*positions)).max(axis=(1, 2)))
-    return np.concatenate(found)
+        near = fleet.state.replace(pipeline_state=jax.tree.map(nudged, fleet.state.pipeline_state))
+        results = [step_plain(each, action)[0] for each in (fleet, fleet._replace(state=near))]
+        fleet = step_fused(fleet, action)[0]
+        theirs, *others = (each.state.pipeline_state.x.pos for each in (*results, fleet))
+        found.append([np.abs(other - theirs).max(axis=(1, 2)) for other in others[::-1]])
+    return np.concatenate(found, axis=1)
 
 
 def main(names: list[str]) -> int:
@@ -55,18 +68,23 @@ def main(names: list[str]) -> int:
         for backend in ("positional", "spring")
     ]
     failed = False
-    for name, backend, randomize in [*cases, (*cases[0][:2], random_gears), (*cases[1][:2], random_gears)]:
+    for name, backend, randomize in [
+        *cases,
+        (*cases[0][:2], random_gears),
+        (*cases[1][:2], random_gears),
+    ]:
         label = f"{name}, {backend}{', random gears' if randomize else ''}"
         try:
             env = ppo_freeze.load_env(name, backend)
         except ValueError as error:
             print(f"{label}: Brax doesn't run it: {error}")
             continue
-        found = differences(env, randomize)
+        found, own = differences(env, randomize)
         agrees = np.median(found) <= MEDIAN and found.max() <= WORST
         failed |= not agrees
         verdict = "" if agrees else f"  DIFFERS, in {np.sum(~(found <= WORST))} of {len(found)}"
-        print(f"{label}: median {np.median(found):.1e}, worst {found.max():.1e}{verdict}", flush=True)
+        ours, xla = (f"median {np.median(x):.1e}, worst {x.max():.1e}" for x in (found, own))
+        print(f"{label}: {ours} (XLA from itself: {xla}){verdict}", flush=True)
         jax.clear_caches()
     return int(failed)
 

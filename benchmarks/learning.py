@@ -31,7 +31,11 @@ def measure(name: str, seeds: int, peer: bool, steps: str | None) -> None:
     flags = {"env": name} | ({"num_timesteps": float(steps)} if steps else {})
     typed, _ = layers.resolve(flags, None)
     env, factory = Task.pick(typed).make(), network_factory(typed)
-    options = python_values(typed) | {"network_factory": factory, "num_evals": 1, "run_evals": False}
+    options = python_values(typed) | {
+        "network_factory": factory,
+        "num_evals": 1,
+        "run_evals": False,
+    }
     config = Config.of(options)
     options["num_timesteps"] = Timetable(config).last_step  # so that both round alike
     untrained = ppo_freeze.train(env, **options | {"num_timesteps": 0, "verbose": False})[1]

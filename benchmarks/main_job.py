@@ -29,7 +29,9 @@ def timed(*arguments: str) -> tuple[float, float]:
 
 def score(policy: str, episodes: int = 256) -> float:
     command = [sys.executable, "-m", "ppo_freeze", "eval", policy, "--fused-physics", "off"]
-    output = subprocess.check_output([*command, "--episodes", str(episodes), "--seed", "1000"], text=True)
+    output = subprocess.check_output(
+        [*command, "--episodes", str(episodes), "--seed", "1000"], text=True
+    )
     return float(re.findall(r"return +([\d,.-]+)", output)[0].replace(",", ""))
 
 

@@ -1,6 +1,6 @@
 """What ten times the steps, and ten times the envs, cost in peak memory and in time.
 
-    python benchmarks/scaling.py
+python benchmarks/scaling.py
 """
 
 import json

@@ -77,7 +77,9 @@ def physics_rate(env: Any, size: int = 512, steps: int = 20) -> float:
     return size * steps / statistics.median(seconds[1:])
 
 
-def trainer_rate(train: Callable[..., Any], env: Any, recipe: dict[str, Any], stretch: int) -> float:
+def trainer_rate(
+    train: Callable[..., Any], env: Any, recipe: dict[str, Any], stretch: int
+) -> float:
     steps = stretch * recipe["batch_size"] * recipe["num_minibatches"] * recipe["unroll_length"]
     clock: dict[int, float] = {}
 
@@ -89,7 +91,9 @@ def trainer_rate(train: Callable[..., Any], env: Any, recipe: dict[str, Any], st
 
 
 def report(what: str, ours: float, theirs: float) -> None:
-    print(f"{what}: {ours:,.0f} against {theirs:,.0f} steps/s, {ours / theirs:.1f} times", flush=True)
+    print(
+        f"{what}: {ours:,.0f} against {theirs:,.0f} steps/s, {ours / theirs:.1f} times", flush=True
+    )
 
 
 if __name__ == "__main__":

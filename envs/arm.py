@@ -38,7 +38,9 @@ class Arm:
 
     def reset(self, rng: jax.Array) -> State:
         pose_key, target_key = jax.random.split(rng)
-        pose = jnp.array([0.0, -0.8, 1.4]) + jax.random.uniform(pose_key, (3,), minval=-0.3, maxval=0.3)
+        pose = jnp.array([0.0, -0.8, 1.4]) + jax.random.uniform(
+            pose_key, (3,), minval=-0.3, maxval=0.3
+        )
         low, high = jnp.array(TARGETS)
         target = jax.random.uniform(target_key, (3,), minval=low, maxval=high)
         data = mjx.make_data(self.mj_model, impl="jax").replace(qpos=pose)

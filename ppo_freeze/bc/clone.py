@@ -42,9 +42,8 @@ class Cloner:
             optimizer, self.variables, freeze=options.freeze, max_grad_norm=options.max_grad_norm
         )
         if self._step.frozen and not options.init_from:
-            warn(
-                f"{', '.join(self._step.frozen)}: frozen without `init_from`, so the initial weights stay"
-            )
+            paths = ", ".join(self._step.frozen)
+            warn(f"{paths}: frozen without `init_from`, so the initial weights stay")
 
     def fit(self, console: Console, log: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
         """Leaves the weights of the best epoch in `variables`, and returns a summary."""

@@ -77,14 +77,12 @@ def _demos(file: Mapping[str, Any], obs_key: str) -> Demos:
             )
         return values.ravel()
 
-    ends = np.zeros(rows, bool)
-    ends[..., -1] = True
-    ends = ends.ravel()
+    ends = np.arange(1, np.prod(rows) + 1) % rows[-1] == 0
     for name in (name for name in file if name.lower() in _ENDS):
         ends |= column(name) != 0
     episodes = np.cumsum(ends) - ends
-    if name := _one_of(file, _EPISODES):
-        episodes = np.unique(column(name), return_inverse=True)[1]
+    if numbers := _one_of(file, _EPISODES):
+        episodes = np.unique(column(numbers), return_inverse=True)[1]
     return Demos(obs.reshape(len(ends), -1), actions.reshape(len(ends), -1), episodes)
 
 

@@ -25,8 +25,8 @@ class _Trace:
         args = normalizer, variables, obs
         closed, outputs = jax.make_jaxpr(apply, return_shape=True)(*args)
         self.jaxpr, self.output_tree = closed.jaxpr, jax.tree.structure(outputs)
-        self.normalizer, self.variables, self.obs = jax.tree.structure(args).unflatten(
-            self.jaxpr.invars
+        self.normalizer, self.variables, self.obs = jax.tree.unflatten(
+            jax.tree.structure(args), self.jaxpr.invars
         )
         self.weights, self.inputs = jax.tree.leaves(self.variables), jax.tree.leaves(self.obs)
         self._shared = [*self.jaxpr.constvars, *jax.tree.leaves(self.normalizer), *self.weights]
@@ -108,8 +108,9 @@ class StagedNetwork:
             return self.apply(normalizer, variables, obs)
         trace = _Trace(self.apply, normalizer, variables, self.obs_shapes)
         outputs = trace.run(self._boundary(trace), features, list(trace.jaxpr.outvars))
-        # Drop the batch of one. An output that had none, such as a shared noise level, keeps its shape.
-        return trace.output_tree.unflatten(x[:, 0] if x.shape[1:2] == (1,) else x for x in outputs)
+        # Drop the batch of one. An output that had none, such as a noise level, keeps its shape.
+        outputs = [x[:, 0] if x.shape[1:2] == (1,) else x for x in outputs]
+        return jax.tree.unflatten(trace.output_tree, outputs)
 
     def _boundary(self, trace: _Trace) -> list[Any]:
         """What the second stage reads of the first."""

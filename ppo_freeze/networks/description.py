@@ -104,7 +104,8 @@ def describe(factory: Factory, made: Any) -> tuple[str, dict[str, Any]]:
         return "base", made.options
     given: dict[str, Any] = {}
     while isinstance(factory, functools.partial) and not factory.args:
-        factory, given = factory.func, factory.keywords | given
+        given = factory.keywords | given
+        factory = factory.func
     for kind, known in FACTORIES.items():
         if factory is known:
             defaults = {n: p.default for n, p in inspect.signature(known).parameters.items()}
@@ -117,7 +118,7 @@ def describe(factory: Factory, made: Any) -> tuple[str, dict[str, Any]]:
 
 def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those options of Brax's factories that shape the function, as JSON can hold them."""
-    plain = {}
+    plain: dict[str, Any] = {}
     for key, value in options.items():
         initializer = key.endswith(("_init_fn", "_init_kwargs", "observations_fn"))
         if key.endswith("activation"):

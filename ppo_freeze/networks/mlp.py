@@ -50,8 +50,8 @@ def as_base(
     if not description.kind.startswith("brax_mlp") or not layers:
         what = "already has a residual" if has_residual(policy) else "is neither cloned nor an MLP"
         raise UsageError(
-            f"`{option}`: this policy {what}. Go on training it with train's `init_from`, or make a base of it "
-            "with the collect and bc commands."
+            f"`{option}`: this policy {what}. Go on training it with train's `init_from`, "
+            "or make a base of it with the collect and bc commands."
         )
     *hidden, head = layers
     size, key = description.action_size, options.get("policy_obs_key") or "state"

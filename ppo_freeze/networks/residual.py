@@ -36,7 +36,7 @@ class ClippedNormal(distribution.NormalDistribution):
     def postprocess(self, event: jax.Array) -> jax.Array:
         if self._spec.low is None:
             return event
-        return jnp.clip(event, np.float32(self._spec.low), np.float32(self._spec.high))
+        return jnp.clip(event, jnp.array(self._spec.low), jnp.array(self._spec.high))
 
 
 def make_base_networks(

@@ -148,7 +148,7 @@ class GradientStep:
 
         weight_norms = self._norms(weights)
         sound = jnp.isfinite(loss + norm + sum(weight_norms.values()))
-        new = jax.tree.structure(old).unflatten(jax.tree.leaves(weights))
+        new = jax.tree.unflatten(jax.tree.structure(old), jax.tree.leaves(weights))
         new, new_state = jax.tree.map(
             lambda a, b: jnp.where(sound, a, b), (new, new_state), (old, state)
         )

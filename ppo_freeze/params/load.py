@@ -42,7 +42,7 @@ def load_into(tree: Tree, source: Tree, modules: Mapping[str, str] | None = None
             used.add(leaf.name)
     leaves = [values.get(name, leaf.value) for name, leaf in targets.items()]
     unused = frozenset(leaf.name for leaf in saved) - used
-    return Loaded(jax.tree.structure(tree).unflatten(leaves), frozenset(values), unused)
+    return Loaded(jax.tree.unflatten(jax.tree.structure(tree), leaves), frozenset(values), unused)
 
 
 def _renamed(leaf: Leaf, where: slice, name: str) -> Leaf:

@@ -59,7 +59,7 @@ def covering_paths(leaves: Iterable[Leaf], names: Collection[str]) -> list[str]:
     leaves = list(leaves)
     others = [leaf.path for leaf in leaves if leaf.name not in names]
     mixed = {path[:depth] for path in others for depth in range(len(path))}
-    paths = {}
+    paths: dict[str, None] = {}
     for leaf in leaves:
         if leaf.name in names:
             prefixes = (leaf.path[:d] for d in range(leaf.module_depth, len(leaf.path)))

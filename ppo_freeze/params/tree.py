@@ -86,7 +86,7 @@ def count(leaves: Iterable[Leaf]) -> int:
 def keep(tree: Tree, names: Collection[str]) -> Tree:
     """The tree with None in place of each leaf that isn't named. Every key stays."""
     kept = [leaf.value if leaf.name in names else None for leaf in leaves_of(tree)]
-    return jax.tree.structure(tree).unflatten(kept)
+    return jax.tree.unflatten(jax.tree.structure(tree), kept)
 
 
 def merge(part: Tree, whole: Tree) -> Tree:

@@ -21,15 +21,15 @@ class View(NamedTuple):
 
     def put_back(self, shown: Tree, leaves: list[Any]) -> list[Any]:
         """`leaves`, with those that the view covers taken from `shown`."""
-        positions, structure = jax.tree.flatten(self.positions)
-        changed = dict(zip(positions, structure.flatten_up_to(shown), strict=True))
+        changed: dict[int, Any] = {}
+        jax.tree.map(changed.__setitem__, self.positions, shown)
         return [changed.get(position, leaf) for position, leaf in enumerate(leaves)]
 
 
 def views_of(tree: Tree) -> Iterator[View]:
     """Every view, beginning with the tree as it is. Those of one name differ only in containers."""
     leaves, structure = jax.tree.flatten(tree)
-    positions = structure.unflatten(range(len(leaves)))
+    positions = jax.tree.unflatten(structure, range(len(leaves)))
     if not isinstance(tree, PPONetworkParams):
         yield from itertools.starmap(View, _forms(positions))
         return

@@ -49,7 +49,8 @@ class Sizes(Options):
         if segments * self.unroll_length > MAX_STEPS_AN_ITERATION:
             raise UsageError(
                 f"an iteration of {segments * self.unroll_length:,} steps is past the limit of "
-                f"{MAX_STEPS_AN_ITERATION:,}: lower `batch_size`, `num_minibatches` or `unroll_length`"
+                f"{MAX_STEPS_AN_ITERATION:,}: lower `batch_size`, `num_minibatches` "
+                "or `unroll_length`"
             )
 
 

@@ -17,7 +17,7 @@ from ppo_freeze.ppo.iteration import AXIS, Orders, Plan, TrainState, iterate
 from ppo_freeze.sim.episodes import Episodes, is_key
 
 _SAME, _SPLIT = PartitionSpec(), PartitionSpec(AXIS)
-_LAYOUT = TrainState(_SAME, _SAME, _SAME, _SPLIT)  # type: ignore[arg-type]
+_LAYOUT: Any = TrainState._make([_SAME, _SAME, _SAME, _SPLIT])
 
 
 class Devices:

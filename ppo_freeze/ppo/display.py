@@ -20,14 +20,13 @@ def show_start(
         return {0: "frozen", count(leaves): "trained"}.get(training, f"{training:,} trained")
 
     def origin(leaves: list[Leaf]) -> str:
-        sources = {leaf.name: start.origins.get(leaf.name) for leaf in leaves}
-        labels = {x: f"loaded from {x}" if x else "fresh" for x in sources.values()}
-        if len(labels) == 1:
-            return next(iter(labels.values()))
-        return "; ".join(
-            f"{label}: {', '.join(covering_paths(leaves, [n for n, x in sources.items() if x == key]))}"
-            for key, label in labels.items()
-        )
+        names: dict[str, list[str]] = {}
+        for leaf in leaves:
+            source = start.origins.get(leaf.name)
+            names.setdefault(f"loaded from {source}" if source else "fresh", []).append(leaf.name)
+        if len(names) == 1:
+            return next(iter(names))
+        return "; ".join(f"{k}: {', '.join(covering_paths(leaves, x))}" for k, x in names.items())
 
     modules = by_module(weights_of(start.params))
     rows = [(name, f"{count(x):,}", state(x), origin(x)) for name, x in modules.items()]
@@ -90,7 +89,8 @@ def _normalizer(start: Start, plan: Plan) -> str:
 
 def _optimizer(plan: Plan) -> str:
     options = plan.config.optimization
-    rate = f"learning rate {'up to ' * (not isinstance(options.learning_rate, float))}{plan.reference_rate:g}"
+    limit = "" if isinstance(options.learning_rate, float) else "up to "
+    rate = f"learning rate {limit}{plan.reference_rate:g}"
     if not options.own_optimizer:
         return f"{'Adam' if options.optimizer is None else 'yours'}, {rate}"
     if not plan.step.uses_fallback:

@@ -47,7 +47,7 @@ class Health:
         if lost > _MOST and tally.bad_actions / self._segments > lost / 2:
             return "the policy went first: it gave NaN or infinite actions for finite observations"
         if lost > _MOST:
-            return f"the env went first: {lost:.0%} of segments had a NaN or infinity in an observation or reward"
+            return f"the env went first: {lost:.0%} of segments held a NaN or infinity from it"
         if metrics["skipped"] > _MOST:
             return (
                 f"the optimizer went first: {metrics['skipped']:.0%} of its steps had a NaN or "

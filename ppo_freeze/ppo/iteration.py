@@ -23,7 +23,7 @@ class Learner(NamedTuple):
 
     params: PPONetworkParams
     optimizer: StepState
-    learning_rate: jax.Array
+    learning_rate: Any
 
 
 class TrainState(NamedTuple):

@@ -125,7 +125,7 @@ class Loop:
         return evaluation
 
     def _evaluate(self, *, for_caller: bool, for_summary: bool) -> Metrics:
-        """The caller's evaluation may sample. The summary's, which also ranks checkpoints, doesn't."""
+        """The caller's evaluation may sample. The summary's, which ranks checkpoints, doesn't."""
         evaluator, deterministic = self._trainer.evaluator, self._options.deterministic_eval
         if not evaluator:
             return {}

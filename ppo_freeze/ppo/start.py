@@ -134,7 +134,7 @@ def _differences(ours: Description, source: Source, names: frozenset[str]) -> It
     now = {"normalize_observations": ours.normalize_observations, **ours.options}
     for name in ("normalize_observations", "activation", "mean_clip_scale"):
         if name in then.keys() & now.keys() - assumed.keys() and then[name] != now[name]:
-            yield f"{source.label} was trained with {name}={then[name]}, but this run has {now[name]}"
+            yield f"{source.label} was trained with {name}={then[name]}, not {now[name]}"
 
 
 def _load_normalizer(start: Start, source: Source) -> Iterator[str]:
@@ -152,7 +152,7 @@ def _load_normalizer(start: Start, source: Source) -> Iterator[str]:
         match = None if lone else (reads or "state") if key is None and None not in saved else key
         if match not in saved or np.shape(saved[match]) != mean.shape:
             if start.description.normalize_observations and not source.modules:
-                yield f"the normalizer of {source.label} has nothing for {key or 'these observations'}"
+                yield f"the normalizer of {source.label} doesn't fit {key or 'this env'}"
         elif source.modules and key in start.normalizer_origins:
             if start.description.normalize_observations and not np.array_equal(saved[match], mean):
                 yield (

@@ -115,7 +115,7 @@ class Trainer:
         )
 
     def compile(self) -> None:
-        jobs = [self.lower().compile]
+        jobs: list[Callable[[], Any]] = [self.lower().compile]
         if self.evaluator:
             jobs.append(self.evaluator.prepare(*self.weights()[:2]))
         self._iterate = in_parallel(*jobs)[0]

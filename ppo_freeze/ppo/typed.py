@@ -58,9 +58,8 @@ def _optimizer(spec: str) -> Any:
 def _from_optax(name: str) -> Callable[..., Any]:
     known = _optax_optimizers()
     if name.lower() not in known:
-        raise UsageError(
-            f"`optimizer`: {unknown('optax optimizer', name, known)}\n  Your own is file.py:function"
-        )
+        message = unknown("optax optimizer", name, known)
+        raise UsageError(f"`optimizer`: {message}\n  Your own is file.py:function")
     return known[name.lower()]
 
 
@@ -78,5 +77,5 @@ def _arguments(text: str, spec: str) -> tuple[list[Any], dict[str, Any]]:
         return [ast.literal_eval(each) for each in call.args], keywords
     except (SyntaxError, ValueError, AttributeError):
         raise UsageError(
-            f"`optimizer`: expected plain values, as in adamw(3e-4, weight_decay=0.01), got {spec!r}"
+            f"`optimizer`: expected plain values, as in adamw(weight_decay=0.01), got {spec!r}"
         ) from None

@@ -48,7 +48,7 @@ class Collector:
     def __call__(
         self, normalizer: Any, params: PPONetworkParams, fleet: Fleet, key: jax.Array
     ) -> tuple[Fleet, Batch, Tally]:
-        def unroll(fleet: Fleet, key: jax.Array) -> tuple[Fleet, tuple[Batch, Tally]]:
+        def unroll(fleet: Fleet, key: Any) -> tuple[Fleet, Any]:
             return self._unroll(normalizer, params, fleet, key)
 
         fleet, (batch, tally) = jax.lax.scan(unroll, fleet, jax.random.split(key, self.num_unrolls))
@@ -88,8 +88,8 @@ class Collector:
         acted_soundly = all_finite(acted[1:4])
         sound = acted_soundly & ~outcome.broken.any(axis=1)
         # Zeros, not just a mask, since a masked infinity still makes a NaN of the gradient.
-        kept = *acted, outcome.reward, outcome.ended, final_value, outcome.time_out, ~outcome.cut
-        batch = Batch(*kept, look(fleet.state.obs), sound)
+        results = outcome.reward, outcome.ended, final_value, outcome.time_out, ~outcome.cut
+        batch = Batch._make([*acted, *results, look(fleet.state.obs), sound])
         batch = where(sound, batch, jax.tree.map(jnp.zeros_like, batch))
         return fleet, (batch, _tally(outcome, ~acted_soundly))
 

@@ -34,7 +34,7 @@ class Vectorized:
     def _on(self, model: Models) -> Any:
         if not self.models:
             return self.env
-        return with_model(self.env, merge(self._varying.unflatten(model), self._shared))
+        return with_model(self.env, merge(jax.tree.unflatten(self._varying, model), self._shared))
 
 
 class Wrapped:

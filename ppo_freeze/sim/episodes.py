@@ -53,7 +53,7 @@ class Episodes:
         self.obs_shapes = observation_shapes(start, size)
         # Envs written for Brax's trainer may read these, which its wrappers add.
         self._lent = {"steps", "truncation"}.difference(start.info) if self._ours else set()
-        per_env = jax.ShapeDtypeStruct((size,), float)
+        per_env: Any = jax.ShapeDtypeStruct((size,), float)
         self.action_size = int(env.env.action_size)
         action = jax.ShapeDtypeStruct((size, self.action_size), float)
         self._step = jax.jit(self._step_lending)
@@ -61,7 +61,7 @@ class Episodes:
         state = _common_types(start, later)
         names = [name for name, x in state.metrics.items() if getattr(x, "shape", 0) == (size,)]
         totals = dict.fromkeys({"sum_reward", "length", *names} - {"reward"}, per_env)
-        flag = jax.ShapeDtypeStruct((size,), bool)
+        flag: Any = jax.ShapeDtypeStruct((size,), bool)
         self.shapes = Fleet(models, state, flag, state, flag, totals)
         self.reports_time_out = "time_out" in state.info
 
@@ -93,7 +93,7 @@ class Episodes:
         }
         done = (state.done > 0) & ~broken
         out_of_time = jnp.zeros_like(done)
-        if self._ours:
+        if self._ours and self.episode_length:
             out_of_time = (totals["length"] >= self.episode_length) & ~done & ~broken
         ended = done | out_of_time | broken
         time_out = done & (state.info["time_out"] > 0 if self.reports_time_out else False)

@@ -1,4 +1,4 @@
-"""Copies of an env with something changed inside its wrappers. The caller's env is never touched."""
+"""Copies of an env with something changed inside its wrappers. The caller's is never touched."""
 
 import types
 from collections.abc import Callable

@@ -1,10 +1,12 @@
 """Making an env from its name or its file."""
 
+import contextlib
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import mujoco
 from brax import envs as brax_envs
 
 from ppo_freeze.errors import UsageError, brief, unknown
@@ -28,7 +30,7 @@ def load_env(name: str, backend: str | None = None, shift: str | None = None, **
         raise UsageError(f"`backend`: {unknown('backend', str(backend), BACKENDS)}")
     make, keywords = _constructor(name), {"backend": backend} if backend else {}
     try:
-        with quietly():
+        with quietly(), _mujoco_quiet():
             env = make(**keywords, **args)
     except (TypeError, ValueError, KeyError, NotImplementedError, OSError) as error:
         given = ", ".join(f"{key}={value!r}" for key, value in (keywords | args).items())
@@ -67,6 +69,17 @@ def check_env(env: Any, option: str) -> None:
 def playground_suite(name: str) -> str | None:
     """Which of Playground's suites has the env, if Playground is installed and any does."""
     return None if ":" in name or name in brax_envs._envs else _playground_envs().get(name)
+
+
+@contextlib.contextmanager
+def _mujoco_quiet() -> Iterator[None]:
+    """MuJoCo prints its notices on Brax's models from C, and writes them to MUJOCO_LOG.TXT."""
+    previous = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda message: None)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(previous)
 
 
 def _constructor(name: str) -> Callable[..., Any]:

@@ -108,7 +108,7 @@ def remove(path: Path) -> None:
 
 
 def _on_host(tree: Any) -> Any:
-    """Brax's counter turns its leaves back into JAX arrays, so it goes as the dict Orbax makes it."""
+    """Brax's counter turns its leaves back into JAX arrays, so it goes as a plain dict."""
 
     def plain(node: Any) -> Any:
         return jax.tree.map(np.asarray, vars(node) if isinstance(node, UInt64) else node)

@@ -26,7 +26,7 @@ class ResumeState(NamedTuple):
                 raise UsageError(f"{name} is {then} in the checkpoint, but {now} in this run")
 
         def leaf(path: Any, x: Any) -> Any:
-            value = saved.get(_name(path), x)
+            value: Any = saved.get(_name(path), x)
             if not _is_key(x):
                 return value
             return jax.random.wrap_key_data(value, impl=jax.random.key_impl(x))

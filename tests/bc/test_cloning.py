@@ -26,7 +26,12 @@ def read(tmp_path, **arrays):
         {"observations": OBS, "actions": ACTIONS, "episode": EPISODES + 5},
         {"obs": OBS, "acts": ACTIONS, "dones": np.arange(600) % 20 == 19},
         {"States": OBS.reshape(30, 20, 3), "Action": ACTIONS.reshape(30, 20, 2)},
-        {"observations/state": OBS, "observations/x": ACTIONS, "actions": ACTIONS, "episode": EPISODES},
+        {
+            "observations/state": OBS,
+            "observations/x": ACTIONS,
+            "actions": ACTIONS,
+            "episode": EPISODES,
+        },
     ],
 )
 def test_the_usual_spellings_read_alike(tmp_path, arrays):
@@ -39,7 +44,10 @@ def test_the_usual_spellings_read_alike(tmp_path, arrays):
         ({"x": OBS, "actions": ACTIONS}, "none of the arrays.*It has: x, actions"),
         ({"obs": OBS, "states": OBS, "actions": ACTIONS}, "both obs and states"),
         ({"obs": OBS[1:], "actions": ACTIONS}, r"\(599, 3\) and \(600, 2\)"),
-        ({"obs": np.where(OBS == OBS[4, 1], np.nan, OBS), "actions": ACTIONS}, r"obs\[4, 1\] is nan"),
+        (
+            {"obs": np.where(OBS[4, 1] == OBS, np.nan, OBS), "actions": ACTIONS},
+            r"obs\[4, 1\] is nan",
+        ),
         ({"obs": np.array([[1], [2, 3]], object), "actions": ACTIONS}, "differ in length"),
         ({"obs": OBS[:0], "actions": ACTIONS[:0]}, "no steps"),
     ],

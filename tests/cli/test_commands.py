@@ -55,7 +55,9 @@ def test_train_collect_clone_and_fine_tune(cli, point, tmp_path):
 
 
 def test_a_saved_config_repeats_its_run_and_flags_win(cli, point, root, tmp_path):
-    (tmp_path / "mine.py").write_text("import optax\ndef slow(learning_rate): return optax.sgd(learning_rate)")
+    (tmp_path / "mine.py").write_text(
+        "import optax\ndef slow(learning_rate): return optax.sgd(learning_rate)"
+    )
     own = "--network", f"{root}/tests/toy.py:own_networks", "--optimizer", "mine.py:slow"
     flags = "--discounting", "0.5@0,0.9@300", "--module-learning-rates", "value=1e-3"
     assert cli("train", "--env", point, *own, *flags, "--out", "first")[0] == 0
@@ -80,7 +82,9 @@ def test_a_config_file_as_windows_saves_it_reads_the_same(tmp_path):
 
 def test_a_brax_checkpoint_is_fine_tuned_with_its_own_network(cli, samples, tmp_path):
     flags = "--env", "inverted_pendulum", "--episode-length", 200, "--num-timesteps", 0
-    status, output, _ = cli("train", *flags, "--init-from", samples / "ppo_brax0121", "--out", "run")
+    status, output, _ = cli(
+        "train", *flags, "--init-from", samples / "ppo_brax0121", "--out", "run"
+    )
     assert status == 0
     assert "assumed normalize_observations=True,activation=swish" in output
     assert toy.summary(tmp_path / "run")["initial_return"] == 200
@@ -108,7 +112,10 @@ def test_a_brax_checkpoint_is_fine_tuned_with_its_own_network(cli, samples, tmp_
         ("train --optimizer adam(print(1))", "expected plain values"),
         ("train --process-id 1", "go together"),
         ("eval nowhere", "there is no file or folder 'nowhere'"),
-        ("eval ant --env hopper", r"shape \(27,\) and gives 8 actions, but the env has \(11,\) and 3"),
+        (
+            "eval ant --env hopper",
+            r"shape \(27,\) and gives 8 actions, but the env has \(11,\) and 3",
+        ),
         ("inspect .", "holds no checkpoint"),
         ("bc --demos nowhere.npz --out clone", "No such file"),
         ("evl", "Did you mean 'eval'"),

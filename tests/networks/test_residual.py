@@ -60,5 +60,5 @@ def test_a_frozen_base_acts_the_same_while_the_residuals_normalizer_moves(tmp_pa
 
 
 def test_a_base_for_another_env_is_refused():
-    with pytest.raises(ValueError, match="takes 27 observations and gives 8.* has 4 and 2"):
+    with pytest.raises(ValueError, match=r"takes 27 observations and gives 8.* has 4 and 2"):
         ppo_freeze.make_residual_networks(4, 2, base="ant")

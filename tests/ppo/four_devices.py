@@ -26,7 +26,9 @@ def update_gap():
     coefficients = trainer.timetable.orders(0).coefficients
 
     def step(batch):
-        return update(state.learner, state.normalizer, batch, coefficients, state.key, plan)[0].params
+        return update(state.learner, state.normalizer, batch, coefficients, state.key, plan)[
+            0
+        ].params
 
     results = []
     for count in (1, 4):

@@ -66,7 +66,9 @@ def hosts():
 
 @pytest.mark.parametrize("victim", [0, 1])
 def test_two_processes_outlive_neither_each_other_nor_their_run(hosts, point, tmp_path, victim):
-    pair = hosts("--env", point, "--out", tmp_path, "--num-timesteps", "1B", "--checkpoint-seconds", 0)
+    pair = hosts(
+        "--env", point, "--out", tmp_path, "--num-timesteps", "1B", "--checkpoint-seconds", 0
+    )
     while not any(int(x.name) for x in tmp_path.glob("checkpoints/0*")):
         assert all(process.poll() is None for process in pair), pair[0].communicate()[0]
         time.sleep(0.1)

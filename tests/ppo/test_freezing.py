@@ -55,7 +55,9 @@ def test_a_frozen_module_computes_the_same_after_training(pretrained, how):
     assert toy.same(base_output(after), base_output(pretrained))
     assert toy.same(after[1]["batch_stats"], pretrained[1]["batch_stats"])
     for name, label in LABELS.items():
-        assert toy.same(after[1]["params"][name], pretrained[1]["params"][name]) == (label == "zero")
+        assert toy.same(after[1]["params"][name], pretrained[1]["params"][name]) == (
+            label == "zero"
+        )
     assert not toy.same(after[2], pretrained[2])
 
 
@@ -82,7 +84,9 @@ def test_keys_that_only_the_critic_reads_keep_updating_and_never_change_an_actio
 def update_flops(width, **how):
     """Of one gradient step as the trainer compiles it, and the size of the optimizer's state."""
     factory = functools.partial(toy.own_networks, width=width)
-    with pytest.warns(UserWarning, match="initial weights stay") if how else contextlib.nullcontext():
+    with (
+        pytest.warns(UserWarning, match="initial weights stay") if how else contextlib.nullcontext()
+    ):
         trainer = toy.trainer(network_factory=factory, max_grad_norm=1.0, **how)
     plan, state = trainer.plan, jax.device_get(trainer.state)
     key, coefficients = state.key, trainer.timetable.orders(0).coefficients

@@ -50,7 +50,10 @@ def nan_policy(*args, **options):
         (
             "optimizer",
             None,
-            {"optimizer": optax.sgd(lambda n: jnp.where(n < 8, 1e-3, jnp.inf)), "learning_rate": 1e-4},
+            {
+                "optimizer": optax.sgd(lambda n: jnp.where(n < 8, 1e-3, jnp.inf)),
+                "learning_rate": 1e-4,
+            },
         ),
     ],
 )

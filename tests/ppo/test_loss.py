@@ -76,7 +76,9 @@ def test_the_loss_equals_a_numpy_version(value_clip):
         return np.sum(-(((batch.raw_action - mean) / std) ** 2) / 2 - np.log(std), axis=-1)
 
     values, last = (mlp(new.value["params"], x)[..., 0] for x in (obs, batch.last.obs))
-    advantages = numpy_gae(3 * batch.reward, values, last, batch.ended, batch.final_value, 0.5, 0.95)
+    advantages = numpy_gae(
+        3 * batch.reward, values, last, batch.ended, batch.final_value, 0.5, 0.95
+    )
     targets = values + advantages
     advantages = (advantages - advantages.mean()) / advantages.std()
     ratio = np.exp(log_prob(new) - log_prob(old))

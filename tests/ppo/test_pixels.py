@@ -12,7 +12,9 @@ def test_all_frames_of_a_segment_move_alike_and_segments_differently():
     obs, last = ({"pixels/eye": x, "state": x} for x in (images, images[:, 0]))
     batch = Batch(Inputs(obs, None, None), *[None] * 9, Inputs(last, None, None), np.ones(32, bool))
     moved = augment(batch, jax.random.PRNGKey(0))
-    frames = np.concatenate([moved.inputs.obs["pixels/eye"], moved.last.obs["pixels/eye"][:, None]], 1)
+    frames = np.concatenate(
+        [moved.inputs.obs["pixels/eye"], moved.last.obs["pixels/eye"][:, None]], 1
+    )
     places = np.argwhere(frames)[:, 2:4].reshape(32, 4, 2)
     assert (places == places[:, :1]).all()
     assert (places.min(), places.max()) == (1, 9)

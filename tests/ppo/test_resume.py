@@ -20,7 +20,9 @@ from ppo_freeze.store.run_folder import RunFolder
 
 
 def steps(run):
-    return sorted(int(x.name) // STRIDE for x in (run / "checkpoints").iterdir() if x.name.isdigit())
+    return sorted(
+        int(x.name) // STRIDE for x in (run / "checkpoints").iterdir() if x.name.isdigit()
+    )
 
 
 def losses(run):
@@ -156,7 +158,9 @@ def test_a_full_disk_is_named_and_harms_no_checkpoint(straight, copy, monkeypatc
     monkeypatch.setattr(arrays, "write_arrays", full)
     with pytest.raises(RunError, match="No space left on device"):
         toy.train(8, resume=copy)
-    assert sorted(os.listdir(copy / "checkpoints")) == sorted(os.listdir(straight[0] / "checkpoints"))
+    assert sorted(os.listdir(copy / "checkpoints")) == sorted(
+        os.listdir(straight[0] / "checkpoints")
+    )
     assert toy.same(read_policy(copy, "run").weights, straight[1])
 
 
@@ -164,7 +168,7 @@ def test_a_newer_format_is_refused(copy):
     record = copy / f"checkpoints/{6 * STRIDE:012d}/policy/policy.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 99}))
     for use in (lambda: ppo_freeze.load_policy(copy), lambda: toy.train(8, resume=copy)):
-        with pytest.raises(ValueError, match="format version 99.*Install a newer"):
+        with pytest.raises(ValueError, match=r"format version 99.*Install a newer"):
             use()
 
 

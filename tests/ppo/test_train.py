@@ -1,6 +1,5 @@
 """`train` as a caller of Brax's trainer meets it."""
 
-
 import inspect
 import itertools
 
@@ -40,7 +39,9 @@ def run(tmp_path_factory):
 def test_every_keyword_of_brax_is_here_with_its_default():
     ours = inspect.signature(ppo_freeze.train).parameters
     for name, theirs in inspect.signature(brax_ppo.train).parameters.items():
-        assert ours[name].default == (None if inspect.isfunction(theirs.default) else theirs.default)
+        assert ours[name].default == (
+            None if inspect.isfunction(theirs.default) else theirs.default
+        )
 
 
 def test_it_learns(run):

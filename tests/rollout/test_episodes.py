@@ -35,7 +35,11 @@ def collected(env, **options):
     collect, start = trainer.plan.collect, trainer.start
     fleet = unpack(jax.device_get(trainer.state.fleets), collect.episodes)
     _, batch, tally = jax.jit(collect)(start.normalizer, start.params, fleet, jax.random.PRNGKey(0))
-    return batch, tally, lambda obs: start.networks.value_network.apply(None, start.params.value, obs)
+    return (
+        batch,
+        tally,
+        lambda obs: start.networks.value_network.apply(None, start.params.value, obs),
+    )
 
 
 def test_each_episode_has_a_start_of_its_own_and_a_fresh_info():

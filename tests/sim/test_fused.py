@@ -25,7 +25,7 @@ def pendulum():
     [("ant", "spring", None), ("inverted_pendulum", "positional", random_gears)],
 )
 def test_positions_agree_with_xlas_after_a_step(name, backend, randomization):
-    found = differences(ppo_freeze.load_env(name, backend), randomization, size=11)
+    found, _ = differences(ppo_freeze.load_env(name, backend), randomization, size=11)
     assert np.median(found) <= MEDIAN
     assert found.max() <= WORST
 
@@ -63,7 +63,7 @@ def test_a_nan_shows_in_its_own_env_and_no_other(pendulum):
 
 def test_without_a_compiler_training_runs_and_says_why_it_is_slower(pendulum, monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(ValueError, match="is on, but no C.. compiler"):
+    with pytest.raises(ValueError, match=r"is on, but no C\+\+ compiler"):
         toy.train(1, pendulum, fused_physics="on")
     _, _, metrics = toy.train(1, pendulum, verbose=True, run_evals=False)
     assert "so slower: no C++ compiler was found" in capsys.readouterr().out

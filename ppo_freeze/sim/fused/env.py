@@ -31,7 +31,8 @@ def fuse(env: Any, announce: Callable[[str], None] = lambda message: None) -> An
         raise FusionError("the env was made with debug=True")
     if jax.default_backend() != "cpu":
         raise FusionError(f"kernels run on the CPU, and this is a {jax.default_backend().upper()}")
-    fused: Any = object.__new__(_fused_class(type(env)))
+    cls: type = type(env)
+    fused: Any = object.__new__(_fused_class(cls))
     vars(fused).update(vars(env), _nominal_sys=env.sys, _announce=announce, fused_kernels=set())
     return fused
 
@@ -53,13 +54,13 @@ class _FusedStep(PipelineEnv):
                 raise FusionError("a field of the model changes its shape when it is randomized")
             fields[i] = nominal[i]
         shapes = tuple(jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args)
-        sys = sys_tree.unflatten(fields)
+        sys = jax.tree.unflatten(sys_tree, fields)
         physics = Physics(self._pipeline, sys, varying, state_tree, shapes, self._n_frames)
         # Building runs real computations. A new thread is outside the trace that called us.
         with ThreadPoolExecutor(1) as outside:
             kernel = outside.submit(load_kernel, physics, self._announce).result()
         self.fused_kernels.add(kernel)
-        return state_tree.unflatten(kernel(*args))
+        return jax.tree.unflatten(state_tree, kernel(*args))
 
 
 @functools.cache

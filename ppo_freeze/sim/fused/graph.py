@@ -88,7 +88,7 @@ class Graph:
 
     def const(self, value: Any, kind: Kind) -> int:
         """The node that holds `value`."""
-        scalar = np.asarray(value).astype(DTYPES[kind])[()]
+        scalar: Any = np.asarray(value).astype(DTYPES[kind])[()]
         node = self._intern(Node("const", kind, payload=scalar.tobytes()))
         self.values[node] = scalar
         return node

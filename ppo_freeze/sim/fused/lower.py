@@ -10,11 +10,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Literal
 
 from ppo_freeze.sim.fused.graph import DTYPES, OPERATIONS, FusionError, Graph, kind_of
 
 Ids = np.ndarray
+JaxprEqn = Any  # JAX's own type says too little of an operand to read its shape
 
 
 def lower(graph: Graph, closed: Any, args: Sequence[Ids]) -> list[Ids]:
@@ -24,10 +25,11 @@ def lower(graph: Graph, closed: Any, args: Sequence[Ids]) -> list[Ids]:
     consts = dict(zip(jaxpr.constvars, closed.consts, strict=True))
 
     def read(var: Any) -> Ids:
+        dtype = var.aval.dtype
         if isinstance(var, Literal):
-            return constants(graph, np.asarray(var.val, var.aval.dtype))
+            return constants(graph, np.asarray(var.val, dtype))
         if var not in known:
-            known[var] = constants(graph, np.asarray(consts[var], var.aval.dtype))
+            known[var] = constants(graph, np.asarray(consts[var], dtype))
         return known[var]
 
     for eqn in _live_equations(jaxpr):

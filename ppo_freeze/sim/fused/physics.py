@@ -37,12 +37,12 @@ class Physics:
         leaves, tree = jax.tree.flatten(self.sys)
         for position, field in zip(self.varying, fields, strict=True):
             leaves[position] = field
-        return tree.unflatten(leaves)
+        return jax.tree.unflatten(tree, leaves)
 
     def substep(self, *args: Any) -> list[jax.Array]:
         """One of Brax's own substeps."""
         action, *fields = args[len(self.state_args) :]
-        state = self.state_tree.unflatten(args[: len(self.state_args)])
+        state = jax.tree.unflatten(self.state_tree, args[: len(self.state_args)])
         return jax.tree.leaves(self.pipeline.step(self.model(fields), state, action))
 
     def step(self, *args: Any) -> list[jax.Array]:
