@@ -26,7 +26,7 @@ QUICK = {
     "batch_size": 8,
     "num_minibatches": 2,
     "unroll_length": 8,
-    "learning_rate": 1e-2,
+    "learning_rate": 3e-3,
     "discounting": 0.5,
     "normalize_observations": True,
     "num_eval_envs": 32,

@@ -33,10 +33,10 @@ GENERAL: dict[str, Any] = {
 }
 RESIDUAL = {"num_timesteps": 2_000_000, "entropy_cost": 0.0, "num_evals": 5}
 
-# docs/environments.md has what each of these scores.
+# docs/performance.md has what each of these scores.
 _POSITIONAL = {"backend": "positional"}
 _FAR_SIGHTED = {  # for those that gain by diving forward, and pay for it much later
-    "num_timesteps": 3_000_000,
+    "num_timesteps": 2_000_000,
     "discounting": 0.995,
     "entropy_cost": 1e-2,
     "learning_rate": 5e-4,
@@ -45,14 +45,14 @@ _FAR_SIGHTED = {  # for those that gain by diving forward, and pay for it much l
     "batch_size": 32,
 }
 BRAX: dict[str, dict[str, Any]] = {
-    "ant": _POSITIONAL | {"num_timesteps": 3_000_000},
-    "halfcheetah": _POSITIONAL | {"num_timesteps": 2_000_000},
+    "ant": _POSITIONAL | {"num_timesteps": 2_000_000},
+    "halfcheetah": _POSITIONAL | {"num_timesteps": 1_000_000},
     "hopper": _POSITIONAL | _FAR_SIGHTED,
-    "humanoid": _POSITIONAL | {"num_timesteps": 3_000_000, "learning_rate": 5e-4},
+    "humanoid": _POSITIONAL | {"num_timesteps": 2_000_000, "learning_rate": 5e-4},
     "inverted_pendulum": _POSITIONAL | {"num_timesteps": 500_000},
     "reacher": _POSITIONAL
     | {
-        "num_timesteps": 3_000_000,
+        "num_timesteps": 2_000_000,
         "action_repeat": 4,
         "discounting": 0.95,
         "reward_scaling": 5.0,

@@ -66,7 +66,21 @@ def test_whole_episodes_are_held_out():
 @pytest.mark.parametrize("reach", [1, 5])
 def test_a_clone_learns_despite_a_constant_column_and_any_bounds(cli, reach):
     np.savez("demos.npz", obs=OBS, actions=reach * ACTIONS, episode=EPISODES)
-    assert cli("bc", "--demos", "demos.npz", "--out", "clone", *QUICK)[0] == 0
+    assert (
+        cli(
+            "bc",
+            "--demos",
+            "demos.npz",
+            "--out",
+            "clone",
+            "--epochs",
+            200,
+            "--patience",
+            200,
+            *QUICK,
+        )[0]
+        == 0
+    )
     errors = ppo_freeze.load_policy("clone")(OBS + np.array([0, 0, 1e-3])) / reach - ACTIONS
     assert abs(errors).mean() < 0.05
 

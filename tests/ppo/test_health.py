@@ -17,14 +17,14 @@ def finite(tree):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_nans_in_one_episode_of_a_hundred_cost_next_to_nothing(tmp_path, seed):
-    options = {"eval_env": toy.Point(), "deterministic_eval": True, "learning_rate": 3e-3}
-    _, _, clean = toy.train(150, seed=seed, **options)
-    _, params, hurt = toy.train(150, toy.Point(nan_rate=0.01), out=tmp_path, seed=seed, **options)
+    options = {"eval_env": toy.Point(), "deterministic_eval": True}
+    _, _, clean = toy.train(80, seed=seed, **options)
+    _, params, hurt = toy.train(80, toy.Point(nan_rate=0.01), out=tmp_path, seed=seed, **options)
     assert finite(params)
     assert clean["eval/episode_reward"] > 7
     assert hurt["eval/episode_reward"] == pytest.approx(clean["eval/episode_reward"], rel=0.1)
     summary = toy.summary(tmp_path)
-    assert 5 < summary["broken_episodes"] < 40  # of about 1,900
+    assert 2 < summary["broken_episodes"] < 25  # of about 1,000
     assert summary["skipped_updates"] == 0
 
 

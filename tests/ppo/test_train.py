@@ -46,7 +46,7 @@ def test_every_keyword_of_brax_is_here_with_its_default():
 
 def test_it_learns(run):
     summary = toy.summary(run[0] / "run")
-    assert summary["final_return"] > max(2 * summary["initial_return"], 6.5)
+    assert summary["initial_return"] < 3 < 7 < summary["final_return"]  # of at most 10
 
 
 def test_the_budget_is_rounded_up_once_and_callbacks_come_on_time(run):
@@ -113,6 +113,7 @@ def test_modules_come_from_two_checkpoints(run, capsys):
 @pytest.mark.parametrize("optimizer", [None, optax.sgd(1e-3)])
 def test_the_adaptive_rate_scales_any_optimizer(optimizer):
     options = {"optimizer": optimizer, "run_evals": False, "learning_rate_schedule": "ADAPTIVE_KL"}
+    options["learning_rate"] = 1e-2
     start = toy.train(0)[1]
     limits = {"learning_rate_schedule_min_lr": 0.0, "learning_rate_schedule_max_lr": 0.0}
     _, still, metrics = toy.train(2, desired_kl=1e6, **limits, **options)
@@ -130,22 +131,22 @@ def test_a_module_can_have_its_own_rate():
     start = toy.train(0)[1]
     options = {"num_updates_per_batch": 1, "num_minibatches": 1, "batch_size": 16}
     _, after, _ = toy.train(1, module_learning_rates={"value": 1e-4}, run_evals=False, **options)
-    for part, rate in ((1, 1e-2), (2, 1e-4)):  # Adam's first step has the size of its rate
+    for part, rate in ((1, 3e-3), (2, 1e-4)):  # Adam's first step has the size of its rate
         change = optax.tree.sub(after[part], start[part])["params"]["hidden_0"]["kernel"]
         assert np.median(abs(change)) == pytest.approx(rate, rel=0.01)
 
 
 @pytest.mark.parametrize("how", ["wrap_env_fn", "wrap_env"])
 def test_braxs_own_wrappers_can_run_the_episodes(how):
-    env, options = toy.Point(gain=0.15), {"wrap_env_fn": wrappers.wrap, "learning_rate": 3e-3}
+    env, options = toy.Point(gain=0.15), {"wrap_env_fn": wrappers.wrap}
     if how == "wrap_env":
-        env, options = wrappers.wrap(env, 10, 2), {"wrap_env": False, "learning_rate": 3e-3}
+        env, options = wrappers.wrap(env, 10, 2), {"wrap_env": False}
     seen = []
     _, _, metrics = toy.train(
         120, env, action_repeat=2, num_evals=2, progress_fn=lambda _, x: seen.append(x), **options
     )
     assert metrics["eval/avg_episode_length"] == 10
-    assert metrics["eval/episode_reward"] > 1.5 * seen[0]["eval/episode_reward"]
+    assert metrics["eval/episode_reward"] > seen[0]["eval/episode_reward"] + 3
 
 
 def test_the_evaluation_env_may_be_another():
