@@ -44,13 +44,16 @@ _FAR_SIGHTED = {  # for those that gain by diving forward, and pay for it much l
     "num_envs": 256,
     "batch_size": 32,
 }
+# Where no episode fails, many envs would go through a short run with hardly a start to learn from.
+_FEW_ENVS = {"num_envs": 64}
 BRAX: dict[str, dict[str, Any]] = {
     "ant": _POSITIONAL | {"num_timesteps": 2_000_000},
     "halfcheetah": _POSITIONAL | {"num_timesteps": 1_000_000},
     "hopper": _POSITIONAL | _FAR_SIGHTED,
     "humanoid": _POSITIONAL | {"num_timesteps": 2_000_000, "learning_rate": 5e-4},
-    "inverted_pendulum": _POSITIONAL | {"num_timesteps": 500_000},
+    "inverted_pendulum": _POSITIONAL | _FEW_ENVS | {"num_timesteps": 500_000},
     "reacher": _POSITIONAL
+    | _FEW_ENVS
     | {
         "num_timesteps": 2_000_000,
         "action_repeat": 4,
