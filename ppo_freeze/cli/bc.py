@@ -13,6 +13,7 @@ from ppo_freeze.cli.task import Task
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError
 from ppo_freeze.imports import quietly
+from ppo_freeze.optim.rate import AtLearningRate
 from ppo_freeze.options import fields_of
 
 GROUPS = [Cloning, Task]
@@ -29,9 +30,14 @@ def run(flags: dict[str, Any]) -> None:
         from ppo_freeze.sim.load import made_from
         from ppo_freeze.store.run_folder import RunFolder, check_unused
 
+    for name in flags.keys() & {"encoder_sizes", "activation"} if options.init_from else ():
+        raise UsageError(f"`{name}` can't be chosen with `init_from`, whose network is kept")
+    optimizer = typed_value(fields_of([Cloning])["optimizer"], options.optimizer)
+    if "learning_rate" in flags and not isinstance(optimizer, AtLearningRate | None):
+        raise UsageError("`learning_rate` can't be chosen, since `optimizer` has a rate of its own")
     out, console = Path(options.out or "").expanduser(), Console()
     check_unused(out)
-    cloner = Cloner(options, typed_value(fields_of([Cloning])["optimizer"], options.optimizer))
+    cloner = Cloner(options, optimizer)
     scene = scene_of(cloner.policy(), task) if task else None
     with RunFolder(out, new=True) as folder:
         folder.write_config({name: x for name, x in vars(options).items() if name != "out"} | task)

@@ -6,9 +6,10 @@ Numbers may be typed as 2M or 50k, and `none` unsets an option.
 """
 
 import dataclasses
-import itertools
 import re
+import secrets
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ class File(Options):
 
 
 GROUPS = [Task, Architecture, *config.GROUPS, File, cluster.Cluster]
-DEFAULTS = {**recipes.GENERAL, "out": "runs/ENV-DATE-TIME"}
+DEFAULTS = {**recipes.GENERAL, "out": "runs/ENV-DATE-TIME-ID"}
 
 
 def run(flags: dict[str, Any]) -> None:
@@ -42,24 +43,30 @@ def run(flags: dict[str, Any]) -> None:
             from ppo_freeze.ppo.typed import python_values
 
         values = python_values(typed)
-        if not (flags.keys() | typed.keys()) & {"out", "resume"}:
-            values["out"] = str(_new_folder(typed["env"]))
-        described = not typed.get("network_factory") and not flags.keys() & ARCHITECTURE.keys()
-        if not (
-            described and typed.get("resume") and has_checkpoint(Path(typed["resume"]).expanduser())
-        ):
+        if not typed.keys() & {"out", "resume"}:
+            values["out"] = _new_folder(typed["env"])
+        if not _network_is_saved(typed, flags):
             values["network_factory"] = network_factory(typed)
         if typed.get("base") and not (
             typed.get("init_from") or typed.get("restore_checkpoint_path")
         ):
             values.pop("assume", None)  # it was for the base
+        if "learning_rate" not in flags:  # it is the recipe's, which an optimizer may overrule
+            warnings.filterwarnings("ignore", "`learning_rate` has no effect")
         config.Config.of(values)  # before the env, which takes seconds to make
         for note in notes:
             Console(values.get("verbose", True)).note(note)
         train(Task.pick(typed).make(), values, {"network_factory": None, **typed})
 
 
-def _new_folder(env: str) -> Path:
-    name = re.sub(r"\W+", "_", env.rpartition(":")[2]) + time.strftime("-%Y%m%d-%H%M%S")
-    paths = (Path("runs") / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
-    return next(path for path in paths if not path.exists())
+def _network_is_saved(typed: dict[str, Any], flags: dict[str, Any]) -> bool:
+    """A resumed run takes a built-in network from its checkpoint, and so needs no base."""
+    if typed.get("network_factory") or flags.keys() & ARCHITECTURE.keys():
+        return False
+    return bool(typed.get("resume")) and has_checkpoint(Path(typed["resume"]).expanduser())
+
+
+def _new_folder(env: str) -> str:
+    """The random end keeps apart the runs of a sweep that start in the same second."""
+    name = re.sub(r"\W+", "_", env.rpartition(":")[2])
+    return f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"

@@ -47,15 +47,7 @@ def run(env: Any, values: Mapping[str, Any], typed: Mapping[str, Any]) -> Result
             ]
         else:
             sources = read_sources(config.networks)
-            whole = whole_policy([source for source in sources if source.option == "init_from"])
-            if (
-                whole
-                and "normalize_observations" not in values
-                and whole.description.kind != "base"
-            ):
-                config = Config.of(
-                    {**values, "normalize_observations": whole.description.normalize_observations}
-                )
+            config = Config.of({**_inherited(sources), **values})
 
         trainer = Trainer(env, config, sources, checkpoint, console)
         facts = trainer.facts | ({"run folder": str(output.folder)} if folder else {})
@@ -67,14 +59,27 @@ def run(env: Any, values: Mapping[str, Any], typed: Mapping[str, Any]) -> Result
                 folder.rewind(trainer.history.env_steps if checkpoint else -1)
             else:
                 stack.enter_context(folder)
-            settings = {**typed, **config.values(), **typed}
-            unset = {name for name in ("restore_params", "eval_env") if settings[name] is None}
-            folder.write_config(
-                {name: x for name, x in settings.items() if name not in _NOT_SAVED | unset}
-            )
+            folder.write_config(_settings(config, typed))
         display.show_start(console, trainer.start, trainer.plan, trainer.timetable, facts)
         metrics = {}
         if config.sizes.num_timesteps or folder:
             metrics = Loop(trainer, console, folder, brax_folder, checkpoint is not None).run()
     normalizer, policy, value = trainer.weights()
     return trainer.make_policy, (normalizer, policy, value), metrics
+
+
+def _inherited(sources: list[Source]) -> dict[str, Any]:
+    """The options whose default is that of a policy which `init_from` loads whole."""
+    whole = whole_policy([source for source in sources if source.option == "init_from"])
+    if not whole:
+        return {}
+    cloned = whole.description.kind == "base" and whole.weights.value is None
+    # A clone has statistics of its own, so there the normalizer only serves the new critic.
+    return {"normalize_observations": cloned or whole.description.normalize_observations}
+
+
+def _settings(config: Config, typed: Mapping[str, Any]) -> dict[str, Any]:
+    """What the saved config holds, with what was typed first."""
+    settings = {**typed, **config.values(), **typed}
+    unset = {name for name in ("restore_params", "eval_env") if settings[name] is None}
+    return {name: x for name, x in settings.items() if name not in _NOT_SAVED | unset}

@@ -10,8 +10,7 @@ import numpy as np
 from brax.training.agents.ppo.networks import make_inference_fn
 
 from ppo_freeze.console import Console
-from ppo_freeze.errors import RunError
-from ppo_freeze.params.tree import leaves_of
+from ppo_freeze.errors import RunError, UsageError
 from ppo_freeze.ppo import normalizer, plan, resuming
 from ppo_freeze.ppo.config import Config
 from ppo_freeze.ppo.devices import Devices, in_parallel, local_copy
@@ -64,9 +63,8 @@ class Trainer:
             if config.normalization.hold_normalizer is None:
                 held = frozenset(checkpoint.state.record["held"])
 
-        key, models_key = jax.random.split(
-            jax.random.split(jax.random.PRNGKey(config.sizes.seed))[1]
-        )
+        _, rollout_key = jax.random.split(jax.random.PRNGKey(config.sizes.seed))
+        key, models_key = jax.random.split(rollout_key)
         episodes, self.fused, physics = simulation.run(env, size, models_key, self.devices.count)
         evaluation = config.evaluation
         evaluates = evaluation.run_evals and evaluation.num_evals > 0
@@ -74,14 +72,7 @@ class Trainer:
         self.plan = plan.make_plan(config, self.start, step, episodes, rate, held)
         self.evaluator = None
         if evaluates and self.devices.leads:
-            eval_env = env if evaluation.eval_env is None else evaluation.eval_env
-            self.evaluator = Evaluator(
-                simulation,
-                eval_env,
-                self.start.networks,
-                evaluation.num_eval_envs,
-                config.sizes.seed,
-            )
+            self.evaluator = self._make_evaluator(simulation, env, obs_shapes)
 
         self.facts = {"physics": physics, "device": str(self.devices)}
         self._setting = {"device count": self.devices.count, "fused physics": self.fused}
@@ -96,15 +87,28 @@ class Trainer:
         )
         self.state = self.devices.put(state)
         if checkpoint:
-            state, self.facts["resumed"] = resuming.restored(
-                checkpoint, self.devices.gather(self.state), self._setting
+            self._restore(checkpoint)
+
+    def _make_evaluator(self, simulation: Simulation, env: Any, obs_shapes: Any) -> Evaluator:
+        other, size = self.config.evaluation.eval_env, self.config.evaluation.num_eval_envs
+        if other is not None:
+            shapes = obs_shapes, simulation.observation_shapes(other, size)
+            ours, theirs = zip(
+                jax.tree.map(np.shape, shapes), (env.action_size, other.action_size), strict=True
             )
-            self.state = self.devices.put(state)
-            names = [leaf.name for leaf in leaves_of(self.start.params)]
-            self.start.origins = dict.fromkeys(names, "the checkpoint")
-            self.start.normalizer_origins = dict.fromkeys(
-                normalizer.keys_of(state.normalizer), "the checkpoint"
-            )
+            if theirs != ours:
+                raise UsageError(
+                    f"`eval_env`: its observations and actions are {theirs}, not {ours}"
+                )
+            env = other
+        return Evaluator(simulation, env, self.start.networks, size, self.config.sizes.seed)
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        fresh = self.devices.gather(self.state)
+        state, self.facts["resumed"] = resuming.restored(checkpoint, fresh, self._setting)
+        self.state = self.devices.put(state)
+        keys = normalizer.keys_of(state.normalizer)
+        self.start.normalizer_origins = dict.fromkeys(keys, "the checkpoint")
 
     @functools.cached_property
     def make_policy(self) -> Callable[..., Any]:

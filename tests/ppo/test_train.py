@@ -200,6 +200,7 @@ def test_all_envs_restart_as_often_as_asked():
         ({"freeze": ["policy", "value"]}, ValueError, "everything is frozen"),
         ({"episode_length": None}, ValueError, "episode_length"),
         ({"augment_pixels": True}, ValueError, "no observation named pixels"),
+        ({"eval_env": toy.Point(privileged=True)}, ValueError, "`eval_env`.*secret"),
         ({"residual_scale": 0.5}, ValueError, "no residual"),
         ({"restore_params": {"a": 1}}, ValueError, r"expected \(normalizer, policy, value\)"),
         ({"num_envs": 10**8}, ValueError, "`num_envs`.* to 4,194,304"),
