@@ -6,8 +6,9 @@ import pytest
 from hypothesis import settings
 
 # Set before JAX loads, and inherited by workers and subprocesses. Tests compile far more than they
-# compute, so they share one cache of kernels and programs, which is new for each test run.
+# compute, so XLA doesn't optimize, and all share one cache, which is new for each test run.
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if "TEST_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory()
     os.environ["TEST_CACHE"] = _cache.name

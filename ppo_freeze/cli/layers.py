@@ -56,7 +56,7 @@ def _recipe(chosen: Values) -> Values:
         general = {name: x for name, x in general.items() if name not in ARCHITECTURE}
     recipe = general | own
     if chosen.get("base") and chosen["env"] in recipes.BRAX:
-        recipe |= recipes.RESIDUAL
+        recipe |= recipes.residual_recipe(chosen)
     dropped: set[str] = set()
     if chosen.get("base"):
         dropped = {"network_factory", "distribution_type", "init_from", "freeze"}

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,6 @@ GENERAL: dict[str, Any] = {
     "num_evals": 6,
     "deterministic_eval": True,
 }
-RESIDUAL = {"num_timesteps": 2_000_000, "entropy_cost": 0.0, "num_evals": 5}
 
 # docs/performance.md has what each of these scores.
 _POSITIONAL = {"backend": "positional"}
@@ -63,6 +63,15 @@ BRAX: dict[str, dict[str, Any]] = {
     },
     "walker2d": _POSITIONAL | _FAR_SIGHTED,
 }
+
+
+def residual_recipe(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """For a residual on one of Brax's envs. The rate decays, unless the user steers the steps."""
+    steps = chosen.get("num_timesteps", 1_500_000)
+    recipe = {"num_timesteps": steps, "entropy_cost": 0.0, "num_evals": 5}
+    if steps and not (chosen.get("optimizer") or chosen.get("learning_rate_schedule")):
+        recipe["learning_rate"] = ((steps // 3, 1e-3), (steps, 1e-4))
+    return recipe
 
 
 def recipe_for(env: str) -> tuple[dict[str, Any], Path]:

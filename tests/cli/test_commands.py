@@ -19,7 +19,8 @@ def score(output):
     return float(re.findall(r"return +([\d,.-]+)", output)[-1].replace(",", ""))
 
 
-def test_the_main_job_repairs_the_ant(root, tmp_path):
+def test_the_main_job_repairs_the_ant(root, tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
     command = [sys.executable, root / "train.py", "--freeze", "Encoder_0,BCModel_0"]
     command += ["--num-timesteps", "400k", "--num-evals", "2"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)

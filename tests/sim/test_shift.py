@@ -14,7 +14,8 @@ def push(env):
     """The velocity that one full action adds."""
     start, step = jax.jit(env.reset)(KEY), jax.jit(env.step)
     pushed, idle = (step(start, jnp.full(env.action_size, x)).pipeline_state for x in (1.0, 0.0))
-    return pushed.qd[0] - idle.qd[0] if hasattr(pushed, "qd") else pushed.qvel[0] - idle.qvel[0]
+    velocity = "qd" if hasattr(pushed, "qd") else "qvel"
+    return float(getattr(pushed, velocity)[0] - getattr(idle, velocity)[0])
 
 
 def test_strength_and_mass_scale_the_acceleration_on_braxs_physics():
