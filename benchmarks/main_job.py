@@ -52,4 +52,4 @@ if __name__ == "__main__":
         print(f"on XLA's physics: the base on the healthy ant {healthy:.0f}", flush=True)
         for seed, run in enumerate(runs):
             repaired = score(run)
-            print(f"  seed {seed}: {repaired:.0f}, {repaired / healthy:.0%}", flush=True)
+            print(f"  seed {seed}: {repaired:.0f}, {repaired / healthy:.1%}", flush=True)
