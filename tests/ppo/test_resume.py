@@ -137,8 +137,8 @@ def test_a_run_of_another_shape_is_refused_with_the_cause(straight, copy, change
 
 
 def test_what_was_a_python_object_must_be_given_again(tmp_path):
-    toy.train(0, out=tmp_path, discounting=lambda step: 0.9, run_evals=False)
-    with pytest.raises(ValueError, match="`discounting` as a Python object"):
+    toy.train(0, out=tmp_path, gae_lambda=lambda step: 0.9, run_evals=False)
+    with pytest.raises(ValueError, match="`gae_lambda` as a Python object"):
         toy.train(1, resume=tmp_path)
 
 
