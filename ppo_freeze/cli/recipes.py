@@ -69,6 +69,8 @@ def residual_recipe(chosen: Mapping[str, Any]) -> dict[str, Any]:
     """For a residual on one of Brax's envs. The rate decays, unless the user steers the steps."""
     steps = chosen.get("num_timesteps", 1_500_000)
     recipe = {"num_timesteps": steps, "entropy_cost": 0.0, "num_evals": 5}
+    if chosen["env"] == "ant":  # tuned on the bundled task
+        recipe |= {"init_noise_std": 0.4, "discounting": 0.96}
     if steps and not (chosen.get("optimizer") or chosen.get("learning_rate_schedule")):
         recipe["learning_rate"] = ((steps // 3, 1e-3), (steps, 1e-4))
     return recipe
