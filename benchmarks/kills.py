@@ -2,7 +2,8 @@
 
     python benchmarks/kills.py [KILLS]
 
-Each trial is killed once. Every other one is killed while a checkpoint is half written.
+Each trial is killed once, a little after a random row of its metrics, so that a busy machine
+doesn't move the moment. Every other one waits from there for a checkpoint to be half written.
 """
 
 import json
@@ -19,20 +20,29 @@ import numpy as np
 from ppo_freeze.store.policy import read_policy
 
 FLAGS = (
-    "--env inverted_pendulum --num-envs 32 --batch-size 8 --num-minibatches 4 --num-timesteps 20k "
+    "--env inverted_pendulum --num-envs 32 --batch-size 8 --num-minibatches 4 --num-timesteps 200k "
     "--policy-hidden-layer-sizes 16 --value-hidden-layer-sizes 16 --episode-length 50 "
-    "--fused-physics on --optimizer adamw(1e-3) --discounting 0.9@0,0.99@20k --no-run-evals "
-    "--checkpoint-seconds 0.1 --no-verbose"
+    "--fused-physics on --optimizer adamw(1e-3) --discounting 0.9@0,0.99@200k --no-run-evals "
+    "--no-verbose"
 )
 
 
-def start(run: Path) -> subprocess.Popen[bytes]:
+def start(run: Path, saves_apart: float = 1.0) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-m", "ppo_freeze", "train", *FLAGS.split()]
+    command += ["--checkpoint-seconds", str(saves_apart)]
     return subprocess.Popen([*command, "--out", run, "--resume", run])
 
 
-def wait_for(run: Path, pattern: str, process: subprocess.Popen[bytes]) -> None:
-    while process.poll() is None and not list(run.glob(pattern)):
+def rows_of(run: Path) -> int:
+    return sum(path.read_bytes().count(b"\n") for path in run.glob("metrics.jsonl"))
+
+
+def is_saving(run: Path) -> bool:
+    return any(run.glob("checkpoints/.*.partial"))
+
+
+def wait_for(run: Path, process: subprocess.Popen[bytes], rows: int, a_save: bool) -> None:
+    while process.poll() is None and (rows_of(run) < rows or (a_save and not is_saving(run))):
         time.sleep(0.002)
 
 
@@ -46,24 +56,15 @@ def main(kills: int) -> int:
     chance, failures = random.Random(0), 0
     with tempfile.TemporaryDirectory() as folder:
         whole = Path(folder, "whole")
-        process = start(whole)
-        wait_for(whole, "metrics.jsonl", process)
-        began = time.monotonic()
-        wait_for(whole, "summary.json", process)
-        duration = time.monotonic() - began
-        assert process.wait() == 0
+        assert start(whole).wait() == 0
         for trial in range(kills):
-            run = Path(folder, str(trial))
-            process = start(run)
-            wait_for(run, "metrics.jsonl", process)
-            time.sleep(chance.uniform(0, 0.7 * duration))
-            if trial % 2:
-                wait_for(run, "checkpoints/.*.partial", process)
-                time.sleep(chance.uniform(0, 0.05))
+            run, in_a_save = Path(folder, str(trial)), trial % 2 == 1
+            process = start(run, 0.1 if in_a_save else 0.5)
+            wait_for(run, process, chance.randint(1, rows_of(whole) * 3 // 4), in_a_save)
+            time.sleep(chance.uniform(0, 0.03))
             process.kill()
             killed = process.wait() < 0 and not (run / "summary.json").exists()
-            saving = bool(list(run.glob("checkpoints/.*.partial")))
-            rows = len((run / "metrics.jsonl").read_text().splitlines())
+            saving, rows = is_saving(run), rows_of(run)
             resumed = start(run).wait() == 0
             same = resumed and all(map(np.array_equal, outcome(run), outcome(whole)))
             failures += not (killed and same)

@@ -17,11 +17,11 @@ CASES = {  # envs, iterations
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        # The kernel is built first, or building it would be the first case's peak.
-        timed("--env", "ant", "--num-timesteps", "0", "--out", "none")
         for name, (envs, iterations) in CASES.items():
             run = Path(folder, name)
             flags = f"--env ant --num-envs {envs} --batch-size {envs // 8} --unroll-length 16"
+            # Once to fill the caches, or compiling would be the peak.
+            timed(*flags.split(), "--no-run-evals", "--num-timesteps", "1", "--out", "none")
             steps = 16 * envs * iterations
             more = "--num-timesteps", str(steps), "--checkpoint-seconds", "2", "--out", str(run)
             _, memory = timed(*flags.split(), "--no-run-evals", *more)
