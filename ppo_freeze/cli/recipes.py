@@ -61,7 +61,9 @@ BRAX: dict[str, dict[str, Any]] = {
         "reward_scaling": 5.0,
         "learning_rate": 3e-4,
     },
-    "walker2d": _POSITIONAL | _FAR_SIGHTED,
+    "walker2d": _POSITIONAL
+    | _FAR_SIGHTED
+    | {"num_timesteps": 4_000_000, "action_repeat": 2, "learning_rate": 1e-3},
 }
 
 
