@@ -73,9 +73,11 @@ def switch(value: Any) -> bool:
 
 
 def text(value: Any) -> str:
-    """A string or a path."""
+    """A string or a path. An empty one, as an unset shell variable gives, must not mean unset."""
     if not isinstance(value, str | os.PathLike):
         raise UsageTypeError(f"expected a string, got {shown(value)}")
+    if value == "":
+        raise UsageError("it is empty. Give a value, or leave the option out")
     return str(os.fspath(value))
 
 

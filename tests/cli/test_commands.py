@@ -96,6 +96,8 @@ def test_a_brax_checkpoint_is_fine_tuned_with_its_own_network(cli, samples, tmp_
     [
         ("train --freeze Encoder0", r"(?s)--freeze: .*mean 'Encoder_0'.*BCModel_0, Encoder_0"),
         ("train --env hoper", r"(?s)--env: .*mean 'hopper'.*choices: ant"),
+        ("train --env=", "--env: it is empty"),
+        ("train --resume=", "--resume: it is empty"),
         ("train --env nowhere.py:Env", "no file .*nowhere.py"),
         ("train --env ant --env-args legs=5", "legs"),
         ("train --backend bullet", "positional, spring, generalized, mjx"),
