@@ -6,8 +6,8 @@ A dot must reach a beacon, and the policy sees only a picture of the two. The en
 with the controls straight. Now they are turned by 90 degrees, and a new head has to learn them.
 This is how the encoder was made:
 
-    ppo-freeze train --env envs/beacon.py:Beacon --env-args turn=0 \\
-        --init-from none --freeze none --out runs/beacon
+    ppo-freeze train --env envs/beacon.py:Beacon --env-args turn=0 --init-from none \\
+        --freeze none --learning-rate 3e-3 --num-timesteps 300k --out runs/beacon
     cp -r runs/beacon/checkpoints/LAST_STEP/policy envs/beacon_pretrained
 """
 
@@ -28,13 +28,13 @@ CAMERA = "pixels/top"  # the trainer doesn't normalize what is named pixels/...
 class Beacon:
     action_size = 2
     recipe: ClassVar = {
-        "num_timesteps": 300_000,
+        "num_timesteps": 100_000,
         "episode_length": 32,
         "num_envs": 256,
         "batch_size": 32,
         "unroll_length": 8,
         "discounting": 0.9,
-        "learning_rate": 3e-3,
+        "learning_rate": 1e-3,
         "reward_scaling": 1.0,
         "network_factory": "beacon.py:make_networks",
         "init_from": "beacon_pretrained:Encoder_0",
