@@ -20,7 +20,8 @@ def test_the_bundled_base_is_small_and_names_no_folder(root):
 def test_a_new_residual_acts_as_its_base_and_samples_are_clipped_after_scoring():
     networks = ppo_freeze.make_residual_networks(27, 8, base="ant", init_noise_std=2.0)
     variables = networks.policy_network.init(jax.random.PRNGKey(0))
-    logits = networks.policy_network.apply(None, variables, OBS)
+    # Compiled, as load_policy is: JAX rounds differently when it runs one operation at a time.
+    logits = jax.jit(lambda obs: networks.policy_network.apply(None, variables, obs))(OBS)
     actions = networks.parametric_action_distribution
     base = ppo_freeze.load_policy("ant")(OBS)
     np.testing.assert_allclose(actions.mode(logits), base, atol=1e-6)
