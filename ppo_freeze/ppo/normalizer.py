@@ -19,7 +19,9 @@ def fresh(obs_shapes: Any, options: Normalization) -> RunningStatisticsState:
     if isinstance(obs_shapes, Mapping):
         obs_shapes = {key: x for key, x in obs_shapes.items() if not key.startswith("pixels/")}
     return running_statistics.init_state(
-        jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[-1:], float), obs_shapes),
+        jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape[-1:], jnp.result_type(float)), obs_shapes
+        ),
         std_eps=options.normalize_observations_std_eps,
         mode=options.normalize_observations_mode,
     )

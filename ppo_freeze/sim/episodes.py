@@ -53,9 +53,9 @@ class Episodes:
         self.obs_shapes = observation_shapes(start, size)
         # Envs written for Brax's trainer may read these, which its wrappers add.
         self._lent = {"steps", "truncation"}.difference(start.info) if self._ours else set()
-        per_env: Any = jax.ShapeDtypeStruct((size,), float)
+        per_env: Any = jax.ShapeDtypeStruct((size,), jnp.result_type(float))
         self.action_size = int(env.env.action_size)
-        action = jax.ShapeDtypeStruct((size, self.action_size), float)
+        action = jax.ShapeDtypeStruct((size, self.action_size), jnp.result_type(float))
         self._step = jax.jit(self._step_lending)
         later, _ = jax.eval_shape(self._step, models, start, action, per_env)
         state = _common_types(start, later)
