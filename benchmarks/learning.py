@@ -27,9 +27,9 @@ from ppo_freeze.sim.fused import fuse
 from ppo_freeze.sim.simulation import Simulation
 
 
-def measure(name: str, seeds: int, peer: bool, steps: str | None) -> None:
+def measure(name: str, seeds: int, peer: bool, steps: str | None, config_file: str | None) -> None:
     flags = {"env": name} | ({"num_timesteps": float(steps)} if steps else {})
-    typed, _ = layers.resolve(flags, None)
+    typed, _ = layers.resolve(flags, config_file)
     env, factory = Task.pick(typed).make(), network_factory(typed)
     options = python_values(typed) | {
         "network_factory": factory,
@@ -65,9 +65,10 @@ if __name__ == "__main__":
     parser.add_argument("envs", nargs="+")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", help="instead of the recipe's budget")
+    parser.add_argument("--config", help="a TOML file of options that replace the recipe's")
     parser.add_argument("--peer", action="store_true")
     arguments = parser.parse_args()
     use_cache()
     print(machine())
     for each in arguments.envs:
-        measure(each, arguments.seeds, arguments.peer, arguments.steps)
+        measure(each, arguments.seeds, arguments.peer, arguments.steps, arguments.config)
