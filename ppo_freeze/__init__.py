@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ppo_freeze.imports import quietly
 
 if TYPE_CHECKING:
-    from ppo_freeze.api import train
+    from ppo_freeze.api import count_gradient_steps, train
     from ppo_freeze.optim.step import GradientStep
     from ppo_freeze.params.tree import PPONetworkParams
     from ppo_freeze.policies import load_policy, make_residual_networks
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "GradientStep",
     "PPONetworkParams",
+    "count_gradient_steps",
     "load_env",
     "load_policy",
     "make_residual_networks",
@@ -26,6 +27,7 @@ __all__ = [
 _HOMES = {
     "GradientStep": "optim.step",
     "PPONetworkParams": "params.tree",
+    "count_gradient_steps": "api",
     "load_env": "sim.load",
     "load_policy": "policies",
     "make_residual_networks": "policies",

@@ -3,8 +3,9 @@
 import inspect
 from typing import Any
 
-from ppo_freeze.ppo.config import OPTIONS, Output
+from ppo_freeze.ppo.config import OPTIONS, Config, Output
 from ppo_freeze.ppo.run import Result, run
+from ppo_freeze.ppo.timetable import Timetable
 from ppo_freeze.ppo.typed import python_values
 from ppo_freeze.sim.load import made_from
 from ppo_freeze.store.config_file import resumed_options
@@ -27,6 +28,15 @@ def train(environment: Any, num_timesteps: int, **options: Any) -> Result:
     typed = {name: x for name, x in saved.items() if name not in given}
     source = made_from(environment) or {"env": environment}
     return run(environment, python_values(typed) | given, typed | source)
+
+
+def count_gradient_steps(num_timesteps: int, **options: Any) -> int:
+    """How many gradient steps `train` takes with these options; with `max_kl`, at most.
+
+    A schedule inside an optimizer counts these, not env steps.
+    """
+    config = Config.of({"episode_length": 1, **options, "num_timesteps": num_timesteps})
+    return Timetable(config).iterations * config.updates_per_iteration
 
 
 def _publish_options() -> None:

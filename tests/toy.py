@@ -14,6 +14,7 @@ from flax import linen as nn
 import ppo_freeze
 from ppo_freeze.console import Console
 from ppo_freeze.ppo.config import Config
+from ppo_freeze.ppo.learning import Lesson
 from ppo_freeze.ppo.start import read_sources
 from ppo_freeze.ppo.trainer import Trainer
 
@@ -126,10 +127,16 @@ def train(iterations, env=None, **changes):
     return ppo_freeze.train(env or Point(), iterations * STRIDE, **options(**changes))
 
 
-def trainer(env=None, **changes):
+def trainer(env=None, iterations=1, **changes):
     """A run that is ready but not compiled."""
-    config = Config.of(options(num_timesteps=STRIDE, run_evals=False, **changes))
+    config = Config.of(options(num_timesteps=iterations * STRIDE, run_evals=False, **changes))
     return Trainer(env or Point(), config, read_sources(config.networks), None, Console(False))
+
+
+def lesson(trainer):
+    """What the first iteration's gradient steps would share."""
+    normalizer = jax.device_get(trainer.state.normalizer)
+    return Lesson(normalizer, trainer.timetable.orders(0), None, trainer.plan)
 
 
 def same(a, b):

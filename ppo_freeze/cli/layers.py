@@ -18,7 +18,7 @@ from ppo_freeze.store.config_file import PYTHON_OBJECTS, read_config, resumed_op
 
 Values = dict[str, Any]
 _FIELDS = fields_of([Task, Architecture, *GROUPS])
-_CODE = ("env", "network_factory", "randomization_fn", "wrap_env_fn", "optimizer")
+_CODE = ("env", "network_factory", "randomization_fn", "wrap_env_fn", "optimizer", "post_update_fn")
 _PATHS = ("base", "restore_checkpoint_path", "save_checkpoint_path", "out", "resume")
 
 

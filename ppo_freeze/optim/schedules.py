@@ -6,6 +6,7 @@ Python function, never causes a compilation, and has no counter to overflow.
 
 from collections.abc import Callable, Sequence
 
+import jax
 import numpy as np
 
 Schedule = float | Callable[[float], float] | Sequence[tuple[int, float]]
@@ -14,7 +15,8 @@ Schedule = float | Callable[[float], float] | Sequence[tuple[int, float]]
 def value_at(schedule: Schedule, step: int) -> float:
     """Points are joined by straight lines, and the first and last values hold beyond them."""
     if callable(schedule):
-        return float(schedule(float(step)))  # as an integer, JAX would refuse it past 2^31
+        with jax.enable_x64():  # or JAX would refuse a schedule's own lengths past 2^31
+            return float(schedule(float(step)))
     if isinstance(schedule, Sequence):
         steps, values = zip(*schedule, strict=True)
         return float(np.interp(step, steps, values))

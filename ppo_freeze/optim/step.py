@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from ppo_freeze import kinds
-from ppo_freeze.errors import UsageError
+from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.optim.fit import as_optimizer, fit
 from ppo_freeze.params.select import covering_paths, outline, select
 from ppo_freeze.params.tree import Tree, by_module, keep, leaves_of, merge, weights_of
@@ -134,9 +134,19 @@ class GradientStep:
         return loss, gradients, metrics
 
     def apply(
-        self, loss: jax.Array, gradients: Tree, params: Tree, state: StepState, scale: Any = 1.0
+        self,
+        loss: jax.Array,
+        gradients: Tree,
+        params: Tree,
+        state: StepState,
+        scale: Any = 1.0,
+        paces: Mapping[str, Any] | None = None,
     ) -> tuple[Tree, StepState, Metrics]:
-        """The second half: clips, updates by `scale` times what the optimizer says, and guards."""
+        """The second half: clips, updates by `scale` times what the optimizer says, and guards.
+
+        `paces` are further factors by module name, which may be traced. At 0 a module stays as it
+        is, while the optimizer still sees its gradient.
+        """
         old = keep(params, self.trainable)
         weights, grads = self._flat(old), self._flat(gradients)
         grad_norms = self._norms(grads)
@@ -144,7 +154,10 @@ class GradientStep:
         if self._max_grad_norm is not None:
             shrink = self._max_grad_norm / jnp.maximum(norm, self._max_grad_norm)
             grads = jax.tree.map(lambda g: (g * shrink).astype(g.dtype), grads)
-        weights, new_state = self._update(loss, grads, weights, state, scale)
+        by_leaf: dict[str, Any] = {}
+        for module, pace in (paces or {}).items():
+            by_leaf |= {x: pace * by_leaf.get(x, 1) for x in select(params, [module], "paces")}
+        weights, new_state = self._update(loss, grads, weights, state, scale, by_leaf)
 
         weight_norms = self._norms(weights)
         sound = jnp.isfinite(loss + norm + sum(weight_norms.values()))
@@ -159,7 +172,13 @@ class GradientStep:
         return merge(new, params), new_state, metrics
 
     def _update(
-        self, loss: jax.Array, grads: list[Any], weights: list[Any], state: StepState, scale: Any
+        self,
+        loss: jax.Array,
+        grads: list[Any],
+        weights: list[Any],
+        state: StepState,
+        scale: Any,
+        paces: Mapping[str, Any],
     ) -> tuple[list[Any], StepState]:
         (shown_grads, rest_grads), (shown, rest) = self._split(grads), self._split(weights)
         shown, opt_state = self._optimizer.update(shown_grads, state.opt_state, shown, value=loss)
@@ -168,19 +187,27 @@ class GradientStep:
             rest, fallback_state = self._fallback.update(rest_grads, state.fallback_state, rest)
             state = state._replace(fallback_state=fallback_state)
         updates = self.view.put_back(shown, [rest.get(leaf.name) for leaf in self._leaves])
-        factors = [self._factors.get(leaf.name, 1.0) for leaf in self._leaves]
-        weights = [
+        factors = [self._factors.get(x.name, 1.0) * paces.get(x.name, 1.0) for x in self._leaves]
+        moved: list[Any] = [
             None if weight is None else (weight + scale * factor * update).astype(weight.dtype)
             for weight, factor, update in zip(weights, factors, updates, strict=True)
         ]
         if self._post_update_fn:
-            hooked = self.view.put_back(
-                self._post_update_fn(self.view.show(weights), opt_state), weights
-            )
-            weights = [
-                None if old is None else new for old, new in zip(weights, hooked, strict=True)
-            ]
-        return weights, state
+            moved = self._hooked(self._post_update_fn(self.view.show(moved), opt_state), moved)
+        return [
+            old if old is None else jnp.where(paces.get(leaf.name, 1) == 0, old, new)
+            for leaf, old, new in zip(self._leaves, weights, moved, strict=True)
+        ], state
+
+    def _hooked(self, result: Tree, weights: list[Any]) -> list[Any]:
+        """The weights as `post_update_fn` has returned them. It can't reach the frozen ones."""
+        try:
+            pairs = zip(weights, self.view.put_back(result, weights), strict=True)
+            return [x if x is None else new.reshape(x.shape).astype(x.dtype) for x, new in pairs]
+        except (AttributeError, TypeError, ValueError) as error:
+            raise UsageError(
+                f"`post_update_fn`: expected it to return weights like those given: {brief(error)}"
+            ) from error
 
     def _flat(self, part: Tree) -> list[Any]:
         """An entry for every leaf of the whole tree: None where it doesn't train."""

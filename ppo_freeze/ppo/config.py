@@ -88,6 +88,9 @@ class Networks(Options):
     """Which networks, where their weights come from, and what is frozen"""
 
     freeze: tuple[str, ...] = option((), kinds.listed(text), "modules that don't train, by name")
+    unfreeze: dict[str, int] | None = option(
+        None, kinds.table(integer(0), "@"), "NAME@STEP,...: modules that are frozen until that step"
+    )
     network_factory: Function | None = option(
         None, function, "makes the networks, as in Brax; by default Brax's MLPs"
     )
@@ -114,6 +117,9 @@ class Objective(Options):
     clipping_epsilon: Any = option(0.3, scheduled(real(above=True)), "* clip range of the ratio")
     residual_scale: Any = option(
         None, scheduled(real()), "* factor on the residual, if not its own"
+    )
+    pretrained_kl_cost: Any = option(
+        0.0, scheduled(real()), "* weight of the KL from the policy that the run starts with"
     )
     reward_scaling: float = option(1.0, real(-math.inf), "factor on rewards, in the loss only")
     normalize_advantage: bool = option(True, switch, "standardize each minibatch's advantages")
@@ -142,6 +148,15 @@ class Optimization(Options):
         None, kinds.table(real()), "NAME=RATE,...: other rates for some modules"
     )
     max_grad_norm: float | None = option(None, real(above=True), "clip the gradient to this norm")
+    critic_warmup_iterations: int = option(
+        0, integer(0), "first iterations, in which only the critic learns"
+    )
+    max_kl: float | None = option(
+        None, real(above=True), "end an iteration's updates once the policy has moved this far"
+    )
+    post_update_fn: Function | None = option(
+        None, function, "(params, opt_state) -> params, after each update"
+    )
     optimizer_view: str | None = option(
         None,
         choice("networks", "dict", "variables", "modules"),
@@ -172,6 +187,22 @@ class Optimization(Options):
     def sets_the_rate(self) -> bool:
         """Whether `learning_rate` decides the size of the optimizer's steps."""
         return not self.own_optimizer or self.adaptive or not isinstance(self.learning_rate, float)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pruning(Options):
+    """Gradual magnitude pruning of the policy's trainable kernels"""
+
+    sparsity: float = option(0.0, real(0, 0.999), "the share of each kernel that ends up zero")
+    pruning_steps: tuple[int, ...] = option(
+        (), kinds.listed(integer(0)), "FIRST,LAST env step; by default 10% and 60% of the run"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        steps = self.pruning_steps
+        if steps and not (len(steps) == 2 and steps[0] < steps[1]):
+            raise UsageError(f"`pruning_steps`: expected a step and a later one, got {list(steps)}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -246,6 +277,7 @@ class Config:
     networks: Networks
     objective: Objective
     optimization: Optimization
+    pruning: Pruning
     normalization: Normalization
     evaluation: Evaluation
     output: Output
@@ -257,6 +289,11 @@ class Config:
             raise UsageTypeError(f"train() has no keyword {name!r}.{suggestion(name, OPTIONS)}")
         groups: list[Any] = [group.pick(values) for group in GROUPS]
         config = cls(*groups)
+        if config.pruning.sparsity and not config.pruning.pruning_steps:
+            # Settled here and so saved: a run that is extended must not grow weights back.
+            budget = config.sizes.num_timesteps
+            steps = budget // 10, max(budget * 6 // 10, 1)
+            config = dataclasses.replace(config, pruning=Pruning(config.pruning.sparsity, steps))
         if config.evaluation.run_evals and config.envs.episode_length is None:
             raise UsageError("`episode_length`: evaluation needs it; or set `run_evals` to false")
         return config
@@ -272,6 +309,10 @@ class Config:
             sizes.batch_size * sizes.num_minibatches * sizes.unroll_length * self.envs.action_repeat
         )
 
+    @property
+    def updates_per_iteration(self) -> int:
+        return self.sizes.num_updates_per_batch * self.sizes.num_minibatches
+
 
 GROUPS: list[type[Options]] = [
     Sizes,
@@ -279,6 +320,7 @@ GROUPS: list[type[Options]] = [
     Networks,
     Objective,
     Optimization,
+    Pruning,
     Normalization,
     Evaluation,
     Output,

@@ -13,11 +13,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.ppo.config import Config, nearest_multiple
-from ppo_freeze.ppo.iteration import AXIS, Orders, Plan, TrainState, iterate
+from ppo_freeze.ppo.iteration import iterate
+from ppo_freeze.ppo.state import AXIS, Orders, Plan, TrainState
 from ppo_freeze.sim.episodes import Episodes, is_key
 
 _SAME, _SPLIT = PartitionSpec(), PartitionSpec(AXIS)
-_LAYOUT: Any = TrainState._make([_SAME, _SAME, _SAME, _SPLIT])
+_LAYOUT: Any = TrainState._make([_SAME, _SAME, _SAME, _SPLIT, _SAME])
 
 
 class Devices:
@@ -55,18 +56,24 @@ class Devices:
 
     def put(self, state: TrainState) -> TrainState:
         """A state that every host has whole, on the devices. Nothing of the caller's is reused."""
+        parts = zip(_LAYOUT, state, strict=True)
+        return TrainState(*(self._place(spec, part) for spec, part in parts))
 
-        def place(spec: PartitionSpec, x: Any) -> jax.Array:
+    def replicate(self, tree: Any) -> Any:
+        """Like `put`, for a part of the state that every device has a copy of."""
+        return self._place(_SAME, tree)
+
+    def _place(self, spec: PartitionSpec, tree: Any) -> Any:
+        def place(x: Any) -> jax.Array:
             if isinstance(x, jax.Array) and is_key(x):
-                data = place(spec, jax.random.key_data(x))
+                data = place(jax.random.key_data(x))
                 return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
             x = np.array(x, jax.numpy.result_type(x))
             return jax.make_array_from_callback(
                 x.shape, NamedSharding(self._mesh, spec), x.__getitem__
             )
 
-        parts = zip(_LAYOUT, state, strict=True)
-        return TrainState(*(jax.tree.map(functools.partial(place, spec), x) for spec, x in parts))
+        return jax.tree.map(place, tree)
 
     def gather(self, state: TrainState) -> TrainState:
         """The state with every host's envs in it. All hosts must call this together."""

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ppo_freeze.console import Console, amount
+from ppo_freeze.optim.pruning import is_kernel
 from ppo_freeze.params.select import covering_paths
 from ppo_freeze.params.tree import Leaf, by_module, count, weights_of
 from ppo_freeze.ppo import normalizer
-from ppo_freeze.ppo.iteration import Plan
 from ppo_freeze.ppo.start import Start
+from ppo_freeze.ppo.state import Plan
 from ppo_freeze.ppo.timetable import Timetable
 
 
@@ -35,10 +36,13 @@ def show_start(
     budget = f"{timetable.last_step:,} env steps"
     budget += f" ({asked:,} rounded up)" if asked < timetable.last_step else ""
     budget += f": {timetable.iterations:,} iterations of {timetable.stride:,} to run"
+    updates = timetable.last_step // timetable.stride * plan.config.updates_per_iteration
+    budget += f"; {updates:,} gradient steps in all"
     console.facts(
         {
             "normalizer": _normalizer(start, plan),
             "optimizer": _optimizer(plan),
+            **_fine_tuning(start, plan),
             **facts,
             "budget": budget,
         }
@@ -85,6 +89,20 @@ def _normalizer(start: Start, plan: Plan) -> str:
         return f"{name}{f'from {source}' if source else 'fresh'}, {state}"
 
     return "; ".join(map(describe, sorted(normalizer.keys_of(start.normalizer), key=str))) + own
+
+
+def _fine_tuning(start: Start, plan: Plan) -> dict[str, str]:
+    config, facts = plan.config, {}
+    if iterations := config.optimization.critic_warmup_iterations:
+        facts["warm-up"] = f"only the critic learns in the first {iterations:,} iterations"
+    if unfreeze := config.networks.unfreeze:
+        facts["unfreezing"] = ", ".join(f"{name} at step {x:,}" for name, x in unfreeze.items())
+    if plan.pruned:
+        kernels = [leaf for leaf in weights_of(start.params) if is_kernel(leaf)]
+        paths = ", ".join(covering_paths(kernels, plan.pruned))
+        steps = "from step {:,} to {:,}".format(*config.pruning.pruning_steps)
+        facts["pruning"] = f"the kernels of {paths} to {config.pruning.sparsity:.1%} zeros, {steps}"
+    return facts
 
 
 def _optimizer(plan: Plan) -> str:

@@ -57,6 +57,11 @@ class Loop:
                 progress.update(0, self._status(), news=True)
             trainer.prime_normalizer()
             while history.env_steps < last:
+                if trainer.unfreeze():
+                    frozen = ", ".join(trainer.plan.step.frozen) or "nothing"
+                    self._console.say(
+                        f"unfrozen at step {history.env_steps:,}; now frozen: {frozen}"
+                    )
                 reported = self._advance()
                 progress.update(history.env_steps, self._status(), news=reported)
                 overdue = time.monotonic() - self._saved_at >= self._output.checkpoint_seconds
@@ -96,6 +101,8 @@ class Loop:
         metrics = applied | metrics
         if not self._trainer.config.optimization.sets_the_rate:
             del metrics["learning_rate"]
+        if not self._trainer.config.objective.pretrained_kl_cost:
+            del metrics["pretrained_kl_cost"]
         this = Totals().add(stride, seconds, metrics, tally)
         self._since_report.add(stride, seconds, metrics, tally)
         self._since_log.add(stride, seconds, metrics, tally)

@@ -24,6 +24,7 @@ class Coefficients(NamedTuple):
     gae_lambda: Any
     entropy_cost: Any
     clipping_epsilon: Any
+    pretrained_kl_cost: Any
     learning_rate: Any
     residual_scale: Any  # None leaves it as it is
 
@@ -78,11 +79,17 @@ class Loss:
             "v_loss": self.options.vf_loss_coefficient * mean(value_errors),
             "entropy_loss": -coefficients.entropy_cost * mean(distribution.entropy(logits, key)),
         }
+        metrics = _policy_metrics(distribution, logits, old_logits, ratio, mean)
+        if batch.anchor_logits is not None:
+            anchor = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch.anchor_logits)
+            kl = distribution.create_dist(logits).kl_divergence(distribution.create_dist(anchor))
+            metrics["pretrained_kl"] = mean(kl)
+            losses["pretrained_kl_loss"] = coefficients.pretrained_kl_cost * mean(kl)
         return sum(losses.values(), jnp.zeros(())), {
             **losses,
             "ratio_error": jnp.max(jnp.abs(ratio - 1)),
             "clip_fraction": mean(ratio != clipped),
-            **_policy_metrics(distribution, logits, old_logits, ratio, mean),
+            **metrics,
         }
 
     def _advantages(

@@ -12,26 +12,26 @@ from ppo_freeze.rollout.collect import Tally
 class Totals:
     """Sums over some iterations."""
 
-    iterations: int = 0
     steps: int = 0
     seconds: float = 0.0
     finished: int = 0
     broken: int = 0
     training: Counter[str] = dataclasses.field(default_factory=Counter)
+    counts: Counter[str] = dataclasses.field(default_factory=Counter)  # a module may join late
     episodes: Counter[str] = dataclasses.field(default_factory=Counter)
 
     def add(self, steps: int, seconds: float, metrics: Mapping[str, float], tally: Tally) -> Self:
-        self.iterations += 1
         self.steps += steps
         self.seconds += seconds
         self.finished += int(tally.finished)
         self.broken += int(tally.broken)
         self.training.update(metrics)
+        self.counts.update(metrics.keys())
         self.episodes.update({name: float(total) for name, total in tally.totals.items()})
         return self
 
     def training_metrics(self, prefix: str = "training") -> dict[str, float]:
-        means = {name: total / self.iterations for name, total in self.training.items()}
+        means = {name: total / self.counts[name] for name, total in self.training.items()}
         means |= {"sps": self.steps / self.seconds, "broken_episodes": self.broken}
         return {f"{prefix}/{name}": value for name, value in means.items()}
 

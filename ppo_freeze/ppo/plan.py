@@ -1,23 +1,23 @@
 """Settling what stays the same through a run: what trains, what is held, and how."""
 
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import optax
 
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks.dataflow import normalized_inputs
-from ppo_freeze.networks.residual import has_residual
+from ppo_freeze.optim.pruning import is_kernel
 from ppo_freeze.optim.rate import AtLearningRate
 from ppo_freeze.optim.schedules import peak
+from ppo_freeze.optim.stages import Stage, make_stages
 from ppo_freeze.optim.step import GradientStep
 from ppo_freeze.params.select import covering_paths
 from ppo_freeze.params.tree import leaves_of, weights_of
 from ppo_freeze.ppo import normalizer
 from ppo_freeze.ppo.config import OPTIONS, Config
-from ppo_freeze.ppo.iteration import AXIS, Plan
 from ppo_freeze.ppo.loss import Loss
 from ppo_freeze.ppo.start import Start
+from ppo_freeze.ppo.state import AXIS, Plan
 from ppo_freeze.rollout.agent import make_agent
 from ppo_freeze.rollout.collect import Collector
 from ppo_freeze.sim.episodes import Episodes
@@ -28,19 +28,31 @@ def reference_rate(config: Config) -> float:
     return peak(config.optimization.learning_rate, config.sizes.num_timesteps) or 1.0
 
 
-def make_step(config: Config, start: Start, rate: float) -> GradientStep:
-    options = config.optimization
+def stages_of(config: Config, start: Start, rate: float) -> list[Stage]:
+    options, networks = config.optimization, config.networks
     optimizer = options.optimizer if options.optimizer is not None else AtLearningRate(optax.adam)
-    step = GradientStep(
-        optimizer.make(rate) if isinstance(optimizer, AtLearningRate) else optimizer,
-        start.params,
-        freeze=config.networks.freeze,
-        max_grad_norm=options.max_grad_norm,
-        view=options.optimizer_view,
-        fallback=optax.adam(rate),
-        rate_factors={name: x / rate for name, x in (options.module_learning_rates or {}).items()},
-        axis_name=AXIS,
-    )
+    optimizer = optimizer.make(rate) if isinstance(optimizer, AtLearningRate) else optimizer
+
+    def make_step(freeze: list[str]) -> GradientStep:
+        return GradientStep(
+            optimizer,
+            start.params,
+            freeze=freeze,
+            max_grad_norm=options.max_grad_norm,
+            view=options.optimizer_view,
+            fallback=optax.adam(rate),
+            rate_factors={k: x / rate for k, x in (options.module_learning_rates or {}).items()},
+            post_update_fn=options.post_update_fn,
+            axis_name=AXIS,
+        )
+
+    stages = make_stages(make_step, start.params, networks.freeze, networks.unfreeze or {})
+    _warn_of_last_stage(config, start, stages[-1].step)
+    return stages
+
+
+def _warn_of_last_stage(config: Config, start: Start, step: GradientStep) -> None:
+    options = config.optimization
     idle_rate = not (options.sets_the_rate or step.uses_fallback or options.module_learning_rates)
     if idle_rate and options.learning_rate != OPTIONS["learning_rate"].default:
         warn("`learning_rate` has no effect: `optimizer` has a rate of its own")
@@ -51,7 +63,18 @@ def make_step(config: Config, start: Start, rate: float) -> GradientStep:
         warn(f"{paths}: frozen, but not loaded from anywhere, so the initial weights stay")
     if not any(leaf.path[0] == "policy" and leaf.name in step.trainable for leaf in weights):
         warn("the whole policy is frozen, so only the critic trains")
-    return step
+
+
+def pruned_kernels(config: Config, start: Start, stages: list[Stage]) -> frozenset[str]:
+    """Those that train when pruning begins. One that joined later would lose most at a stroke."""
+    options = config.pruning
+    if not options.sparsity:
+        return frozenset()
+    step = [stage.step for stage in stages if stage.first_step <= options.pruning_steps[0]][-1]
+    kernels = {x.name for x in leaves_of(start.params) if x.path[0] == "policy" and is_kernel(x)}
+    if step.trainable.isdisjoint(kernels):
+        raise UsageError("`sparsity`: the policy has no kernel that trains when pruning begins")
+    return step.trainable & kernels
 
 
 def held_keys(
@@ -93,57 +116,11 @@ def make_plan(
     episodes: Episodes,
     rate: float,
     held: frozenset[normalizer.Key],
+    pruned: frozenset[str],
 ) -> Plan:
-    if config.objective.bootstrap_on_timeout and not episodes.reports_time_out:
-        warn(
-            "`bootstrap_on_timeout` has no effect: the env sets no info['time_out']. "
-            "Episodes that reach `episode_length` are bootstrapped anyway."
-        )
     trainable = None if config.envs.augment_pixels else step.trainable
     agent = make_agent(start.networks, episodes.obs_shapes, start.params, trainable)
     sizes = config.sizes
     unrolls = sizes.batch_size * sizes.num_minibatches // sizes.num_envs
     collect = Collector(episodes, agent, sizes.unroll_length, unrolls)
-    return Plan(config, collect, Loss(agent, config.objective, AXIS), step, rate, held)
-
-
-def check_options(config: Config, start: Start, obs_shapes: Any) -> None:
-    """Refuses or warns of options that could do nothing for this env and these networks."""
-    if config.objective.residual_scale is not None and not has_residual(start.params.policy):
-        raise UsageError("`residual_scale`: the policy has no residual")
-    keys = obs_shapes if isinstance(obs_shapes, Mapping) else ()
-    if config.envs.augment_pixels and not any(key.startswith("pixels/") for key in keys):
-        raise UsageError("`augment_pixels`: the env has no observation named pixels/...")
-    distributional = start.description.options.get("use_distributional_critic")
-    if (
-        distributional not in (None, config.objective.use_distributional_critic)
-        and start.description.kind != "custom"
-    ):
-        raise UsageError("`use_distributional_critic` must be the same for train and its networks")
-    for name, reason in _idle_options(config):
-        if config.values()[name] != OPTIONS[name].default:
-            warn(f"`{name}` has no effect: {reason}")
-
-
-def _idle_options(config: Config) -> Iterator[tuple[str, str]]:
-    yield "use_pmap_on_reset", "resets always run in the same program as training"
-    if not config.envs.wrap_env:
-        for name in ("randomization_fn", "wrap_env_fn"):
-            yield name, "`wrap_env` is false"
-    if not config.normalization.normalize_observations:
-        for name in vars(config.normalization):
-            yield name, "`normalize_observations` is false"
-    if not config.optimization.adaptive:
-        for name in (
-            "desired_kl",
-            "learning_rate_schedule_min_lr",
-            "learning_rate_schedule_max_lr",
-        ):
-            yield name, "`learning_rate_schedule` is not ADAPTIVE_KL"
-    if not config.evaluation.log_training_metrics:
-        yield "training_metrics_steps", "`log_training_metrics` is false"
-    if not (config.evaluation.run_evals and config.evaluation.num_evals):
-        yield "eval_env", "nothing is evaluated"
-    if not config.output.folder:
-        for name in ("checkpoint_seconds", "keep_checkpoints"):
-            yield name, "there is no `out`"
+    return Plan(config, collect, Loss(agent, config.objective, AXIS), step, rate, held, pruned)

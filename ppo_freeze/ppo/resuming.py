@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.networks.description import Description
-from ppo_freeze.ppo.iteration import Plan, TrainState
+from ppo_freeze.optim.stages import Stage
+from ppo_freeze.ppo.state import Plan, TrainState
 from ppo_freeze.store.config_file import CHECKPOINTS
 from ppo_freeze.store.policy import SavedPolicy, first_sound, read_one, step_folders
 from ppo_freeze.store.resume import ResumeState, flatten, read_resume
+
+_PARTS = {"fleets": "envs", "anchor": "policy that `pretrained_kl_cost` stays near"}
 
 
 @dataclasses.dataclass
@@ -60,6 +63,13 @@ def resume_state(
     return ResumeState({part: flatten(x) for part, x in state._asdict().items()}, record)
 
 
+def stage_of(checkpoint: Checkpoint, stages: list[Stage]) -> int:
+    """Which was in force when it was saved. One that is due by now may not have begun."""
+    due = [i for i, each in enumerate(stages) if each.first_step <= checkpoint.history.env_steps]
+    frozen = checkpoint.state.record["frozen"]
+    return max((i for i in due if stages[i].step.frozen == frozen), default=due[-1])
+
+
 def check_fit(
     checkpoint: Checkpoint, description: Description, frozen: list[str], num_envs: int
 ) -> None:
@@ -90,7 +100,7 @@ def restored(
         try:
             parts[part] = checkpoint.state.restore(part, parts[part])
         except UsageError as error:
-            raise _misfit(f"in the {'envs' if part == 'fleets' else part}, {error}") from None
+            raise _misfit(f"in the {_PARTS.get(part, part)}, {error}") from None
     note = f"from step {checkpoint.history.env_steps:,}"
     if changes:
         note += f", with fresh episodes, since {', '.join(changes)}"

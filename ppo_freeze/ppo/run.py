@@ -47,7 +47,7 @@ def run(env: Any, values: Mapping[str, Any], typed: Mapping[str, Any]) -> Result
             ]
         else:
             sources = read_sources(config.networks)
-            config = Config.of({**_inherited(sources), **values})
+            config = configured(values, sources)
 
         trainer = Trainer(env, config, sources, checkpoint, console)
         facts = trainer.facts | ({"run folder": str(output.folder)} if folder else {})
@@ -68,14 +68,15 @@ def run(env: Any, values: Mapping[str, Any], typed: Mapping[str, Any]) -> Result
     return trainer.make_policy, (normalizer, policy, value), metrics
 
 
-def _inherited(sources: list[Source]) -> dict[str, Any]:
-    """The options whose default is that of a policy which `init_from` loads whole."""
+def configured(values: Mapping[str, Any], sources: list[Source]) -> Config:
+    """By default, observations are normalized as for a policy that `init_from` loads whole."""
     whole = whole_policy([source for source in sources if source.option == "init_from"])
     if not whole:
-        return {}
+        return Config.of(values)
     cloned = whole.description.kind == "base" and whole.weights.value is None
     # A clone has statistics of its own, so there the normalizer only serves the new critic.
-    return {"normalize_observations": cloned or whole.description.normalize_observations}
+    normalized = cloned or whole.description.normalize_observations
+    return Config.of({"normalize_observations": normalized, **values})
 
 
 def _settings(config: Config, typed: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from ppo_freeze.optim.pruning import sparsity_at
 from ppo_freeze.optim.schedules import value_at
+from ppo_freeze.optim.stages import easing
 from ppo_freeze.options import checked
 from ppo_freeze.ppo.config import OPTIONS, Config
-from ppo_freeze.ppo.iteration import Orders
 from ppo_freeze.ppo.loss import Coefficients
+from ppo_freeze.ppo.state import Orders
 
 
 class Timetable:
@@ -16,6 +18,7 @@ class Timetable:
         self._config, self.stride = config, config.steps_per_iteration
         self.iterations = max(-((done - config.sizes.num_timesteps) // self.stride), 0)
         self.last_step = done + self.iterations * self.stride
+        self.warmup_steps = config.optimization.critic_warmup_iterations * self.stride
         self._evaluations = max(config.evaluation.num_evals - 1, 1)
 
     def reports_at(self, step: int) -> bool:
@@ -34,7 +37,26 @@ class Timetable:
             values.append(value)
         epochs = np.int32(self._config.sizes.num_updates_per_batch)
         restart = step == 0 or self._passes(step, restarts)  # at 0, to undo priming's episodes
-        return Orders(Coefficients(*values), epochs, np.bool_(restart))
+        warming_up = np.bool_(step < self.warmup_steps)
+        paces = {name: np.float32(x) for name, x in self._paces(step).items()}
+        sparsity = np.float32(self._sparsity(step))
+        return Orders(Coefficients(*values), epochs, np.bool_(restart), warming_up, paces, sparsity)
+
+    def _paces(self, step: int) -> dict[str, float]:
+        paces = {}
+        for name, first in (self._config.networks.unfreeze or {}).items():
+            updates = (step - first) // self.stride * self._config.updates_per_iteration
+            paces[name] = easing(updates) if 0 < first <= step else 1.0
+        if self.warmup_steps:
+            paces["policy"] = paces.get("policy", 1.0) * (step >= self.warmup_steps)
+        return paces
+
+    def _sparsity(self, step: int) -> float:
+        """That of the iteration's end, so that the last one reaches the goal."""
+        options = self._config.pruning
+        if not options.sparsity or step < self.warmup_steps:
+            return 0.0
+        return sparsity_at(step + self.stride, options.sparsity, options.pruning_steps)
 
     def _passes(self, step: int, marks: int) -> bool:
         """Whether one of `marks`, evenly spaced up to the last step, lies in the stride before."""

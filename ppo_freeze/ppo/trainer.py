@@ -11,12 +11,13 @@ from brax.training.agents.ppo.networks import make_inference_fn
 
 from ppo_freeze.console import Console
 from ppo_freeze.errors import RunError, UsageError
-from ppo_freeze.ppo import normalizer, plan, resuming
+from ppo_freeze.optim.stages import carried_over
+from ppo_freeze.ppo import checks, normalizer, plan, resuming
 from ppo_freeze.ppo.config import Config
 from ppo_freeze.ppo.devices import Devices, in_parallel, local_copy
-from ppo_freeze.ppo.iteration import Learner, Orders, TrainState
 from ppo_freeze.ppo.resuming import Checkpoint, History
 from ppo_freeze.ppo.start import Source, begin
+from ppo_freeze.ppo.state import Learner, Orders, TrainState
 from ppo_freeze.ppo.timetable import Timetable
 from ppo_freeze.rollout.collect import Tally
 from ppo_freeze.rollout.evaluate import Evaluator
@@ -50,12 +51,15 @@ class Trainer:
         size = config.sizes.num_envs // self.devices.count
         obs_shapes = simulation.observation_shapes(env, size)
         self.start = begin(config, sources, obs_shapes, int(env.action_size))
-        plan.check_options(config, self.start, obs_shapes)
+        checks.check_options(config, self.start, obs_shapes)
         rate, record = plan.reference_rate(config), checkpoint and checkpoint.state.record
         if record and callable(config.optimization.learning_rate):
             rate = record["reference_rate"]  # a function's peak depends on the budget
-        step = plan.make_step(config, self.start, rate)
-        held = plan.held_keys(config, self.start, step, obs_shapes)
+        stages = plan.stages_of(config, self.start, rate)
+        held = plan.held_keys(config, self.start, stages[0].step, obs_shapes)
+        pruned = plan.pruned_kernels(config, self.start, stages)
+        current = resuming.stage_of(checkpoint, stages) if checkpoint else 0
+        step, self.stages_ahead = stages[current].step, stages[current + 1 :]
         if checkpoint:
             resuming.check_fit(
                 checkpoint, self.start.description, step.frozen, config.sizes.num_envs
@@ -69,7 +73,17 @@ class Trainer:
         evaluation = config.evaluation
         evaluates = evaluation.run_evals and evaluation.num_evals > 0
         self.devices.check_memory(episodes, evaluation.num_eval_envs * evaluates)
-        self.plan = plan.make_plan(config, self.start, step, episodes, rate, held)
+        checks.check_episodes(config, episodes)
+        self._plan_for = functools.partial(
+            plan.make_plan,
+            config,
+            self.start,
+            episodes=episodes,
+            rate=rate,
+            held=held,
+            pruned=pruned,
+        )
+        self.plan = self._plan_for(step)
         self.evaluator = None
         if evaluates and self.devices.leads:
             self.evaluator = self._make_evaluator(simulation, env, obs_shapes)
@@ -82,10 +96,11 @@ class Trainer:
             "action_repeat": config.envs.action_repeat,
         }
         learner = Learner(self.start.params, step.init(self.start.params), np.float32(rate))
-        state = TrainState(
-            learner, self.start.normalizer, key, unstarted(episodes, self.devices.count)
+        fleets, statistics = unstarted(episodes, self.devices.count), self.start.normalizer
+        anchor = (
+            (statistics, learner.params.policy) if config.objective.pretrained_kl_cost else None
         )
-        self.state = self.devices.put(state)
+        self.state = self.devices.put(TrainState(learner, statistics, key, fleets, anchor))
         if checkpoint:
             self._restore(checkpoint)
 
@@ -124,6 +139,19 @@ class Trainer:
             jobs.append(self.evaluator.prepare(*self.weights()[:2]))
         self._iterate = in_parallel(*jobs)[0]
 
+    def unfreeze(self) -> bool:
+        """Moves on to a later stage if its step has come, and says so. That compiles once more."""
+        due = [each for each in self.stages_ahead if each.first_step <= self.history.env_steps]
+        if not due:
+            return False
+        self.stages_ahead, self.plan = self.stages_ahead[len(due) :], self._plan_for(due[-1].step)
+        learner = self.state.learner
+        optimizer = carried_over(learner.optimizer, self.plan.step.init(local_copy(learner.params)))
+        learner = self.devices.replicate(learner._replace(optimizer=optimizer))
+        self.state = self.state._replace(learner=learner)
+        self._iterate = self.lower().compile()
+        return True
+
     def lower(self) -> jax.stages.Lowered:
         return self.devices.lower(
             self.plan, self.state, self.timetable.orders(self.history.env_steps)
@@ -146,7 +174,7 @@ class Trainer:
         statistics = self.weights().normalizer
         if normalizer.count_of(statistics) == 0 and normalizer.keys_of(statistics) - self.plan.held:
             orders = self.timetable.orders(self.history.env_steps)
-            self.iterate(orders._replace(epochs=np.int32(0)))
+            self.iterate(orders._replace(epochs=np.int32(0), warming_up=np.False_))
             self.history.priming_steps += self.timetable.stride
 
     def weights(self) -> Weights:

@@ -27,6 +27,7 @@ class Batch(NamedTuple):
     valid: jax.Array  # whether the step may be learned from
     last: Inputs  # after the segment
     sound: jax.Array  # False if the env broke: the numbers before a NaN are suspect too
+    anchor_logits: Any = None  # of the policy that the run started with, if the loss needs them
 
 
 class Tally(NamedTuple):
@@ -89,7 +90,7 @@ class Collector:
         sound = acted_soundly & ~outcome.broken.any(axis=1)
         # Zeros, not just a mask, since a masked infinity still makes a NaN of the gradient.
         results = outcome.reward, outcome.ended, final_value, outcome.time_out, ~outcome.cut
-        batch = Batch._make([*acted, *results, look(fleet.state.obs), sound])
+        batch = Batch._make([*acted, *results, look(fleet.state.obs), sound, None])
         batch = where(sound, batch, jax.tree.map(jnp.zeros_like, batch))
         return fleet, (batch, _tally(outcome, ~acted_soundly))
 

@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import ppo_freeze
-from ppo_freeze.ppo.iteration import AXIS, update
+from ppo_freeze.ppo.learning import update
+from ppo_freeze.ppo.state import AXIS
 from ppo_freeze.sim.packing import unpack
 
 
@@ -23,12 +24,9 @@ def update_gap():
     fleet = unpack(state.fleets, plan.collect.episodes)
     batch = jax.jit(plan.collect)(state.normalizer, state.learner.params, fleet, state.key)[1]
     assert not batch.sound.all()  # so that the devices' shares differ
-    coefficients = trainer.timetable.orders(0).coefficients
 
     def step(batch):
-        return update(state.learner, state.normalizer, batch, coefficients, state.key, plan)[
-            0
-        ].params
+        return update(state.learner, batch, state.key, toy.lesson(trainer))[0].params
 
     results = []
     for count in (1, 4):

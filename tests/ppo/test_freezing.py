@@ -12,7 +12,8 @@ from brax.training.acme.running_statistics import normalize
 
 import ppo_freeze
 from ppo_freeze.params.tree import keep
-from ppo_freeze.ppo.iteration import AXIS, update
+from ppo_freeze.ppo.learning import update
+from ppo_freeze.ppo.state import AXIS
 from ppo_freeze.sim.packing import unpack
 
 BASE = ["Encoder_0", "BCModel_0"]
@@ -89,15 +90,12 @@ def update_flops(width, **how):
     ):
         trainer = toy.trainer(network_factory=factory, max_grad_norm=1.0, **how)
     plan, state = trainer.plan, jax.device_get(trainer.state)
-    key, coefficients = state.key, trainer.timetable.orders(0).coefficients
+    key, lesson = state.key, toy.lesson(trainer)
     fleet = unpack(state.fleets, plan.collect.episodes)
     batch = jax.eval_shape(plan.collect, state.normalizer, state.learner.params, fleet, key)[1]
 
     def one_update(learner, batch):
-        step = jax.vmap(
-            lambda _: update(learner, state.normalizer, batch, coefficients, key, plan),
-            axis_name=AXIS,
-        )
+        step = jax.vmap(lambda _: update(learner, batch, key, lesson), axis_name=AXIS)
         return step(np.zeros(1))
 
     # Frozen weights are left out of the result, where they would count as copies.

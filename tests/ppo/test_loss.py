@@ -4,6 +4,7 @@ import functools
 
 import jax
 import numpy as np
+import optax
 import pytest
 import toy
 from hypothesis import given
@@ -94,3 +95,23 @@ def test_the_loss_equals_a_numpy_version(value_clip):
     assert 0.1 < metrics["clip_fraction"] < 0.9
     assert metrics["policy_loss"] == pytest.approx(policy_loss, abs=1e-5)
     assert total == pytest.approx(policy_loss + 0.25 * errors.mean() - 0.02 * entropy, rel=1e-5)
+
+
+def test_advantages_follow_an_annealed_gamma():
+    """With no learning, each iteration's value loss shows the advantages that it computed."""
+    options = {"num_updates_per_batch": 1, "normalize_observations": False, "learning_rate": 0.0}
+    schedule = optax.linear_schedule(0.1, 0.99, 2 * toy.STRIDE)
+    trainer = toy.trainer(discounting=schedule, gae_lambda="1@0,0.5@128", **options)
+    trainer.compile()
+    collect = jax.jit(trainer.plan.collect)
+    for number, (gamma, lam) in enumerate([(0.1, 1), (0.545, 0.5), (0.99, 0.5), (0.99, 0.5)]):
+        state = jax.tree.map(np.array, trainer.state)
+        metrics, _ = trainer.iterate(trainer.timetable.orders(number * toy.STRIDE))
+        key = jax.random.split(jax.random.fold_in(jax.random.split(state.key)[1], 0))[0]
+        fleet = unpack(state.fleets, trainer.plan.collect.episodes)
+        batch = jax.device_get(collect(state.normalizer, state.learner.params, fleet, key)[1])
+        last = trainer.plan.collect.agent.value(state.normalizer, state.learner.params, batch.last)
+        expected = numpy_gae(
+            batch.reward, batch.value, np.array(last), batch.ended, batch.final_value, gamma, lam
+        )
+        assert metrics["v_loss"] == pytest.approx(0.25 * np.mean(expected**2), rel=1e-4)

@@ -175,7 +175,7 @@ def test_a_schedule_is_applied_and_logged(tmp_path):
 
 
 def test_steps_are_counted_past_two_to_the_31():
-    schedule = optax.linear_schedule(0.0, 1.0, float(2**34))
+    schedule = optax.linear_schedule(0.0, 1.0, 2**34)
     config = Config.of(toy.options(num_timesteps=2**34 + 1, num_evals=3, discounting=schedule))
     timetable = Timetable(config, done=2**33)
     assert timetable.last_step == 2**34 + STRIDE
