@@ -1,4 +1,4 @@
-"""Importing: a user's `file.py:name`, and libraries that talk while they load."""
+"""Importing: a user's `file.py:name`, extras, and libraries that talk while they load."""
 
 import contextlib
 import hashlib
@@ -21,6 +21,15 @@ def quietly() -> Iterator[None]:
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         yield
+
+
+def require(extra: str, *modules: str) -> None:
+    """Says how to install an extra, if any of the `modules` that it brings is missing."""
+    for name in modules:
+        if importlib.util.find_spec(name) is None:
+            raise UsageError(
+                f"{name} is not installed. In ppo_freeze's folder, run: pip install '.[{extra}]'"
+            )
 
 
 def load_object(spec: str, option: str) -> Any:
