@@ -1,0 +1,193 @@
+"""CSV, as programs and spreadsheets save it. The columns `obs_0, obs_1, ...` become `obs`."""
+
+import collections
+import contextlib
+import csv
+import functools
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+import numpy as np
+
+from ppo_freeze.bc.columns import ACTIONS, EPISODES, OBSERVATIONS, Column, Columns, check_size
+from ppo_freeze.bc.readers.cells import Cells
+from ppo_freeze.errors import UsageError
+
+_DELIMITERS = ",;\t|"
+_HEAD_LINES, _HEAD_CHARACTERS = 100, 2**22  # where the header is looked for
+_BLOCK_CELLS = 2**15  # held as text at one time
+_PLURALS = {"terminal": "terminals", "timeout": "timeouts"}
+_SUMMARY = re.compile(r"\s*((grand )?totals?|sum|average|mean):?\s*", re.IGNORECASE)
+
+
+@contextlib.contextmanager
+def open_csv(path: Path) -> Iterator[Columns]:
+    """Only the header is read until a column is asked for."""
+    check_size(path.stat().st_size)
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            table = _Table(file, _find_header(file.read(_HEAD_CHARACTERS)))
+            yield {name: _Numbered(name, table) for name in table.groups}
+    except UnicodeDecodeError:
+        raise UsageError(
+            "it is neither npz, HDF5 nor text in UTF-8. From a spreadsheet, save it as CSV UTF-8"
+        ) from None
+
+
+class _Header(NamedTuple):
+    titles: list[str]
+    delimiter: str
+    line: int
+
+
+def _parse_title(title: str) -> tuple[str, int | None]:
+    """`Obs 10`, `obs_10` and `obs[10]` are all ("obs", 10)."""
+    name = re.sub(r"[\s_.\-\[\]]+", "_", title.lower().lstrip("# ")).strip("_")
+    found = re.fullmatch(r"(.*?[^\d_])_?(\d{1,9})", name)
+    return (found[1], int(found[2])) if found else (_PLURALS.get(name, name), None)
+
+
+def _find_header(head: str) -> _Header:
+    """The line and the delimiter that give the most columns of observations and actions."""
+
+    def score(header: _Header) -> tuple[int, int]:
+        names = map(_parse_title, header.titles)
+        known = [number for name, number in names if name in OBSERVATIONS + ACTIONS]
+        return len(known) - known.count(None), len(known)
+
+    if not head.strip():
+        raise UsageError("it is empty")
+    candidates = []
+    for delimiter in _DELIMITERS:
+        rows = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
+        with contextlib.suppress(csv.Error):  # the wrong delimiter can make a field too long
+            for row in itertools.islice(rows, _HEAD_LINES):
+                candidates.append(_Header([x.strip() for x in row], delimiter, rows.line_num))
+    best = max(candidates, key=score, default=None)
+    if not (best and any(score(best))):
+        raise UsageError(
+            f"none of its first {_HEAD_LINES} lines is a header like obs_0,obs_1,action_0, with "
+            f"commas, semicolons or tabs between the names. It begins {head[:60]!r}"
+        )
+    return best
+
+
+class _Table:
+    """All columns are parsed in one pass, when the first is needed."""
+
+    def __init__(self, file: TextIO, header: _Header) -> None:
+        self._file, self.header = file, header
+        self._marks: dict[str, str] = {}
+        self._cells: dict[int, Cells] = {}  # by position in a row
+        self.groups: dict[str, list[tuple[int | None, Cells]]] = {}
+        for position, title in enumerate(header.titles):
+            name, number = _parse_title(title)
+            if name:  # an index column often has none
+                dtype = float if number is None else np.float32
+                self._cells[position] = Cells(title, dtype, may_be_labels=name in EPISODES)
+                self.groups.setdefault(name, []).append((number, self._cells[position]))
+
+    @functools.cached_property
+    def lines(self) -> np.ndarray:
+        """Each step's line in the file."""
+        numbers, rows = [np.zeros(0, int)], self._rows()
+        while block := list(itertools.islice(rows, 64 + _BLOCK_CELLS // len(self.header.titles))):
+            lines, texts = zip(*block, strict=True)
+            columns = list(zip(*texts, strict=False))
+            for position, cells in self._cells.items():
+                cells.add(columns[position], lines)
+            numbers.append(np.array(lines))
+        return np.concatenate(numbers)
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        titles, delimiter, above = self.header
+        self._file.seek(0)
+        text = itertools.islice(self._file, above, None)
+        rows = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
+        named, width, line = max(self._cells) + 1, 0, above + 1
+        last: collections.deque[tuple[int, list[str]]] = collections.deque(maxlen=2)
+        try:
+            for row in rows:
+                if any(map(str.strip, row)):
+                    # The header alone, or all the rows alike, may end in spare delimiters.
+                    width = width or (len(titles) if len(row) < named else len(row))
+                    if len(row) not in (width, len(titles)) or any(row[len(titles) :]):
+                        raise UsageError(self._ragged(line, row))
+                    last.append((line, row))
+                    yield line, row
+                line = above + rows.line_num + 1
+        except csv.Error as error:
+            raise UsageError(f"line {line}: {error}; is a quote left open?") from None
+        words = [list(filter(_SUMMARY.fullmatch, row)) for _, row in last]
+        if words and words[-1] and not words[0]:
+            raise UsageError(
+                f"line {last[-1][0]} is a row of {words[-1][0]!r}, not a step; drop it"
+            )
+
+    def _ragged(self, line: int, row: list[str]) -> str:
+        titles = self.header.titles
+        message = f"line {line} has {len(row)} cells, and the header has {len(titles)}"
+        if len(row) < len(titles):
+            return f"{message}: it ends before column {titles[len(row)] or len(row) + 1}"
+        hint = ". Decimal commas need quotes, or semicolons between the cells"
+        return f"{message}: it goes past column {titles[-1]}{hint * (self.header.delimiter == ',')}"
+
+    def check(self, cells: Cells) -> None:
+        """Refuses what is no number, and commas that could mean either decimals or thousands."""
+        if cells.problem:
+            raise UsageError(cells.problem)
+        self._marks = cells.marks | self._marks
+        fix = "Save it with decimal points and no thousands separators"
+        if len(self._marks) > 1:
+            raise UsageError(
+                f"{self._marks[',']} but {self._marks['.']}, so the decimal mark is unclear. {fix}"
+            )
+        if "," in cells.marks and not any(
+            other.decimal_comma and not other.problem for other in self._cells.values()
+        ):
+            raise UsageError(f"{cells.marks[',']}, which may be decimals or thousands. {fix}")
+
+
+class _Numbered(Column):
+    """The columns `NAME_0, NAME_1, ...`, or the one column `NAME`."""
+
+    def __init__(self, name: str, table: _Table) -> None:
+        super().__init__(name)
+        self._table = table
+
+    @functools.cached_property
+    def _parts(self) -> list[Cells]:
+        group, where = self._table.groups[self.name], f"line {self._table.header.line}"
+        parts: dict[int, Cells] = {}
+        for number, cells in group:
+            if (first := parts.setdefault(number or 0, cells)) is not cells:
+                raise UsageError(f"{where} has both {first.title} and {cells.title}; keep one")
+        if gaps := set(range(len(parts))) - parts.keys():
+            raise UsageError(
+                f"{where} has {parts[max(parts)].title} but no {self.name}_{min(gaps)}; "
+                "columns are numbered from 0, without gaps"
+            )
+        # A last column with a slip in its name leaves no gap.
+        following = re.compile(rf"{re.escape(self.name)}[\W_]*{len(parts)}\D", re.IGNORECASE)
+        for title in filter(following.match, self._table.header.titles):
+            raise UsageError(f"{where} has {title!r}; name it {self.name}_{len(parts)}, or drop it")
+        return [parts[number] for number in range(len(parts))]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        width = len(self._parts)  # first, so that a bad header is refused at once
+        return len(self._table.lines), width
+
+    def load(self, dtype: Any) -> np.ndarray:
+        values = np.empty(self.shape, dtype)
+        for number, cells in enumerate(self._parts):
+            self._table.check(cells)
+            values[:, number] = np.concatenate(cells.blocks)
+        return values
+
+    def place(self, index: list[int]) -> str:
+        return self._parts[index[1]].place(self._table.lines[index[0]])
