@@ -30,7 +30,9 @@ class Cloner:
 
     def __init__(self, options: Cloning, optimizer: Any = None) -> None:
         self._options = options
-        self._demos = read_demos(options.demos or "", options.obs_key)
+        demos = read_demos(options.demos or "", options.obs_key, options.sample_weights)
+        self._account, self._demos = _account(demos), _without_weightless(demos)
+        del demos  # it may be a second copy of the data
         self._training, self._validation = _split(self._demos.episodes, options)
         self._batch_size = min(options.batch_size, len(self._training))
         self.spec, self.variables = _starting_point(self._demos, self._training, options)
@@ -48,11 +50,13 @@ class Cloner:
     def fit(self, console: Console, log: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
         """Leaves the weights of the best epoch in `variables`, and returns a summary."""
         options, first = self._options, self.variables
+        console.say(self._account)
         console.say(
             f"cloning {len(self._training):,} steps, with {len(self._validation):,} held out; "
             f"frozen: {', '.join(self._step.frozen) or 'nothing'}"
         )
-        data = jax.device_put((self._demos.observations, self._demos.actions))
+        weights = _scaled(self._demos.weights, self._training, self._validation)
+        data = jax.device_put((self._demos.observations, self._demos.actions, weights))
         one_epoch, judge = jax.jit(self._epoch), jax.jit(self._mean_loss)
         variables, state = first, self._step.init(first)
         order, best = np.random.default_rng(options.seed), {"loss": np.inf, "epoch": 0}
@@ -79,10 +83,15 @@ class Cloner:
                 elif epoch - best["epoch"] >= options.patience:
                     break
         kind = "validation" if len(self._validation) else "training"
+        kind = kind if weights is None else f"weighted {kind}"
         console.say(
             f"kept epoch {best['epoch']} of {epoch}: {kind} mean squared error {best['loss']:.3g}"
         )
-        return best | {"frozen": self._step.frozen, "moved": movement(first, self.variables)}
+        return best | {
+            "sample_weights": self._demos.weights_name,
+            "frozen": self._step.frozen,
+            "moved": movement(first, self.variables),
+        }
 
     def policy(self, task: dict[str, Any] | None = None) -> SavedPolicy:
         """The base as a policy that PPO can take up: with noise to explore by, and no critic."""
@@ -96,8 +105,9 @@ class Cloner:
         return SavedPolicy(Weights(unused, variables, None), description, task or {})
 
     def _loss(self, variables: Tree, data: Any, rows: jax.Array) -> jax.Array:
-        observations, actions = data
-        return jnp.mean((Base(self.spec).apply(variables, observations[rows]) - actions[rows]) ** 2)
+        observations, actions, weights = data
+        errors = (Base(self.spec).apply(variables, observations[rows]) - actions[rows]) ** 2
+        return jnp.mean(errors if weights is None else weights[rows][..., None] * errors)
 
     def _mean_loss(self, variables: Tree, data: Any, rows: jax.Array) -> jax.Array:
         return jax.lax.map(
@@ -113,6 +123,50 @@ class Cloner:
         return *carry, jax.tree.map(jnp.mean, metrics)
 
 
+def _account(demos: Demos) -> str:
+    """How the file was understood, so that a column missed or mistaken shows at once."""
+    keys = "" if demos.obs_keys == ("state",) else f" ({', '.join(demos.obs_keys)})"
+    account = (
+        f"read {len(demos.actions):,} steps; episodes: {demos.episodes.max() + 1:,}; "
+        f"observations: {demos.observations.shape[1]}{keys}; actions: {demos.actions.shape[1]}, "
+        f"from {demos.actions.min():.3g} to {demos.actions.max():.3g}"
+    )
+    if demos.weights is None:
+        return account
+    zeros = np.count_nonzero(demos.weights == 0)
+    return (
+        f"{account}\nsteps are weighted by {demos.weights_name!r}, from {demos.weights.min():.3g} "
+        f"to {demos.weights.max():.3g}{f'; {zeros:,} of weight 0 are left out' * bool(zeros)}"
+    )
+
+
+def _without_weightless(demos: Demos) -> Demos:
+    """Steps of weight 0 must not reach the statistics, the bounds or the split either."""
+    if demos.weights is None or demos.weights.all():
+        return demos
+    kept = demos.weights > 0
+    return demos._replace(
+        observations=demos.observations[kept],
+        actions=demos.actions[kept],
+        episodes=np.unique(demos.episodes[kept], return_inverse=True)[1],
+        weights=demos.weights[kept],
+    )
+
+
+def _scaled(weights: np.ndarray | None, *parts: np.ndarray) -> np.ndarray | None:
+    """Weights that average 1 in each part, so that a plain mean over it is the weighted mean.
+
+    Dividing by each minibatch's own sum would bias the gradient towards light steps.
+    """
+    if weights is None:
+        return None
+    scaled = np.zeros(len(weights), np.float32)
+    for rows in filter(len, parts):
+        relative = weights[rows] / weights[rows].max()
+        scaled[rows] = relative / relative.mean()
+    return scaled
+
+
 def _split(episodes: np.ndarray, options: Cloning) -> tuple[np.ndarray, np.ndarray]:
     """Whole episodes are held out, since neighbouring steps are nearly copies of each other."""
     total, fraction = episodes.max() + 1, options.validation_fraction
@@ -126,6 +180,7 @@ def _split(episodes: np.ndarray, options: Cloning) -> tuple[np.ndarray, np.ndarr
 
 def _starting_point(demos: Demos, rows: np.ndarray, options: Cloning) -> tuple[BaseSpec, Tree]:
     sizes = demos.observations.shape[1], demos.actions.shape[1]
+    low, high = demos.actions.min(axis=0), demos.actions.max(axis=0)
     if options.init_from:
         saved = read_policy(options.init_from, "init_from")
         fields, variables = as_base(saved.description, *saved.weights[:2], option="init_from")
@@ -137,8 +192,12 @@ def _starting_point(demos: Demos, rows: np.ndarray, options: Cloning) -> tuple[B
             )
         if saved.assumed:
             Console().note(saved.assumption_note())
+        if spec.low and spec.high and ((low < spec.low) | (high > spec.high)).any():
+            warn(
+                f"`init_from`: it keeps its bounds, {min(spec.low):.3g} to {max(spec.high):.3g}, "
+                f"and can't reach all these actions, from {low.min():.3g} to {high.max():.3g}"
+            )
         return spec, variables
-    low, high = demos.actions.min(axis=0), demos.actions.max(axis=0)
     squash = "tanh" if max(-low.min(), high.max()) <= 1 else "none"
     low, high = (
         ((-1.0,) * sizes[1], (1.0,) * sizes[1])
@@ -146,7 +205,9 @@ def _starting_point(demos: Demos, rows: np.ndarray, options: Cloning) -> tuple[B
         else (tuple(low.tolist()), tuple(high.tolist()))
     )
     activation = activation_name(options.activation)
-    spec = BaseSpec(*sizes, options.encoder_sizes, activation, squash, low, high, options.obs_key)
+    # A policy reads one array, so keys that were joined here must come joined from the env.
+    key = demos.obs_keys[0] if len(demos.obs_keys) == 1 else "state"
+    spec = BaseSpec(*sizes, options.encoder_sizes, activation, squash, low, high, key)
     variables = dict(Base(spec).init(jax.random.PRNGKey(options.seed), demos.observations[:1]))
     seen = demos.observations[rows]
     mean, std = seen.mean(axis=0, dtype=float), seen.std(axis=0, dtype=float)

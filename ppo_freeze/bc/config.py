@@ -13,9 +13,12 @@ from ppo_freeze.options import Options, option
 class Cloning(Options):
     """Cloning"""
 
-    demos: str | None = option(None, text, "the demonstrations: an npz file")
+    demos: str | None = option(None, text, "an npz, HDF5 or CSV file, or a Minari folder")
     out: str | None = option(None, text, "a new folder for the clone")
-    obs_key: str = option("state", text, "which observations it reads, where there are several")
+    obs_key: str = option("state", text, "which of several observations it reads; a,b joins two")
+    sample_weights: str = option(
+        "auto", text, "the array or column that weights the steps, or none; auto finds `weights`"
+    )
     encoder_sizes: tuple[int, ...] = option(
         (128, 128), kinds.listed(integer(1, 2**16)), "the layers of Encoder_0"
     )

@@ -35,7 +35,7 @@ def read(tmp_path, **arrays):
     ],
 )
 def test_the_usual_spellings_read_alike(tmp_path, arrays):
-    assert toy.same(read(tmp_path, **arrays), (np.float32(OBS), np.float32(ACTIONS), EPISODES))
+    assert toy.same(read(tmp_path, **arrays)[:4], (np.float32(OBS), np.float32(ACTIONS), EPISODES))
 
 
 @pytest.mark.parametrize(
@@ -96,3 +96,40 @@ def test_cloning_stops_early_on_noise_and_keeps_frozen_modules(cli, tmp_path):
     assert len(losses) == summary["epoch"] + 2 < 50
     assert summary["loss"] == min(losses)
     assert summary["moved"]["Encoder_0"] == 0 < summary["moved"]["BCModel_0"]
+
+
+def clone(cli, out, *flags, **arrays):
+    np.savez(f"{out}.npz", **arrays)
+    status, said, warned = cli("bc", "--demos", f"{out}.npz", "--out", out, *flags)
+    assert status == 0
+    return said + warned
+
+
+def test_a_clone_settles_on_the_weighted_mean_of_conflicting_actions(cli, tmp_path):
+    even = np.arange(600) % 2 == 0
+    actions, weights = np.where(even, 0.8, -0.8), np.where(even, 3e30, 1e30)
+    flags = *QUICK, "--validation-fraction", 0
+    said = clone(cli, "a", *flags, obs=np.ones((600, 1)), actions=actions, weights=weights)
+    assert ppo_freeze.load_policy("a")(np.ones(1)) == pytest.approx(0.4, abs=0.02)
+    # The weighted variance: (3 * 0.4**2 + 1.2**2) / 4.
+    assert toy.summary(tmp_path / "a")["loss"] == pytest.approx(0.48, abs=0.02)
+    assert toy.summary(tmp_path / "a")["sample_weights"] == "weights"
+    assert "steps are weighted by 'weights', from 1e+30 to 3e+30" in said
+
+
+def test_the_validation_loss_is_the_weighted_mean_over_steps_that_have_weight(cli, tmp_path):
+    weights = np.r_[np.zeros(100), np.random.default_rng(2).exponential(size=500)]
+    actions = np.where(weights[:, None] > 0, ACTIONS, 50)
+    said = clone(cli, "a", "--epochs", 2, *QUICK, obs=OBS, actions=actions, weights=weights)
+    policy = ppo_freeze.load_policy("a")
+    errors = np.mean((policy(OBS) - ACTIONS) ** 2, axis=1)
+    expected = np.average(errors[550:], weights=weights[550:])
+    assert toy.summary(tmp_path / "a")["loss"] == pytest.approx(expected, rel=1e-4)
+    assert "100 of weight 0 are left out" in said
+    assert abs(policy(OBS * 1000)).max() <= 1  # the actions of 50 didn't set the bounds
+
+
+def test_actions_beyond_the_bounds_of_the_starting_policy_are_warned_of(cli):
+    assert "warning" not in clone(cli, "a", "--epochs", 2, *QUICK, obs=OBS, actions=ACTIONS)
+    flags = "--init-from", "a", "--epochs", 2, *QUICK[2:]
+    assert "keeps its bounds, -1 to 1" in clone(cli, "b", *flags, obs=OBS, actions=3 * ACTIONS)
