@@ -1,0 +1,95 @@
+"""A controller as an ONNX model, translated from its program one primitive at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper
+
+from ppo_freeze.errors import UsageError, brief
+from ppo_freeze.export import elementwise, moves, reductions
+from ppo_freeze.export.controller import Controller, Named
+from ppo_freeze.export.graph import Graph, Rows, Shape, UntranslatableError
+from ppo_freeze.export.program import Slot, Step
+
+# Those of ONNX 1.8, since the runtime on a robot is often years old.
+OPSET, IR_VERSION = 13, 7
+LABEL = f"ONNX, opset {OPSET}"
+
+_RULES = elementwise.RULES | moves.RULES | reductions.RULES
+_DTYPES = {"bool", "uint8", "int32", "int64", "float16", "float32", "float64"}
+_OTHER_ROUTE = "Export it in JAX's own format instead, with `out` policy.jaxexport"
+
+
+def serialize(controller: Controller) -> bytes:
+    """The model, with the weights inside."""
+    program, inputs = controller.program, controller.inputs
+    graph = Graph(next(iter(inputs)))
+    values: dict[Slot, Any] = {
+        program.inputs[name]: Rows(name, shape, (1, *shape)) for name, shape in inputs.items()
+    }
+    for step in program.steps:
+        operands = [values.get(slot, slot.constant) for slot in step.inputs]
+        values.update(zip(step.outputs, _results(graph, step, operands), strict=True))
+    action = program.output.aval
+    result = graph.rows(values[program.output], action.shape[1:])
+    graph.nodes.append(helper.make_node("Identity", [result], [controller.output]))
+    whole = helper.make_graph(
+        graph.nodes,
+        "policy",
+        [_declared(name, shape, np.float32) for name, shape in inputs.items()],
+        [_declared(controller.output, action.shape[1:], action.dtype)],
+        graph.constants,
+    )
+    opsets = [helper.make_opsetid("", OPSET)]
+    model = helper.make_model(
+        whole, opset_imports=opsets, ir_version=IR_VERSION, producer_name="ppo-freeze"
+    )
+    return model.SerializeToString()
+
+
+def load(data: bytes, controller: Controller) -> Callable[[Named], Any]:
+    """The model as onnxruntime runs it."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # its pool ignores the cores that a job is confined to
+    options.log_severity_level = 4  # what goes wrong is raised too
+    try:
+        onnx.checker.check_model(data, full_check=True)
+        session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # onnxruntime's errors have no other base
+        raise UsageError(
+            f"onnxruntime cannot run this policy: {brief(error)}\n  {_OTHER_ROUTE}"
+        ) from error
+    return lambda obs: session.run([controller.output], dict(obs))[0]
+
+
+def _results(graph: Graph, step: Step, operands: list[Any]) -> list[Any]:
+    """A step's outputs: computed now if they are the same for each observation, or else nodes."""
+    if not any(isinstance(x, Rows) for x in operands):
+        return step.evaluate(*operands)
+    name, avals = step.primitive.name, [slot.aval for slot in step.outputs]
+    try:
+        if name not in _RULES:
+            raise UntranslatableError
+        for dtype in {str(slot.aval.dtype) for slot in step.inputs + step.outputs} - _DTYPES:
+            raise UntranslatableError(f"in {dtype}")
+        values = [x if isinstance(x, Rows) else np.asarray(x) for x in operands]
+        results = _RULES[name](graph, step, *values)
+    except UntranslatableError as error:
+        use = f"{name!r} {error}".strip()
+        raise UsageError(
+            f"the policy uses JAX's primitive {use}, which has no translation to ONNX.\n"
+            f"  {_OTHER_ROUTE}"
+        ) from None
+    # An empty tensor has no batch size to infer, so it counts as a constant.
+    return [
+        Rows(x.name, x.held, aval.shape) if aval.size else np.zeros(aval.shape, aval.dtype)
+        for x, aval in zip(results if isinstance(results, list) else [results], avals, strict=True)
+    ]
+
+
+def _declared(name: str, shape: Shape, dtype: Any) -> onnx.ValueInfoProto:
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_value_info(name, element, ["batch", *shape])
