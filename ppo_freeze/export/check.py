@@ -1,0 +1,63 @@
+"""Comparing an exported policy with the one that it was made from."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppo_freeze.errors import RunError
+from ppo_freeze.export.controller import Controller, Named
+from ppo_freeze.networks.modules import CONSTANTS
+from ppo_freeze.store.policy import SavedPolicy
+
+BATCH_SIZES = 1, 64
+_WIDEST = 3  # times the spread in training, so that squashing and clipping come into play
+
+
+def largest_difference(
+    exported: Callable[[Named], Any], controller: Controller, saved: SavedPolicy, tolerance: float
+) -> float:
+    """Between the two's actions. Raises past `tolerance`, which grows with actions beyond 1."""
+    generator, largest = np.random.default_rng(0), 0.0
+    for size in BATCH_SIZES:
+        obs = {
+            name: draw(saved, name, (size, *shape), generator)
+            for name, shape in controller.inputs.items()
+        }
+        expected = np.asarray(jax.jit(controller.act)(obs), np.float64)
+        if not np.isfinite(expected).all():
+            raise RunError("the policy's own actions are not finite, so nothing was written")
+        difference = np.abs(np.asarray(exported(obs), np.float64) - expected)
+        if not (difference <= tolerance * np.maximum(np.abs(expected).max(axis=0), 1)).all():
+            raise RunError(
+                f"the exported actions differ from the policy's by {difference.max():.1e} for a "
+                f"batch of {size}, so nothing was written. `tolerance` is {tolerance:g}"
+            )
+        largest = max(largest, float(difference.max()))
+    return largest
+
+
+def draw(
+    saved: SavedPolicy, name: str, shape: tuple[int, ...], generator: np.random.Generator
+) -> np.ndarray:
+    """A batch of raw observations for the input `name`, spread as they were in training."""
+    if name.startswith("pixels/"):
+        return generator.random(shape, np.float32)
+    mean, std = _statistics(saved, name)
+    spread = np.linspace(1, _WIDEST, shape[0]).reshape(-1, *[1] * (len(shape) - 1))
+    return (mean + std * spread * generator.standard_normal(shape)).astype(np.float32)
+
+
+def _statistics(saved: SavedPolicy, name: str) -> tuple[Any, Any]:
+    """The normalizer's mean and deviation, or where that has seen nothing, the base's own."""
+    mean, std = saved.weights.normalizer.mean, saved.weights.normalizer.std
+    keyed = isinstance(mean, Mapping)
+    if keyed:
+        mean, std = mean.get(name, 0), std.get(name, 1)
+    unused = np.all(mean == 0) and np.all(std == 1)
+    base = saved.description.options.get("spec")
+    if unused and base and (not keyed or name == base["obs_key"]):
+        own = saved.weights.policy[CONSTANTS]["Encoder_0"]
+        return own["mean"], own["std"]
+    return mean, std
