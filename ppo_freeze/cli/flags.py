@@ -20,9 +20,11 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(name: str, command: Any, arguments: Sequence[str]) -> dict[str, Any]:
     """The options that were typed, and no others, each checked. `run` is positional."""
+    run = fields_of(command.GROUPS).get("run")
+    several = run is not None and run.metadata["kind"] is kinds.repeated
     parser = _Parser(
         f"ppo-freeze {name}",
-        usage=f"%(prog)s {'RUN ' * ('run' in fields_of(command.GROUPS))}[options]",
+        usage=f"%(prog)s {'RUN... ' if several else 'RUN ' if run else ''}[options]",
         description=command.__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
@@ -35,6 +37,8 @@ def parse(name: str, command: Any, arguments: Sequence[str]) -> dict[str, Any]:
             if field.metadata["kind"] is not kinds.python_object:
                 _add(section, field, defaults.get(field.name, field.default))
     parsed, extra = parser.parse_known_args([_dashed(each) for each in arguments])
+    while several and extra and not extra[0].startswith("-"):  # runs on both sides of a flag
+        parsed.run.append(extra.pop(0))
     if extra:
         word = extra[0].partition("=")[0]
         if not word.startswith("-"):
@@ -57,7 +61,8 @@ def checked_values(
 def _add(section: Any, field: dataclasses.Field[Any], default: Any) -> None:
     kind, text = field.metadata["kind"], field.metadata["help"]
     if field.name == "run":
-        section.add_argument("run", metavar="RUN", help=text)
+        nargs = "+" if kind is kinds.repeated else None
+        section.add_argument("run", metavar="RUN", nargs=nargs, help=text)
         return
     flag = f"--{field.name.replace('_', '-')}"
     if isinstance(default, tuple):
