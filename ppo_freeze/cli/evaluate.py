@@ -1,13 +1,19 @@
-"""Scores a saved policy, in its own env or another."""
+"""Scores a saved policy, in its own env or another, and can film it beside its base."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 from ppo_freeze import kinds
 from ppo_freeze.cli.scene import Playing, Scene, set_up
 from ppo_freeze.cli.task import Saved, Task
 from ppo_freeze.console import Console, amount
+from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.imports import quietly
 from ppo_freeze.options import Options, option
+from ppo_freeze.report.encoder import CODECS, check_encoder
+from ppo_freeze.report.files import check_destination, write_whole
+from ppo_freeze.report.gl import working_gl
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,11 +23,40 @@ class Scoring(Options):
     stochastic: bool = option(False, kinds.switch, "sample actions, as in training")
 
 
-GROUPS = [Saved, Task, Playing, Scoring]
+def _size(value: Any) -> str:
+    sides = kinds.text(value).lower().split("x")
+    # H.264, as players take it, has no odd sizes.
+    if len(sides) != 2 or not all(x.isdecimal() and int(x) in range(64, 4097, 2) for x in sides):
+        raise UsageError(f"expected WIDTHxHEIGHT, each even and from 64 to 4096, got {value!r}")
+    return "x".join(sides)
+
+
+@dataclasses.dataclass(frozen=True)
+class Filming(Options):
+    """The video: one episode of the policy, beside the one that its run started from"""
+
+    video: str | None = option(None, kinds.text, "a new .mp4 or .gif, or .html for Brax's viewer")
+    video_seconds: float = option(5.0, kinds.real(0, 3600, above=True), "its length at most")
+    video_size: str = option("400x300", _size, "WIDTHxHEIGHT of each panel, in pixels")
+
+    @property
+    def path(self) -> Path:
+        return Path(self.video or "").expanduser()
+
+
+GROUPS = [Saved, Task, Playing, Scoring, Filming]
 
 
 def run(flags: dict[str, Any]) -> None:
-    Console().facts(score(set_up(flags), Scoring.pick(flags).stochastic))
+    filming, stochastic = Filming.pick(flags), Scoring.pick(flags).stochastic
+    for name in sorted(flags.keys() & {"video_seconds", "video_size"}) if not filming.video else ():
+        raise UsageError(f"`{name}` needs `video`")
+    gl = _check_video(filming.path, flags) if filming.video else None
+    scene = set_up(flags)
+    recorder = _recorder(scene, stochastic) if filming.video else None
+    Console().facts(score(scene, stochastic))
+    if recorder:
+        _film(scene, recorder, filming, gl)
 
 
 def score(scene: Scene, stochastic: bool = False) -> dict[str, str]:
@@ -40,3 +75,47 @@ def score(scene: Scene, stochastic: bool = False) -> dict[str, str]:
     if broken := metrics["eval/broken_episodes"]:
         facts["not finite"] = f"{broken:.0f} episodes, which count up to that step"
     return facts
+
+
+def _check_video(path: Path, flags: dict[str, Any]) -> str | None:
+    """Checks what a video needs of this computer. Returns the OpenGL to use, if it needs one."""
+    suffix = path.suffix.lower()
+    if suffix not in (*CODECS, ".html"):
+        raise UsageError(f"`video`: expected a name that ends in .mp4, .gif or .html, got {path}")
+    check_destination(path, "video")
+    if suffix != ".html":
+        check_encoder(suffix)
+        return working_gl()
+    if "video_size" in flags:
+        raise UsageError("`video_size` is for .mp4 and .gif; the viewer fills the browser's window")
+    return None
+
+
+def _recorder(scene: Scene, stochastic: bool) -> Any:
+    from ppo_freeze.rollout.poses import PoseRecorder
+
+    return PoseRecorder(scene.simulation, scene.env, scene.networks, scene.options.seed, stochastic)
+
+
+def _film(scene: Scene, recorder: Any, options: Filming, gl: str | None) -> None:
+    with quietly():
+        from ppo_freeze.report.base import NoBaseError, base_of
+        from ppo_freeze.report.video import video
+        from ppo_freeze.report.viewer import viewer
+
+    weights, panels = {"policy": (scene.normalizer, scene.policy)}, "the policy alone"
+    try:
+        if base := base_of(scene.saved, scene.policy):
+            weights = {"base": base[:2], "fine-tuned": weights["policy"]}
+            panels = f"the base ({base.origin}) and the fine-tuned policy"
+    except NoBaseError as error:
+        warn(f"`video` shows no base: {error}")
+    clips = {label: recorder(*each, options.video_seconds) for label, each in weights.items()}
+    if gl:
+        width, height = map(int, options.video_size.split("x"))
+        content = video(recorder.model, clips, (width, height), options.path.suffix.lower(), gl)
+    else:
+        content = viewer(recorder.model, clips)
+    write_whole(options.path, content)
+    seconds = max((len(clip.poses) - 1) * clip.interval for clip in clips.values())
+    Console().say(f"{options.path}: {seconds:.3g} s of {panels}")

@@ -38,6 +38,7 @@ class Scene(NamedTuple):
     policy: Any
     options: Playing
     label: str
+    saved: Any
 
 
 def set_up(flags: dict[str, Any]) -> Scene:
@@ -71,7 +72,9 @@ def scene_of(saved: Any, flags: dict[str, Any]) -> Scene:
     made = chosen.make()
     check_sizes(saved.description, simulation.observation_shapes(made, 1), made.action_size)
     label = ", ".join(filter(None, [chosen.env, chosen.backend, chosen.env_shift]))
-    return Scene(made, simulation, networks, saved.weights.normalizer, policy, options, label)
+    return Scene(
+        made, simulation, networks, saved.weights.normalizer, policy, options, label, saved
+    )
 
 
 def check_sizes(description: Any, obs_shapes: Any, action_size: int) -> None:

@@ -1,0 +1,94 @@
+"""One episode as the poses of the env's MuJoCo model, from which it can be drawn."""
+
+from typing import Any, NamedTuple
+
+import jax
+import mujoco
+import numpy as np
+
+from ppo_freeze.errors import UsageError
+from ppo_freeze.sim.batched import Vectorized
+from ppo_freeze.sim.episodes import Fleet
+from ppo_freeze.sim.layers import core_of
+from ppo_freeze.sim.simulation import Simulation
+
+Pose = dict[str, Any]  # fields of MuJoCo's data
+
+
+class Clip(NamedTuple):
+    poses: list[Pose]  # the start, and one after each action
+    returns: list[float]  # so far, at each pose
+    interval: float  # the simulated seconds between poses
+    ended: bool  # whether the episode did, before the time was up
+
+
+class PoseRecorder:
+    """Called with a normalizer and a policy's variables, it plays from the same start each time."""
+
+    def __init__(
+        self, simulation: Simulation, env: Any, networks: Any, seed: int, stochastic: bool
+    ) -> None:
+        self.model = _mujoco_model(env)
+        models_key, self._start_key, self._action_key = jax.random.split(
+            jax.random.PRNGKey(seed), 3
+        )
+        self._episodes = simulation.run(env, 1, models_key).episodes
+        qpos = _pose(self._episodes.shapes.state).get("qpos")
+        if getattr(qpos, "shape", None) != (1, self.model.nq):
+            raise UsageError(
+                f"`video`: the state of {type(core_of(env)).__name__} has no pose to draw: "
+                f"expected {self.model.nq} numbers in the `q` or `qpos` of pipeline_state or data"
+            )
+        self._networks, self._stochastic, self._dt = networks, stochastic, getattr(env, "dt", None)
+        self._start, self._step = jax.jit(self._episodes.start), jax.jit(self._act)
+
+    def __call__(self, normalizer: Any, policy: Any, seconds: float) -> Clip:
+        """The first `seconds` of an episode, or all of a shorter one."""
+        weights = jax.device_put((normalizer, policy))
+        fleet = self._start(self._episodes.env.models, self._start_key)
+        poses, returns, interval, ended = [_on_host(fleet)], [0.0], 0.0, False
+        while not ended and (len(poses) - 0.5) * interval <= seconds:
+            fleet, outcome = self._step(*weights, fleet, len(poses))
+            pose, ended = _on_host(fleet), bool(outcome.ended[0])
+            interval = interval or self._interval(poses[0], pose)
+            # A user's wrapper has restarted an episode that ended, and NaNs can't be drawn.
+            restarted = ended and not isinstance(self._episodes.env, Vectorized)
+            poses.append(poses[-1] if restarted or not np.isfinite(pose["qpos"]).all() else pose)
+            returns.append(float(outcome.totals["sum_reward"][0]))
+        return Clip(poses, returns, interval, ended)
+
+    def _act(self, normalizer: Any, policy: Any, fleet: Fleet, step: jax.Array) -> Any:
+        distribution = self._networks.parametric_action_distribution
+        logits = self._networks.policy_network.apply(normalizer, policy, fleet.state.obs)
+        key = jax.random.fold_in(self._action_key, step)
+        action = distribution.sample(logits, key) if self._stochastic else distribution.mode(logits)
+        return self._episodes.step(fleet, action)
+
+    def _interval(self, before: Pose, after: Pose) -> float:
+        """By the env's `dt`, or else by MuJoCo's clock, or else as one step of the model."""
+        elapsed = 0.0 if self._dt else float(after.get("time", 0) - before.get("time", 0))
+        step = float(self._dt or self.model.opt.timestep)
+        return elapsed if elapsed > 0 else step * self._episodes.action_repeat
+
+
+def _mujoco_model(env: Any) -> mujoco.MjModel:
+    core = core_of(env)
+    for owner in (core, getattr(core, "sys", None)):
+        if isinstance(model := getattr(owner, "mj_model", None), mujoco.MjModel):
+            return model
+    raise UsageError(
+        f"`video`: {type(core).__name__} has no MuJoCo model to draw: expected one in "
+        "`.mj_model`, or a Brax env whose `.sys` was loaded from MJCF"
+    )
+
+
+def _pose(state: Any) -> Pose:
+    """Brax keeps its physics in `pipeline_state` and calls the joints `q`; Playground in `data`."""
+    data = state.data if hasattr(state, "data") else getattr(state, "pipeline_state", None)
+    fields = {name: getattr(data, name, None) for name in ("mocap_pos", "mocap_quat", "time")}
+    fields["qpos"] = getattr(data, "qpos", getattr(data, "q", None))
+    return {name: x for name, x in fields.items() if x is not None}
+
+
+def _on_host(fleet: Fleet) -> Pose:
+    return {name: np.asarray(x)[0] for name, x in _pose(fleet.state).items()}
