@@ -11,7 +11,7 @@ from typing import Any
 
 from ppo_freeze import kinds
 from ppo_freeze.cli.architecture import network_factory
-from ppo_freeze.cli.scene import Playing, _config_of
+from ppo_freeze.cli.scene import Playing, config_of
 from ppo_freeze.cli.task import Saved
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError
@@ -78,7 +78,7 @@ def _controller_of(saved: Any, flags: dict[str, Any]) -> Any:
         from ppo_freeze.export.controller import Controller
         from ppo_freeze.policies import networks_of
 
-    values = _config_of(saved) | flags
+    values = config_of(saved) | flags
     factory = network_factory(values) if values.get("network_factory") else None
     networks, policy = networks_of(saved, factory)
     shapes = saved.description.observation_size

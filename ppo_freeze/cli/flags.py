@@ -75,9 +75,8 @@ def _add(section: Any, field: dataclasses.Field[Any], default: Any) -> None:
             f"--no-{flag[2:]}", action="store_false", **{**settings, "help": argparse.SUPPRESS}
         )
     else:
-        action = (
-            "append" if kind is kinds.repeated else _Joined if field.name == "freeze" else "store"
-        )
+        joined = field.name in ("freeze", "unfreeze")
+        action = "append" if kind is kinds.repeated else _Joined if joined else "store"
         metavar = "FILE.py:NAME" if kind is kinds.function else "X"
         section.add_argument(*names, action=action, metavar=metavar, **settings)
 

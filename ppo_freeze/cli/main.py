@@ -10,7 +10,7 @@ from typing import Any
 
 import platformdirs
 
-from ppo_freeze.cli import bc, collect, evaluate, export, inspect, train
+from ppo_freeze.cli import bc, collect, evaluate, export, inspect, report, train
 from ppo_freeze.cli.flags import parse
 from ppo_freeze.console import FLAGS, as_written
 from ppo_freeze.errors import RunError, UsageError, UsageWarning, unknown
@@ -22,6 +22,7 @@ COMMANDS: dict[str, Any] = {
     "inspect": inspect,
     "collect": collect,
     "bc": bc,
+    "report": report,
     "export": export,
 }
 

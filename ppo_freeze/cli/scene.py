@@ -51,7 +51,7 @@ def scene_of(saved: Any, flags: dict[str, Any]) -> Scene:
         from ppo_freeze.ppo.typed import python_values
         from ppo_freeze.sim.simulation import Simulation
 
-    config = _config_of(saved)
+    config = config_of(saved)
     task = {name: x for name, x in saved.task.items() if x is not None}
     if flags.get("env", task.get("env")) != task.get("env"):
         task, config = {}, config | {"randomization_fn": None, "wrap_env_fn": None}
@@ -91,7 +91,7 @@ def check_sizes(description: Any, obs_shapes: Any, action_size: int) -> None:
         )
 
 
-def _config_of(saved: Any) -> dict[str, Any]:
+def config_of(saved: Any) -> dict[str, Any]:
     """The options of the run that the policy lies in, if it does."""
     run = saved.path.absolute().parent.parent.parent if saved.path else None
     if not (run and saved.task and (run / CONFIG).is_file()):

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from ppo_freeze import kinds
 from ppo_freeze.errors import UsageError, UsageTypeError, suggestion
+from ppo_freeze.imports import require
 from ppo_freeze.kinds import choice, function, integer, real, scheduled, switch, text
 from ppo_freeze.optim.rate import AtLearningRate
 from ppo_freeze.options import Options, fields_of, option
@@ -254,6 +255,10 @@ class Output(Options):
     save_checkpoint_path: str | None = option(
         None, text, "also save each evaluated policy for Brax"
     )
+    tensorboard: bool = option(
+        False, switch, "also write metrics and histograms to OUT/tensorboard"
+    )
+    wandb: str | None = option(None, text, "also send them to this Weights & Biases project")
     verbose: bool = option(True, switch, "print the start-up table, progress and summary")
 
     def __post_init__(self) -> None:
@@ -261,6 +266,10 @@ class Output(Options):
         paths = {Path(x).expanduser().resolve() for x in (self.out, self.resume) if x}
         if len(paths) > 1:
             raise UsageError("`resume` goes on in the run's own folder, so `out` can't be another")
+        if self.tensorboard and not paths:
+            raise UsageError("`tensorboard` writes into the run folder, so it needs `out`")
+        if self.wandb:
+            require("wandb", "wandb")
 
     @property
     def folder(self) -> Path | None:

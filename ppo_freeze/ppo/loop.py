@@ -11,6 +11,7 @@ from ppo_freeze.ppo import display, signals
 from ppo_freeze.ppo.health import Health
 from ppo_freeze.ppo.metrics import Totals
 from ppo_freeze.ppo.trainer import Trainer
+from ppo_freeze.store.boards import Board
 from ppo_freeze.store.brax_folder import BraxFolder
 from ppo_freeze.store.run_folder import RunFolder
 
@@ -26,10 +27,11 @@ class Loop:
         console: Console,
         folder: RunFolder | None,
         brax_folder: BraxFolder | None,
+        boards: list[Board],
         resumed: bool,
     ) -> None:
         self._trainer, self._console, self._resumed = trainer, console, resumed
-        self._folder, self._brax_folder = folder, brax_folder
+        self._folder, self._brax_folder, self._boards = folder, brax_folder, boards
         self._history, self._timetable = trainer.history, trainer.timetable
         self._options, self._output = trainer.config.evaluation, trainer.config.output
         self._health = Health(trainer.config)
@@ -152,6 +154,8 @@ class Loop:
         if not self._trainer.devices.leads:
             return
         step = self._history.env_steps
+        for board in self._boards:
+            board.log_weights(step, PPONetworkParams(*self._trainer.weights()[1:]))
         if self._options.policy_params_fn:
             self._options.policy_params_fn(
                 step, self._trainer.make_policy, tuple(self._trainer.weights())
@@ -170,6 +174,8 @@ class Loop:
     def _log(self, metrics: Metrics) -> None:
         if self._folder:
             self._folder.log({"env_steps": self._history.env_steps, **metrics})
+        for board in self._boards:
+            board.log(self._history.env_steps, metrics)
 
     def _save(self) -> None:
         if self._output.folder:

@@ -13,7 +13,9 @@ from ppo_freeze.ppo.loop import Loop
 from ppo_freeze.ppo.resuming import latest_checkpoint
 from ppo_freeze.ppo.start import Source, read_sources, whole_policy
 from ppo_freeze.ppo.trainer import Trainer
+from ppo_freeze.report.curve import write_curve
 from ppo_freeze.sim.load import check_env
+from ppo_freeze.store.boards import Board, TensorBoard, WeightsAndBiases
 from ppo_freeze.store.brax_folder import BraxFolder
 from ppo_freeze.store.run_folder import RunFolder, check_unused
 
@@ -54,16 +56,29 @@ def run(env: Any, values: Mapping[str, Any], typed: Mapping[str, Any]) -> Result
         trainer.devices.agree(0)  # every host has read the folder before it changes
         brax_path = output.save_checkpoint_path if leads else None
         brax_folder = BraxFolder(brax_path) if brax_path else None
+        settings = _settings(config, typed)
+        saved_step = trainer.history.env_steps if checkpoint else -1
+        boards: list[Board] = []
+        if output.wandb and leads:  # before the folder is used, since a login may be missing
+            boards.append(
+                WeightsAndBiases(output.wandb, folder.path.name if folder else None, settings)
+            )
+            stack.callback(boards[-1].close)
         if folder:
             if output.resume:
-                folder.rewind(trainer.history.env_steps if checkpoint else -1)
+                folder.rewind(saved_step)
             else:
                 stack.enter_context(folder)
-            folder.write_config(_settings(config, typed))
+            folder.write_config(settings)
+            if output.tensorboard:
+                boards.append(TensorBoard(folder.path / "tensorboard", saved_step))
+                stack.callback(boards[-1].close)
         display.show_start(console, trainer.start, trainer.plan, trainer.timetable, facts)
         metrics = {}
         if config.sizes.num_timesteps or folder:
-            metrics = Loop(trainer, console, folder, brax_folder, checkpoint is not None).run()
+            metrics = Loop(trainer, console, folder, brax_folder, boards, bool(checkpoint)).run()
+        if folder:
+            write_curve(folder.path)
     normalizer, policy, value = trainer.weights()
     return trainer.make_policy, (normalizer, policy, value), metrics
 

@@ -15,6 +15,7 @@ from ppo_freeze.options import is_plain
 from ppo_freeze.sim.shift import shifted
 
 BACKENDS = ("positional", "spring", "generalized", "mjx")
+_BAD_ARGUMENTS = (TypeError, ValueError, LookupError, AttributeError, NotImplementedError, OSError)
 
 
 def load_env(name: str, backend: str | None = None, shift: str | None = None, **args: Any) -> Any:
@@ -32,7 +33,7 @@ def load_env(name: str, backend: str | None = None, shift: str | None = None, **
     try:
         with quietly(), _mujoco_quiet():
             env = make(**keywords, **args)
-    except (TypeError, ValueError, KeyError, NotImplementedError, OSError) as error:
+    except _BAD_ARGUMENTS as error:
         given = ", ".join(f"{key}={value!r}" for key, value in (keywords | args).items())
         raise UsageError(f"`env`: cannot make {name}({given}): {brief(error)}") from error
     check_env(env, "env")
