@@ -36,27 +36,32 @@ def resolve(flags: Mapping[str, Any], config_file: str | None) -> tuple[Values, 
         for layer in layers:
             layer.pop("resume", None)
     chosen = _merged(layers)
-    if not chosen.get("env"):
-        has_weights = _loads_whole(chosen) or chosen.get("network_factory")
-        layers.insert(
-            0, recipes.BUNDLED_TASK | ({} if has_weights else {"base": recipes.BUNDLED_BASE})
-        )
+    if flags.get("task") or not chosen.get("env"):
+        layers.insert(0, _bundled_task(flags.get("task") or "ant", chosen))
         chosen = _merged(layers)
-    layers.insert(0, _recipe(chosen))
+    layers.insert(0, _recipe(chosen, resumed=bool(saved)))
     values = _merged(layers)
     return values, _fit_batch(values, layers)
 
 
-def _recipe(chosen: Values) -> Values:
-    """Its network is left out where the user brings one."""
+def _bundled_task(name: str, chosen: Values) -> Values:
+    if chosen.get("env") not in (None, name):
+        raise UsageError(f"`task`: {name} has its own env, but `env` is {chosen['env']}")
+    task = {"env": name, "env_shift": recipes.BUNDLED_TASKS[name]}
+    return task if _loads_whole(chosen) or chosen.get("network_factory") else task | {"base": name}
+
+
+def _recipe(chosen: Values, resumed: bool) -> Values:
+    """Its network is left out where the user brings one. A resumed run gains no new limits."""
     own, folder = recipes.recipe_for(chosen["env"])
     own = _checked(own, folder, "env")
     general = dict(recipes.GENERAL)
     if own.get("network_factory"):
         general = {name: x for name, x in general.items() if name not in ARCHITECTURE}
     recipe = general | own
-    if chosen.get("base") and chosen["env"] in recipes.BRAX:
-        recipe |= recipes.residual_recipe(chosen)
+    if not resumed and (chosen.get("base") or _inits_whole(chosen)):
+        users_own = own if ":" in chosen["env"] else {}  # ours and Playground's are for scratch
+        recipe |= recipes.fine_tuning_recipe(chosen, recipe) | users_own
     dropped: set[str] = set()
     if chosen.get("base"):
         dropped = {"network_factory", "distribution_type", "init_from", "freeze"}
@@ -69,9 +74,12 @@ def _recipe(chosen: Values) -> Values:
     return {name: x for name, x in recipe.items() if name not in dropped}
 
 
+def _inits_whole(values: Values) -> bool:
+    return any(not split_modules(spec)[1] for spec in values.get("init_from", ()))
+
+
 def _loads_whole(values: Values) -> bool:
-    whole = [spec for spec in values.get("init_from", ()) if not split_modules(spec)[1]]
-    return bool(whole or values.get("restore_checkpoint_path"))
+    return _inits_whole(values) or bool(values.get("restore_checkpoint_path"))
 
 
 def _fit_batch(values: Values, layers: list[Values]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,8 @@ from typing import Any
 from ppo_freeze.imports import load_object, quietly
 from ppo_freeze.ppo.config import OPTIONS
 
-BUNDLED_TASK = {"env": "ant", "env_shift": "strength:hip_1+ankle_1=0.2"}
-BUNDLED_BASE = "ant"
+# Each is named for its env, and for the bundled base that was trained there before the damage.
+BUNDLED_TASKS = {"ant": "strength:hip_1+ankle_1=0.2", "humanoid": "strength:right_knee=0.3"}
 
 # For an env that has no recipe, and beneath each of ours.
 GENERAL: dict[str, Any] = {
@@ -44,16 +45,17 @@ _FAR_SIGHTED = {  # for those that gain by diving forward, and pay for it much l
     "num_envs": 256,
     "batch_size": 32,
 }
-# Where no episode fails, many envs would go through a short run with hardly a start to learn from.
-_FEW_ENVS = {"num_envs": 64}
+# With short unrolls, a far-sighted critic learns mostly from its own guesses, and can diverge.
+_LONG_UNROLLS = {"unroll_length": 64, "batch_size": 16, "discounting": 0.99}
 BRAX: dict[str, dict[str, Any]] = {
     "ant": _POSITIONAL | {"num_timesteps": 2_000_000},
     "halfcheetah": _POSITIONAL | {"num_timesteps": 1_000_000},
     "hopper": _POSITIONAL | _FAR_SIGHTED,
     "humanoid": _POSITIONAL | {"num_timesteps": 2_000_000, "learning_rate": 5e-4},
-    "inverted_pendulum": _POSITIONAL | _FEW_ENVS | {"num_timesteps": 500_000},
+    "inverted_pendulum": _POSITIONAL
+    | _LONG_UNROLLS
+    | {"num_timesteps": 500_000, "num_envs": 64, "learning_rate": 5e-4},
     "reacher": _POSITIONAL
-    | _FEW_ENVS
     | {
         "num_timesteps": 2_000_000,
         "action_repeat": 4,
@@ -67,15 +69,33 @@ BRAX: dict[str, dict[str, Any]] = {
 }
 
 
-def residual_recipe(chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """For a residual on one of Brax's envs. The rate decays, unless the user steers the steps."""
-    steps = chosen.get("num_timesteps", 1_500_000)
-    recipe = {"num_timesteps": steps, "entropy_cost": 0.0, "num_evals": 5}
-    if chosen["env"] == "ant":  # tuned on the bundled task
+def fine_tuning_recipe(chosen: Mapping[str, Any], scratch: Mapping[str, Any]) -> dict[str, Any]:
+    """What changes in an env's recipe when the run starts from a trained policy."""
+    recipe: dict[str, Any] = {"entropy_cost": 0.0}
+    if chosen["env"] in BRAX:
+        recipe |= {"num_timesteps": 1_500_000, "num_evals": 5}
+    repair = chosen["env"] if chosen.get("base") and chosen.get("env_shift") else None
+    if repair == "ant":  # its base has little left to lose
         recipe |= {"init_noise_std": 0.4, "discounting": 0.96}
-    if steps and not (chosen.get("optimizer") or chosen.get("learning_rate_schedule")):
-        recipe["learning_rate"] = ((steps // 3, 1e-3), (steps, 1e-4))
-    return recipe
+        steps = chosen.get("num_timesteps", recipe["num_timesteps"])
+        if steps and not (chosen.get("optimizer") or chosen.get("learning_rate_schedule")):
+            recipe["learning_rate"] = ((steps // 3, 1e-3), (steps, 1e-4))
+        return recipe
+    built_in = not chosen.get("network_factory")  # another may have no such noise, and no KL
+    if built_in and chosen.get("base"):
+        recipe["init_noise_std"] = 0.1
+    if repair == "humanoid":
+        recipe |= _LONG_UNROLLS | {"num_envs": 128, "num_timesteps": 500_000, "learning_rate": 3e-4}
+        return recipe | _warm_up(5, {**scratch, **recipe, **chosen})
+    recipe |= _warm_up(10, {**scratch, **recipe, **chosen}) | {"learning_rate": 1e-4}
+    return recipe | ({"pretrained_kl_cost": 0.1, "max_kl": 0.03} if built_in else {})
+
+
+def _warm_up(iterations: int, values: Mapping[str, Any]) -> dict[str, int]:
+    """At most a tenth of the run."""
+    factors = "batch_size", "num_minibatches", "unroll_length", "action_repeat"
+    stride = math.prod(values.get(name, 1) for name in factors)
+    return {"critic_warmup_iterations": min(iterations, values["num_timesteps"] // stride // 10)}
 
 
 def recipe_for(env: str) -> tuple[dict[str, Any], Path]:

@@ -2,6 +2,7 @@
 
 With no --env, it repairs the bundled ant: a residual on a pretrained base, one leg at 20% strength.
 With --env, it trains on that env's tuned recipe, which replaces some of the defaults below.
+From --base or --init-from, it starts with caution: a warm-up, a low rate and limits on the KL.
 Numbers may be typed as 2M or 50k, and `none` unsets an option.
 """
 
@@ -25,13 +26,16 @@ from ppo_freeze.store.config_file import has_checkpoint
 
 
 @dataclasses.dataclass(frozen=True)
-class File(Options):
-    """Options from a file"""
+class Presets(Options):
+    """Many options at once"""
 
+    task: str | None = option(
+        None, kinds.choice(*recipes.BUNDLED_TASKS), "a damaged robot and its base: ant or humanoid"
+    )
     config: str | None = option(None, kinds.text, "a TOML file, such as a run's; flags win over it")
 
 
-GROUPS = [Task, Architecture, *config.GROUPS, File, cluster.Cluster]
+GROUPS = [Task, Architecture, *config.GROUPS, Presets, cluster.Cluster]
 DEFAULTS = {**recipes.GENERAL, "out": "runs/ENV-DATE-TIME-ID"}
 
 

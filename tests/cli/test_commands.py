@@ -102,6 +102,7 @@ def test_a_brax_checkpoint_is_fine_tuned_with_its_own_network(cli, samples, tmp_
         ("train --env ant --env-args legs=5", "legs"),
         ("train --backend bullet", "positional, spring, generalized, mjx"),
         ("train --base nowhere", r"(?s)--base: there is no file.*bundled policy: ant"),
+        ("train --task humanoid --env ant", "--task: humanoid has its own env"),
         ("train --init-from nowhere", "--init-from: there is no file"),
         ("train --resume nowhere", "no run folder"),
         ("train --config nowhere.toml", "No such file"),
@@ -158,3 +159,23 @@ def test_the_pixel_example_learns_behind_its_frozen_encoder(cli, root, tmp_path)
     summary = toy.summary(tmp_path / "run")
     assert summary["final_return"] > 3 * summary["initial_return"]
     assert summary["moved"]["policy/Encoder_0"] == 0
+
+
+def test_fine_tuning_starts_with_caution_but_a_bundled_task_has_its_own_recipe(point):
+    def options(**flags):
+        return Config.of(python_values(layers.resolve(flags, None)[0])).values()
+
+    cautious = {"critic_warmup_iterations": 10, "max_kl": 0.03, "pretrained_kl_cost": 0.1}
+    assert cautious.items() <= options(env="hopper", base="runs/x").items()
+    assert cautious.items() <= options(env="hopper", init_from=("runs/x",)).items()
+    assert options(env="ant", base="ant", num_timesteps=200_000)["critic_warmup_iterations"] == 2
+    assert options(env="ant", base="ant", max_kl=None)["max_kl"] is None
+    assert options(env=point, base="runs/x")["learning_rate"] == toy.QUICK["learning_rate"]
+    for flags in ({}, {"task": "humanoid"}, {"env": "ant"}, {"env": "ant", "init_from": ("x:A",)}):
+        assert options(**flags)["pretrained_kl_cost"] == 0
+
+
+def test_a_run_saved_without_the_kl_options_resumes_without_them(tmp_path):
+    (tmp_path / "config.toml").write_text('format_version = 1\nenv = "hopper"\nbase = "ant"\n')
+    values, _ = layers.resolve({"resume": str(tmp_path)}, None)
+    assert not values.keys() & {"pretrained_kl_cost", "max_kl", "critic_warmup_iterations"}
