@@ -46,10 +46,11 @@ class Loop:
         """Trains up to the budget. Returns the metrics of the last evaluation."""
         trainer, history, last = self._trainer, self._history, self._timetable.last_step
         before = PPONetworkParams(*trainer.weights()[1:])
-        self._console.say(
-            "compiling the training iteration" + " and the evaluation" * bool(trainer.evaluator)
-        )
-        trainer.compile()
+        if self._timetable.iterations:
+            self._console.say(
+                "compiling the training iteration" + " and the evaluation" * bool(trainer.evaluator)
+            )
+            trainer.compile()
         with (
             signals.StopRequest(bool(self._output.folder)) as request,
             Progress(self._console, last, history.env_steps) as progress,
@@ -57,7 +58,8 @@ class Loop:
             if not self._resumed:
                 self._begin()
                 progress.update(0, self._status(), news=True)
-            trainer.prime_normalizer()
+            if self._timetable.iterations:
+                trainer.prime_normalizer()
             while history.env_steps < last:
                 if trainer.unfreeze():
                     frozen = ", ".join(trainer.plan.step.frozen) or "nothing"

@@ -95,9 +95,7 @@ def writing(path: Path) -> Iterator[None]:
     except (OSError, ValueError) as error:  # TensorStore reports the system's errors as ValueError
         found = re.search(r"\[OS error \d+: (?:E[A-Z]+ )?(.*?)\]", str(error))
         cause = getattr(error, "strerror", None) or (found[1] if found else brief(error))
-        raise RunError(
-            f"cannot write {path}: {cause}. Earlier checkpoints are unharmed."
-        ) from error
+        raise RunError(f"cannot write {path}: {cause}. Earlier files are unharmed.") from error
 
 
 def remove(path: Path) -> None:

@@ -67,8 +67,12 @@ def test_metrics_have_braxs_names(run):
     assert set(names) <= run[2][2].keys()
 
 
-def test_the_first_minibatch_of_each_iteration_has_a_ratio_of_one(run):
-    errors = [row["training/first_ratio_error"] for row in toy.rows(run[0] / "run")[1:]]
+def test_the_first_minibatch_of_each_iteration_has_a_ratio_of_one(tmp_path):
+    # As many envs as a minibatch has steps. XLA may round a product of another shape differently,
+    # and the tiny deviation that this policy ends with would magnify that.
+    sizes = {"num_envs": 64, "batch_size": 32, "unroll_length": 2}
+    toy.train(60, **sizes, run_evals=False, out=tmp_path / "run")
+    errors = [row["training/first_ratio_error"] for row in toy.rows(tmp_path / "run")[1:]]
     assert len(errors) == 60
     assert max(errors) < 1e-5
 
