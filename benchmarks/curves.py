@@ -1,0 +1,65 @@
+"""Training as the command line would, in this process, with a score every so often."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import ppo_freeze
+from ppo_freeze.cli import layers, train
+from ppo_freeze.cli.architecture import network_factory
+from ppo_freeze.cli.flags import parse
+from ppo_freeze.cli.task import Task
+from ppo_freeze.ppo.config import Config
+from ppo_freeze.ppo.run import configured
+from ppo_freeze.ppo.start import begin, read_sources
+from ppo_freeze.ppo.timetable import Timetable
+from ppo_freeze.ppo.typed import python_values
+from ppo_freeze.rollout.evaluate import Evaluator
+from ppo_freeze.sim.simulation import Simulation
+
+Curve = list[tuple[int, float]]
+
+
+class _EnoughError(Exception):
+    pass
+
+
+class Job:
+    """A `train` command, without its name."""
+
+    def __init__(self, flags: str) -> None:
+        self.typed, _ = layers.resolve(parse("train", train, flags.split()), None)
+        self.options = python_values(self.typed) | {"network_factory": network_factory(self.typed)}
+        self.env = Task.pick(self.typed).make()
+        self.last: Any = None  # the params that were last scored
+
+    def scorer(self, episodes: int, seed: int, **task: Any) -> Callable[[Any], float]:
+        """The mean deterministic return of params, on the job's env with `task` changed."""
+        sources = read_sources(Config.of(self.options).networks)
+        config = configured(self.options, sources)
+        env = Task.pick(self.typed | task).make()
+        simulation = Simulation(config.envs.episode_length, config.envs.action_repeat)
+        start = begin(config, sources, simulation.observation_shapes(env, 1), env.action_size)
+        evaluator = Evaluator(simulation, env, start.networks, episodes, seed)
+        return lambda params: evaluator(*params[:2])["eval/episode_reward"]
+
+    def curve(
+        self,
+        score: Callable[[Any], float],
+        due: Callable[[int], bool],
+        enough: Callable[[Curve], bool] = lambda curve: False,
+    ) -> Curve:
+        """Scores after each iteration whose number is `due`, and after the last."""
+        timetable, points = Timetable(Config.of(self.options)), []
+
+        def note(step: int, _: Any, params: Any) -> None:
+            if step in (0, timetable.last_step) or due(step // timetable.stride):
+                self.last = params
+                points.append((step, score(params)))
+                if enough(points):
+                    raise _EnoughError
+
+        quiet = {"num_evals": timetable.iterations + 1, "run_evals": False, "verbose": False}
+        with contextlib.suppress(_EnoughError):
+            ppo_freeze.train(self.env, policy_params_fn=note, **self.options | quiet)
+        return points

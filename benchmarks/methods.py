@@ -1,0 +1,131 @@
+"""Residual, full fine-tuning, staged unfreezing and training from scratch, on the bundled tasks.
+
+    python benchmarks/methods.py [ant] [humanoid] [--results DIR] [--plot FILE]
+
+Each method tries three learning rates on a seed of its own, and runs the best on seeds 0, 1 and 2.
+Finished runs are kept in DIR and not run again. It takes about an hour and a half on one core.
+"""
+
+import argparse
+import hashlib
+import json
+import statistics
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from curves import Curve, Job
+from matplotlib.figure import Figure
+from peer import machine, use_cache
+
+from ppo_freeze.cli.recipes import BUNDLED_TASKS
+
+EPISODES, SEEDS, TUNING_SEED = 128, (0, 1, 2), 100
+TARGET = 0.7  # of the base's return before the damage
+BASE = "Encoder_0,BCModel_0"
+
+
+class Method(NamedTuple):
+    flags: str
+    rates: tuple[float, ...]
+    steps: int  # to tune on
+    limit: int  # past `steps`, a run ends when it reaches the target
+
+
+def methods(task: str) -> dict[str, Method]:
+    steps, rates = {"ant": (10**6, (3e-4, 1e-3, 3e-3)), "humanoid": (500_000, (1e-4, 3e-4, 1e-3))}[
+        task
+    ]
+    lower = tuple(rate / 3 for rate in rates)  # trained weights want smaller steps
+    stages = ",".join(f"{name}@{steps // 2}" for name in BASE.split(","))
+    scratch = f"--env {task} --env-shift {BUNDLED_TASKS[task]}"
+    return {
+        "residual": Method(f"--task {task} --freeze {BASE}", rates, steps, steps),
+        "full": Method(f"--task {task}", lower, steps, steps),
+        "staged": Method(f"--task {task} --unfreeze {stages}", rates, steps, steps),
+        "scratch": Method(scratch, rates, steps, 3 * steps)
+        if task == "ant"
+        else Method(f"{scratch} --discounting 0.98", (2e-4, 5e-4, 1e-3), 2 * 10**6, 12 * 10**6),
+    }
+
+
+def is_due(iteration: int) -> bool:
+    """Often at first, where dips are, and then every 10% or so."""
+    spacing = 3 * 2 ** max(iteration.bit_length() - 5, 0)
+    return iteration % spacing == 0
+
+
+def run(flags: str, results: Path, until: tuple[int, float] | None) -> dict[str, Any]:
+    """With `until`, a whole curve, which ends once it is past that step and has met that return."""
+    path = results / f"{hashlib.sha256(f'{flags} {bool(until)}'.encode()).hexdigest()[:16]}.json"
+    if not path.exists():
+        job = Job(flags)
+        score = job.scorer(EPISODES, seed=1000 if until else 2000)
+        if until:
+            steps, target = until
+            curve = job.curve(
+                score, is_due, lambda c: c[-1][0] >= steps and bool(steps_to(target, c))
+            )
+        else:
+            curve = job.curve(score, lambda _: False)
+        original = job.scorer(EPISODES, seed=1000, env_shift=None)(job.last) if until else None
+        path.write_text(json.dumps({"flags": flags, "curve": curve, "original": original}))
+    return json.loads(path.read_text())
+
+
+def steps_to(target: float, curve: Curve) -> int | None:
+    return next((step for step, value in curve if value >= target), None)
+
+
+def listed(values: list[Any], form: str = ",.0f") -> str:
+    return "; ".join("never" if value is None else format(value, form) for value in values)
+
+
+def compare(task: str, results: Path, axes: Any) -> None:
+    base = run(f"--task {task} --num-timesteps 1", results, (0, 0))
+    damaged, healthy = base["curve"][0][1], base["original"]
+    target = TARGET * healthy
+    print(f"\n{task}: the base scores {damaged:,.0f}, and {healthy:,.0f} before the damage")
+    print(f"| Method | Rate | Return | Lowest | Steps to {target:,.0f} | On the original env |")
+    budget = methods(task)["residual"].steps
+    for color, (name, method) in enumerate(methods(task).items()):
+        tried = {}
+        for rate in method.rates:
+            flags = f"{method.flags} --learning-rate {rate:.1g} --num-timesteps {method.steps}"
+            tried[rate] = run(f"{flags} --seed {TUNING_SEED}", results, None)["curve"][-1][1]
+        rate = max(tried, key=tried.__getitem__)
+        flags = f"{method.flags} --learning-rate {rate:.1g} --num-timesteps {method.limit}"
+        runs = [run(f"{flags} --seed {seed}", results, (budget, target)) for seed in SEEDS]
+        curves = [each["curve"] for each in runs]
+        cells = [
+            listed([next(value for step, value in c if step >= budget) for c in curves]),
+            listed([min(value for _, value in c) for c in curves]),
+            listed([steps_to(target, c) for c in curves]),
+            listed([each["original"] for each in runs]),
+        ]
+        tuning = ", ".join(f"{rate:.1g}: {value:,.0f}" for rate, value in tried.items())
+        print(f"| {name} | {rate:.1g} | {' | '.join(cells)} | tuning: {tuning}", flush=True)
+        for seed, curve in enumerate(curves):
+            steps, values = zip(*curve[1:], strict=True)
+            axes.plot(steps, values, f"C{color}", alpha=0.8, lw=1.2, label=None if seed else name)
+        if reached := [steps for c in curves if (steps := steps_to(target, c))]:
+            print(f"  mean steps of the {len(reached)} that did: {statistics.mean(reached):,.0f}")
+    axes.axhline(damaged, color="black", linestyle="--", lw=1, label="base alone")
+    axes.axhline(target, color="gray", linestyle=":", lw=1, label="target")
+    title = f"{task}, {BUNDLED_TASKS[task]}"
+    axes.set(xscale="log", xlabel="env steps", ylabel="return", title=title)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=list(BUNDLED_TASKS))
+    parser.add_argument("--results", type=Path, default=Path("runs/methods"))
+    parser.add_argument("--plot", type=Path, default=Path("runs/methods.png"))
+    arguments = parser.parse_args()
+    arguments.results.mkdir(parents=True, exist_ok=True)
+    use_cache()
+    print(machine())
+    figure = Figure(figsize=(5 * len(arguments.tasks), 3.6), layout="constrained")
+    for index, each in enumerate(arguments.tasks, 1):
+        compare(each, arguments.results, figure.add_subplot(1, len(arguments.tasks), index))
+    figure.axes[0].legend(frameon=False, fontsize="small")
+    figure.savefig(arguments.plot, dpi=110)
