@@ -38,6 +38,18 @@ def point():
     return f"{ROOT}/tests/toy.py:Point"
 
 
+@pytest.fixture(scope="session")
+def working_gl():
+    from ppo_freeze.errors import UsageError
+    from ppo_freeze.report import encoder, gl
+
+    try:
+        encoder.check_encoder(".mp4")
+        return gl.working_gl()
+    except UsageError as error:
+        pytest.skip(f"can't render here: {error}")
+
+
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """Runs a command in an empty folder. Gives its status, stdout and stderr."""

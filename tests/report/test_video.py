@@ -19,13 +19,11 @@ from PIL import Image, ImageSequence
 
 import ppo_freeze
 from ppo_freeze.cli.main import main
-from ppo_freeze.errors import UsageError
 from ppo_freeze.imports import load_object
 from ppo_freeze.policies import networks_of
 from ppo_freeze.report import gl
 from ppo_freeze.report.base import NoBaseError, base_of
 from ppo_freeze.report.camera import cameras
-from ppo_freeze.report.encoder import check_encoder
 from ppo_freeze.report.video import video
 from ppo_freeze.rollout.poses import Clip, PoseRecorder
 from ppo_freeze.sim.simulation import Simulation
@@ -35,15 +33,6 @@ FILE = Path(__file__).with_name("puck.py")
 PUCK = f"{FILE}:Puck"
 TEACHER = FILE.parents[1] / "data/format_1"
 OBSERVATIONS = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
-
-
-@pytest.fixture(scope="module")
-def working():
-    try:
-        check_encoder(".mp4")
-        return gl.working_gl()
-    except UsageError as error:
-        pytest.skip(f"can't render here: {error}")
 
 
 @pytest.fixture(scope="module")
@@ -142,10 +131,10 @@ def red(image):
     return pixels[..., 0] > 2 * pixels[..., 1] + 40
 
 
-def test_an_mp4_has_two_labelled_panels_in_real_time(cli, tuned, working, tmp_path, monkeypatch):
+def test_an_mp4_has_two_labelled_panels_in_real_time(cli, tuned, working_gl, tmp_path, monkeypatch):
     import mediapy
 
-    monkeypatch.setenv("MUJOCO_GL", working)
+    monkeypatch.setenv("MUJOCO_GL", working_gl)
     status, output, error = cli("eval", tuned, "--video", "v.mp4", "--video-size", "160x120")
     assert (status, error) == (0, "")
     assert "v.mp4: 0.5 s of the base" in output  # the episode is shorter than the default
@@ -162,9 +151,9 @@ def rolling(steps, speed):
     return Clip(poses, [0.0] * len(poses), 0.01, True)
 
 
-def test_the_camera_follows_and_a_clip_that_ended_stays(working, tmp_path):
+def test_the_camera_follows_and_a_clip_that_ended_stays(working_gl, tmp_path):
     model, clips = load_object(PUCK, "env").mj_model, {"a": rolling(8, 1), "b": rolling(40, 1)}
-    (tmp_path / "v.gif").write_bytes(video(model, clips, (128, 96), ".gif", working))
+    (tmp_path / "v.gif").write_bytes(video(model, clips, (128, 96), ".gif", working_gl))
     with Image.open(tmp_path / "v.gif") as gif:
         frames = [(red(x.convert("RGB")), x.info["duration"]) for x in ImageSequence.Iterator(gif)]
     assert sum(duration for _, duration in frames) == 440  # 0.4 s, and the last frame
