@@ -1,5 +1,6 @@
 """An env as two functions of a batch, `reset` and `step`: through our `vmap` or the user's."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -26,10 +27,12 @@ class Vectorized:
             self.models, self._varying = jax.tree.flatten(varying)
 
     def reset(self, models: Models, keys: jax.Array) -> Any:
-        return jax.vmap(lambda model, key: self._on(model).reset(key))(models, keys)
+        with _full_precision():
+            return jax.vmap(lambda model, key: self._on(model).reset(key))(models, keys)
 
     def step(self, models: Models, state: Any, action: jax.Array) -> Any:
-        return jax.vmap(lambda model, *args: self._on(model).step(*args))(models, state, action)
+        with _full_precision():
+            return jax.vmap(lambda model, *args: self._on(model).step(*args))(models, state, action)
 
     def _on(self, model: Models) -> Any:
         if not self.models:
@@ -45,10 +48,19 @@ class Wrapped:
         self.models: Models = []
 
     def reset(self, models: Models, keys: jax.Array) -> Any:
-        return self.env.reset(keys)
+        with _full_precision():
+            return self.env.reset(keys)
 
     def step(self, models: Models, state: Any, action: jax.Array) -> Any:
-        return self.env.step(jax.tree.map(lambda x: x, state), action)  # wrappers write to `info`
+        state = jax.tree.map(lambda x: x, state)  # a copy, since wrappers write to `info`
+        with _full_precision():
+            return self.env.step(state, action)
+
+
+def _full_precision() -> contextlib.AbstractContextManager[Any]:
+    """By default a GPU multiplies matrices in TF32, whose three digits are too few for physics."""
+    on_cpu = jax.default_backend() == "cpu"
+    return contextlib.nullcontext() if on_cpu else jax.default_matmul_precision("highest")
 
 
 def _randomize(model: Any, randomization_fn: Callable[..., Any], keys: Any) -> tuple[Any, Any]:

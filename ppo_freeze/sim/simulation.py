@@ -45,6 +45,10 @@ class Simulation:
         if self.fused_physics != "off":
             try:
                 fused = with_core(env, lambda core: fuse(core, self.announce))
+                if self.fused_physics == "auto" and jax.default_backend() != "cpu":
+                    raise FusionError(
+                        "on a GPU the kernel is untried, and needs `fused_physics` on"
+                    )
                 episodes = self._episodes(fused, size, key, num_devices)
                 if not core_of(fused).fused_kernels:
                     raise FusionError("the env's step never calls pipeline_step")

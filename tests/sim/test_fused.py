@@ -7,7 +7,7 @@ import toy
 from agreement import MEDIAN, WORST, differences, random_gears
 
 import ppo_freeze
-from ppo_freeze.sim.fused import FusionError, cpp, fuse, kernel
+from ppo_freeze.sim.fused import FusionError, fuse, kernel, spelling
 from ppo_freeze.sim.fused.graph import DTYPES, OPERATIONS
 from ppo_freeze.sim.fused.loop import trace_loop
 from ppo_freeze.sim.simulation import Simulation
@@ -72,7 +72,7 @@ def test_without_a_compiler_training_runs_and_says_why_it_is_slower(pendulum, mo
 
 def test_a_wrong_kernel_is_caught_and_not_cached(monkeypatch):
     env = ppo_freeze.load_env("inverted_pendulum", "spring")
-    monkeypatch.setitem(cpp._INFIX, "sub", "+")
+    monkeypatch.setitem(spelling.INFIX, "sub", "+")
     running = Simulation(10).run(env, 4, KEY)
     assert not running.fused
     assert "differs from XLA's" in running.physics

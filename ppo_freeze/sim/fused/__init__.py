@@ -1,7 +1,7 @@
 """Brax's physics step, compiled to one native kernel.
 
 The stages, a file each: `lower` turns the jaxpr of one substep into a scalar `graph`; `loop`
-orders it into a loop over substeps; `cpp` prints that as C++; `build` compiles and caches it;
+orders it into a loop over substeps; `cpp` or `cuda` prints that; `build` compiles and caches it;
 `kernel` calls it from JAX; `env` puts it into a copy of an env.
 """
 

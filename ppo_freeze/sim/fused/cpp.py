@@ -7,15 +7,13 @@ functions. Values that outlive their function go through one array of vectors, `
 import heapq
 import math
 
-from ppo_freeze.sim.fused.graph import FusionError, Graph
+from ppo_freeze.sim.fused.graph import Graph
 from ppo_freeze.sim.fused.loop import Loop
+from ppo_freeze.sim.fused.spelling import float_literal, operation
 
 _OPERATIONS_A_FUNCTION = 600
 _FILES = 2  # of such functions, compiled side by side
 _TYPES = {"float": "F", "int": "I", "bool": "I"}  # a true lane has every bit set
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
-_INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_PREFIX = {"neg": "-", "not": "~"}
 
 
 def sources(loop: Loop) -> dict[str, str]:
@@ -64,7 +62,7 @@ def _function(graph: Graph, number: int, piece: list[int], slots: dict[int, int]
     lines = [f"void piece{number}(F* __restrict m) {{"]
     for node in piece:
         args = [f"v{a}" if a in local else _load(graph, a, slots) for a in graph.nodes[node].args]
-        lines.append(f"{_TYPES[graph.nodes[node].kind]} v{node} = {_operation(graph, node, args)};")
+        lines.append(f"{_TYPES[graph.nodes[node].kind]} v{node} = {operation(graph, node, args)};")
         if node in slots:
             lines.append(f"m[{slots[node]}] = (F)v{node};")
     return "\n".join([*lines, "}"])
@@ -77,29 +75,12 @@ def _load(graph: Graph, node: int, slots: dict[int, int]) -> str:
     value = graph.values[node].item()
     if kind != "float":
         return f"integers({-int(value) if kind == 'bool' else value})"
-    special = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
-    return f"floats({special.get(value.hex(), value.hex() + 'f')})"
-
-
-def _operation(graph: Graph, node: int, args: list[str]) -> str:
-    op, kind, arg_nodes, _ = graph.nodes[node]
-    if op in _INFIX:
-        return f"{args[0]} {_INFIX[op]} {args[1]}"
-    if op in _PREFIX:
-        return f"{_PREFIX[op]}{args[0]}"
-    if op == "convert":
-        op = f"{graph.nodes[arg_nodes[0]].kind}_to_{kind}"
-    elif op in ("min", "max") and arg_nodes[1] in graph.values:
-        op += "_constant"
-    return f"op_{op}({', '.join(args)})"
+    return f"floats({float_literal(value)})"
 
 
 def _entry(loop: Loop, stage_sizes: list[int], slots: dict[int, int]) -> str:
     graph = loop.graph
-    inputs = [node for ids in loop.inputs for node in ids]
     outputs = [node for ids in loop.outputs for node in ids]
-    if any(graph.nodes[node].kind != "float" for node in inputs + outputs):
-        raise FusionError("the state, or a field that differs by env, is not all float32")
     size = max(slots.values()) + 1
     constants = {node: size + i for i, node in enumerate(sorted(graph.values.keys() & outputs))}
     places = slots | constants

@@ -29,8 +29,6 @@ def fuse(env: Any, announce: Callable[[str], None] = lambda message: None) -> An
         raise FusionError(f"only the positional and spring backends are fused, not {env.backend}")
     if env._debug:
         raise FusionError("the env was made with debug=True")
-    if jax.default_backend() != "cpu":
-        raise FusionError(f"kernels run on the CPU, and this is a {jax.default_backend().upper()}")
     cls: type = type(env)
     fused: Any = object.__new__(_fused_class(cls))
     vars(fused).update(vars(env), _nominal_sys=env.sys, _announce=announce, fused_kernels=set())

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from ppo_freeze.sim.fused import build, cpp
+from ppo_freeze.sim.fused import build
 from ppo_freeze.sim.fused.graph import FusionError
 from ppo_freeze.sim.fused.loop import trace_loop
 from ppo_freeze.sim.fused.physics import Physics
@@ -20,23 +20,24 @@ _registered: set[str] = set()  # also those that failed their check: XLA refuses
 
 def load_kernel(physics: Physics, announce: Callable[[str], None]) -> Callable[..., Any]:
     """A function that equals `physics.step`, for one env or under any number of `vmap`s."""
-    path = build.library_path(physics.fingerprint())
+    target = build.current_target()
+    path = build.library_path(physics.fingerprint(), target)
     if path not in _loaded:
         try:
-            _loaded[path] = _open(path, physics)
+            _loaded[path] = _open(path, physics, target)
         except OSError:  # not in the cache, or damaged there
             announce("compiling the physics kernel (once: it is cached)")
-            _loaded[path] = _build(path, physics)
+            _loaded[path] = _build(path, physics, target)
     return _loaded[path]
 
 
-def _build(path: Path, physics: Physics) -> Callable[..., Any]:
-    sources = cpp.sources(trace_loop(physics.substep, physics.args, physics.n_frames))
+def _build(path: Path, physics: Physics, target: build.Target) -> Callable[..., Any]:
+    loop = trace_loop(physics.substep, physics.args, physics.n_frames)
     try:
         with tempfile.TemporaryDirectory() as folder:
             library = Path(folder) / path.name
-            build.compile_library(sources, library)
-            kernel = _open(library, physics)
+            build.compile_library(loop, target, library)
+            kernel = _open(library, physics, target)
             verify(kernel, physics)
             build.keep(library, path)
     except OSError as error:
@@ -44,11 +45,11 @@ def _build(path: Path, physics: Physics) -> Callable[..., Any]:
     return kernel
 
 
-def _open(library: Path, physics: Physics) -> Callable[..., Any]:
+def _open(library: Path, physics: Physics, target: build.Target) -> Callable[..., Any]:
     # The target's name holds the kernel's hash, or JAX's compilation cache would confuse kernels.
     handler = ctypes.CDLL(str(library)).FusedStep
     if library.stem not in _registered:
-        jax.ffi.register_ffi_target(library.stem, jax.ffi.pycapsule(handler), platform="cpu")
+        jax.ffi.register_ffi_target(library.stem, jax.ffi.pycapsule(handler), target.platform)
         _registered.add(library.stem)
     call = jax.ffi.ffi_call(library.stem, physics.state_args, vmap_method="broadcast_all")
 

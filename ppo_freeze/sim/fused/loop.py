@@ -28,8 +28,10 @@ def trace_loop(
     substep: Callable[..., Sequence[jax.Array]], args: Sequence[jax.ShapeDtypeStruct], repeats: int
 ) -> Loop:
     """Traces `substep`, whose results replace its first arguments each time round."""
+    if any(kind_of(arg.dtype) != "float" for arg in args):
+        raise FusionError("the state, or a field that differs by env, is not all float32")
     graph = Graph()
-    inputs = [[graph.input(kind_of(arg.dtype)) for _ in range(arg.size)] for arg in args]
+    inputs = [[graph.input("float") for _ in range(arg.size)] for arg in args]
     arrays = [np.array(ids, np.int32).reshape(a.shape) for ids, a in zip(inputs, args, strict=True)]
     jaxpr = jax.make_jaxpr(substep)(*args)
     if any(

@@ -76,7 +76,7 @@ def _code_digest() -> str:
     """Covers Brax's source, not just its version, since people edit their copy."""
     root, here = Path(brax.__file__).parent, Path(__file__).parent
     files = [*root.glob("*.py"), *root.glob("positional/*.py"), *root.glob("spring/*.py")]
-    files += [*here.glob("*.py"), *here.glob("*.h")]
+    files += [*here.glob("*.py"), *here.glob("*.h"), *here.glob("*.cuh")]
     versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib", "mujoco-mjx")]
     text = b"".join([repr(versions).encode(), *(file.read_bytes() for file in sorted(files))])
     return hashlib.sha256(text).hexdigest()

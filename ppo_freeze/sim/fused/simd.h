@@ -34,6 +34,9 @@ INLINE I integers(int32_t x) { return x - I{}; }
 INLINE I op_select(I which, I a, I b) { return (which & a) | (~which & b); }
 INLINE F op_select(I which, F a, F b) { return (F)op_select(which, (I)a, (I)b); }
 
+template <class V> INLINE V op_neg(V x) { return -x; }
+INLINE I op_not(I x) { return ~x; }
+
 INLINE F op_int_to_float(I x) { return __builtin_convertvector(x, F); }
 INLINE I op_float_to_int(F x) { return __builtin_convertvector(x, I); }
 INLINE F op_bool_to_float(I x) { return (F)(x & (I)floats(1)); }

@@ -52,7 +52,8 @@ def _starts(physics: Physics) -> tuple[list[Any], list[np.ndarray]]:
 
 def _run_once(function: Callable[..., Any], *args: Any) -> Any:
     """Compiling is nearly all the cost of a single call, so don't optimize."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(*args)
+    with jax.default_matmul_precision("highest"):  # or a GPU would use TF32
+        return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(*args)
 
 
 def _error(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:

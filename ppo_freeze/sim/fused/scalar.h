@@ -1,0 +1,47 @@
+// The math that a physics step needs, on one env's scalars: in a CUDA thread, or on the host.
+#pragma once
+#include <math.h>
+#include <stdint.h>
+
+#ifdef __CUDACC__
+#define INLINE static __device__ __forceinline__
+#else
+#define INLINE static inline
+#endif
+
+template <class T> INLINE T op_select(bool which, T a, T b) { return which ? a : b; }
+template <class T> INLINE T op_neg(T x) { return -x; }
+INLINE int op_not(int x) { return ~x; }
+INLINE bool op_not(bool x) { return !x; }
+
+INLINE float op_int_to_float(int x) { return x; }
+INLINE float op_bool_to_float(bool x) { return x; }
+INLINE int op_float_to_int(float x) { return x; }
+INLINE int op_bool_to_int(bool x) { return x; }
+INLINE bool op_float_to_bool(float x) { return x != 0; }
+INLINE bool op_int_to_bool(int x) { return x != 0; }
+
+INLINE float op_abs(float x) { return fabsf(x); }
+INLINE int op_abs(int x) { return x < 0 ? -x : x; }
+INLINE bool op_is_finite(float x) { return fabsf(x) < INFINITY; }
+template <class T> INLINE T op_sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x; }
+INLINE int op_rem(int a, int b) { return a % b; }
+INLINE float op_rem(float a, float b) { return fmodf(a, b); }
+
+// As in XLA, a NaN on either side comes through.
+template <class T> INLINE T op_min(T a, T b) { return (a < b) | (a != a) ? a : b; }
+template <class T> INLINE T op_max(T a, T b) { return (a > b) | (a != a) ? a : b; }
+template <class T> INLINE T op_min_constant(T x, T c) { return c < x ? c : x; }
+template <class T> INLINE T op_max_constant(T x, T c) { return c > x ? c : x; }
+
+INLINE float op_sqrt(float x) { return sqrtf(x); }
+INLINE float op_sin(float x) { return sinf(x); }
+INLINE float op_cos(float x) { return cosf(x); }
+INLINE float op_asin(float x) { return asinf(x); }
+INLINE float op_acos(float x) { return acosf(x); }
+INLINE float op_atan2(float y, float x) { return atan2f(y, x); }
+INLINE float op_pow(float a, float b) { return powf(a, b); }
+INLINE float op_exp(float x) { return expf(x); }
+INLINE float op_log(float x) { return logf(x); }
+INLINE float op_tanh(float x) { return tanhf(x); }
+INLINE float op_floor(float x) { return floorf(x); }
