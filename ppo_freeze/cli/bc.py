@@ -27,6 +27,7 @@ def run(flags: dict[str, Any]) -> None:
     with quietly():
         from ppo_freeze.bc.clone import Cloner
         from ppo_freeze.ppo.typed import typed_value
+        from ppo_freeze.report.curve import write_curve
         from ppo_freeze.sim.load import made_from
         from ppo_freeze.store.run_folder import RunFolder, check_unused
 
@@ -45,5 +46,6 @@ def run(flags: dict[str, Any]) -> None:
         saved = cloner.policy(made_from(scene.env) if scene else {})
         folder.save(summary["gradient_steps"], saved)
         folder.write_summary(summary)
+        write_curve(out)
     facts = score(scene._replace(policy=saved.weights.policy)) if scene else {}
     console.facts(facts | {"saved": f"{out}, for train --base"})

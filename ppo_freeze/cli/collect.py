@@ -10,6 +10,7 @@ from ppo_freeze.cli.task import Saved, Task
 from ppo_freeze.console import Console, amount
 from ppo_freeze.errors import UsageError
 from ppo_freeze.options import Options, option
+from ppo_freeze.store.files import arriving, check_destination, writing
 
 MAX_ROWS = 50_000_000
 
@@ -32,10 +33,9 @@ GROUPS = [Saved, Task, Playing, Recording]
 def run(flags: dict[str, Any]) -> None:
     options = Recording.pick(flags)
     out = Path(options.out).expanduser()
-    if out.exists() or out.suffix != ".npz":
-        raise UsageError(
-            f"`out`: {out} {'exists' if out.exists() else 'is no .npz'}; name a new npz file"
-        )
+    if out.suffix != ".npz":
+        raise UsageError(f"`out`: {out} must end in .npz")
+    check_destination(out, "out")
     scene = set_up({name: x for name, x in flags.items() if name != "out"})
     episodes = scene.options.episodes
     if episodes * scene.options.episode_length > MAX_ROWS:
@@ -44,7 +44,6 @@ def run(flags: dict[str, Any]) -> None:
     import numpy as np
 
     from ppo_freeze.rollout.record import record
-    from ppo_freeze.store.arrays import arriving, writing
 
     models_key, key = jax.random.split(jax.random.PRNGKey(scene.options.seed))
     running = scene.simulation.run(scene.env, episodes, models_key)

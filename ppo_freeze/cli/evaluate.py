@@ -12,8 +12,8 @@ from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.imports import quietly
 from ppo_freeze.options import Options, option
 from ppo_freeze.report.encoder import CODECS, check_encoder
-from ppo_freeze.report.files import check_destination, write_whole
 from ppo_freeze.report.gl import working_gl
+from ppo_freeze.store.files import check_destination, write_whole
 
 
 @dataclasses.dataclass(frozen=True)

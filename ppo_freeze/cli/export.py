@@ -17,6 +17,7 @@ from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError
 from ppo_freeze.imports import quietly, require
 from ppo_freeze.options import Options, fields_of, option, same_as
+from ppo_freeze.store.files import check_destination, write_whole
 
 # For each suffix: the module that has `serialize`, `load` and `LABEL`, and what it needs.
 _FORMATS = {
@@ -46,22 +47,18 @@ def run(flags: dict[str, Any]) -> None:
     out = Path(options.out).expanduser()
     if out.suffix not in _FORMATS:
         raise UsageError(f"`out`: {out} must end in {' or '.join(_FORMATS)}")
-    if out.exists():
-        raise UsageError(f"`out`: {out} exists; remove it, or name a new file")
+    check_destination(out, "out")
     module, libraries = _FORMATS[out.suffix]
     require("export", *libraries)
     saved = Saved.pick(flags).read()
     controller = _controller_of(saved, flags)
     from ppo_freeze.export.check import BATCH_SIZES, largest_difference
-    from ppo_freeze.store.arrays import arriving, writing
 
     form = importlib.import_module(module)
     data = form.serialize(controller)
     exported = form.load(data, controller)
     difference = largest_difference(exported, controller, saved, options.tolerance)
-    with writing(out), arriving(out) as partial:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(data)
+    write_whole(out, data)
     action, sizes = controller.program.output.aval, " and ".join(map(str, BATCH_SIZES))
     Console().facts(
         {

@@ -7,18 +7,21 @@ from typing import Any
 
 from ppo_freeze.cli import recipes
 from ppo_freeze.cli.architecture import ARCHITECTURE, Architecture
+from ppo_freeze.cli.cluster import Cluster
 from ppo_freeze.cli.flags import checked_values
 from ppo_freeze.cli.task import Task
 from ppo_freeze.errors import UsageError, suggestion
 from ppo_freeze.imports import anchored_spec
 from ppo_freeze.options import fields_of
-from ppo_freeze.ppo.config import GROUPS, nearest_multiple, split_modules
-from ppo_freeze.pretrained import BUNDLED
+from ppo_freeze.ppo.config import GROUPS, nearest_multiple, split_modules, steps_per_iteration
+from ppo_freeze.pretrained import BUNDLED, bundled
 from ppo_freeze.store.config_file import PYTHON_OBJECTS, read_config, resumed_options
 
 Values = dict[str, Any]
 _FIELDS = fields_of([Task, Architecture, *GROUPS])
+_ONLY_FLAGS = {"task", "config", *fields_of([Cluster])}
 _CODE = ("env", "network_factory", "randomization_fn", "wrap_env_fn", "optimizer", "post_update_fn")
+_WARM_UP = "critic_warmup_iterations"
 _PATHS = ("base", "restore_checkpoint_path", "save_checkpoint_path", "out", "resume")
 
 
@@ -39,27 +42,33 @@ def resolve(flags: Mapping[str, Any], config_file: str | None) -> tuple[Values, 
     if flags.get("task") or not chosen.get("env"):
         layers.insert(0, _bundled_task(flags.get("task") or "ant", chosen))
         chosen = _merged(layers)
-    layers.insert(0, _recipe(chosen, resumed=bool(saved)))
+    layers.insert(0, _recipe(chosen))
     values = _merged(layers)
-    return values, _fit_batch(values, layers)
+    notes = _fit_batch(values, layers)
+    if _WARM_UP in values and _WARM_UP not in chosen:  # a recipe's is at most a tenth of the run
+        iterations = values["num_timesteps"] // steps_per_iteration(values)
+        values[_WARM_UP] = min(values[_WARM_UP], iterations // 10)
+    return values, notes
 
 
 def _bundled_task(name: str, chosen: Values) -> Values:
     if chosen.get("env") not in (None, name):
         raise UsageError(f"`task`: {name} has its own env, but `env` is {chosen['env']}")
     task = {"env": name, "env_shift": recipes.BUNDLED_TASKS[name]}
-    return task if _loads_whole(chosen) or chosen.get("network_factory") else task | {"base": name}
+    if _loads_whole(chosen) or chosen.get("network_factory"):
+        return task
+    return task | {"base": name if bundled(name) else str(BUNDLED[name])}
 
 
-def _recipe(chosen: Values, resumed: bool) -> Values:
-    """Its network is left out where the user brings one. A resumed run gains no new limits."""
+def _recipe(chosen: Values) -> Values:
+    """Its network is left out where the user brings one."""
     own, folder = recipes.recipe_for(chosen["env"])
     own = _checked(own, folder, "env")
     general = dict(recipes.GENERAL)
     if own.get("network_factory"):
         general = {name: x for name, x in general.items() if name not in ARCHITECTURE}
     recipe = general | own
-    if not resumed and (chosen.get("base") or _inits_whole(chosen)):
+    if chosen.get("base") or _inits_whole(chosen):
         users_own = own if ":" in chosen["env"] else {}  # ours and Playground's are for scratch
         recipe |= recipes.fine_tuning_recipe(chosen, recipe) | users_own
     dropped: set[str] = set()
@@ -106,6 +115,8 @@ def _from_file(path: Path, given: Values) -> Values:
 
 def _checked(values: Values, folder: Path, option: str) -> Values:
     values = {"network_factory" if name == "network" else name: x for name, x in values.items()}
+    for name in values.keys() & _ONLY_FLAGS:
+        raise UsageError(f"`{option}`: {name} can't be set here; give it as a flag")
     for name in values.keys() - _FIELDS.keys():
         section = " Options stand at the top, under no [section]." * isinstance(values[name], dict)
         raise UsageError(
@@ -121,7 +132,7 @@ def _anchored(values: Values, folder: Path) -> Values:
     """With paths that hold from anywhere, since the saved config may be used elsewhere."""
 
     def path(text: str) -> str:
-        return text if text in BUNDLED else str((folder / Path(text).expanduser()).absolute())
+        return text if bundled(text, folder) else str((folder / Path(text).expanduser()).absolute())
 
     def source(spec: str) -> str:
         name, modules = split_modules(spec)

@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -81,21 +80,15 @@ def fine_tuning_recipe(chosen: Mapping[str, Any], scratch: Mapping[str, Any]) ->
         if steps and not (chosen.get("optimizer") or chosen.get("learning_rate_schedule")):
             recipe["learning_rate"] = ((steps // 3, 1e-3), (steps, 1e-4))
         return recipe
-    built_in = not chosen.get("network_factory")  # another may have no such noise, and no KL
+    # A network of the user's may have no such noise, and no KL. A base replaces the recipe's.
+    built_in = not (chosen if chosen.get("base") else {**scratch, **chosen}).get("network_factory")
     if built_in and chosen.get("base"):
         recipe["init_noise_std"] = 0.1
     if repair == "humanoid":
         recipe |= _LONG_UNROLLS | {"num_envs": 128, "num_timesteps": 500_000, "learning_rate": 3e-4}
-        return recipe | _warm_up(5, {**scratch, **recipe, **chosen})
-    recipe |= _warm_up(10, {**scratch, **recipe, **chosen}) | {"learning_rate": 1e-4}
+        return recipe | {"critic_warmup_iterations": 5}
+    recipe |= {"critic_warmup_iterations": 10, "learning_rate": 1e-4}
     return recipe | ({"pretrained_kl_cost": 0.1, "max_kl": 0.03} if built_in else {})
-
-
-def _warm_up(iterations: int, values: Mapping[str, Any]) -> dict[str, int]:
-    """At most a tenth of the run."""
-    factors = "batch_size", "num_minibatches", "unroll_length", "action_repeat"
-    stride = math.prod(values.get(name, 1) for name in factors)
-    return {"critic_warmup_iterations": min(iterations, values["num_timesteps"] // stride // 10)}
 
 
 def recipe_for(env: str) -> tuple[dict[str, Any], Path]:

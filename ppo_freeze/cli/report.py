@@ -13,7 +13,8 @@ from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError
 from ppo_freeze.imports import quietly
 from ppo_freeze.options import Options, option
-from ppo_freeze.report.files import check_destination, write_whole
+from ppo_freeze.report import MARK
+from ppo_freeze.store.files import check_destination, write_whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,9 @@ def run(flags: dict[str, Any]) -> None:
     out = Path(options.out).expanduser()
     if out.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"`out`: expected a name that ends in .html, got {options.out!r}")
-    check_destination(out, "out", replace_report=True)
+    if os.path.lexists(out) and not _is_report(out):
+        raise UsageError(f"`out`: {out} exists and is no report; name a new file")
+    check_destination(out, "out", may_exist=True)
     with quietly():
         from ppo_freeze.report.page import page
         from ppo_freeze.report.runs import read_run
@@ -41,3 +44,10 @@ def run(flags: dict[str, Any]) -> None:
     runs = [read_run(path) for path in {os.path.realpath(each): each for each in paths}.values()]
     write_whole(out, page(runs).encode())
     Console().say(f"{out}: {len(runs)} run{'s' * (len(runs) > 1)}")
+
+
+def _is_report(path: Path) -> bool:
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return MARK.encode() in file.read(1024)

@@ -8,6 +8,7 @@ from ppo_freeze import kinds
 from ppo_freeze.imports import quietly
 from ppo_freeze.options import Options, option, same_as
 from ppo_freeze.ppo.config import OPTIONS
+from ppo_freeze.sim import BACKENDS
 
 
 def _literal(value: Any) -> Any:
@@ -30,9 +31,7 @@ class Task(Options):
 
     env: str | None = option(None, kinds.text, "a name from Brax or Playground, or file.py:Class")
     backend: str | None = option(
-        None,
-        kinds.choice("positional", "spring", "generalized", "mjx"),
-        "Brax's physics: positional, spring, generalized or mjx",
+        None, kinds.choice(*BACKENDS), f"Brax's physics: {', '.join(BACKENDS)}"
     )
     env_shift: str | None = option(
         None, kinds.text, "changed physics: strength:hip_1+ankle_1=0.2,mass=2,friction=0.5,delay=1"

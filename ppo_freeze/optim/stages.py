@@ -1,6 +1,5 @@
 """Staged unfreezing: what trains from which step, and an optimizer's state from stage to stage."""
 
-import glob
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.optim.step import GradientStep, StepState
-from ppo_freeze.params.select import covering_paths, select
+from ppo_freeze.params.select import select
 from ppo_freeze.params.tree import Tree, weights_of
 
 _ADAM_B2 = 0.999
@@ -35,8 +34,8 @@ def make_stages(
         joins |= dict.fromkeys(selected[name], unfreeze[name])
     stages = []
     for first in sorted({0, *unfreeze.values()}):
-        frozen = covering_paths(weights, {name for name, step in joins.items() if step > first})
-        stages.append(Stage(first, make_step([glob.escape(path) for path in frozen])))
+        frozen = [leaf.name for leaf in weights if joins.get(leaf.name, 0) > first]
+        stages.append(Stage(first, make_step(frozen)))
     for name, leaves in selected.items():
         if leaves.isdisjoint(stages[-1].step.trainable):
             raise UsageError(

@@ -38,7 +38,7 @@ class GradientStep:
     Frozen leaves get no gradient, no optimizer state and no share of the clipping norm; the
     optimizer sees None in their place. Flax collections other than `params` never train. A step
     whose loss, gradient or result isn't finite changes nothing and is counted. Make the object
-    outside `jax.jit`; `init` and calls work inside it.
+    outside `jax.jit`; `init` and calls work inside it. Those two and `frozen` are its interface.
 
     Args:
         optimizer: any optax transformation. Leaves that it provably never moves are frozen.

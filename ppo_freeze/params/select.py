@@ -31,7 +31,7 @@ def select(tree: Tree, names: Iterable[str], option: str) -> frozenset[str]:
     """The leaves that `names` select. A name that selects no weight is an error."""
     leaves, selected = leaves_of(tree), set()
     for name in names:
-        found = [leaf for leaf in leaves if find(name, leaf)]
+        found = [leaf for leaf in leaves if leaf.name == name or find(name, leaf)]
         if not any(leaf.is_weight for leaf in found):
             raise UsageError(f"`{option}`: {no_such_module(name, tree)}")
         selected |= {leaf.name for leaf in found}

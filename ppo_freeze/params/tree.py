@@ -103,3 +103,13 @@ def movement(before: Tree, after: Tree) -> dict[str, float]:
         step = np.linalg.norm(np.asarray(new.value, float) - np.asarray(old.value, float))
         distances[old.module] = float(np.hypot(distances.get(old.module, 0), step))
     return distances
+
+
+def path_name(path: jax.tree_util.KeyPath) -> str:
+    """A leaf's whole path, in any tree."""
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def is_key(x: Any) -> bool:
+    """Whether it is, or is the shape of, an array of typed random keys."""
+    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)

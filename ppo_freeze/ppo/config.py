@@ -196,7 +196,7 @@ class Pruning(Options):
 
     sparsity: float = option(0.0, real(0, 0.999), "the share of each kernel that ends up zero")
     pruning_steps: tuple[int, ...] = option(
-        (), kinds.listed(integer(0)), "FIRST,LAST env step; by default 10% and 60% of the run"
+        (), kinds.listed(integer(0)), "FIRST,LAST env step; by default 10% and 60% of the way"
     )
 
     def __post_init__(self) -> None:
@@ -292,16 +292,18 @@ class Config:
     output: Output
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> Self:
-        """Sorts keywords into their groups, and checks them."""
+    def of(cls, values: Mapping[str, Any], done: int = 0) -> Self:
+        """Sorts keywords into their groups, and checks them. `done` steps lie behind the run."""
         for name in values.keys() - OPTIONS.keys():
             raise UsageTypeError(f"train() has no keyword {name!r}.{suggestion(name, OPTIONS)}")
         groups: list[Any] = [group.pick(values) for group in GROUPS]
         config = cls(*groups)
         if config.pruning.sparsity and not config.pruning.pruning_steps:
             # Settled here and so saved: a run that is extended must not grow weights back.
-            budget = config.sizes.num_timesteps
-            steps = budget // 10, max(budget * 6 // 10, 1)
+            warm_up = config.optimization.critic_warmup_iterations * config.steps_per_iteration
+            start = max(done, warm_up)
+            left = max(config.sizes.num_timesteps - start, 2)
+            steps = start + left // 10, start + left * 6 // 10
             config = dataclasses.replace(config, pruning=Pruning(config.pruning.sparsity, steps))
         if config.evaluation.run_evals and config.envs.episode_length is None:
             raise UsageError("`episode_length`: evaluation needs it; or set `run_evals` to false")
@@ -313,10 +315,7 @@ class Config:
 
     @property
     def steps_per_iteration(self) -> int:
-        sizes = self.sizes
-        return (
-            sizes.batch_size * sizes.num_minibatches * sizes.unroll_length * self.envs.action_repeat
-        )
+        return steps_per_iteration(self.values())
 
     @property
     def updates_per_iteration(self) -> int:
@@ -335,6 +334,11 @@ GROUPS: list[type[Options]] = [
     Output,
 ]
 OPTIONS = fields_of(GROUPS)
+
+
+def steps_per_iteration(values: Mapping[str, Any]) -> int:
+    factors = "batch_size", "num_minibatches", "unroll_length", "action_repeat"
+    return math.prod(values.get(name, OPTIONS[name].default) for name in factors)
 
 
 def nearest_multiple(value: int, unit: int) -> int:

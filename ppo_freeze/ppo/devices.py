@@ -12,10 +12,11 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ppo_freeze.errors import UsageError
+from ppo_freeze.params.tree import is_key
 from ppo_freeze.ppo.config import Config, nearest_multiple
 from ppo_freeze.ppo.iteration import iterate
 from ppo_freeze.ppo.state import AXIS, Orders, Plan, TrainState
-from ppo_freeze.sim.episodes import Episodes, is_key
+from ppo_freeze.sim.episodes import Episodes
 
 _SAME, _SPLIT = PartitionSpec(), PartitionSpec(AXIS)
 _LAYOUT: Any = TrainState._make([_SAME, _SAME, _SAME, _SPLIT, _SAME])

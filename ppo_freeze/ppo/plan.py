@@ -106,6 +106,11 @@ def held_keys(
                 getattr(start.params, root),
             )
             held |= normalized_inputs(apply, start.normalizer, variables, obs_shapes, positions)
+    if held and config.networks.unfreeze and normalizer.count_of(start.normalizer) == 0:
+        warn(
+            "`unfreeze`: the normalizer is fresh, and held in front of frozen weights, so "
+            "observations stay raw for the whole run. With `hold_normalizer` false, it learns"
+        )
     return frozenset(held)
 
 

@@ -96,7 +96,8 @@ def restored(
         f"{name} was {then[name]} and is {x}" for name, x in setting.items() if x != then[name]
     ]
     parts = fresh._asdict()
-    for part in parts.keys() - {"fleets"} if changes else parts:
+    left_fresh = {"fleets": bool(changes), "anchor": fresh.anchor is None}
+    for part in (part for part in parts if not left_fresh.get(part)):
         try:
             parts[part] = checkpoint.state.restore(part, parts[part])
         except UsageError as error:

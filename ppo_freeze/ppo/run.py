@@ -44,6 +44,7 @@ def run(env: Any, values: Mapping[str, Any], typed: Mapping[str, Any]) -> Result
         elif folder:
             check_unused(folder.path)
         if checkpoint:
+            config = Config.of(values, checkpoint.history.env_steps)
             sources = [
                 Source("resume", "the checkpoint", checkpoint.policy.weights, checkpoint.policy)
             ]
@@ -61,7 +62,7 @@ def run(env: Any, values: Mapping[str, Any], typed: Mapping[str, Any]) -> Result
         boards: list[Board] = []
         if output.wandb and leads:  # before the folder is used, since a login may be missing
             boards.append(
-                WeightsAndBiases(output.wandb, folder.path.name if folder else None, settings)
+                WeightsAndBiases(output.wandb, str(folder.path) if folder else None, settings)
             )
             stack.callback(boards[-1].close)
         if folder:
@@ -96,6 +97,6 @@ def configured(values: Mapping[str, Any], sources: list[Source]) -> Config:
 
 def _settings(config: Config, typed: Mapping[str, Any]) -> dict[str, Any]:
     """What the saved config holds, with what was typed first."""
-    settings = {**typed, **config.values(), **typed}
+    settings = {**typed, **config.values(), **typed, "pruning_steps": config.pruning.pruning_steps}
     unset = {name for name in ("restore_params", "eval_env") if settings[name] is None}
     return {name: x for name, x in settings.items() if name not in _NOT_SAVED | unset}

@@ -3,3 +3,11 @@
 from pathlib import Path
 
 BUNDLED = {file.parent.name: file.parent for file in Path(__file__).parent.glob("*/policy.json")}
+
+
+def bundled(name: str, folder: Path = Path()) -> Path | None:
+    """The policy of that name, unless `folder` holds the user's own.
+
+    `ant` is always the bundled one, and `./ant` the user's: programs count on that.
+    """
+    return BUNDLED.get(name) if name == "ant" or not (folder / name).exists() else None

@@ -4,11 +4,11 @@ import io
 import warnings
 from pathlib import Path
 
-from ppo_freeze.report.files import write_whole
 from ppo_freeze.report.groups import grouped
 from ppo_freeze.report.plots import draw
 from ppo_freeze.report.runs import EVALUATION, TRAINING, read_run
 from ppo_freeze.report.sections import learning_curve
+from ppo_freeze.store.files import write_whole
 
 CURVE = "curve.png"
 

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import matplotlib.style
 
-from ppo_freeze.report import tables
-from ppo_freeze.report.files import MARK
+from ppo_freeze.report import MARK, tables
 from ppo_freeze.report.groups import MAX_POINTS, Group, grouped
 from ppo_freeze.report.plots import Plot, draw, printable
 from ppo_freeze.report.runs import Run

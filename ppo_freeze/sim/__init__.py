@@ -1,1 +1,3 @@
 """Envs: loading, shifting, vectorizing and restarting them, and their physics."""
+
+BACKENDS = ("positional", "spring", "generalized", "mjx")

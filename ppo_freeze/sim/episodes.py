@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ppo_freeze.errors import UsageError, brief
+from ppo_freeze.params.tree import is_key
 from ppo_freeze.sim.batched import Models, Vectorized, Wrapped
 
 
@@ -158,10 +159,6 @@ def all_finite(tree: Any) -> jax.Array:
     """For each env, whether all its numbers in the tree are."""
     flags = [jnp.isfinite(x).all(axis=range(1, x.ndim)) for x in jax.tree.leaves(tree)]
     return functools.reduce(jnp.logical_and, flags)
-
-
-def is_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _common_types(start: Any, later: Any) -> Any:

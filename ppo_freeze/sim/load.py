@@ -12,9 +12,9 @@ from brax import envs as brax_envs
 from ppo_freeze.errors import UsageError, brief, unknown
 from ppo_freeze.imports import anchored_spec, load_object, quietly
 from ppo_freeze.options import is_plain
+from ppo_freeze.sim import BACKENDS
 from ppo_freeze.sim.shift import shifted
 
-BACKENDS = ("positional", "spring", "generalized", "mjx")
 _BAD_ARGUMENTS = (TypeError, ValueError, LookupError, AttributeError, NotImplementedError, OSError)
 
 

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppo_freeze.sim.episodes import Episodes, Fleet, is_key
+from ppo_freeze.params.tree import is_key, path_name
+from ppo_freeze.sim.episodes import Episodes, Fleet
 
 Packed = dict[str, Any]
 
@@ -18,7 +19,7 @@ Packed = dict[str, Any]
 def pack(fleet: Fleet) -> Packed:
     """One device's fleet, with a leading axis of one."""
     return {
-        _name(path): (jax.random.key_data(x) if is_key(x) else x)[None]
+        path_name(path): (jax.random.key_data(x) if is_key(x) else x)[None]
         for path, x in jax.tree.leaves_with_path(fleet)
         if x.size
     }
@@ -28,7 +29,7 @@ def unpack(packed: Packed, episodes: Episodes) -> Fleet:
     def leaf(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
         if not like.size:
             return jnp.zeros(like.shape, like.dtype)
-        x = packed[_name(path)][0]
+        x = packed[path_name(path)][0]
         return jax.random.wrap_key_data(x, impl=like.dtype._impl) if is_key(like) else x
 
     return jax.tree.map_with_path(leaf, episodes.shapes)
@@ -42,7 +43,3 @@ def unstarted(episodes: Episodes, num_devices: int) -> Packed:
         if field.size:
             packed[f"models/{index}"] = field.reshape(num_devices, -1, *field.shape[1:])
     return packed
-
-
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")

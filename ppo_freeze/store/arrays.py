@@ -1,13 +1,8 @@
 """A folder of arrays in Orbax's format, with a JSON record of what they are."""
 
-import contextlib
 import hashlib
 import json
-import os
-import re
-import shutil
-import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +11,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from brax.training.types import UInt64
 
-from ppo_freeze.errors import RunError, UsageError, brief
+from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.store.version import FORMAT_VERSION, check_version
 
 
@@ -68,41 +63,6 @@ def read_recorded(record_file: Path) -> tuple[Any, dict[str, Any]]:
         if not (folder / name).is_file() or _digest(folder / name) != digest:
             raise DamagedError(f"{folder} is damaged: {name} is missing or has changed")
     return read_arrays(folder), record
-
-
-@contextlib.contextmanager
-def arriving(destination: Path) -> Iterator[Path]:
-    """A path to write a file or folder at. It becomes `destination` whole, or not at all."""
-    path = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        yield path
-        for each in [*path.rglob("*"), path]:
-            descriptor = os.open(each, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-        path.replace(destination)
-    finally:
-        remove(path)
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turns a full disk or a read-only folder into a message."""
-    try:
-        yield
-    except (OSError, ValueError) as error:  # TensorStore reports the system's errors as ValueError
-        found = re.search(r"\[OS error \d+: (?:E[A-Z]+ )?(.*?)\]", str(error))
-        cause = getattr(error, "strerror", None) or (found[1] if found else brief(error))
-        raise RunError(f"cannot write {path}: {cause}. Earlier files are unharmed.") from error
-
-
-def remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    elif path.exists():
-        path.unlink()
 
 
 def _on_host(tree: Any) -> Any:

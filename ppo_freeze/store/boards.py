@@ -1,5 +1,6 @@
 """Copies of a run's metrics, and histograms of its weights, for TensorBoard and W&B."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,7 +10,7 @@ import numpy as np
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.options import is_plain
 from ppo_freeze.params.tree import Tree, by_module, weights_of
-from ppo_freeze.store.arrays import writing
+from ppo_freeze.store.files import writing
 
 
 class Board(Protocol):
@@ -61,7 +62,7 @@ class WeightsAndBiases:
         self.log(step, {name: self._histogram(x) for name, x in _by_module(params).items()})
 
     def close(self) -> None:
-        self._run.finish()
+        self._run.finish(exit_code=int(sys.exception() is not None))
 
 
 def _by_module(params: Tree) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import itertools
 from pathlib import Path
 
 from ppo_freeze.errors import UsageError, warn
-from ppo_freeze.store import arrays
+from ppo_freeze.store import arrays, files
 from ppo_freeze.store.brax_config import PPO_CONFIG, config_for_brax
 from ppo_freeze.store.policy import SavedPolicy
 
@@ -21,7 +21,7 @@ class BraxFolder:
 
     def save(self, step: int, saved: SavedPolicy) -> None:
         folder = self.path / f"{step:012d}"
-        with arrays.writing(folder), arrays.arriving(folder) as partial:
+        with files.writing(folder), files.arriving(folder) as partial:
             arrays.write_arrays(partial, tuple(saved.weights))
             (partial / PPO_CONFIG).write_text(config_for_brax(saved.description))
             if folder.exists():

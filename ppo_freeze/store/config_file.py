@@ -14,6 +14,13 @@ from ppo_freeze.store.version import FORMAT_VERSION, check_version
 CONFIG, CHECKPOINTS = "config.toml", "checkpoints"  # in a run folder
 MAX_BYTES = 2**20
 PYTHON_OBJECTS = "python_objects"  # the options that were given as objects, which no file can hold
+# What a run's own file leaves out was off in that run, so no recipe may fill it in.
+_UNSET_BY_A_RUN = {
+    "critic_warmup_iterations": 0,
+    "pretrained_kl_cost": 0.0,
+    "max_kl": "none",
+    "init_noise_std": "none",
+}
 
 
 def read_config(path: Path, option: str) -> dict[str, Any]:
@@ -31,6 +38,8 @@ def read_config(path: Path, option: str) -> dict[str, Any]:
         if name in values:
             raise UsageError(f"`{option}`: {path} sets {name} twice")
         values[name] = value
+    if "format_version" in values and "demos" not in values:
+        values = _UNSET_BY_A_RUN | values
     check_version(values.pop("format_version", FORMAT_VERSION), path)
     return values
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from ppo_freeze import kinds
 from ppo_freeze.errors import UsageError, suggestion, warn
 from ppo_freeze.networks.description import Description
-from ppo_freeze.pretrained import BUNDLED
+from ppo_freeze.pretrained import BUNDLED, bundled
 from ppo_freeze.store import arrays
 from ppo_freeze.store.brax_config import assumptions, describe_saved
 from ppo_freeze.store.brax_pickle import read_pickle
@@ -53,14 +53,13 @@ def read_policy(source: Any, option: str, *, best: bool = False, assume: Any = N
 
 
 def locate(source: str) -> Path:
-    """A bundled name wins over a folder of that name, which `./name` reaches."""
-    path, bundled = BUNDLED.get(source) or Path(source).expanduser(), sorted(BUNDLED)
+    path, names = bundled(source) or Path(source).expanduser(), sorted(BUNDLED)
     if not source or not path.exists():
-        near = [each.name for each in path.parent.glob("*")] + bundled
+        near = [each.name for each in path.parent.glob("*")] + names
         raise UsageError(
             f"there is no file or folder {source!r}.{suggestion(path.name, near)}\n"
             f"  expected a run folder, a checkpoint, a Brax pickle, or a bundled policy: "
-            f"{', '.join(bundled)}"
+            f"{', '.join(names)}"
         )
     return path
 

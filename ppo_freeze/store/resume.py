@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from ppo_freeze.errors import UsageError
+from ppo_freeze.params.tree import is_key, path_name
 from ppo_freeze.store import arrays
 
 RECORD = "resume.json"
@@ -26,8 +27,8 @@ class ResumeState(NamedTuple):
                 raise UsageError(f"{name} is {then} in the checkpoint, but {now} in this run")
 
         def leaf(path: Any, x: Any) -> Any:
-            value: Any = saved.get(_name(path), x)
-            if not _is_key(x):
+            value: Any = saved.get(path_name(path), x)
+            if not is_key(x):
                 return value
             return jax.random.wrap_key_data(value, impl=jax.random.key_impl(x))
 
@@ -37,7 +38,7 @@ class ResumeState(NamedTuple):
 def flatten(tree: Any) -> dict[str, np.ndarray]:
     """Copies of the leaves on the host. Empty arrays, which Orbax refuses, are left out."""
     return {
-        _name(path): np.array(jax.random.key_data(x) if _is_key(x) else x)
+        path_name(path): np.array(jax.random.key_data(x) if is_key(x) else x)
         for path, x in jax.tree.leaves_with_path(tree)
         if np.size(x)
     }
@@ -54,14 +55,6 @@ def read_resume(folder: Path) -> ResumeState:
     values = iter(saved)
     names: Mapping[str, list[str]] = record["leaves"]
     return ResumeState({part: {n: next(values) for n in names[part]} for part in names}, record)
-
-
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
-
-
-def _is_key(x: Any) -> bool:
-    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _form(x: np.ndarray | None) -> str:

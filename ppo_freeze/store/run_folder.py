@@ -11,7 +11,7 @@ from typing import Any, Self
 import filelock
 
 from ppo_freeze.errors import UsageError
-from ppo_freeze.store import arrays
+from ppo_freeze.store import files
 from ppo_freeze.store.config_file import CHECKPOINTS, CONFIG, config_text
 from ppo_freeze.store.policy import SavedPolicy, score_of, step_folders, write_policy
 from ppo_freeze.store.resume import ResumeState, write_resume
@@ -72,7 +72,7 @@ class RunFolder:
         self._write(SUMMARY, json.dumps(whole, indent=2) + "\n")
 
     def log(self, row: Mapping[str, Any]) -> None:
-        with arrays.writing(self.path / METRICS), (self.path / METRICS).open("a") as file:
+        with files.writing(self.path / METRICS), (self.path / METRICS).open("a") as file:
             file.write(json.dumps(_finite(row)) + "\n")
 
     def save(self, step: int, policy: SavedPolicy, state: ResumeState | None = None) -> None:
@@ -88,9 +88,9 @@ class RunFolder:
     def rewind(self, step: int) -> None:
         """Takes the folder back to its checkpoint at `step`, or with -1 to before the first."""
         checkpoints, metrics = self.path / CHECKPOINTS, self.path / METRICS
-        with arrays.writing(self.path):
+        with files.writing(self.path):
             for partial in [*self.path.glob(".*.partial"), *checkpoints.glob(".*.partial")]:
-                arrays.remove(partial)
+                files.remove(partial)
             for later in (each for each in step_folders(checkpoints) if int(each.name) > step):
                 shutil.rmtree(later.with_suffix(".damaged"), ignore_errors=True)
                 later.rename(later.with_suffix(".damaged"))
@@ -106,8 +106,8 @@ class RunFolder:
 
     def _save(self, step: int, policy: SavedPolicy, state: ResumeState | None) -> None:
         folder = self.path / CHECKPOINTS / f"{step:012d}"
-        with arrays.writing(folder):
-            with arrays.arriving(folder) as partial:
+        with files.writing(folder):
+            with files.arriving(folder) as partial:
                 partial.mkdir(parents=True)
                 write_policy(partial / "policy", policy)
                 if state:
@@ -120,7 +120,7 @@ class RunFolder:
                 shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))
 
     def _write(self, name: str, text: str) -> None:
-        with arrays.writing(self.path / name), arrays.arriving(self.path / name) as partial:
+        with files.writing(self.path / name), files.arriving(self.path / name) as partial:
             partial.write_text(text, encoding="utf-8")
 
 

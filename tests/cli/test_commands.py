@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -161,7 +162,7 @@ def test_the_pixel_example_learns_behind_its_frozen_encoder(cli, root, tmp_path)
     assert summary["moved"]["policy/Encoder_0"] == 0
 
 
-def test_fine_tuning_starts_with_caution_but_a_bundled_task_has_its_own_recipe(point):
+def test_fine_tuning_starts_with_caution_but_a_bundled_task_has_its_own_recipe(point, root):
     def options(**flags):
         return Config.of(python_values(layers.resolve(flags, None)[0])).values()
 
@@ -169,13 +170,28 @@ def test_fine_tuning_starts_with_caution_but_a_bundled_task_has_its_own_recipe(p
     assert cautious.items() <= options(env="hopper", base="runs/x").items()
     assert cautious.items() <= options(env="hopper", init_from=("runs/x",)).items()
     assert options(env="ant", base="ant", num_timesteps=200_000)["critic_warmup_iterations"] == 2
+    assert options(task="humanoid", num_envs=2048)["critic_warmup_iterations"] == 0  # of 4
+    assert options(env=f"{root}/envs/beacon.py:Beacon", init_from=("x",))["max_kl"] is None
     assert options(env="ant", base="ant", max_kl=None)["max_kl"] is None
     assert options(env=point, base="runs/x")["learning_rate"] == toy.QUICK["learning_rate"]
     for flags in ({}, {"task": "humanoid"}, {"env": "ant"}, {"env": "ant", "init_from": ("x:A",)}):
         assert options(**flags)["pretrained_kl_cost"] == 0
 
 
-def test_a_run_saved_without_the_kl_options_resumes_without_them(tmp_path):
-    (tmp_path / "config.toml").write_text('format_version = 1\nenv = "hopper"\nbase = "ant"\n')
-    values, _ = layers.resolve({"resume": str(tmp_path)}, None)
-    assert not values.keys() & {"pretrained_kl_cost", "max_kl", "critic_warmup_iterations"}
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_run_saved_without_the_kl_options_goes_on_without_them(tmp_path, resumed):
+    file = tmp_path / "config.toml"
+    file.write_text('format_version = 1\nenv = "hopper"\nbase = "ant"\n')
+    given = ({"resume": str(tmp_path)}, None) if resumed else ({}, str(file))
+    values, _ = layers.resolve(*given)
+    names = "pretrained_kl_cost", "max_kl", "critic_warmup_iterations", "init_noise_std"
+    assert not any(values[name] for name in names)
+
+
+def test_a_folder_named_as_the_bundled_humanoid_stays_the_users(root, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert read_policy("humanoid", "run").description.action_size == 17
+    shutil.copytree(root / "tests/data/format_1", "humanoid")
+    assert read_policy("humanoid", "run").description.action_size == 2
+    base = layers.resolve({"task": "humanoid"}, None)[0]["base"]
+    assert read_policy(base, "run").description.action_size == 17

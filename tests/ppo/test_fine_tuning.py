@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import tomllib
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import toy
 from toy import STRIDE
 
 import ppo_freeze
+from ppo_freeze.optim.stages import make_stages
 from ppo_freeze.store.policy import read_policy
 
 BASE = ["Encoder_0", "BCModel_0"]
@@ -167,6 +169,30 @@ def test_a_pruned_residual_is_sparse_as_saved_and_its_base_untouched(residual, t
     logged = [row["training/sparsity/policy/ResidualPolicy_0"] for row in toy.rows(tmp_path)[1:]]
     cubic = [0.8 * (1 - (1 - min(n / 5, 1)) ** 3) for n in range(10)]
     assert logged == pytest.approx(cubic, abs=0.02)
+
+
+def test_a_resumed_run_can_drop_the_kl_penalty_and_start_to_prune(residual, tmp_path):
+    toy.train(1, pretrained_kl_cost=0.1, run_evals=False, out=tmp_path, **residual)
+    ppo_freeze.train(toy.Point(), 11 * STRIDE, resume=tmp_path, pretrained_kl_cost=0, sparsity=0.5)
+    saved = tomllib.loads((tmp_path / "config.toml").read_text())
+    assert saved["pruning_steps"] == [2 * STRIDE, 7 * STRIDE]
+    assert toy.rows(tmp_path)[2]["training/sparsity/policy/ResidualPolicy_0"] == 0
+
+
+def test_stages_freeze_modules_whose_keys_hold_slashes():
+    params = {"net/~/linear": {"w": np.ones(2)}, "base": {"params": {"Dense_0": np.ones(2)}}}
+    params |= {"head": np.ones(2)}
+
+    def make_step(freeze):
+        return ppo_freeze.GradientStep(optax.sgd(1), params, freeze=freeze)
+
+    (stage,) = make_stages(make_step, params, ["net*", "Dense_0"], {})
+    assert stage.step.trainable == {"head"}
+
+
+def test_a_fresh_normalizer_that_unfreezing_would_hold_gets_a_warning():
+    with pytest.warns(UserWarning, match="observations stay raw"):
+        toy.trainer(iterations=2, unfreeze={"policy/hidden_0": STRIDE})
 
 
 def test_the_smallest_weights_are_the_ones_pruned(base):
