@@ -1,66 +1,42 @@
-"""Our speed over a peer's, both measured in this run, on the ant with positional physics.
+"""Our speed over a peer's, both measured in this run, on a CPU or a GPU.
 
-    python benchmarks/speed.py
+    python benchmarks/speed.py [ant] [humanoid] [CheetahRun]
 
-Physics is `pipeline_step` alone: the fused kernel against `jax.vmap`. The trainers get the same
-networks and recipe, and each is timed over whole iterations after its first, so without compiling.
+Physics is `pipeline_step` alone, on the positional backend: the fused kernel against `jax.vmap`.
+The trainers get the same networks and recipe, and each is timed over whole iterations after its
+first, so without compiling. CheetahRun, on Playground's recipe, is too big for a CPU.
 """
 
 import functools
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from peer import brax_train, machine, ppo
+from curves import options_of
+from peer import PUBLISHED, brax_train, machine
 
 import ppo_freeze
 from ppo_freeze.sim.fused import fuse
 
-SHARED = {
-    "episode_length": 1000,
-    "normalize_observations": True,
-    "num_updates_per_batch": 4,
-    "discounting": 0.97,
-    "run_evals": False,
-}
-# The recipe, and how many iterations lie between two readings of the clock.
-RECIPES: dict[str, tuple[dict[str, Any], int]] = {
-    "Brax's networks and published recipe": (
-        {
-            "num_envs": 4096,
-            "batch_size": 2048,
-            "num_minibatches": 32,
-            "unroll_length": 5,
-            "learning_rate": 3e-4,
-            "entropy_cost": 1e-2,
-            "reward_scaling": 10,
-        },
-        1,
-    ),
-    "two layers of 128, and our recipe": (
-        {
-            "num_envs": 512,
-            "batch_size": 64,
-            "num_minibatches": 8,
-            "unroll_length": 16,
-            "learning_rate": 1e-3,
-            "entropy_cost": 1e-3,
-            "reward_scaling": 0.1,
-            "clipping_epsilon": 0.2,
-            "network_factory": functools.partial(
-                ppo.ppo_networks.make_ppo_networks,
-                policy_hidden_layer_sizes=(128, 128),
-                value_hidden_layer_sizes=(128, 128),
-            ),
-        },
-        10,
-    ),
-}
+ON_CPU = jax.default_backend() == "cpu"
 
 
-def physics_rate(env: Any, size: int = 512, steps: int = 20) -> float:
+def recipes(name: str) -> dict[str, tuple[dict[str, Any], int]]:
+    """Each recipe, and how many iterations lie between two readings of the clock."""
+    longer = 1 if ON_CPU else 10
+    if name not in PUBLISHED:
+        return {"Playground's networks and recipe": (options_of(f"--env {name}"), longer)}
+    small = options_of("--env ant")
+    return {
+        "Brax's networks and published recipe": (PUBLISHED[name], longer),
+        "two layers of 128, and our recipe": (small, 10 * longer),
+    }
+
+
+def physics_rate(env: Any, size: int = 512 if ON_CPU else 4096, steps: int = 20) -> float:
     start = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.PRNGKey(0), size))
     shape = steps, size, env.action_size
     actions = jax.random.uniform(jax.random.PRNGKey(1), shape, minval=-1, maxval=1)
@@ -86,7 +62,8 @@ def trainer_rate(
     def note(step: int, *_: Any) -> None:
         clock[int(step)] = time.perf_counter()
 
-    train(env, 3 * steps, num_evals=4, policy_params_fn=note, **SHARED, **recipe)
+    timed = {"num_timesteps": 3 * steps, "num_evals": 4, "num_resets_per_eval": 0}
+    train(env, policy_params_fn=note, run_evals=False, **recipe | timed)
     return 2 * steps / (clock[3 * steps] - clock[steps])
 
 
@@ -96,11 +73,23 @@ def report(what: str, ours: float, theirs: float) -> None:
     )
 
 
+def measure(name: str) -> None:
+    fusible = name in PUBLISHED
+    env = ppo_freeze.load_env(name, "positional" if fusible else None)
+    ours = functools.partial(ppo_freeze.train, verbose=False)
+    theirs = brax_train
+    if fusible:
+        report(f"{name}, physics", physics_rate(fuse(env)), physics_rate(env))
+        ours = functools.partial(ours, fused_physics="on")
+    else:
+        from mujoco_playground.wrapper import wrap_for_brax_training
+
+        theirs = functools.partial(brax_train, wrap_env_fn=wrap_for_brax_training)
+    for label, settings in recipes(name).items():
+        report(f"{name}, {label}", *(trainer_rate(each, env, *settings) for each in (ours, theirs)))
+
+
 if __name__ == "__main__":
     print(machine())
-    ant = ppo_freeze.load_env("ant", "positional")
-    if jax.default_backend() == "cpu":
-        report("physics", physics_rate(fuse(ant)), physics_rate(ant))
-    our_train = functools.partial(ppo_freeze.train, verbose=False)
-    for name, settings in RECIPES.items():
-        report(name, *(trainer_rate(train, ant, *settings) for train in (our_train, brax_train)))
+    for each in sys.argv[1:] or [*PUBLISHED, *([] if ON_CPU else ["CheetahRun"])]:
+        measure(each)
