@@ -3,13 +3,14 @@
     python benchmarks/methods.py [ant] [humanoid] [--results DIR] [--plot FILE]
 
 Each method tries three learning rates on a seed of its own, and runs the best on seeds 0, 1 and 2.
-Finished runs are kept in DIR and not run again. It takes about an hour and a half on one core.
+Finished runs are kept in DIR and not run again. It takes about two hours on one core.
 """
 
 import argparse
 import hashlib
 import json
 import statistics
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,26 +26,32 @@ BASE = "Encoder_0,BCModel_0"
 
 
 class Method(NamedTuple):
-    flags: str
-    rates: tuple[float, ...]
+    candidates: list[str]  # flags
     steps: int  # to tune on
-    limit: int  # past `steps`, a run ends when it reaches the target
+    limit: int  # past the task's budget, a run ends when it reaches the target
+
+
+BUDGETS = {"ant": 1_000_000, "humanoid": 500_000}
+RATES = {"ant": (3e-4, 1e-3, 3e-3), "humanoid": (1e-4, 3e-4, 1e-3)}
 
 
 def methods(task: str) -> dict[str, Method]:
-    steps, rates = {"ant": (10**6, (3e-4, 1e-3, 3e-3)), "humanoid": (500_000, (1e-4, 3e-4, 1e-3))}[
-        task
-    ]
-    lower = tuple(rate / 3 for rate in rates)  # trained weights want smaller steps
+    def at(flags: str, rates: Iterable[float] = RATES[task]) -> list[str]:
+        return [f"{flags} --learning-rate {rate:.1g}" for rate in rates]
+
+    steps, lower = BUDGETS[task], [rate / 3 for rate in RATES[task]]
     stages = ",".join(f"{name}@{steps // 2}" for name in BASE.split(","))
-    scratch = f"--env {task} --env-shift {BUNDLED_TASKS[task]}"
+    fresh = f"--env {task} --env-shift {BUNDLED_TASKS[task]}"
+    scratch = Method(at(fresh), steps, 3 * steps)
+    if task == "humanoid":  # the recipe that made the base, and the one that fine-tuning uses
+        recipes = "0.98", "0.99 --num-envs 128 --unroll-length 64 --batch-size 16"
+        both = [x for y in recipes for x in at(f"{fresh} --discounting {y}", (2e-4, 5e-4, 1e-3))]
+        scratch = Method(both, 2_000_000, 12_000_000)
     return {
-        "residual": Method(f"--task {task} --freeze {BASE}", rates, steps, steps),
-        "full": Method(f"--task {task}", lower, steps, steps),
-        "staged": Method(f"--task {task} --unfreeze {stages}", rates, steps, steps),
-        "scratch": Method(scratch, rates, steps, 3 * steps)
-        if task == "ant"
-        else Method(f"{scratch} --discounting 0.98", (2e-4, 5e-4, 1e-3), 2 * 10**6, 12 * 10**6),
+        "residual": Method(at(f"--task {task} --freeze {BASE}"), steps, steps),
+        "full": Method(at(f"--task {task}", lower), steps, steps),
+        "staged": Method(at(f"--task {task} --unfreeze {stages}"), steps, steps),
+        "scratch": scratch,
     }
 
 
@@ -63,7 +70,7 @@ def run(flags: str, results: Path, until: tuple[int, float] | None) -> dict[str,
         if until:
             steps, target = until
             curve = job.curve(
-                score, is_due, lambda c: c[-1][0] >= steps and bool(steps_to(target, c))
+                score, is_due, lambda c: c[-1][0] >= steps and steps_to(target, c) is not None
             )
         else:
             curve = job.curve(score, lambda _: False)
@@ -85,15 +92,17 @@ def compare(task: str, results: Path, axes: Any) -> None:
     damaged, healthy = base["curve"][0][1], base["original"]
     target = TARGET * healthy
     print(f"\n{task}: the base scores {damaged:,.0f}, and {healthy:,.0f} before the damage")
-    print(f"| Method | Rate | Return | Lowest | Steps to {target:,.0f} | On the original env |")
-    budget = methods(task)["residual"].steps
+    print(f"| Method | Return | Lowest | Steps to {target:,.0f} | On the original env |")
+    budget = BUDGETS[task]
     for color, (name, method) in enumerate(methods(task).items()):
-        tried = {}
-        for rate in method.rates:
-            flags = f"{method.flags} --learning-rate {rate:.1g} --num-timesteps {method.steps}"
-            tried[rate] = run(f"{flags} --seed {TUNING_SEED}", results, None)["curve"][-1][1]
-        rate = max(tried, key=tried.__getitem__)
-        flags = f"{method.flags} --learning-rate {rate:.1g} --num-timesteps {method.limit}"
+        tried = {
+            flags: run(
+                f"{flags} --num-timesteps {method.steps} --seed {TUNING_SEED}", results, None
+            )
+            for flags in method.candidates
+        }
+        scores = {flags: result["curve"][-1][1] for flags, result in tried.items()}
+        flags = f"{max(scores, key=scores.__getitem__)} --num-timesteps {method.limit}"
         runs = [run(f"{flags} --seed {seed}", results, (budget, target)) for seed in SEEDS]
         curves = [each["curve"] for each in runs]
         cells = [
@@ -102,8 +111,8 @@ def compare(task: str, results: Path, axes: Any) -> None:
             listed([steps_to(target, c) for c in curves]),
             listed([each["original"] for each in runs]),
         ]
-        tuning = ", ".join(f"{rate:.1g}: {value:,.0f}" for rate, value in tried.items())
-        print(f"| {name} | {rate:.1g} | {' | '.join(cells)} | tuning: {tuning}", flush=True)
+        print(f"| {name} | {' | '.join(cells)} |")
+        print(f"  {flags}, the best of {listed(list(scores.values()))}", flush=True)
         for seed, curve in enumerate(curves):
             steps, values = zip(*curve[1:], strict=True)
             axes.plot(steps, values, f"C{color}", alpha=0.8, lw=1.2, label=None if seed else name)
@@ -124,8 +133,9 @@ if __name__ == "__main__":
     arguments.results.mkdir(parents=True, exist_ok=True)
     use_cache()
     print(machine())
-    figure = Figure(figsize=(5 * len(arguments.tasks), 3.6), layout="constrained")
+    figure = Figure(figsize=(5 * len(arguments.tasks), 3.9), layout="constrained")
     for index, each in enumerate(arguments.tasks, 1):
         compare(each, arguments.results, figure.add_subplot(1, len(arguments.tasks), index))
-    figure.axes[0].legend(frameon=False, fontsize="small")
+    legend = figure.axes[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=6, frameon=False)
     figure.savefig(arguments.plot, dpi=110)
