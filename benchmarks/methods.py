@@ -1,16 +1,16 @@
 """Residual, full fine-tuning, staged unfreezing and training from scratch, on the bundled tasks.
 
-    python benchmarks/methods.py [ant] [humanoid] [--results DIR] [--plot FILE]
+    python benchmarks/methods.py [ant] [humanoid] [--tune] [--results DIR] [--plot FILE]
 
-Each method tries three learning rates on a seed of its own, and runs the best on seeds 0, 1 and 2.
-Finished runs are kept in DIR and not run again. It takes about two hours on one core.
+Each method runs its best learning rate on seeds 0, 1 and 2. With --tune, it finds that rate again
+among three, on a seed of its own. Finished runs are kept in DIR and not run again. Expect an hour
+or two on one core.
 """
 
 import argparse
 import hashlib
 import json
 import statistics
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,32 +26,36 @@ BASE = "Encoder_0,BCModel_0"
 
 
 class Method(NamedTuple):
-    candidates: list[str]  # flags
+    flags: str
+    rates: tuple[float, ...]
+    best: float  # what --tune found
     steps: int  # to tune on
     limit: int  # past the task's budget, a run ends when it reaches the target
 
 
 BUDGETS = {"ant": 1_000_000, "humanoid": 500_000}
-RATES = {"ant": (3e-4, 1e-3, 3e-3), "humanoid": (1e-4, 3e-4, 1e-3)}
 
 
 def methods(task: str) -> dict[str, Method]:
-    def at(flags: str, rates: Iterable[float] = RATES[task]) -> list[str]:
-        return [f"{flags} --learning-rate {rate:.1g}" for rate in rates]
-
-    steps, lower = BUDGETS[task], [rate / 3 for rate in RATES[task]]
+    steps = BUDGETS[task]
     stages = ",".join(f"{name}@{steps // 2}" for name in BASE.split(","))
-    fresh = f"--env {task} --env-shift {BUNDLED_TASKS[task]}"
-    scratch = Method(at(fresh), steps, 3 * steps)
-    if task == "humanoid":  # the recipe that made the base, and the one that fine-tuning uses
-        recipes = "0.98", "0.99 --num-envs 128 --unroll-length 64 --batch-size 16"
-        both = [x for y in recipes for x in at(f"{fresh} --discounting {y}", (2e-4, 5e-4, 1e-3))]
-        scratch = Method(both, 2_000_000, 12_000_000)
+    residual, full = f"--task {task} --freeze {BASE}", f"--task {task}"
+    staged = f"--task {task} --unfreeze {stages}"
+    scratch = f"--env {task} --env-shift {BUNDLED_TASKS[task]}"
+    high, middle, low = (3e-4, 1e-3, 3e-3), (1e-4, 3e-4, 1e-3), (3e-5, 1e-4, 3e-4)
+    if task == "ant":
+        return {
+            "residual": Method(residual, high, 1e-3, steps, steps),
+            "full": Method(full, middle, 1e-3, steps, steps),
+            "staged": Method(staged, high, 1e-3, steps, steps),
+            "scratch": Method(scratch, high, 1e-3, steps, 3 * steps),
+        }
+    scratch += " --discounting 0.98"  # the recipe that made the base
     return {
-        "residual": Method(at(f"--task {task} --freeze {BASE}"), steps, steps),
-        "full": Method(at(f"--task {task}", lower), steps, steps),
-        "staged": Method(at(f"--task {task} --unfreeze {stages}"), steps, steps),
-        "scratch": scratch,
+        "residual": Method(residual, middle, 3e-4, steps, steps),
+        "full": Method(full, low, 3e-5, steps, steps),
+        "staged": Method(staged, middle, 1e-4, steps, steps),
+        "scratch": Method(scratch, (2e-4, 5e-4, 1e-3), 2e-4, 2_000_000, 12_000_000),
     }
 
 
@@ -87,22 +91,22 @@ def listed(values: list[Any], form: str = ",.0f") -> str:
     return "; ".join("never" if value is None else format(value, form) for value in values)
 
 
-def compare(task: str, results: Path, axes: Any) -> None:
+def best_rate(method: Method, results: Path) -> float:
+    flags = f"{method.flags} --num-timesteps {method.steps} --seed {TUNING_SEED}"
+    runs = {rate: run(f"{flags} --learning-rate {rate}", results, None) for rate in method.rates}
+    return max(runs, key=lambda rate: runs[rate]["curve"][-1][1])
+
+
+def compare(task: str, results: Path, tune: bool, axes: Any) -> None:
     base = run(f"--task {task} --num-timesteps 1", results, (0, 0))
     damaged, healthy = base["curve"][0][1], base["original"]
     target = TARGET * healthy
     print(f"\n{task}: the base scores {damaged:,.0f}, and {healthy:,.0f} before the damage")
-    print(f"| Method | Return | Lowest | Steps to {target:,.0f} | On the original env |")
+    print(f"| Method | Rate | Return | Lowest | Steps to {target:,.0f} | On the original env |")
     budget = BUDGETS[task]
     for color, (name, method) in enumerate(methods(task).items()):
-        tried = {
-            flags: run(
-                f"{flags} --num-timesteps {method.steps} --seed {TUNING_SEED}", results, None
-            )
-            for flags in method.candidates
-        }
-        scores = {flags: result["curve"][-1][1] for flags, result in tried.items()}
-        flags = f"{max(scores, key=scores.__getitem__)} --num-timesteps {method.limit}"
+        rate = best_rate(method, results) if tune else method.best
+        flags = f"{method.flags} --learning-rate {rate} --num-timesteps {method.limit}"
         runs = [run(f"{flags} --seed {seed}", results, (budget, target)) for seed in SEEDS]
         curves = [each["curve"] for each in runs]
         cells = [
@@ -111,8 +115,7 @@ def compare(task: str, results: Path, axes: Any) -> None:
             listed([steps_to(target, c) for c in curves]),
             listed([each["original"] for each in runs]),
         ]
-        print(f"| {name} | {' | '.join(cells)} |")
-        print(f"  {flags}, the best of {listed(list(scores.values()))}", flush=True)
+        print(f"| {name} | {rate} | {' | '.join(cells)} |", flush=True)
         for seed, curve in enumerate(curves):
             steps, values = zip(*curve[1:], strict=True)
             axes.plot(steps, values, f"C{color}", alpha=0.8, lw=1.2, label=None if seed else name)
@@ -127,6 +130,7 @@ def compare(task: str, results: Path, axes: Any) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(BUNDLED_TASKS))
+    parser.add_argument("--tune", action="store_true")
     parser.add_argument("--results", type=Path, default=Path("runs/methods"))
     parser.add_argument("--plot", type=Path, default=Path("runs/methods.png"))
     arguments = parser.parse_args()
@@ -135,7 +139,8 @@ if __name__ == "__main__":
     print(machine())
     figure = Figure(figsize=(5 * len(arguments.tasks), 3.9), layout="constrained")
     for index, each in enumerate(arguments.tasks, 1):
-        compare(each, arguments.results, figure.add_subplot(1, len(arguments.tasks), index))
+        axes = figure.add_subplot(1, len(arguments.tasks), index)
+        compare(each, arguments.results, arguments.tune, axes)
     legend = figure.axes[0].get_legend_handles_labels()
     figure.legend(*legend, loc="outside lower center", ncols=6, frameon=False)
     figure.savefig(arguments.plot, dpi=110)
