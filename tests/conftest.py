@@ -1,5 +1,7 @@
+import gc
 import os
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -8,13 +10,19 @@ from hypothesis import settings
 # Set before JAX loads, and inherited by workers and subprocesses. Tests compile far more than they
 # compute, so XLA doesn't optimize, and all share one cache, which is new for each test run.
 os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
+if version("jaxlib").startswith("0.10."):  # the older emitters compile in half the time
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 if "TEST_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory()
     os.environ["TEST_CACHE"] = _cache.name
 os.environ["XDG_CACHE_HOME"] = os.environ["TEST_CACHE"]
 os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["TEST_CACHE"]
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+gc.set_threshold(50_000)  # tracing makes many objects and few cycles
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
