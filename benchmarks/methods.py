@@ -60,7 +60,7 @@ def methods(task: str) -> dict[str, Method]:
 
 
 def is_due(iteration: int) -> bool:
-    """Often at first, where dips are, and then every 10% or so."""
+    """Often at first, where dips are, and then every 10 to 20%."""
     spacing = 3 * 2 ** max(iteration.bit_length() - 5, 0)
     return iteration % spacing == 0
 
