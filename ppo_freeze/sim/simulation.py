@@ -50,8 +50,8 @@ class Simulation:
                         "on a GPU the kernel is untried, and needs `fused_physics` on"
                     )
                 episodes = self._episodes(fused, size, key, num_devices)
-                if not core_of(fused).fused_kernels:
-                    raise FusionError("the env's step never calls pipeline_step")
+                if not core_of(fused).fusion.used:
+                    raise FusionError("the env's step never calls pipeline_step or mjx.step")
                 return Running(episodes, True, "fused into one native kernel")
             except FusionError as error:
                 if self.fused_physics == "on":

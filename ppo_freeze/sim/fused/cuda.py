@@ -4,6 +4,9 @@ It is one function of plain scalars, so that nvcc decides what stays in register
 ordinary C++, which lets its arithmetic be tested where there is no GPU.
 """
 
+from collections.abc import Sequence
+
+from ppo_freeze.sim.fused.graph import Cycle
 from ppo_freeze.sim.fused.loop import Loop
 from ppo_freeze.sim.fused.spelling import float_literal, operation
 
@@ -26,9 +29,7 @@ def sources(loop: Loop) -> dict[str, str]:
         *_stores(loop),
         "return;",
         "}",
-        # In two stages, since one carried value may be another's old one.
-        *(f"const float next{old} = {_name(loop, new)};" for old, new in loop.carry.items()),
-        *(f"v{old} = next{old};" for old in loop.carry),
+        *_carry(loop, loop.carry),
         "}",
         "}\n",
     ]
@@ -55,13 +56,52 @@ def _stores(loop: Loop) -> list[str]:
     ]
 
 
-def _statements(loop: Loop, nodes: list[int]) -> list[str]:
-    def statement(node: int) -> str:
-        _, kind, args, _ = loop.graph.nodes[node]
-        value = operation(loop.graph, node, [_name(loop, arg) for arg in args])
-        return f"const {kind} v{node} = {value};"
+def _statements(loop: Loop, nodes: Sequence[int]) -> list[str]:
+    lines = []
+    for node in nodes:
+        op, kind, args, _ = loop.graph.nodes[node]
+        if op in ("cycle", "product"):
+            lines += _cycle(loop, node) if op == "cycle" else _product(loop, node)
+        elif op != "result":
+            value = operation(loop.graph, node, [_name(loop, arg) for arg in args])
+            lines.append(f"const {kind} v{node} = {value};")
+    return lines
 
-    return [statement(node) for node in nodes]
+
+def _cycle(loop: Loop, node: int) -> list[str]:
+    nodes, results = loop.graph.nodes, loop.graph.results[node]
+    cycle: Cycle = nodes[node].payload
+    starts = zip(cycle.state, nodes[node].args, strict=False)
+    return [
+        *(f"{nodes[old].kind} v{old} = {_name(loop, first)};" for old, first in starts),
+        "#pragma unroll 1",
+        "for (;;) {",
+        *_statements(loop, cycle.test),
+        f"if (!{_name(loop, cycle.going)}) break;",
+        *_statements(loop, cycle.body),
+        *_carry(loop, dict(zip(cycle.state, cycle.following, strict=True))),
+        "}",
+        *(f"const auto v{new} = v{old};" for new, old in zip(results, cycle.state, strict=True)),
+    ]
+
+
+def _carry(loop: Loop, changes: dict[int, int]) -> list[str]:
+    """In two stages, since one carried value may be another's old one."""
+    return [
+        *(f"const auto next{old} = {_name(loop, new)};" for old, new in changes.items()),
+        *(f"v{old} = next{old};" for old in changes),
+    ]
+
+
+def _product(loop: Loop, node: int) -> list[str]:
+    _, _, args, shape = loop.graph.nodes[node]
+    results = loop.graph.results[node]
+    return [
+        f"const float factors{node}[] = {{{', '.join(_name(loop, arg) for arg in args)}}};",
+        f"float product{node}[{len(results)}];",
+        f"product<{', '.join(map(str, shape))}>(factors{node}, product{node});",
+        *(f"const float v{result} = product{node}[{i}];" for i, result in enumerate(results)),
+    ]
 
 
 def _name(loop: Loop, node: int) -> str:

@@ -1,12 +1,13 @@
 """A graph of scalar operations that simplifies itself as it grows. It knows no target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 Kind = Literal["float", "int", "bool"]
 DTYPES: dict[Kind, type] = {"float": np.float32, "int": np.int32, "bool": np.bool_}
+MOST_NODES = 1_000_000  # beyond which a kernel would take many minutes to compile
 
 
 class FusionError(RuntimeError):
@@ -14,12 +15,30 @@ class FusionError(RuntimeError):
 
 
 class Node(NamedTuple):
-    """One scalar: an operation on earlier nodes, an `input`, or a `const` with its bytes."""
+    """One scalar: an operation on earlier nodes, an `input`, or a `const` with its bytes.
+
+    Two calls give many scalars, each a `result` node: a `cycle`, and a `product` of matrices, whose
+    payload is (rows, columns, depth) and whose arguments are the rows and then the columns.
+    """
 
     op: str
     kind: Kind
     args: tuple[int, ...] = ()
     payload: Any = None
+
+
+class Cycle(NamedTuple):
+    """The payload of an inner loop. The node's first arguments are what `state` starts as.
+
+    Compute `test`; unless `going`, stop with `state` as the results; compute `body`; replace
+    `state` by `following`; and again.
+    """
+
+    state: tuple[int, ...]
+    test: tuple[int, ...]
+    going: int
+    body: tuple[int, ...]
+    following: tuple[int, ...]
 
 
 # What each operation means, which is also how constants are folded.
@@ -80,6 +99,7 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.values: dict[int, Any] = {}  # of the nodes that are constants
+        self.results: dict[int, list[int]] = {}  # of the nodes that are calls
         self._ids: dict[Node, int] = {}
 
     def input(self, kind: Kind) -> int:
@@ -104,8 +124,42 @@ class Graph:
         simpler = self._simplify(op, kind, args)
         return self._intern(Node(op, kind, args)) if simpler is None else simpler
 
+    def call(self, op: str, args: Sequence[int], payload: Any, kinds: Sequence[Kind]) -> list[int]:
+        """The results of a `cycle` or a `product`."""
+        node = self._intern(Node(op, "float", tuple(args), payload))
+        results = [self._intern(Node("result", kind, (node,), i)) for i, kind in enumerate(kinds)]
+        self.results[node] = results
+        return results
+
+    def needed(self, roots: Iterable[int], since: int = 0) -> list[int]:
+        """What `roots` are computed from, leaving out the nodes made before `since`.
+
+        The order is depth first, so that a value is used soon after it is made.
+        """
+        order: dict[int, None] = {}
+        stack = [(root, False) for root in roots][::-1]
+        while stack:
+            node, ready = stack.pop()
+            if ready:
+                order[node] = None
+            elif node >= since and node not in order:
+                stack.append((node, True))
+                stack += [(arg, False) for arg in sorted(self.nodes[node].args, reverse=True)]
+        return list(order)
+
+    def dependents(self, ordered: Iterable[int], sources: Iterable[int]) -> list[int]:
+        """Those of `ordered` that are computed from any of `sources`."""
+        reached, found = set(sources), []
+        for node in ordered:
+            if not reached.isdisjoint(self.nodes[node].args):
+                reached.add(node)
+                found.append(node)
+        return found
+
     def _intern(self, node: Node) -> int:
         if node not in self._ids:
+            if len(self.nodes) == MOST_NODES:
+                raise FusionError(f"the step takes more than {MOST_NODES:,} operations")
             self._ids[node] = len(self.nodes)
             self.nodes.append(node)
         return self._ids[node]
@@ -137,8 +191,8 @@ class Graph:
             return a if value == (op == "and") else b
         if op == "mul" and value in (0, -1):
             return b if value == 0 else self.apply("neg", a)
-        if op == "pow" and value == 0:
-            return self.const(1, kind)
+        if op == "pow" and value in (0, 2):
+            return self.apply("mul", a, a) if value else self.const(1, kind)
         if op == "div" and kind == "float" and value != 0:
             return self.apply("mul", a, self.const(1 / value, kind))
         return None

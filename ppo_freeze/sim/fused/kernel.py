@@ -51,11 +51,13 @@ def _open(library: Path, physics: Physics, target: build.Target) -> Callable[...
     if library.stem not in _registered:
         jax.ffi.register_ffi_target(library.stem, jax.ffi.pycapsule(handler), target.platform)
         _registered.add(library.stem)
-    call = jax.ffi.ffi_call(library.stem, physics.state_args, vmap_method="broadcast_all")
+    floats = [jax.ShapeDtypeStruct(arg.shape, "float32") for arg in physics.state_args]
+    call = jax.ffi.ffi_call(library.stem, floats, vmap_method="broadcast_all")
 
     @jax.custom_jvp
     def kernel(*args: jax.Array) -> list[jax.Array]:
-        return list(call(*args))
+        results = call(*(arg.astype("float32") for arg in args))
+        return [new.astype(old.dtype) for new, old in zip(results, args, strict=False)]
 
     kernel.defjvp(lambda primals, tangents: jax.jvp(physics.step, primals, tangents))
     return kernel

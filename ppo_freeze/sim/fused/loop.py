@@ -1,11 +1,12 @@
 """A substep's scalar graph, ordered into a loop over substeps. It knows no target."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
+from ppo_freeze.sim.fused.arrays import each
 from ppo_freeze.sim.fused.graph import FusionError, Graph, kind_of
 from ppo_freeze.sim.fused.lower import lower
 
@@ -27,46 +28,37 @@ class Loop:
 def trace_loop(
     substep: Callable[..., Sequence[jax.Array]], args: Sequence[jax.ShapeDtypeStruct], repeats: int
 ) -> Loop:
-    """Traces `substep`, whose results replace its first arguments each time round."""
-    if any(kind_of(arg.dtype) != "float" for arg in args):
-        raise FusionError("the state, or a field that differs by env, is not all float32")
+    """Traces `substep`, whose results replace its first arguments each time round.
+
+    The loop's inputs and outputs are floats, whatever the arguments are.
+    """
     graph = Graph()
     inputs = [[graph.input("float") for _ in range(arg.size)] for arg in args]
-    arrays = [np.array(ids, np.int32).reshape(a.shape) for ids, a in zip(inputs, args, strict=True)]
+    arrays = [
+        each(graph, "convert", np.array(ids, np.int32).reshape(arg.shape), kind=kind_of(arg.dtype))
+        for ids, arg in zip(inputs, args, strict=True)
+    ]
     jaxpr = jax.make_jaxpr(substep)(*args)
     if any(
         (new.shape, new.dtype) != (old.shape, old.dtype)
         for new, old in zip(jaxpr.out_avals, args, strict=False)
     ):
         raise FusionError("the step changes the shape or type of its state")
-    outputs = [ids.ravel().tolist() for ids in lower(graph, jaxpr, arrays)]
+    outputs = [
+        each(graph, "convert", ids, kind="float").ravel().tolist()
+        for ids in lower(graph, jaxpr, arrays)
+    ]
 
     results = [node for ids in outputs for node in ids]
     state = (node for ids in inputs for node in ids)
     changes = {old: new for old, new in zip(state, results, strict=False) if old != new}
-    everything = _needed(graph, results)
+    everything = graph.needed(results)
     carry = {node: changes[node] for node in everything if node in changes}
-    varies = set(carry)
-    for node in everything:
-        if not varies.isdisjoint(graph.nodes[node].args):
-            varies.add(node)
+    varies = set(graph.dependents(everything, carry))
 
     operations = [node for node in everything if graph.nodes[node].args]
-    body = [n for n in _needed(graph, carry.values()) if n in varies and graph.nodes[n].args]
+    body = [node for node in graph.needed(carry.values()) if node in varies]
     rest = varies.difference(body)
     before = [node for node in operations if node not in varies]
     after = [node for node in operations if node in rest]
     return Loop(graph, inputs, outputs, before, body, after, carry, repeats)
-
-
-def _needed(graph: Graph, roots: Iterable[int]) -> list[int]:
-    """What `roots` are computed from, depth first, so that a value is used soon after it's made."""
-    order: dict[int, None] = {}
-    stack = list(roots)[::-1]
-    while stack:
-        waiting = [arg for arg in graph.nodes[stack[-1]].args if arg not in order]
-        if waiting:
-            stack.append(min(waiting))
-        else:
-            order[stack.pop()] = None
-    return list(order)

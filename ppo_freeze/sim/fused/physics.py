@@ -1,4 +1,4 @@
-"""Brax's physics step as a function of flat arrays, and everything that determines it."""
+"""A physics step as a function of flat arrays, and everything that determines it."""
 
 import dataclasses
 import functools
@@ -6,22 +6,24 @@ import hashlib
 import importlib.metadata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import brax
 import jax
 import numpy as np
+from mujoco import mjx
+
+from ppo_freeze.sim.fused.engines import Engine
 
 
 @dataclasses.dataclass(frozen=True)
 class Physics:
-    """One env's `pipeline_step`, with the model's constant fields filled in.
+    """One env's physics step, with the model's constant fields filled in.
 
     Its arguments are the state's leaves, the action, and the `varying` leaves of the model.
     """
 
-    pipeline: ModuleType
+    engine: Engine
     sys: Any  # concrete: where a field varies, it holds the env's own value
     varying: tuple[int, ...]  # positions among the leaves of `sys`
     state_tree: Any
@@ -40,10 +42,10 @@ class Physics:
         return jax.tree.unflatten(tree, leaves)
 
     def substep(self, *args: Any) -> list[jax.Array]:
-        """One of Brax's own substeps."""
+        """One of the engine's own substeps."""
         action, *fields = args[len(self.state_args) :]
         state = jax.tree.unflatten(self.state_tree, args[: len(self.state_args)])
-        return jax.tree.leaves(self.pipeline.step(self.model(fields), state, action))
+        return jax.tree.leaves(self.engine.step(self.model(fields), state, action))
 
     def step(self, *args: Any) -> list[jax.Array]:
         """What the kernel must equal: all the substeps, through XLA."""
@@ -53,7 +55,7 @@ class Physics:
     def fingerprint(self) -> str:
         """Changes whenever the kernel would, so that a cached kernel needs no tracing."""
         shapes = [(arg.shape, str(arg.dtype)) for arg in self.args]
-        settings = (self.pipeline.__name__, self.varying, shapes, self.n_frames, _code_digest())
+        settings = (self.engine.name, self.varying, shapes, self.n_frames, _code_digest())
         return hashlib.sha256(b"".join([repr(settings).encode(), *_contents(self.sys)])).hexdigest()
 
 
@@ -73,10 +75,12 @@ def _contents(value: Any) -> Iterator[bytes]:
 
 @functools.cache
 def _code_digest() -> str:
-    """Covers Brax's source, not just its version, since people edit their copy."""
+    """Covers the engines' source, not just their versions, since people edit their copy."""
     root, here = Path(brax.__file__).parent, Path(__file__).parent
-    files = [*root.glob("*.py"), *root.glob("positional/*.py"), *root.glob("spring/*.py")]
-    files += [*here.glob("*.py"), *here.glob("*.h"), *here.glob("*.cuh")]
-    versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib", "mujoco-mjx")]
+    folders = [root, root / "positional", root / "spring", root / "generalized", here]
+    folders.append(Path(mjx.__file__).parent / "_src")
+    files = [file for folder in folders for file in folder.glob("*.py")]
+    files += [*here.glob("*.h"), *here.glob("*.cuh")]
+    versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib", "jaxopt")]
     text = b"".join([repr(versions).encode(), *(file.read_bytes() for file in sorted(files))])
     return hashlib.sha256(text).hexdigest()

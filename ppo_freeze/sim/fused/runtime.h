@@ -27,9 +27,8 @@ struct Batch {
 };
 
 static void step_block(const Batch& batch, int64_t first) {
-  thread_local std::vector<F> memory(kSlots + kCarryFrom.size());
+  thread_local std::vector<F> memory(kSlots);
   F* const m = memory.data();
-  F* const carried = m + kSlots;
   const int used = std::min<int64_t>(kLanes, batch.size - first);
   FlushDenormals flush;
 
@@ -50,9 +49,7 @@ static void step_block(const Batch& batch, int64_t first) {
   before(m);
   for (int repeat = 1; repeat <= kRepeats; ++repeat) {
     body(m);
-    if (repeat == kRepeats) break;
-    for (size_t c = 0; c < kCarryFrom.size(); ++c) carried[c] = m[kCarryFrom[c]];
-    for (size_t c = 0; c < kCarryTo.size(); ++c) m[kCarryTo[c]] = carried[c];
+    if (repeat < kRepeats) carry(m, kCarryFrom, kCarryTo, integers(-1));
   }
   after(m);
 

@@ -45,3 +45,14 @@ INLINE float op_exp(float x) { return expf(x); }
 INLINE float op_log(float x) { return logf(x); }
 INLINE float op_tanh(float x) { return tanhf(x); }
 INLINE float op_floor(float x) { return floorf(x); }
+
+// Each row of one matrix times each column of another. `factors` holds the rows, then the columns.
+template <int kRows, int kColumns, int kDepth> INLINE void product(const float* factors, float* out) {
+  for (int i = 0; i < kRows; ++i)
+    for (int j = 0; j < kColumns; ++j) {
+      float sum = 0;
+      for (int k = 0; k < kDepth; ++k)
+        sum += factors[i * kDepth + k] * factors[(kRows + j) * kDepth + k];
+      out[i * kColumns + j] = sum;
+    }
+}

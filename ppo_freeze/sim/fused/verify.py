@@ -40,14 +40,19 @@ def _starts(physics: Physics) -> tuple[list[Any], list[np.ndarray]]:
     """Start states, and models in which each varying field really varies."""
     rng, sys = np.random.default_rng(0), physics.sys
     leaves = jax.tree.leaves(sys)
-    nominal = [np.asarray(leaves[position], np.float32) for position in physics.varying]
-    fields = [(x * rng.uniform(0.95, 1.05, (_ENVS, *x.shape))).astype(np.float32) for x in nominal]
-    q = np.asarray(sys.init_q) + rng.uniform(-0.01, 0.01, (_ENVS, sys.q_size()))
 
-    def start(q: jax.Array, fields: list[jax.Array]) -> Any:
-        return physics.pipeline.init(physics.model(fields), q, jnp.zeros(sys.qd_size()))
+    def vary(x: np.ndarray) -> np.ndarray:
+        spread = 0.05 if x.dtype.kind == "f" else 0
+        return (x * rng.uniform(1 - spread, 1 + spread, (_ENVS, *x.shape))).astype(x.dtype)
 
-    return jax.tree.leaves(_run_once(jax.vmap(start), q, fields)), fields
+    fields = [vary(np.asarray(jnp.asarray(leaves[position]))) for position in physics.varying]
+    offsets = rng.uniform(-0.01, 0.01, (_ENVS, sys.nq))
+
+    def start(offsets: jax.Array, fields: list[jax.Array]) -> Any:
+        blank = jax.tree.unflatten(physics.state_tree, map(jnp.zeros_like, physics.state_args))
+        return physics.engine.start(physics.model(fields), blank, offsets)
+
+    return jax.tree.leaves(_run_once(jax.vmap(start), offsets, fields)), fields
 
 
 def _run_once(function: Callable[..., Any], *args: Any) -> Any:
@@ -58,7 +63,7 @@ def _run_once(function: Callable[..., Any], *args: Any) -> Any:
 
 def _error(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     """The largest difference in each env, relative to that env's largest value (or to 1)."""
-    ours, theirs = ours.reshape(len(ours), -1), theirs.reshape(len(ours), -1)
+    ours, theirs = (np.asarray(x, float).reshape(len(x), -1) for x in (ours, theirs))
     with np.errstate(invalid="ignore"):
         error = np.abs(ours - theirs).max(1, initial=0) / np.abs(theirs).max(1, initial=1)
     both_blew_up = ~np.isfinite(ours).all(1) & ~np.isfinite(theirs).all(1)
