@@ -14,7 +14,8 @@ from ppo_freeze.store.config_file import resumed_options
 def train(environment: Any, num_timesteps: int, **options: Any) -> Result:
     """Trains a policy with PPO. It takes the keywords of Brax's `ppo.train`, and more.
 
-    Returns `(make_policy, (normalizer, policy, value), metrics)`, as Brax does. A mistake in the
+    Returns `(make_policy, (normalizer, policy, value), metrics)`, as Brax does. With several
+    `num_seeds`, the middle is a list of those, and the metrics are means. A mistake in the
     arguments raises `ValueError` or `TypeError` before training compiles.
 
     Args:

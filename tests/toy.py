@@ -13,10 +13,11 @@ from flax import linen as nn
 
 import ppo_freeze
 from ppo_freeze.console import Console
+from ppo_freeze.ppo.cohort import Cohort
 from ppo_freeze.ppo.config import Config
 from ppo_freeze.ppo.learning import Lesson
 from ppo_freeze.ppo.start import read_sources
-from ppo_freeze.ppo.trainer import Trainer
+from ppo_freeze.ppo.trainer import Trainer, simulation_of
 
 SMALL = functools.partial(
     make_ppo_networks, policy_hidden_layer_sizes=(16,), value_hidden_layer_sizes=(16,)
@@ -130,7 +131,14 @@ def train(iterations, env=None, **changes):
 def trainer(env=None, iterations=1, **changes):
     """A run that is ready but not compiled."""
     config = Config.of(options(num_timesteps=iterations * STRIDE, run_evals=False, **changes))
-    return Trainer(env or Point(), config, read_sources(config.networks), None, Console(False))
+    simulation = simulation_of(config, Console(False))
+    return Trainer(env or Point(), config, read_sources(config.networks), None, simulation)
+
+
+def compiled(trainer):
+    cohort = Cohort(trainer)
+    cohort.compile()
+    return cohort
 
 
 def lesson(trainer):

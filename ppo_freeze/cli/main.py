@@ -1,6 +1,7 @@
 """`ppo-freeze`: finds the command, and turns what goes wrong into a few lines and a status."""
 
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -47,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _own_warnings_only():
             flags = parse(name, command, arguments)
             _cache_compilations()
+            gc.set_threshold(50_000)  # importing and tracing make many objects, and few cycles
             command.run(flags)
     except (UsageError, RunError) as error:
         print(f"error: {as_written(str(error)).removeprefix('`run`: ')}", file=sys.stderr)

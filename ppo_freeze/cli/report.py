@@ -14,6 +14,7 @@ from ppo_freeze.errors import UsageError
 from ppo_freeze.imports import quietly
 from ppo_freeze.options import Options, option
 from ppo_freeze.report import MARK
+from ppo_freeze.store.config_file import seed_folders
 from ppo_freeze.store.files import check_destination, write_whole
 
 
@@ -40,7 +41,8 @@ def run(flags: dict[str, Any]) -> None:
         from ppo_freeze.report.page import page
         from ppo_freeze.report.runs import read_run
 
-    paths = [Path(each).expanduser() for each in options.run]
+    given = [Path(each).expanduser() for each in options.run]
+    paths = [each for path in given for each in seed_folders(path) or [path]]
     runs = [read_run(path) for path in {os.path.realpath(each): each for each in paths}.values()]
     write_whole(out, page(runs).encode())
     Console().say(f"{out}: {len(runs)} run{'s' * (len(runs) > 1)}")

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.networks.precision import WIDE, at_precision
 from ppo_freeze.networks.residual import has_residual
 from ppo_freeze.ppo.config import OPTIONS, Config
 from ppo_freeze.ppo.start import Start
@@ -25,8 +26,15 @@ def check_options(config: Config, start: Start, obs_shapes: Any) -> None:
         and start.description.kind != "custom"
     ):
         raise UsageError("`use_distributional_critic` must be the same for train and its networks")
+    if config.sizes.num_seeds > 1 and config.envs.wrap_env_fn and config.envs.randomization_fn:
+        raise UsageError(
+            "`num_seeds`: under `wrap_env_fn`, seeds can't have randomized models of their own. "
+            "Leave out the wrapper: `randomization_fn` works without it"
+        )
     if config.objective.pretrained_kl_cost:
         _check_anchor(start, obs_shapes)
+    if config.networks.matmul_precision == "bfloat16":
+        _check_bfloat16(start, obs_shapes)
     _check_steps(config)
     for name, reason in _idle_options(config):
         if config.values()[name] != OPTIONS[name].default:
@@ -50,8 +58,26 @@ def _check_anchor(start: Start, obs_shapes: Any) -> None:
         distribution = start.networks.parametric_action_distribution.create_dist(logits)
         return hasattr(distribution, "kl_divergence")
 
-    if not has_kl(jax.tree.map(lambda x: jax.numpy.zeros((1, *x.shape), x.dtype), obs_shapes)):
+    if not has_kl(_blank(obs_shapes)):
         raise UsageError("`pretrained_kl_cost`: the policy's distribution has no kl_divergence")
+
+
+def _check_bfloat16(start: Start, obs_shapes: Any) -> None:
+    networks = at_precision(start.networks, "bfloat16")
+
+    def both(obs: Any) -> Any:
+        logits = networks.policy_network.apply(start.normalizer, start.params.policy, obs)
+        return logits, networks.value_network.apply(start.normalizer, start.params.value, obs)
+
+    if "bf16[" not in str(jax.make_jaxpr(both)(_blank(obs_shapes))):
+        raise UsageError(
+            f"`matmul_precision`: bfloat16 is for flax's Dense and Conv layers of {WIDE} or more "
+            "features, and the networks have none"
+        )
+
+
+def _blank(obs_shapes: Any) -> Any:
+    return jax.tree.map(lambda x: jax.numpy.zeros((1, *x.shape), x.dtype), obs_shapes)
 
 
 def _check_steps(config: Config) -> None:

@@ -32,10 +32,13 @@ class Sizes(Options):
     num_minibatches: int = option(16, integer(1, 1e6), "minibatches in an iteration's batch")
     num_updates_per_batch: int = option(2, integer(1, 1e4), "passes over each batch")
     seed: int = option(0, integer(0, 2**32 - 1), "decides every random number of the run")
+    num_seeds: int = option(1, integer(1, 256), "train this many side by side, from `seed` upward")
     max_devices_per_host: int | None = option(None, integer(), "use no more devices than this")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.seed + self.num_seeds > 2**32:
+            raise UsageError(f"`num_seeds`: seeds end at {2**32 - 1:,}; lower `seed`")
         segments = self.batch_size * self.num_minibatches
         if segments % self.num_envs:
             unit = self.num_envs // math.gcd(self.num_envs, self.num_minibatches)
@@ -105,6 +108,11 @@ class Networks(Options):
     restore_value_fn: bool = option(True, switch, "if not, the critic starts fresh")
     assume: dict[str, Any] | None = option(
         None, kinds.table(kinds.python_object), "NAME=VALUE,...: what Brax's files don't record"
+    )
+    matmul_precision: str = option(
+        "auto",
+        choice("auto", "float32", "bfloat16"),
+        "of networks, never of physics: auto (TF32 on a recent GPU), float32 or bfloat16",
     )
 
 

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ppo_freeze.errors import UsageError
 from ppo_freeze.params.tree import is_key
 from ppo_freeze.ppo.config import Config, nearest_multiple
-from ppo_freeze.ppo.iteration import iterate
+from ppo_freeze.ppo.iteration import iterate_seeds
 from ppo_freeze.ppo.state import AXIS, Orders, Plan, TrainState
 from ppo_freeze.sim.episodes import Episodes
 
@@ -44,16 +44,17 @@ class Devices:
         hosts = f", on {self.hosts} hosts" if self.hosts > 1 else ""
         return f"{self.count} x {jax.local_devices()[0].device_kind}{hosts}"
 
-    def lower(self, plan: Plan, state: TrainState, orders: Orders) -> jax.stages.Lowered:
-        """One iteration on all devices, traced. It uses up the state that it is given."""
+    def lower(self, plan: Plan, states: list[TrainState], orders: Orders) -> jax.stages.Lowered:
+        """One iteration of each seed on all devices, traced. It uses up the states given to it."""
+        layout = [_LAYOUT] * len(states)
         on_each = jax.shard_map(
-            functools.partial(iterate, plan=plan),
+            functools.partial(iterate_seeds, plan=plan),
             mesh=self._mesh,
-            in_specs=(_LAYOUT, _SAME),
-            out_specs=(_LAYOUT, _SAME, _SAME),
+            in_specs=(layout, _SAME),
+            out_specs=(layout, _SAME),
             check_vma=False,  # a native kernel can't say how its result varies
         )
-        return jax.jit(on_each, donate_argnums=0).lower(state, orders)
+        return jax.jit(on_each, donate_argnums=0).lower(states, orders)
 
     def put(self, state: TrainState) -> TrainState:
         """A state that every host has whole, on the devices. Nothing of the caller's is reused."""
@@ -99,10 +100,12 @@ class Devices:
             "`num_eval_envs`": an_env * evaluation_envs,
             "`batch_size`, `num_minibatches` or `unroll_length`": 2 * a_step * steps,
         }
-        if sum(needs.values()) > _memory():
+        a_seed = sum(needs.values())
+        if a_seed * sizes.num_seeds > _memory():
+            culprit = max(needs, key=needs.__getitem__) if a_seed > _memory() else "`num_seeds`"
             raise UsageError(
-                f"this run needs at least {sum(needs.values()) / 2**30:,.1f} GiB on a device that "
-                f"has {_memory() / 2**30:,.1f}: lower {max(needs, key=needs.__getitem__)}"
+                f"this run needs at least {a_seed * sizes.num_seeds / 2**30:,.1f} GiB on a device "
+                f"that has {_memory() / 2**30:,.1f}: lower {culprit}"
             )
 
 

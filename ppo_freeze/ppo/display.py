@@ -1,7 +1,9 @@
 """What a run prints before it starts and after it ends."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from ppo_freeze.console import Console, amount
 from ppo_freeze.optim.pruning import is_kernel
@@ -38,6 +40,9 @@ def show_start(
     budget += f": {timetable.iterations:,} iterations of {timetable.stride:,} to run"
     updates = timetable.last_step // timetable.stride * plan.config.updates_per_iteration
     budget += f"; {updates:,} gradient steps in all"
+    if (seeds := plan.config.sizes.num_seeds) > 1:
+        first = plan.config.sizes.seed
+        budget += f"; for each of the seeds {first} to {first + seeds - 1}"
     console.facts(
         {
             "normalizer": _normalizer(start, plan),
@@ -60,15 +65,42 @@ def show_summary(console: Console, summary: Mapping[str, Any]) -> None:
     console.table(("module", "moved by", ""), rows)
     facts = {"steps": f"{summary['env_steps']:,}, at {summary['steps_per_second']:,.0f} a second"}
     if summary["final_return"] is not None:
-        before = summary["initial_return"]
-        before = "" if before is None else f"{amount(before)} before, "
-        facts = {"return": f"{before}{amount(summary['final_return'])} after", **facts}
-    if summary["broken_episodes"] or summary["skipped_updates"]:
-        facts["not finite"] = (
-            f"{summary['broken_episodes']:,} episodes left out, "
-            f"{summary['skipped_updates']:,} updates skipped"
-        )
-    console.facts(facts)
+        facts = {"return": _returns([summary]), **facts}
+    console.facts(facts | _losses([summary]))
+
+
+def show_seeds(console: Console, summaries: Mapping[int, Mapping[str, Any]]) -> None:
+    """In place of `show_summary`, for several seeds."""
+    each, facts = list(summaries.values()), {}
+    for seed, summary in summaries.items():
+        if summary["final_return"] is not None:
+            facts[f"seed {seed}"] = _returns([summary])
+    if facts:
+        facts["return"] = f"{_returns(each)} (mean ± standard deviation)"
+    rate = np.mean([summary["steps_per_second"] for summary in each])
+    facts["steps"] = f"{each[0]['env_steps']:,} a seed, at {rate:,.0f} a second"
+    console.say()
+    console.facts(facts | _losses(each))
+
+
+def spread(values: Sequence[float]) -> str:
+    """One value, or the mean and the standard deviation of several."""
+    deviation = f" ± {amount(float(np.std(values, ddof=1)))}" if len(values) > 1 else ""
+    return f"{amount(float(np.mean(values)))}{deviation}"
+
+
+def _returns(summaries: Sequence[Mapping[str, Any]]) -> str:
+    found = {
+        word: [each[key] for each in summaries if each[key] is not None]
+        for word, key in (("before", "initial_return"), ("after", "final_return"))
+    }
+    return ", ".join(f"{spread(values)} {word}" for word, values in found.items() if values)
+
+
+def _losses(summaries: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    broken, skipped = (sum(x[k] for x in summaries) for k in ("broken_episodes", "skipped_updates"))
+    text = f"{broken:,} episodes left out, {skipped:,} updates skipped"
+    return {"not finite": text} if broken or skipped else {}
 
 
 def _normalizer(start: Start, plan: Plan) -> str:

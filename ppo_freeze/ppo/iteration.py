@@ -1,5 +1,6 @@
 """One iteration of PPO, as a pure function of one state. This is what runs on each device."""
 
+import operator
 from typing import Any
 
 import jax
@@ -36,6 +37,19 @@ def iterate(state: TrainState, orders: Orders, plan: Plan) -> tuple[TrainState, 
 
     state = TrainState(learner, statistics, key, pack(fleet), state.anchor)
     return state, jax.lax.pmean(metrics, AXIS), jax.lax.psum(tally, AXIS)
+
+
+def iterate_seeds(
+    states: list[TrainState], orders: Orders, plan: Plan
+) -> tuple[list[TrainState], list[tuple[Metrics, Tally]]]:
+    """Several seeds are one `vmap` over their states."""
+    if len(states) == 1:
+        results = [iterate(states[0], orders, plan)]
+    else:
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *states)
+        whole = jax.vmap(lambda state: iterate(state, orders, plan))(stacked)
+        results = [jax.tree.map(operator.itemgetter(i), whole) for i in range(len(states))]
+    return [each[0] for each in results], [each[1:] for each in results]
 
 
 def follow_schedules(learner: Learner, orders: Orders, plan: Plan) -> tuple[Learner, Tree]:

@@ -6,6 +6,7 @@ import optax
 
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks.dataflow import normalized_inputs
+from ppo_freeze.networks.precision import at_precision
 from ppo_freeze.optim.pruning import is_kernel
 from ppo_freeze.optim.rate import AtLearningRate
 from ppo_freeze.optim.schedules import peak
@@ -124,7 +125,8 @@ def make_plan(
     pruned: frozenset[str],
 ) -> Plan:
     trainable = None if config.envs.augment_pixels else step.trainable
-    agent = make_agent(start.networks, episodes.obs_shapes, start.params, trainable)
+    networks = at_precision(start.networks, config.networks.matmul_precision)
+    agent = make_agent(networks, episodes.obs_shapes, start.params, trainable)
     sizes = config.sizes
     unrolls = sizes.batch_size * sizes.num_minibatches // sizes.num_envs
     collect = Collector(episodes, agent, sizes.unroll_length, unrolls)

@@ -51,7 +51,7 @@ def latest_checkpoint(run: Path) -> Checkpoint | None:
 def resume_state(
     state: TrainState, history: History, plan: Plan, setting: dict[str, Any]
 ) -> ResumeState:
-    """`setting` is what the envs' states depend on: the number of devices, and the physics."""
+    """`setting` is what going on exactly depends on: the number of devices, and the physics."""
     record = {
         "history": dataclasses.asdict(history),
         "reference_rate": plan.reference_rate,
@@ -92,11 +92,9 @@ def restored(
 ) -> tuple[TrainState, str]:
     """The saved state, and a note on how exact it is."""
     then = checkpoint.state.record["setting"]
-    changes = [
-        f"{name} was {then[name]} and is {x}" for name, x in setting.items() if x != then[name]
-    ]
+    changes = {k: f"{k} was {then[k]} and is {x}" for k, x in setting.items() if x != then[k]}
     parts = fresh._asdict()
-    left_fresh = {"fleets": bool(changes), "anchor": fresh.anchor is None}
+    left_fresh = {"fleets": "device count" in changes, "anchor": fresh.anchor is None}
     for part in (part for part in parts if not left_fresh.get(part)):
         try:
             parts[part] = checkpoint.state.restore(part, parts[part])
@@ -104,7 +102,8 @@ def restored(
             raise _misfit(f"in the {_PARTS.get(part, part)}, {error}") from None
     note = f"from step {checkpoint.history.env_steps:,}"
     if changes:
-        note += f", with fresh episodes, since {', '.join(changes)}"
+        how = "with fresh episodes" if left_fresh["fleets"] else "with other rounding"
+        note += f", {how}, since {', '.join(changes.values())}"
     return TrainState(**parts), note
 
 

@@ -7,19 +7,18 @@ from typing import Any
 import jax
 
 from ppo_freeze.console import Console
-from ppo_freeze.ppo import display
-from ppo_freeze.ppo.config import Config
+from ppo_freeze.ppo import display, seeds
+from ppo_freeze.ppo.config import Config, Output
+from ppo_freeze.ppo.journal import Journal
 from ppo_freeze.ppo.loop import Loop
 from ppo_freeze.ppo.resuming import latest_checkpoint
 from ppo_freeze.ppo.start import Source, read_sources, whole_policy
-from ppo_freeze.ppo.trainer import Trainer
-from ppo_freeze.report.curve import write_curve
+from ppo_freeze.ppo.trainer import Trainer, simulation_of
 from ppo_freeze.sim.load import check_env
-from ppo_freeze.store.boards import Board, TensorBoard, WeightsAndBiases
-from ppo_freeze.store.brax_folder import BraxFolder
+from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.store.run_folder import RunFolder, check_unused
 
-Result = tuple[Callable[..., Any], tuple[Any, Any, Any], dict[str, float]]
+Result = tuple[Callable[..., Any], Any, dict[str, float]]
 _NOT_SAVED = {"out", "resume", "verbose", "progress_fn", "policy_params_fn"}
 
 
@@ -32,56 +31,35 @@ def run(env: Any, values: Mapping[str, Any], typed: Mapping[str, Any]) -> Result
     check_env(env, "environment")
     if config.evaluation.eval_env is not None:
         check_env(config.evaluation.eval_env, "eval_env")
-    output, leads = config.output, jax.process_index() == 0
-    console, folder, checkpoint = Console(output.verbose and leads), None, None
+    seeds.check_resumed(config)
+    output, count = config.output, config.sizes.num_seeds
+    console = Console(output.verbose and jax.process_index() == 0)
+    simulation = simulation_of(config, console)
     with contextlib.ExitStack() as stack:
-        if output.folder and leads:
-            folder = RunFolder(output.folder, new=not output.resume, keep=output.keep_checkpoints)
-        if output.folder and output.resume:
-            if folder:
-                stack.enter_context(folder)
-            checkpoint = latest_checkpoint(output.folder)
-        elif folder:
-            check_unused(folder.path)
-        if checkpoint:
-            config = Config.of(values, checkpoint.history.env_steps)
-            sources = [
-                Source("resume", "the checkpoint", checkpoint.policy.weights, checkpoint.policy)
-            ]
-        else:
-            sources = read_sources(config.networks)
-            config = configured(values, sources)
-
-        trainer = Trainer(env, config, sources, checkpoint, console)
-        facts = trainer.facts | ({"run folder": str(output.folder)} if folder else {})
-        trainer.devices.agree(0)  # every host has read the folder before it changes
-        brax_path = output.save_checkpoint_path if leads else None
-        brax_folder = BraxFolder(brax_path) if brax_path else None
-        settings = _settings(config, typed)
-        saved_step = trainer.history.env_steps if checkpoint else -1
-        boards: list[Board] = []
-        if output.wandb and leads:  # before the folder is used, since a login may be missing
-            boards.append(
-                WeightsAndBiases(output.wandb, str(folder.path) if folder else None, settings)
-            )
-            stack.callback(boards[-1].close)
-        if folder:
-            if output.resume:
-                folder.rewind(saved_step)
-            else:
-                stack.enter_context(folder)
-            folder.write_config(settings)
-            if output.tensorboard:
-                boards.append(TensorBoard(folder.path / "tensorboard", saved_step))
-                stack.callback(boards[-1].close)
-        display.show_start(console, trainer.start, trainer.plan, trainer.timetable, facts)
-        metrics = {}
-        if config.sizes.num_timesteps or folder:
-            metrics = Loop(trainer, console, folder, brax_folder, boards, bool(checkpoint)).run()
-        if folder:
-            write_curve(folder.path)
-    normalizer, policy, value = trainer.weights()
-    return trainer.make_policy, (normalizer, policy, value), metrics
+        parent = _claim(output, stack) if count > 1 else None
+        journals = [
+            _prepare(env, {**values, **own}, {**typed, **own}, simulation, stack)
+            for own in seeds.own_options(config)
+        ]
+        lead = journals[0].trainer
+        lead.devices.agree(0)  # every host has read the folder before it changes
+        if parent:
+            if not output.resume:
+                stack.enter_context(parent)
+            whole = ("seed", "num_seeds", "save_checkpoint_path")
+            parent.write_config({**journals[0].settings, **{k: config.values()[k] for k in whole}})
+        for journal in journals:
+            journal.open(stack)
+        facts = lead.facts | ({"run folder": str(output.folder)} if output.folder else {})
+        display.show_start(console, lead.start, lead.plan, lead.timetable, facts)
+        if config.sizes.num_timesteps or output.folder:
+            # After a kill between two seeds' saves, those at each step take their turn.
+            steps = {journal.saved_step for journal in journals}
+            for cohort in [[x for x in journals if x.saved_step == step] for step in sorted(steps)]:
+                Loop(cohort, console, output.folder).run()
+            _finish(journals, parent, console)
+    params = seeds.params_of([journal.trainer for journal in journals])
+    return lead.make_policy, params, seeds.merged([each.reported for each in journals], count)
 
 
 def configured(values: Mapping[str, Any], sources: list[Source]) -> Config:
@@ -95,8 +73,56 @@ def configured(values: Mapping[str, Any], sources: list[Source]) -> Config:
     return Config.of({"normalize_observations": normalized, **values})
 
 
+def _claim(output: Output, stack: contextlib.ExitStack) -> RunFolder | None:
+    """Locks a folder that is resumed. A new one is only checked, so that an error leaves none."""
+    if not output.folder or jax.process_index() > 0:
+        return None
+    folder = RunFolder(output.folder, new=not output.resume, keep=output.keep_checkpoints)
+    if output.resume:
+        return stack.enter_context(folder)
+    check_unused(folder.path)
+    return folder
+
+
+def _prepare(
+    env: Any,
+    values: Mapping[str, Any],
+    typed: Mapping[str, Any],
+    simulation: Simulation,
+    stack: contextlib.ExitStack,
+) -> Journal:
+    """One seed, checked and ready. Nothing is written yet."""
+    config = Config.of(values)
+    output = config.output
+    folder = _claim(output, stack)
+    checkpoint = latest_checkpoint(output.folder) if output.folder and output.resume else None
+    if checkpoint:
+        config = Config.of(values, checkpoint.history.env_steps)
+        sources = [Source("resume", "the checkpoint", checkpoint.policy.weights, checkpoint.policy)]
+    else:
+        sources = read_sources(config.networks)
+        config = configured(values, sources)
+    trainer = Trainer(env, config, sources, checkpoint, simulation)
+    return Journal(trainer, folder, _settings(config, typed), bool(checkpoint))
+
+
 def _settings(config: Config, typed: Mapping[str, Any]) -> dict[str, Any]:
-    """What the saved config holds, with what was typed first."""
-    settings = {**typed, **config.values(), **typed, "pruning_steps": config.pruning.pruning_steps}
+    """What a seed's saved config holds, with what was typed first."""
+    settings = {**typed, **config.values(), **typed}
+    settings |= {"pruning_steps": config.pruning.pruning_steps, "num_seeds": 1}
     unset = {name for name in ("restore_params", "eval_env") if settings[name] is None}
     return {name: x for name, x in settings.items() if name not in _NOT_SAVED | unset}
+
+
+def _finish(journals: list[Journal], parent: RunFolder | None, console: Console) -> None:
+    summaries = {each.trainer.config.sizes.seed: each.finish() for each in journals}
+    if len(summaries) == 1:
+        display.show_summary(console, *summaries.values())
+    else:
+        display.show_seeds(console, summaries)
+    if parent:
+        parent.write_summary(seeds.summary_of(summaries))
+    for folder in filter(None, [parent, *(journal.folder for journal in journals)]):
+        from ppo_freeze.report.curve import write_curve  # slow, so not before the first update
+
+        write_curve(folder.path)

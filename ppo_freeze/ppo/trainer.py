@@ -1,4 +1,4 @@
-"""A run, put together and ready for its first iteration."""
+"""One seed of a run, put together and ready for its first iteration."""
 
 import dataclasses
 import functools
@@ -10,16 +10,16 @@ import numpy as np
 from brax.training.agents.ppo.networks import make_inference_fn
 
 from ppo_freeze.console import Console
-from ppo_freeze.errors import RunError, UsageError
+from ppo_freeze.errors import UsageError
+from ppo_freeze.networks.precision import at_precision, name_of
 from ppo_freeze.optim.stages import carried_over
 from ppo_freeze.ppo import checks, normalizer, plan, resuming
 from ppo_freeze.ppo.config import Config
-from ppo_freeze.ppo.devices import Devices, in_parallel, local_copy
+from ppo_freeze.ppo.devices import Devices, local_copy
 from ppo_freeze.ppo.resuming import Checkpoint, History
 from ppo_freeze.ppo.start import Source, begin
-from ppo_freeze.ppo.state import Learner, Orders, TrainState
+from ppo_freeze.ppo.state import Learner, TrainState
 from ppo_freeze.ppo.timetable import Timetable
-from ppo_freeze.rollout.collect import Tally
 from ppo_freeze.rollout.evaluate import Evaluator
 from ppo_freeze.sim.load import made_from
 from ppo_freeze.sim.packing import unstarted
@@ -30,7 +30,7 @@ from ppo_freeze.store.weights import Weights
 
 
 class Trainer:
-    """Holds the state on the devices, and the compiled functions of it.
+    """Holds the state on the devices, which a `Cohort` moves on.
 
     Making one checks everything that the caller can have got wrong, the quickest first.
     """
@@ -41,13 +41,12 @@ class Trainer:
         config: Config,
         sources: list[Source],
         checkpoint: Checkpoint | None,
-        console: Console,
+        simulation: Simulation,
     ) -> None:
         self.config, self.devices = config, Devices(config)
         self.history = checkpoint.history if checkpoint else History()
         self.timetable = Timetable(config, self.history.env_steps)
         self.timetable.orders(self.history.env_steps)  # a schedule may be out of range
-        simulation = _simulation(config, console)
         size = config.sizes.num_envs // self.devices.count
         obs_shapes = simulation.observation_shapes(env, size)
         self.start = begin(config, sources, obs_shapes, int(env.action_size))
@@ -88,7 +87,8 @@ class Trainer:
         if evaluates and self.devices.leads:
             self.evaluator = self._make_evaluator(simulation, env, obs_shapes)
 
-        self.facts = {"physics": physics, "device": str(self.devices)}
+        precision = name_of(config.networks.matmul_precision)
+        self.facts = {"physics": physics, "device": str(self.devices), "precision": precision}
         self._setting = {"device count": self.devices.count, "fused physics": self.fused}
         self._task = {
             **made_from(env),
@@ -116,7 +116,8 @@ class Trainer:
                     f"`eval_env`: its observations and actions are {theirs}, not {ours}"
                 )
             env = other
-        return Evaluator(simulation, env, self.start.networks, size, self.config.sizes.seed)
+        networks = at_precision(self.start.networks, self.config.networks.matmul_precision)
+        return Evaluator(simulation, env, networks, size, self.config.sizes.seed)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         fresh = self.devices.gather(self.state)
@@ -133,14 +134,8 @@ class Trainer:
             self.start.networks, with_value, objective.use_distributional_critic
         )
 
-    def compile(self) -> None:
-        jobs: list[Callable[[], Any]] = [self.lower().compile]
-        if self.evaluator:
-            jobs.append(self.evaluator.prepare(*self.weights()[:2]))
-        self._iterate = in_parallel(*jobs)[0]
-
     def unfreeze(self) -> bool:
-        """Moves on to a later stage if its step has come, and says so. That compiles once more."""
+        """Moves on to a later stage if its step has come, and says so."""
         due = [each for each in self.stages_ahead if each.first_step <= self.history.env_steps]
         if not due:
             return False
@@ -149,33 +144,7 @@ class Trainer:
         optimizer = carried_over(learner.optimizer, self.plan.step.init(local_copy(learner.params)))
         learner = self.devices.replicate(learner._replace(optimizer=optimizer))
         self.state = self.state._replace(learner=learner)
-        self._iterate = self.lower().compile()
         return True
-
-    def lower(self) -> jax.stages.Lowered:
-        return self.devices.lower(
-            self.plan, self.state, self.timetable.orders(self.history.env_steps)
-        )
-
-    def iterate(self, orders: Orders) -> tuple[dict[str, float], Tally]:
-        try:
-            self.state, metrics, tally = self._iterate(self.state, orders)
-            metrics, tally = jax.device_get((metrics, tally))
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise RunError(
-                "the device ran out of memory: lower `num_envs` or `batch_size`"
-            ) from error
-        return {name: float(value) for name, value in metrics.items()}, tally
-
-    def prime_normalizer(self) -> None:
-        """Gives a normalizer that has seen nothing one batch, so that learning starts on scale."""
-        statistics = self.weights().normalizer
-        if normalizer.count_of(statistics) == 0 and normalizer.keys_of(statistics) - self.plan.held:
-            orders = self.timetable.orders(self.history.env_steps)
-            self.iterate(orders._replace(epochs=np.int32(0), warming_up=np.False_))
-            self.history.priming_steps += self.timetable.stride
 
     def weights(self) -> Weights:
         params = self.state.learner.params
@@ -192,6 +161,6 @@ class Trainer:
         )
 
 
-def _simulation(config: Config, console: Console) -> Simulation:
-    fields = (field.name for field in dataclasses.fields(Simulation) if field.name != "announce")
-    return Simulation(**{name: getattr(config.envs, name) for name in fields}, announce=console.say)
+def simulation_of(config: Config, console: Console) -> Simulation:
+    names = {field.name for field in dataclasses.fields(Simulation)} & vars(config.envs).keys()
+    return Simulation(**{name: getattr(config.envs, name) for name in names}, announce=console.say)

@@ -8,6 +8,7 @@ from ppo_freeze.report.groups import grouped
 from ppo_freeze.report.plots import draw
 from ppo_freeze.report.runs import EVALUATION, TRAINING, read_run
 from ppo_freeze.report.sections import learning_curve
+from ppo_freeze.store.config_file import seed_folders
 from ppo_freeze.store.files import write_whole
 
 CURVE = "curve.png"
@@ -15,7 +16,8 @@ CURVE = "curve.png"
 
 def write_curve(run: Path) -> None:
     """Writes `curve.png` into a run folder: its returns, or for cloning its losses."""
-    (group,) = grouped([read_run(run, [EVALUATION, TRAINING, "loss", "validation_loss"])])
+    keys = [EVALUATION, TRAINING, "loss", "validation_loss"]
+    group, *_ = grouped([read_run(each, keys) for each in seed_folders(run) or [run]])
     image = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")

@@ -24,20 +24,19 @@ class Evaluator:
         models_key, key = jax.random.split(jax.random.fold_in(jax.random.PRNGKey(seed), _APART))
         self._episodes, _, self.physics = simulation.run(env, size, models_key)
         self._networks, self._key = networks, np.asarray(key)
-        self._run: Callable[..., Any] = jax.jit(self._episode_totals)
+        self.program: Callable[..., Any] = jax.jit(self._episode_totals)
         self._walltime = 0.0
 
-    def prepare(self, normalizer: Any, policy: Any) -> Callable[[], None]:
-        """Traces now, and returns what compiles, which may run in another thread."""
-        lowered = jax.jit(self._episode_totals).lower(*self._arguments(normalizer, policy, True))
-        return lambda: setattr(self, "_run", lowered.compile())
+    def lower(self, normalizer: Any, policy: Any) -> jax.stages.Lowered:
+        """Compiled, it can be the `program` of each evaluator that differs only in its seed."""
+        return jax.jit(self._episode_totals).lower(*self._arguments(normalizer, policy, True))
 
     def __call__(
         self, normalizer: Any, policy: Any, deterministic: bool = True
     ) -> dict[str, float]:
         began = time.perf_counter()
         totals, broken = jax.device_get(
-            self._run(*self._arguments(normalizer, policy, deterministic))
+            self.program(*self._arguments(normalizer, policy, deterministic))
         )
         seconds = time.perf_counter() - began
         self._walltime += seconds

@@ -1,11 +1,12 @@
 """A batch of envs that run episode after episode, each from a fresh start."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.params.tree import is_key
@@ -75,7 +76,7 @@ class Episodes:
     def restart(self, fleet: Fleet, key: jax.Array) -> Fleet:
         """Gives each env that isn't running a new episode, `info` and all."""
         draw = jnp.any(~fleet.running & ~fleet.has_spare)
-        spare = jax.lax.cond(draw, lambda: self._draw(fleet.models, key), lambda: fleet.spare)
+        spare = _only_if(draw, lambda: self._draw(fleet.models, key), fleet.spare)
         return fleet._replace(
             state=where(fleet.running, fleet.state, spare),
             running=jnp.ones_like(fleet.running),
@@ -159,6 +160,21 @@ def all_finite(tree: Any) -> jax.Array:
     """For each env, whether all its numbers in the tree are."""
     flags = [jnp.isfinite(x).all(axis=range(1, x.ndim)) for x in jax.tree.leaves(tree)]
     return functools.reduce(jnp.logical_and, flags)
+
+
+def _only_if(needed: jax.Array, make: Callable[[], Any], otherwise: Any) -> Any:
+    """A `cond` that stays one under a `vmap` over seeds, which would always run both sides."""
+    return jax.lax.cond(
+        _in_any_seed(needed), lambda: where(needed, make(), otherwise), lambda: otherwise
+    )
+
+
+@custom_vmap
+def _in_any_seed(flag: jax.Array) -> jax.Array:
+    return flag
+
+
+_in_any_seed.def_vmap(lambda size, batched, flags: (_in_any_seed(flags.any()), False))
 
 
 def _common_types(start: Any, later: Any) -> Any:

@@ -31,16 +31,32 @@ class Simulation:
     wrap_env: bool = True
     wrap_env_fn: Callable[..., Any] | None = None
     announce: Callable[[str], None] = lambda message: None
+    _made: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def observation_shapes(self, env: Any, size: int) -> Any:
         """One env's. This is quick, since it builds no physics."""
+        return self._once(self._observation_shapes, env, size)
+
+    def run(self, env: Any, size: int, key: jax.Array, num_devices: int = 1) -> Running:
+        """`size` envs for each device. `key` draws their models, if they are randomized."""
+        if self.randomization_fn:
+            return self._run(env, size, num_devices, key)
+        return self._once(self._run, env, size, num_devices, key=key)
+
+    def _once(self, make: Callable[..., Any], env: Any, *sizes: int, **unkeyed: Any) -> Any:
+        """Tracing an env takes seconds, which seeds after the first are spared."""
+        name = make.__name__, id(env), sizes
+        if name not in self._made:
+            self._made[name] = env, make(env, *sizes, **unkeyed)  # the env, so that its id lasts
+        return self._made[name][1]
+
+    def _observation_shapes(self, env: Any, size: int) -> Any:
         plain = dataclasses.replace(self, randomization_fn=None)
         batched = plain._batched(with_core(env), size, jax.random.PRNGKey(0), 1)
         start = jax.eval_shape(batched.reset, [], jax.ShapeDtypeStruct((size, 2), "uint32"))
         return observation_shapes(start, size)
 
-    def run(self, env: Any, size: int, key: jax.Array, num_devices: int = 1) -> Running:
-        """`size` envs for each device. `key` draws their models, if they are randomized."""
+    def _run(self, env: Any, size: int, num_devices: int, key: jax.Array) -> Running:
         reason = "as asked"
         if self.fused_physics != "off":
             try:

@@ -1,5 +1,6 @@
 """A run's options as a TOML file."""
 
+import os
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -68,6 +69,19 @@ def resumed_options(resume: str | None, out: str | None, given: Collection[str])
 
 def has_checkpoint(run: Path) -> bool:
     return any(path.name.isdecimal() for path in (run / CHECKPOINTS).glob("*"))
+
+
+def seed_folder(run: Path, seed: int) -> Path:
+    """In a run of several seeds, each has a whole run folder of its own."""
+    return run / f"seed-{seed}"
+
+
+def seed_folders(run: Path) -> list[Path]:
+    """Those of a run of several seeds, in order; of any other path, none."""
+    if not os.path.isfile(run / CONFIG) or os.path.exists(run / CHECKPOINTS):
+        return []
+    seeds = [path.name.removeprefix("seed-") for path in run.glob("seed-*/")]
+    return [seed_folder(run, seed) for seed in sorted(map(int, filter(str.isdecimal, seeds)))]
 
 
 def config_text(values: Mapping[str, Any]) -> str:

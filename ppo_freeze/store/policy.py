@@ -12,6 +12,7 @@ from ppo_freeze.pretrained import BUNDLED, bundled
 from ppo_freeze.store import arrays
 from ppo_freeze.store.brax_config import assumptions, describe_saved
 from ppo_freeze.store.brax_pickle import read_pickle
+from ppo_freeze.store.config_file import seed_folders
 from ppo_freeze.store.weights import Weights, as_weights
 
 T = TypeVar("T")
@@ -100,6 +101,8 @@ def _candidates(path: Path) -> list[Path]:
     for name in ("policy", "checkpoints", "checkpoint"):
         if (path / name).is_dir():
             return [path / name] if name == "policy" else _candidates(path / name)
+    if seeds := seed_folders(path):
+        raise UsageError(f"{path} holds {len(seeds)} seeds. Choose one, such as {seeds[0]}")
     steps = step_folders(path)
     if not steps:
         raise UsageError(f"{path} holds no checkpoint")

@@ -50,8 +50,7 @@ def distinct_envs():
     """How many different models and states 16 fused envs have after an iteration."""
     env = ppo_freeze.load_env("inverted_pendulum", "positional")
     trainer = toy.trainer(env, randomization_fn=random_gears, fused_physics="on")
-    trainer.compile()
-    trainer.iterate(trainer.timetable.orders(0))
+    toy.compiled(trainer).iterate(trainer.timetable.orders(0))
     fleets = jax.device_get(trainer.state.fleets)
     return [len(np.unique(fleets[name][..., 0])) for name in ("models/0", "state/obs")]
 

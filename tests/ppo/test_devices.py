@@ -33,14 +33,14 @@ def test_four_devices_update_as_one_does_with_envs_of_their_own_and_resume_on_on
 HOST = """
 import hashlib, sys
 from ppo_freeze.cli.main import main
-from ppo_freeze.ppo import loop
-finish = loop.Loop._finish
-def show(self, before):
+from ppo_freeze.ppo.journal import Journal
+finish = Journal.finish
+def show(self):
     import jax
-    leaves = jax.tree.leaves(self._trainer.weights())
+    leaves = jax.tree.leaves(self.trainer.weights())
     print("replica", hashlib.sha256(b"".join(x.tobytes() for x in leaves)).hexdigest())
-    finish(self, before)
-loop.Loop._finish = show
+    return finish(self)
+Journal.finish = show
 sys.exit(main(sys.argv[1:]))
 """
 

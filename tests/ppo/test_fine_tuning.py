@@ -114,8 +114,7 @@ def test_a_module_is_still_until_its_step_and_moves_after_it(residual):
 
 def test_optimizer_state_carries_over_and_a_new_module_is_eased_in(residual):
     trainer = toy.trainer(unfreeze={"BCModel_0": STRIDE}, iterations=2, **residual)
-    trainer.compile()
-    trainer.iterate(trainer.timetable.orders(0))
+    toy.compiled(trainer).iterate(trainer.timetable.orders(0))
     before = jax.device_get(trainer.state.learner.optimizer.opt_state[0])
     trainer.history.env_steps = STRIDE
     assert trainer.unfreeze()

@@ -102,11 +102,11 @@ def test_advantages_follow_an_annealed_gamma():
     options = {"num_updates_per_batch": 1, "normalize_observations": False, "learning_rate": 0.0}
     schedule = optax.linear_schedule(0.1, 0.99, 2 * toy.STRIDE)
     trainer = toy.trainer(discounting=schedule, gae_lambda="1@0,0.5@128", **options)
-    trainer.compile()
+    cohort = toy.compiled(trainer)
     collect = jax.jit(trainer.plan.collect)
     for number, (gamma, lam) in enumerate([(0.1, 1), (0.545, 0.5), (0.99, 0.5), (0.99, 0.5)]):
         state = jax.tree.map(np.array, trainer.state)
-        metrics, _ = trainer.iterate(trainer.timetable.orders(number * toy.STRIDE))
+        ((metrics, _),) = cohort.iterate(trainer.timetable.orders(number * toy.STRIDE))
         key = jax.random.split(jax.random.fold_in(jax.random.split(state.key)[1], 0))[0]
         fleet = unpack(state.fleets, trainer.plan.collect.episodes)
         batch = jax.device_get(collect(state.normalizer, state.learner.params, fleet, key)[1])

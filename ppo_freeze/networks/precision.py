@@ -1,0 +1,62 @@
+"""The precision that networks multiply at. Their weights and their outputs stay float32."""
+
+import contextlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from brax.training.agents.ppo.networks import PPONetworks
+from brax.training.networks import FeedForwardNetwork
+from flax import linen as nn
+
+# Narrower layers cost little, and among them are the last ones, whose digits matter most.
+WIDE = 64
+
+
+def at_precision(networks: Any, precision: str) -> Any:
+    """The same networks, multiplying as `matmul_precision` asks."""
+    if precision == "auto":
+        return networks
+
+    def changed(network: Any) -> Any:
+        def apply(*args: Any) -> Any:
+            with _context(precision):
+                return network.apply(*args)
+
+        return FeedForwardNetwork(network.init, apply)
+
+    return PPONetworks(
+        changed(networks.policy_network),
+        changed(networks.value_network),
+        networks.parametric_action_distribution,
+    )
+
+
+def name_of(precision: str) -> str:
+    """What `auto` comes to on these devices."""
+    if precision != "auto":
+        return precision
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        return "float32"
+    chosen = jax.config.values["jax_default_matmul_precision"]
+    return chosen or f"JAX's default for {device.device_kind}"
+
+
+def _context(precision: str) -> contextlib.AbstractContextManager[Any]:
+    """JAX's own setting has a bfloat16 too, but XLA ignores that on a CPU."""
+    if precision == "bfloat16":
+        return nn.intercept_methods(_wide_layers_in_bfloat16)
+    return jax.default_matmul_precision("highest")
+
+
+def _wide_layers_in_bfloat16(call: Any, args: Any, keywords: Any, context: Any) -> Any:
+    layer = context.module
+    multiplies = isinstance(layer, nn.Dense | nn.Conv) and context.method_name == "__call__"
+    if not multiplies or layer.features < WIDE or layer.dtype is not None:
+        return call(*args, **keywords)
+    object.__setattr__(layer, "dtype", jnp.bfloat16)  # modules are frozen dataclasses
+    try:
+        return call(*args, **keywords).astype(float)
+    finally:
+        object.__setattr__(layer, "dtype", None)

@@ -1,0 +1,68 @@
+"""The compiled iteration, for one seed or for several at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppo_freeze.errors import RunError
+from ppo_freeze.ppo import normalizer
+from ppo_freeze.ppo.devices import in_parallel
+from ppo_freeze.ppo.state import Orders
+from ppo_freeze.ppo.trainer import Trainer
+from ppo_freeze.rollout.collect import Tally
+
+
+class Cohort:
+    """Trainers that differ only in their seed, and are at the same step. Most runs have one."""
+
+    def __init__(self, *trainers: Trainer) -> None:
+        self.trainers, self.lead = trainers, trainers[0]
+
+    def orders(self) -> Orders:
+        """For the next iteration."""
+        return self.lead.timetable.orders(self.lead.history.env_steps)
+
+    def lower(self) -> jax.stages.Lowered:
+        states = [trainer.state for trainer in self.trainers]
+        return self.lead.devices.lower(self.lead.plan, states, self.orders())
+
+    def compile(self) -> None:
+        jobs: list[Callable[[], Any]] = [self.lower().compile]
+        if self.lead.evaluator:
+            jobs.append(self.lead.evaluator.lower(*self.lead.weights()[:2]).compile)
+        self._iterate, *evaluation = in_parallel(*jobs)
+        for trainer in self.trainers:
+            if trainer.evaluator:
+                (trainer.evaluator.program,) = evaluation
+
+    def unfreeze(self) -> bool:
+        """Moves on to a later stage if its step has come, and says so. That compiles once more."""
+        moved = [trainer.unfreeze() for trainer in self.trainers][0]  # noqa: RUF015
+        if moved:
+            self._iterate = self.lower().compile()
+        return moved
+
+    def iterate(self, orders: Orders) -> list[tuple[dict[str, float], Tally]]:
+        """Each trainer's metrics and episodes. Fetching them is the iteration's only wait."""
+        try:
+            states, results = self._iterate([trainer.state for trainer in self.trainers], orders)
+            results = jax.device_get(results)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise RunError(
+                "the device ran out of memory: lower `num_envs` or `batch_size`"
+            ) from error
+        for trainer, state in zip(self.trainers, states, strict=True):
+            trainer.state = state
+        return [({k: float(x) for k, x in metrics.items()}, tally) for metrics, tally in results]
+
+    def prime_normalizer(self) -> None:
+        """Gives a normalizer that has seen nothing one batch, so that learning starts on scale."""
+        statistics, held = self.lead.weights().normalizer, self.lead.plan.held
+        if normalizer.count_of(statistics) == 0 and normalizer.keys_of(statistics) - held:
+            self.iterate(self.orders()._replace(epochs=np.int32(0), warming_up=np.False_))
+            for trainer in self.trainers:
+                trainer.history.priming_steps += trainer.timetable.stride
