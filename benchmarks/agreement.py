@@ -48,7 +48,8 @@ def differences(
     rng = np.random.default_rng(0)
 
     def nudged(x: Any) -> np.ndarray:
-        return np.nextafter(x, np.float32(2) * x * rng.integers(2, size=x.shape, dtype=np.int8))
+        toward = np.float32(2) * x * rng.integers(2, size=x.shape, dtype=np.int8)
+        return np.nextafter(x, toward) if x.dtype.kind == "f" else x
 
     for action in np.random.default_rng(0).uniform(-1, 1, (steps, size, env.action_size)):
         near = fleet.state.replace(pipeline_state=jax.tree.map(nudged, fleet.state.pipeline_state))

@@ -2,24 +2,19 @@
 
 import ctypes
 import shutil
-import subprocess
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from kernels import cuda_on_the_host
 
 import ppo_freeze
-from ppo_freeze.sim.fused import build, cuda
+from ppo_freeze.sim.fused import build
 from ppo_freeze.sim.fused.loop import trace_loop
 from ppo_freeze.sim.simulation import Simulation
 
 KEY = jax.random.PRNGKey(0)
-ON_THE_HOST = """
-#include "step.h"
-extern "C" void run(const Buffers* b, int size) { for (int i = 0; i < size; ++i) step_env(*b, i); }
-"""
 
 
 @pytest.fixture(scope="module")
@@ -43,16 +38,9 @@ def hopper():
 
 def test_a_threads_code_takes_xlas_step_and_keeps_a_nan_to_itself(hopper, tmp_path):
     loop, args, expected = hopper
-    (tmp_path / "step.h").write_text(cuda.sources(loop)["step.h"])
-    (tmp_path / "host.cc").write_text(ON_THE_HOST)
-    include = f"-I{Path(cuda.__file__).parent}"
-    command = ["c++", "-shared", "-fPIC", include, "host.cc", "-o", "host.so"]
-    subprocess.run(command, cwd=tmp_path, check=True)
     args = [x.copy() for x in args]
     args[-1][4, 0] = np.nan
-    results = [np.zeros(x.shape, np.float32) for x in expected]
-    pointers = np.array([x.ctypes.data for x in args + results], np.uintp)
-    ctypes.CDLL(tmp_path / "host.so").run(pointers.ctypes, 5)
+    results = cuda_on_the_host(loop, args, tmp_path)
     for ours, theirs in zip(results, expected, strict=True):
         np.testing.assert_allclose(ours[:4], theirs[:4], atol=1e-3 * max(abs(theirs).max(), 1))
         assert np.isnan(ours[4]).all()

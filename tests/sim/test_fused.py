@@ -7,9 +7,7 @@ import toy
 from agreement import MEDIAN, WORST, differences, random_gears
 
 import ppo_freeze
-from ppo_freeze.sim.fused import FusionError, fuse, kernel, spelling
-from ppo_freeze.sim.fused.graph import DTYPES, OPERATIONS
-from ppo_freeze.sim.fused.loop import trace_loop
+from ppo_freeze.sim.fused import FusionError, fuse, physics, spelling
 from ppo_freeze.sim.simulation import Simulation
 
 KEY = jax.random.PRNGKey(0)
@@ -30,28 +28,6 @@ def test_positions_agree_with_xlas_after_a_step(name, backend, randomization):
     assert found.max() <= WORST
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x.at[:3].set(x[:3] * jnp.dot(x[:3], jnp.array([0, 1, 2]))),
-        lambda x: x * jnp.dot(np.float32([0.4, 0.3]), jnp.array([0, 1])),
-        lambda x: jax.lax.pow(x, jnp.full(6, 2)),
-        lambda x: x.at[jnp.array([0, 0, 9])].add(x[3:]),
-        lambda x: jnp.where(x > 0, -x * -2, 0 - x) / 3,
-        lambda x: jnp.cross(x.reshape(2, 3), jnp.array([0.0, -1.0, 1.0])).T.ravel()[::-1],
-        lambda x: jnp.clip(x, -0.5, x.max()) + jnp.pad(x[:4], 1),
-    ],
-)
-def test_the_scalar_graph_computes_what_jax_does(function):
-    x = np.float32([0.3, -1.7, 2.2, 0.9, -0.1, 0.6])
-    loop = trace_loop(lambda x: [function(x)], [jax.ShapeDtypeStruct((6,), x.dtype)], 1)
-    values = loop.graph.values | dict(zip(loop.inputs[0], x, strict=True))
-    for node in loop.before + loop.body + loop.after:
-        op, kind, args, _ = loop.graph.nodes[node]
-        values[node] = DTYPES[kind](OPERATIONS[op](*(values[arg] for arg in args)))
-    np.testing.assert_allclose([values[n] for n in loop.outputs[0]], function(jnp.array(x)), 1e-6)
-
-
 def test_a_nan_shows_in_its_own_env_and_no_other(pendulum):
     fused = fuse(pendulum)
     states = jax.jit(jax.vmap(jax.vmap(fused.reset)))(jax.random.split(KEY, (2, 3)))
@@ -70,23 +46,27 @@ def test_without_a_compiler_training_runs_and_says_why_it_is_slower(pendulum, mo
     assert np.isfinite(metrics["training/total_loss"])
 
 
-def test_a_wrong_kernel_is_caught_and_not_cached(monkeypatch):
-    env = ppo_freeze.load_env("inverted_pendulum", "spring")
+def test_a_wrong_kernel_is_caught_and_only_its_refusal_is_cached(monkeypatch, tmp_path):
+    env, builds = ppo_freeze.load_env("inverted_pendulum", "spring"), []
+    monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: tmp_path)
     monkeypatch.setitem(spelling.INFIX, "sub", "+")
-    running = Simulation(10).run(env, 4, KEY)
-    assert not running.fused
-    assert "differs from XLA's" in running.physics
-    assert not any(path.stem in kernel._registered - loaded() for path in cached())
+    monkeypatch.setattr(physics, "_code_digest", lambda: "as if the source had been edited")
+    for _ in range(2):
+        running = Simulation(10, announce=builds.append).run(env, 4, KEY)
+        assert not running.fused
+        assert "differs from XLA's" in running.physics
+    assert len(builds) == 1
+    assert [path.suffix for path in tmp_path.glob("kernels/*")] == [".refused"]
 
 
-def loaded():
-    return {path.stem for path in kernel._loaded}
+@pytest.mark.parametrize("backend", ["generalized", pytest.param("mjx", marks=pytest.mark.slow)])
+def test_backends_with_a_solver_agree_with_xlas(backend):
+    env = ppo_freeze.load_env("inverted_pendulum", backend)
+    found, _ = differences(env, random_gears, size=3, steps=30)
+    assert np.median(found) <= MEDIAN
+    assert found.max() <= WORST
 
 
-def cached():
-    return (platformdirs.user_cache_path("ppo_freeze") / "kernels").glob("*.so")
-
-
-def test_another_backend_is_left_to_xla():
-    with pytest.raises(FusionError, match="not generalized"):
-        fuse(ppo_freeze.load_env("inverted_pendulum", "generalized"))
+def test_an_env_with_no_model_is_left_to_xla():
+    with pytest.raises(FusionError, match="holds no model"):
+        fuse(toy.Point())

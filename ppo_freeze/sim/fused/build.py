@@ -87,12 +87,12 @@ def compile_library(loop: Loop, target: Target, library: Path) -> None:
     _run([*command, "-shared", *objects, "-o", str(library)])
 
 
-def keep(library: Path, destination: Path) -> None:
-    """Puts a library in the cache in one move. A read-only cache only costs the next run time."""
+def keep(content: bytes, destination: Path) -> None:
+    """Puts a file in the cache in one move. A read-only cache only costs the next run time."""
     with contextlib.suppress(OSError):
         destination.parent.mkdir(parents=True, exist_ok=True)
         arriving = destination.with_suffix(f".{uuid.uuid4().hex}.tmp")
-        shutil.copy(library, arriving)
+        arriving.write_bytes(content)
         arriving.replace(destination)
 
 

@@ -1,8 +1,10 @@
 """A physics step's native kernel as a JAX function: from the cache, or built and checked."""
 
+import contextlib
 import ctypes
+import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,8 @@ def load_kernel(physics: Physics, announce: Callable[[str], None]) -> Callable[.
     """A function that equals `physics.step`, for one env or under any number of `vmap`s."""
     target = build.current_target()
     path = build.library_path(physics.fingerprint(), target)
+    if os.path.exists(refusal := path.with_suffix(".refused")):
+        raise FusionError(refusal.read_text(encoding="utf-8"))
     if path not in _loaded:
         try:
             _loaded[path] = _open(path, physics, target)
@@ -32,17 +36,29 @@ def load_kernel(physics: Physics, announce: Callable[[str], None]) -> Callable[.
 
 
 def _build(path: Path, physics: Physics, target: build.Target) -> Callable[..., Any]:
-    loop = trace_loop(physics.substep, physics.args, physics.n_frames)
+    with _remembering_refusal(path):
+        loop = trace_loop(physics.substep, physics.args, physics.n_frames)
     try:
         with tempfile.TemporaryDirectory() as folder:
             library = Path(folder) / path.name
             build.compile_library(loop, target, library)
             kernel = _open(library, physics, target)
-            verify(kernel, physics)
-            build.keep(library, path)
+            with _remembering_refusal(path):
+                verify(kernel, physics)
+            build.keep(library.read_bytes(), path)
     except OSError as error:
         raise FusionError(f"the kernel could not be built: {error}") from error
     return kernel
+
+
+@contextlib.contextmanager
+def _remembering_refusal(path: Path) -> Iterator[None]:
+    """What the model is to blame for would recur, after as long a wait, at every start."""
+    try:
+        yield
+    except FusionError as error:
+        build.keep(str(error).encode(), path.with_suffix(".refused"))
+        raise
 
 
 def _open(library: Path, physics: Physics, target: build.Target) -> Callable[..., Any]:

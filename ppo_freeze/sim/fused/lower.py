@@ -139,9 +139,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "gt": lambda graph, eqn, a, b: each(graph, "lt", b, a),
     "ge": lambda graph, eqn, a, b: each(graph, "le", b, a),
     "square": lambda graph, eqn, x: each(graph, "mul", x, x),
-    "clamp": lambda graph, eqn, low, x, high: each(
-        graph, "min", each(graph, "max", x, low), high
-    ),
+    "clamp": lambda graph, eqn, low, x, high: each(graph, "min", each(graph, "max", x, low), high),
     "convert_element_type": lambda graph, eqn, x: each(
         graph, "convert", x, kind=kind_of(eqn.params["new_dtype"])
     ),

@@ -1,0 +1,78 @@
+"""An env's whole step on the fused kernel, against the same step through XLA under `vmap`.
+
+    python benchmarks/physics.py [ENV[@BACKEND] ...]
+
+Random actions visit the states, and both take each step from the same one. It gives the ratio of
+their rates, how far apart that step leaves the bodies, and the time to build and check the kernel.
+"""
+
+import gc
+import statistics
+import sys
+import time
+from typing import Any
+
+import jax
+import numpy as np
+from peer import machine, use_cache
+
+import ppo_freeze
+from ppo_freeze.sim.simulation import Simulation
+
+ENVS = [f"{x}@{y}" for y in ("positional", "generalized", "mjx") for x in ("ant", "humanoid")]
+ENVS += ["CartpoleBalance", "CheetahRun", "WalkerWalk", "envs/arm.py:Arm"]
+
+
+def positions(state: Any) -> np.ndarray:
+    data = state.data if hasattr(state, "data") else state.pipeline_state
+    return np.asarray(data.xpos if hasattr(data, "xpos") else data.x.pos)
+
+
+def timed(function: Any, *args: Any) -> tuple[Any, float]:
+    began = time.perf_counter()
+    return jax.block_until_ready(function(*args)), time.perf_counter() - began
+
+
+def compare(env: Any, steps: int = 40) -> dict[str, float]:
+    key, size = jax.random.PRNGKey(0), 512 if jax.default_backend() == "cpu" else 4096
+    began = time.perf_counter()
+    fused = Simulation(1000, fused_physics="on").run(env, size, key).episodes
+    built = time.perf_counter() - began
+    plain = Simulation(1000, fused_physics="off").run(env, size, key).episodes
+    ours, theirs = jax.jit(fused.env.step), jax.jit(plain.env.step)
+    state = jax.jit(fused.start)([], key).state
+    actions = np.random.default_rng(0).uniform(-1, 1, (steps, size, env.action_size))
+    seconds: tuple[list[float], list[float]] = [], []
+    gaps = []
+    for number, action in enumerate(actions.astype(np.float32)):
+        following, took = timed(ours, [], state, action)
+        seconds[0].append(took)
+        if number % 5 == 4:
+            expected, took = timed(theirs, [], state, action)
+            seconds[1].append(took)
+            gaps.append(np.abs(positions(following) - positions(expected)).max(axis=(1, 2)))
+        state = following
+    fast, slow = (size / statistics.median(each[1:]) for each in seconds)
+    gap = {"median": float(np.median(gaps)), "p99": float(np.quantile(gaps, 0.99))}
+    return {"fused": fast, "xla": slow, "built": built, **gap}
+
+
+def describe(found: dict[str, float]) -> str:
+    return (
+        "{fused:,.0f} against {xla:,.0f} steps/s, {ratio:.1f} times; apart by {median:.0e} at the "
+        "median and {p99:.0e} at the 99th percentile; ready in {built:.0f} s"
+    ).format(ratio=found["fused"] / found["xla"], **found)
+
+
+if __name__ == "__main__":
+    gc.set_threshold(50_000)  # as on the command line
+    use_cache()
+    print(machine())
+    for spec in sys.argv[1:] or ENVS:
+        name, _, backend = spec.partition("@")
+        try:
+            result = describe(compare(ppo_freeze.load_env(name, backend or None)))
+        except ValueError as error:
+            result = str(error)
+        print(f"{spec}: {result}", flush=True)
+        jax.clear_caches()

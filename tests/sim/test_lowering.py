@@ -1,0 +1,109 @@
+"""Each kind of operation that a step may use, through each printer, against JAX."""
+
+import functools
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from kernels import cuda_on_the_host, on_the_cpu
+
+from ppo_freeze.sim.fused import FusionError, build
+from ppo_freeze.sim.fused.loop import trace_loop
+
+SIZE, ENVS = 6, 19
+
+
+def index(x):
+    """From -4 to 8, so sometimes out of range."""
+    return jnp.floor(3 * x[0] + 2).astype(int)
+
+
+def positive_definite(x):
+    return jnp.outer(x, x) + jnp.diag(1 + x**2)
+
+
+def halved_until_small(x):
+    """Each env leaves the loop at its own time."""
+    x, rounds = jax.lax.while_loop(
+        lambda s: jnp.abs(s[0]).max() > 0.1, lambda s: (s[0] / 2, s[1] + 1), (x * x[0] ** 3, 0)
+    )
+    return x + rounds
+
+
+def with_a_flag(x):
+    def step(state, _):
+        def go(x, _):
+            return x + 0.5, x[0] < 1
+
+        return jax.lax.cond(state[1], go, lambda *same: same, *state), None
+
+    return jax.lax.scan(step, (x, x[1] < 1), length=4)[0][0]
+
+
+def large_product(x):
+    wide = jnp.sin(jnp.outer(jnp.arange(1.0, 21), jnp.concatenate([x, 2 * x, x + 1])))
+    return (wide @ jnp.cos(wide).T).sum(axis=0)[:SIZE] + (wide.T @ (wide + 1)).sum(axis=1)[:SIZE]
+
+
+CASES = {
+    "integer dot": lambda x: x.at[:3].set(x[:3] * jnp.dot(x[:3], jnp.array([0, 1, 2]))),
+    "constant dot": lambda x: x * jnp.dot(np.float32([0.4, 0.3]), jnp.array([0, 1])),
+    "integer power": lambda x: jax.lax.pow(x, jnp.full(6, 2)),
+    "scatter": lambda x: x.at[jnp.array([0, 0, 9])].add(x[3:]),
+    "signs": lambda x: jnp.where(x > 0, -x * -2, 0 - x) / 3,
+    "moves": lambda x: jnp.cross(x.reshape(2, 3), jnp.array([0.0, -1.0, 1.0])).T.ravel()[::-1],
+    "clip": lambda x: jnp.clip(x, -0.5, x.max()) + jnp.pad(x[:4], 1),
+    "gather": lambda x: x * x[index(x)] + jnp.take(x, index(x), fill_value=7),
+    "dynamic slice": lambda x: jnp.tile(jax.lax.dynamic_slice(x, [index(x)], [3]), 2),
+    "sort": lambda x: jnp.sort(x) + jnp.argsort(jnp.floor(x)),
+    "top k": lambda x: jnp.concatenate(jax.lax.top_k(jnp.floor(x), 3)),
+    "argmax": lambda x: x + jnp.argmax(jnp.floor(x)) - 10 * jnp.argmin(jnp.floor(x)),
+    "cumsum": jnp.cumsum,
+    "cholesky": lambda x: jax.scipy.linalg.cho_solve(
+        jax.scipy.linalg.cho_factor(positive_definite(x)), x
+    ),
+    "solve": lambda x: jax.scipy.linalg.solve(positive_definite(x), x, assume_a="pos"),
+    "branch": lambda x: jax.lax.switch(index(x), [jnp.sin, jnp.cos, jnp.negative], x),
+    "while": halved_until_small,
+    "scan": lambda x: jax.lax.scan(lambda a, b: (a * b + 1, a), 1.0, x, reverse=True)[1],
+    "scan with a flag": with_a_flag,
+    "large product": large_product,
+}
+STARTS = list(np.random.default_rng(0).uniform(-2, 2, (len(CASES), ENVS, SIZE)).astype("float32"))
+
+
+@functools.cache
+def loop():
+    """All cases in one, so that each printer's code is compiled once."""
+    shapes = [jax.ShapeDtypeStruct((SIZE,), "float32")] * len(CASES)
+    return trace_loop(every_case, shapes, 1)
+
+
+def every_case(*xs):
+    return [case(x) for case, x in zip(CASES.values(), xs, strict=True)]
+
+
+@pytest.mark.parametrize("run", [on_the_cpu, cuda_on_the_host])
+def test_a_kernel_computes_what_jax_does(run, tmp_path):
+    assert {"cycle", "product"} <= {node.op for node in loop().graph.nodes}
+    results, expected = run(loop(), STARTS, tmp_path), jax.jit(jax.vmap(every_case))(*STARTS)
+    for name, ours, theirs in zip(CASES, results, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5 * abs(theirs).max(), err_msg=name)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_nvcc_builds_every_case(tmp_path):
+    build.compile_library(loop(), build.cuda_target("9.0"), tmp_path / "kernel.so")
+    assert b"step_envs" in (tmp_path / "kernel.so").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [(jax.lax.erf, "`erf`"), (lambda x: x.at[index(x)].add(1.0), "scatter to run-time indices")],
+)
+def test_an_operation_that_kernels_lack_is_named(case, name):
+    with pytest.raises(FusionError, match=name):
+        trace_loop(lambda x: [case(x)], [jax.ShapeDtypeStruct((SIZE,), "float32")], 1)
