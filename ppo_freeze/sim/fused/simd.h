@@ -104,7 +104,7 @@ SHARED F op_atan2(F y, F x) {
 INLINE F op_asin(F x) { return op_atan2(x, op_sqrt((1.f - x) * (1.f + x))); }
 INLINE F op_acos(F x) { return op_atan2(op_sqrt((1.f - x) * (1.f + x)), x); }
 
-// In Brax these act on the model's own fields, so they fold away or run once, before the loop.
+// A step has few of these, and most act on the model's own fields, so they fold away.
 SHARED F op_pow(F a, F b) BY_LANE(powf(a[i], b[i]))
 SHARED F op_rem(F a, F b) BY_LANE(fmodf(a[i], b[i]))
 SHARED F op_exp(F x) BY_LANE(expf(x[i]))
