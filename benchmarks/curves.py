@@ -24,13 +24,13 @@ class _EnoughError(Exception):
     pass
 
 
-def _typed(flags: str) -> dict[str, Any]:
+def typed_of(flags: str) -> dict[str, Any]:
     return layers.resolve(parse("train", train, flags.split()), None)[0]
 
 
 def options_of(flags: str) -> dict[str, Any]:
     """The keywords of `train` that these flags and their recipe come to."""
-    typed = _typed(flags)
+    typed = typed_of(flags)
     factory = network_factory(typed)
     return python_values(typed) | ({"network_factory": factory} if factory else {})
 
@@ -39,7 +39,7 @@ class Job:
     """A `train` command, without its name."""
 
     def __init__(self, flags: str) -> None:
-        self.typed, self.options = _typed(flags), options_of(flags)
+        self.typed, self.options = typed_of(flags), options_of(flags)
         self.env = Task.pick(self.typed).make()
         self.last: Any = None  # the params that were last scored
 

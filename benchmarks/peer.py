@@ -15,23 +15,6 @@ from ppo_freeze.imports import quietly
 with quietly():
     from brax.training.agents.ppo import train as ppo
 
-_SHARED = {
-    "episode_length": 1000,
-    "normalize_observations": True,
-    "num_minibatches": 32,
-    "learning_rate": 3e-4,
-    "discounting": 0.97,
-}
-# Brax's published recipes, for its default networks.
-PUBLISHED: dict[str, dict[str, Any]] = {
-    "ant": _SHARED
-    | {"num_envs": 4096, "batch_size": 2048, "unroll_length": 5, "num_updates_per_batch": 4}
-    | {"entropy_cost": 1e-2, "reward_scaling": 10},
-    "humanoid": _SHARED
-    | {"num_envs": 2048, "batch_size": 1024, "unroll_length": 10, "num_updates_per_batch": 8}
-    | {"entropy_cost": 1e-3, "reward_scaling": 0.1},
-}
-
 
 def brax_train(*args: Any, **options: Any) -> Any:
     """It calls `jax.device_put_replicated`, which jax 0.10 removed."""
@@ -56,3 +39,7 @@ def machine() -> str:
 def _replicated(tree: Any, devices: list[Any]) -> Any:
     sharding = NamedSharding(Mesh(np.array(devices), ("copies",)), PartitionSpec("copies"))
     return jax.tree.map(lambda x: jax.device_put(np.stack([x] * len(devices)), sharding), tree)
+
+
+if __name__ == "__main__":
+    print(machine())

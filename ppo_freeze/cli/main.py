@@ -78,4 +78,5 @@ def _cache_compilations() -> None:
     """JAX reads these when it is imported. A user's own settings win."""
     cache = platformdirs.user_cache_path("ppo_freeze") / "jax"
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+    # Making an env compiles dozens of tiny programs, which add up to a second.
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

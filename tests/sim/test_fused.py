@@ -70,3 +70,31 @@ def test_backends_with_a_solver_agree_with_xlas(backend):
 def test_an_env_with_no_model_is_left_to_xla():
     with pytest.raises(FusionError, match="holds no model"):
         fuse(toy.Point())
+
+
+def test_an_env_that_calls_mjx_itself_steps_as_on_xla():
+    env = ppo_freeze.load_env("CartpoleBalance")
+    fused, start = fuse(env), jax.jit(env.reset)(KEY)
+
+    def pushed(env):
+        def step(state, _):
+            return env.step(state, jnp.ones(1)), state.obs
+
+        return jax.jit(lambda state: jax.lax.scan(step, state, length=20)[1])(start)
+
+    expected = pushed(env)
+    np.testing.assert_allclose(pushed(fused), expected, atol=1e-4)
+    assert fused.fusion.used
+    assert np.ptp(expected[:, 0]) > 0.1
+
+
+@pytest.mark.slow
+def test_a_warp_env_trains_on_its_own_physics(cli, tmp_path):
+    sizes = "--num-envs 4 --batch-size 4 --num-minibatches 1 --unroll-length 5 --num-timesteps 40"
+    flags = f"--env CartpoleBalance --env-args impl=warp {sizes} --no-run-evals --out run"
+    status, output, _ = cli("train", *flags.split())
+    assert status == 0
+    assert "MuJoCo's own warp physics" in " ".join(output.split())
+    summary = toy.summary(tmp_path / "run")
+    assert summary["broken_episodes"] == 0
+    assert all(distance > 0 for distance in summary["moved"].values())
