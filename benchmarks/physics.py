@@ -65,7 +65,7 @@ def describe(found: dict[str, float]) -> str:
 
 
 if __name__ == "__main__":
-    gc.set_threshold(50_000)  # as on the command line
+    gc.set_threshold(500_000)  # as on the command line
     use_cache()
     print(machine())
     for spec in sys.argv[1:] or ENVS:

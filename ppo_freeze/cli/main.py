@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _own_warnings_only():
             flags = parse(name, command, arguments)
             _cache_compilations()
-            gc.set_threshold(50_000)  # importing and tracing make many objects, and few cycles
+            gc.set_threshold(500_000)  # importing and tracing make many objects, and few cycles
             command.run(flags)
     except (UsageError, RunError) as error:
         print(f"error: {as_written(str(error)).removeprefix('`run`: ')}", file=sys.stderr)

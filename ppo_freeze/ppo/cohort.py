@@ -1,14 +1,12 @@
 """The compiled iteration, for one seed or for several at once."""
 
-from collections.abc import Callable
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import numpy as np
 
 from ppo_freeze.errors import RunError
 from ppo_freeze.ppo import normalizer
-from ppo_freeze.ppo.devices import in_parallel
 from ppo_freeze.ppo.state import Orders
 from ppo_freeze.ppo.trainer import Trainer
 from ppo_freeze.rollout.collect import Tally
@@ -29,25 +27,30 @@ class Cohort:
         return self.lead.devices.lower(self.lead.plan, states, self.orders())
 
     def compile(self) -> None:
-        jobs: list[Callable[[], Any]] = [self.lower().compile]
-        if self.lead.evaluator:
-            jobs.append(self.lead.evaluator.lower(*self.lead.weights()[:2]).compile)
-        self._iterate, *evaluation = in_parallel(*jobs)
+        """Returns once it can evaluate. The first evaluation overlaps the iteration's compiling."""
+        evaluator = self.lead.evaluator
+        evaluation = evaluator and _compiling(evaluator.lower(*self.lead.weights()[:2]))
+        self._program = _compiling(self.lower())
         for trainer in self.trainers:
-            if trainer.evaluator:
-                (trainer.evaluator.program,) = evaluation
+            if trainer.evaluator and evaluation:
+                trainer.evaluator.program = evaluation.result()
+
+    def wait(self) -> None:
+        """Until the iteration is compiled."""
+        self._program.result()
 
     def unfreeze(self) -> bool:
         """Moves on to a later stage if its step has come, and says so. That compiles once more."""
         moved = [trainer.unfreeze() for trainer in self.trainers][0]  # noqa: RUF015
         if moved:
-            self._iterate = self.lower().compile()
+            self._program = _compiling(self.lower())
+            self.wait()
         return moved
 
     def iterate(self, orders: Orders) -> list[tuple[dict[str, float], Tally]]:
         """Each trainer's metrics and episodes. Fetching them is the iteration's only wait."""
         try:
-            states, results = self._iterate([trainer.state for trainer in self.trainers], orders)
+            states, results = self._program.result()([x.state for x in self.trainers], orders)
             results = jax.device_get(results)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
@@ -66,3 +69,11 @@ class Cohort:
             self.iterate(self.orders()._replace(epochs=np.int32(0), warming_up=np.False_))
             for trainer in self.trainers:
                 trainer.history.priming_steps += trainer.timetable.stride
+
+
+def _compiling(lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
+    """In a thread of its own, since compiling keeps about one core busy, and not Python."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(lowered.compile)
+    pool.shutdown(wait=False)
+    return future

@@ -2,8 +2,6 @@
 
 import functools
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -112,12 +110,6 @@ class Devices:
 def local_copy(tree: Any) -> Any:
     """Replicated arrays as plain ones on this host, which outlive the state that they are from."""
     return jax.tree.map(lambda x: jax.device_put(np.array(x)), tree)
-
-
-def in_parallel(*jobs: Callable[[], Any]) -> list[Any]:
-    """The results of compilations, which each keep about one core busy."""
-    with ThreadPoolExecutor() as pool:
-        return [future.result() for future in [pool.submit(job) for job in jobs]]
 
 
 def _bytes(shapes: Any) -> int:

@@ -1,5 +1,6 @@
 """The host loop: iterations, and between them callbacks, progress and checkpoints."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,15 +29,16 @@ class Loop:
             evaluation = " and the evaluation" * bool(self._lead.evaluator)
             self._console.say(f"compiling the training iteration{evaluation}")
             cohort.compile()
-        with (
-            signals.StopRequest(bool(self._folder)) as request,
-            Progress(self._console, last, history.env_steps) as progress,
-        ):
-            if self._journals[0].saved_step < 0:
+        with contextlib.ExitStack() as stack:
+            request = stack.enter_context(signals.StopRequest(bool(self._folder)))
+            if fresh := self._journals[0].saved_step < 0:
                 self._call_back([journal.begin() for journal in self._journals])
-                progress.update(0, self._status(), news=True)
             if self._timetable.iterations:
+                cohort.wait()
                 cohort.prime_normalizer()
+            progress = stack.enter_context(Progress(self._console, last, history.env_steps))
+            if fresh:
+                progress.update(0, self._status(), news=True)
             saved_at = time.monotonic()
             while history.env_steps < last:
                 reported = self._advance()
