@@ -25,17 +25,23 @@ def update_gap():
     batch = jax.jit(plan.collect)(state.normalizer, state.learner.params, fleet, state.key)[1]
     assert not batch.sound.all()  # so that the devices' shares differ
 
+    # In float32, the order of the sums alone makes a gap of 1e-5 on some processors.
+    learner, batch = jax.tree.map(
+        lambda x: np.float64(x) if x.dtype == "float32" else x, (state.learner, batch)
+    )
+
     def step(batch):
-        return update(state.learner, batch, state.key, toy.lesson(trainer))[0].params
+        return update(learner, batch, state.key, toy.lesson(trainer))[0].params
 
     results = []
     for count in (1, 4):
         mesh = Mesh(np.array(jax.devices()[:count]), (AXIS,))
         mapped = jax.shard_map(step, mesh=mesh, in_specs=P(AXIS), out_specs=P(), check_vma=False)
-        results.append(jax.device_get(jax.jit(mapped)(jax.device_get(batch))))
+        with jax.enable_x64():
+            results.append(jax.device_get(jax.jit(mapped)(jax.device_get(batch))))
 
     def gap(a, b):
-        return max(float(abs(x).max()) for x in jax.tree.leaves(optax.tree.sub(a, b)))
+        return max(float(abs(x).max()) for x in jax.tree.leaves(jax.tree.map(np.subtract, a, b)))
 
     return gap(*results), gap(results[0], state.learner.params)
 

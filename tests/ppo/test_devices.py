@@ -22,7 +22,7 @@ def four(root, tmp_path_factory):
 def test_four_devices_update_as_one_does_with_envs_of_their_own_and_resume_on_one(four, capsys):
     run, found = four
     assert found["devices"] == 4
-    assert found["gap"][0] < 1e-5 < 1e-3 < found["gap"][1]
+    assert found["gap"][0] < 1e-10 < 1e-3 < found["gap"][1]
     assert found["distinct"] == [16, 16]
     toy.train(3, resume=run, verbose=True)
     assert "with fresh episodes, since device count was 4 and is 1" in capsys.readouterr().out
