@@ -72,8 +72,8 @@ def learner_flops(trainer: Trainer) -> float:
 
 def split(flags: str) -> str:
     job = Job(flags)
-    fewer = job.options["num_envs"] // job.options["batch_size"]  # one unroll, to be quick
-    options = {"num_minibatches": fewer, "fused_physics": "on", "max_devices_per_host": 1}
+    options = {"fused_physics": "on", "max_devices_per_host": 1}
+    options |= {"num_minibatches": 8} if ON_CPU else {}  # of the same size, but fewer, to be quick
     config = Config.of(job.options | options)
     trainer = Trainer(job.env, config, [], None, simulation_of(config, Console(False)))
     cohort, collect = Cohort(trainer), trainer.plan.collect
@@ -88,11 +88,16 @@ def split(flags: str) -> str:
 
         return jax.lax.scan(step, fleet, actions)
 
+    @jax.jit
+    def gather(fleet: Any, params: Any) -> Any:
+        fleet, batch, _ = collect(state.normalizer, params, fleet, state.key)
+        return fleet, batch._replace(value=None)  # these recipes never read it, so XLA drops it
+
     state = jax.device_get(trainer.state)
     fleet, params = jax.device_put((unpack(state.fleets, collect.episodes), state.learner.params))
     actions = random_actions(collect.unroll_length, config.sizes.num_envs, job.env)
-    physics = seconds(simulate, fleet, actions)
-    batch = seconds(jax.jit(collect.__call__), state.normalizer, params, fleet, state.key)
+    physics = collect.num_unrolls * seconds(simulate, fleet, actions)
+    batch = seconds(gather, fleet, params)
     assert trainer.evaluator
     evaluation = trainer.evaluator(*trainer.weights()[:2])["eval/sps"]
     flops, rate, steps = learner_flops(trainer), matmul_rate(), config.steps_per_iteration

@@ -49,9 +49,9 @@ def brax(folder: Path, flags: list[str]) -> None:
     log, job = Log(folder), Job(" ".join(flags))
     options = dict(job.options)
     if playground_suite(job.typed["env"]):
-        from mujoco_playground.wrapper import wrap_for_brax_training
+        from mujoco_playground import wrapper
 
-        options["wrap_env_fn"] = wrap_for_brax_training
+        options["wrap_env_fn"] = wrapper.wrap_for_brax_training
     brax_train(job.env, progress_fn=log, policy_params_fn=lambda step, *_: log(step, {}), **options)
 
 

@@ -88,6 +88,23 @@ def test_an_env_that_calls_mjx_itself_steps_as_on_xla():
     assert np.ptp(expected[:, 0]) > 0.1
 
 
+def test_a_reset_that_lets_the_model_settle_is_fused_too():
+    from mujoco_playground._src import mjx_env
+
+    env = ppo_freeze.load_env("CartpoleBalance")
+
+    class Settling(type(env)):
+        def reset(self, rng):
+            state = super().reset(rng)
+            return state.replace(data=mjx_env.step(self.mjx_model, state.data, jnp.ones(1), 20))
+
+    env.__class__ = Settling
+    fused = fuse(env)
+    ours, theirs = (jax.jit(each.reset)(KEY).data.qpos for each in (fused, env))
+    assert fused.fusion.used
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
 @pytest.mark.slow
 def test_a_warp_env_trains_on_its_own_physics(cli, tmp_path):
     sizes = "--num-envs 4 --batch-size 4 --num-minibatches 1 --unroll-length 5 --num-timesteps 40"

@@ -32,7 +32,7 @@ def fuse(env: Any, announce: Callable[[str], None] = lambda message: None) -> An
     models = [x for x in vars(env).values() if isinstance(x, mjx.Model)]  # Brax's are, too
     if not models:
         raise FusionError("the env holds no model of Brax's or of MJX")
-    cls: type = type(env)
+    cls: Any = type(env)
     on_brax = getattr(env, "_pipeline", None) in (positional, spring, generalized)
     if on_brax and env._debug:
         raise FusionError("the env was made with debug=True")
@@ -41,8 +41,9 @@ def fuse(env: Any, announce: Callable[[str], None] = lambda message: None) -> An
     fused: Any = object.__new__(_fused_class(cls) if on_brax else cls)
     nominal = env.sys if on_brax else models[0]
     vars(fused).update(vars(env), fusion=Fusion(nominal, announce))
-    if not on_brax:
-        fused.step = types.MethodType(_step_on_fused_mjx, fused)
+    if not on_brax:  # `reset` too, which may let the model settle for hundreds of steps
+        fused.reset = types.MethodType(_on_fused_mjx(cls.reset), fused)
+        fused.step = types.MethodType(_on_fused_mjx(cls.step), fused)
     return fused
 
 
@@ -90,11 +91,14 @@ def _fused_class(cls: type) -> type:
     return cls if issubclass(cls, _FusedStep) else type(cls.__name__, (cls, _FusedStep), {})
 
 
-def _step_on_fused_mjx(env: Any, state: Any, action: jax.Array) -> Any:
+def _on_fused_mjx(method: Callable[..., Any]) -> Callable[..., Any]:
     """Envs call MJX as a function, so there is no method to override."""
 
-    def fused(m: Any, d: Any) -> Any:
-        return env.fusion.step(engines.MJX, m, d, d.ctrl, 1)
+    def patched(env: Any, *args: Any, **keywords: Any) -> Any:
+        def fused(m: Any, d: Any) -> Any:
+            return env.fusion.step(engines.MJX, m, d, d.ctrl, 1)
 
-    with mock.patch.object(mjx, "step", fused):
-        return type(env).step(env, state, action)
+        with mock.patch.object(mjx, "step", fused):
+            return method(env, *args, **keywords)
+
+    return patched
