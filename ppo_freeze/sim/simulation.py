@@ -13,6 +13,8 @@ from ppo_freeze.sim.episodes import Episodes, observation_shapes
 from ppo_freeze.sim.fused import FusionError, fuse
 from ppo_freeze.sim.layers import core_of, with_core
 
+_FEW_FREEDOMS = 3  # degrees of freedom
+
 
 class Running(NamedTuple):
     episodes: Episodes
@@ -61,10 +63,8 @@ class Simulation:
         if self.fused_physics != "off":
             try:
                 fused = with_core(env, lambda core: fuse(core, self.announce))
-                if self.fused_physics == "auto" and jax.default_backend() != "cpu":
-                    raise FusionError(
-                        "on a GPU the kernel is untried, and needs `fused_physics` on"
-                    )
+                if self.fused_physics == "auto":
+                    _check_worthwhile(core_of(fused))
                 episodes = self._episodes(fused, size, key, num_devices)
                 if not core_of(fused).fusion.used:
                     raise FusionError("the env's step never calls pipeline_step or mjx.step")
@@ -96,3 +96,11 @@ class Simulation:
             return Wrapped(wrapped)
         keys = jax.random.split(key, size * num_devices) if self.randomization_fn else key
         return Vectorized(env, self.randomization_fn, keys)
+
+
+def _check_worthwhile(fused: Any) -> None:
+    """XLA steps the smallest MJX models over half as fast, and spares them a kernel's build."""
+    if jax.default_backend() != "cpu":
+        raise FusionError("on a GPU the kernel is untried, and needs `fused_physics` on")
+    if getattr(fused, "backend", "mjx") == "mjx" and fused.fusion.nominal.nv <= _FEW_FREEDOMS:
+        raise FusionError("a model this small gains little, so its kernel needs `fused_physics` on")

@@ -105,6 +105,12 @@ def test_a_reset_that_lets_the_model_settle_is_fused_too():
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
+def test_auto_leaves_the_smallest_mjx_models_to_xla():
+    env = ppo_freeze.load_env("CartpoleBalance")
+    assert "this small" in Simulation(10).run(env, 2, KEY).physics
+    assert Simulation(10, fused_physics="on").run(env, 2, KEY).fused
+
+
 @pytest.mark.slow
 def test_a_warp_env_trains_on_its_own_physics(cli, tmp_path):
     sizes = "--num-envs 4 --batch-size 4 --num-minibatches 1 --unroll-length 5 --num-timesteps 40"
