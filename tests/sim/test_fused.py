@@ -111,6 +111,14 @@ def test_auto_leaves_the_smallest_mjx_models_to_xla():
     assert Simulation(10, fused_physics="on").run(env, 2, KEY).fused
 
 
+@pytest.mark.parametrize("name", ["reset", "step"])
+def test_an_mjx_env_with_a_method_replaced_on_the_instance_is_left_to_xla(name):
+    env = ppo_freeze.load_env("CartpoleBalance")
+    setattr(env, name, getattr(env, name))
+    with pytest.raises(FusionError, match="replaced on the instance"):
+        fuse(env)
+
+
 @pytest.mark.slow
 def test_a_warp_env_trains_on_its_own_physics(cli, tmp_path):
     sizes = "--num-envs 4 --batch-size 4 --num-minibatches 1 --unroll-length 5 --num-timesteps 40"

@@ -102,7 +102,11 @@ def test_nvcc_builds_every_case(tmp_path):
 
 @pytest.mark.parametrize(
     ("case", "name"),
-    [(jax.lax.erf, "`erf`"), (lambda x: x.at[index(x)].add(1.0), "scatter to run-time indices")],
+    [
+        (jax.lax.erf, "`erf`"),
+        (lambda x: x.at[index(x)].add(1.0), "scatter to run-time indices"),
+        (lambda x: x + jnp.cumsum(x[:0]).sum(), "`cumsum`"),
+    ],
 )
 def test_an_operation_that_kernels_lack_is_named(case, name):
     with pytest.raises(FusionError, match=name):

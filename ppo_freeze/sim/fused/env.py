@@ -38,6 +38,8 @@ def fuse(env: Any, announce: Callable[[str], None] = lambda message: None) -> An
         raise FusionError("the env was made with debug=True")
     if not on_brax and models[0].impl != mjx.Impl.JAX:
         raise FusionError(f"the env runs on MuJoCo's own {models[0].impl.value} physics")
+    if not on_brax and "fusion" not in vars(env) and vars(env).keys() & {"reset", "step"}:
+        raise FusionError("the env's `reset` or `step` was replaced on the instance")
     fused: Any = object.__new__(_fused_class(cls) if on_brax else cls)
     nominal = env.sys if on_brax else models[0]
     vars(fused).update(vars(env), fusion=Fusion(nominal, announce))

@@ -15,7 +15,7 @@ from jax.extend.core import Literal
 
 from ppo_freeze.sim.fused import control, indexing, linalg
 from ppo_freeze.sim.fused.arrays import Ids, JaxprEqn, bind, constants, each, reduce, values
-from ppo_freeze.sim.fused.graph import OPERATIONS, Graph, kind_of
+from ppo_freeze.sim.fused.graph import OPERATIONS, FusionError, Graph, kind_of
 
 
 def lower(graph: Graph, closed: Any, args: Sequence[Ids]) -> list[Ids]:
@@ -33,7 +33,10 @@ def lower(graph: Graph, closed: Any, args: Sequence[Ids]) -> list[Ids]:
         return known[var]
 
     for eqn in _live_equations(jaxpr):
-        results = _lower_equation(graph, eqn, [read(var) for var in eqn.invars])
+        try:
+            results = _lower_equation(graph, eqn, [read(var) for var in eqn.invars])
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:  # XLA can do it
+            raise FusionError(f"this use of `{eqn.primitive.name}` has no rule: {error}") from error
         results = results if eqn.primitive.multiple_results else [results]
         for var, ids in zip(eqn.outvars, results, strict=True):
             known[var] = np.asarray(ids, np.int32).reshape(var.aval.shape)
