@@ -42,7 +42,8 @@ class Journal:
         """Starts writing. A folder that is resumed must be locked already."""
         folder, output = self.folder, self._output
         if output.wandb and self.trainer.devices.leads:  # first, since a login may be missing
-            group = str(folder.path) if folder else None
+            several = self.trainer.config.sizes.num_seeds > 1
+            group = str(folder.path.parent if several else folder.path) if folder else None
             self._boards.append(WeightsAndBiases(output.wandb, group, self.settings))
             stack.callback(self._boards[-1].close)
         if not folder:

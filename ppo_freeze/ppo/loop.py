@@ -1,6 +1,7 @@
 """The host loop: iterations, and between them callbacks, progress and checkpoints."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,8 +25,18 @@ class Loop:
 
     def run(self) -> None:
         """Trains up to the budget."""
-        cohort, history, last = self._cohort, self._history, self._timetable.last_step
-        if self._timetable.iterations:
+        self._train(self._timetable.last_step)
+
+    def catch_up(self, step: int) -> None:
+        """Trains up to where other seeds are. Callbacks expect all seeds, so they are left out."""
+        names = ", ".join(str(trainer.config.sizes.seed) for trainer in self._cohort.trainers)
+        self._console.say(f"bringing seed {names} up to the others, at step {step:,}")
+        self._options = dataclasses.replace(self._options, progress_fn=None, policy_params_fn=None)
+        self._train(min(step, self._timetable.last_step))
+
+    def _train(self, last: int) -> None:
+        cohort, history = self._cohort, self._history
+        if history.env_steps < last:
             evaluation = " and the evaluation" * bool(self._lead.evaluator)
             self._console.say(f"compiling the training iteration{evaluation}")
             cohort.compile()
@@ -33,7 +44,7 @@ class Loop:
             request = stack.enter_context(signals.StopRequest(bool(self._folder)))
             if fresh := self._journals[0].saved_step < 0:
                 self._call_back([journal.begin() for journal in self._journals])
-            if self._timetable.iterations:
+            if history.env_steps < last:
                 cohort.wait()
                 cohort.prime_normalizer()
             progress = stack.enter_context(Progress(self._console, last, history.env_steps))
@@ -46,11 +57,11 @@ class Loop:
                 overdue = time.monotonic() - saved_at >= self._lead.config.output.checkpoint_seconds
                 stop, save = self._lead.devices.agree(request.number, reported or overdue)
                 sound = all(journal.health.sound for journal in self._journals)
-                if (stop or save) and (sound or history.env_steps == last):
+                if history.env_steps >= last or ((stop or save) and sound):
                     for journal in self._journals:
                         journal.save()
                     saved_at = time.monotonic()
-                if stop and history.env_steps < last:
+                if stop and history.env_steps < self._timetable.last_step:
                     self._console.note(f"stopped. {self._way_back()}")
                     signals.stop(stop)
 

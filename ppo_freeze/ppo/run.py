@@ -53,10 +53,11 @@ def run(env: Any, values: Mapping[str, Any], typed: Mapping[str, Any]) -> Result
         facts = lead.facts | ({"run folder": str(output.folder)} if output.folder else {})
         display.show_start(console, lead.start, lead.plan, lead.timetable, facts)
         if config.sizes.num_timesteps or output.folder:
-            # After a kill between two seeds' saves, those at each step take their turn.
-            steps = {journal.saved_step for journal in journals}
-            for cohort in [[x for x in journals if x.saved_step == step] for step in sorted(steps)]:
-                Loop(cohort, console, output.folder).run()
+            # A kill between two seeds' saves leaves some behind.
+            for step in sorted({journal.saved_step for journal in journals})[1:]:
+                behind = [journal for journal in journals if journal.saved_step < step]
+                Loop(behind, console, output.folder).catch_up(step)
+            Loop(journals, console, output.folder).run()
             _finish(journals, parent, console)
     params = seeds.params_of([journal.trainer for journal in journals])
     return lead.make_policy, params, seeds.merged([each.reported for each in journals], count)

@@ -57,8 +57,7 @@ def merged(rows: Sequence[Mapping[str, float]], num_seeds: int) -> dict[str, flo
 
 def summary_of(summaries: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
     """Of the whole run, from that of each seed."""
-    returns = [
-        {name: each[name] for name in ("initial_return", "final_return") if each[name] is not None}
-        for each in summaries.values()
-    ]
-    return {"seeds": list(summaries), **merged(returns, len(returns))}
+    names = ("initial_return", "final_return")
+    returns = [{k: each[k] for k in names if each[k] is not None} for each in summaries.values()]
+    unknown = {name + end: None for name in names for end in ("", "_seed_std")}
+    return {"seeds": list(summaries), **unknown, **merged(returns, len(returns))}

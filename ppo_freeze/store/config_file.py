@@ -68,6 +68,10 @@ def resumed_options(resume: str | None, out: str | None, given: Collection[str])
 
 
 def has_checkpoint(run: Path) -> bool:
+    """Of a run of several seeds: whether each has one."""
+    if seeds := seed_folders(run):
+        count = read_config(run / CONFIG, "resume").get("num_seeds")
+        return len(seeds) == count and all(map(has_checkpoint, seeds))
     return any(path.name.isdecimal() for path in (run / CHECKPOINTS).glob("*"))
 
 

@@ -1,4 +1,5 @@
 import shutil
+from unittest import mock
 
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ from toy import STRIDE
 
 import ppo_freeze
 from ppo_freeze.ppo.cohort import Cohort
+from ppo_freeze.store.config_file import has_checkpoint
 
 OPTIONS = {"num_evals": 3, "deterministic_eval": True}
 
@@ -50,7 +52,7 @@ def test_results_are_a_mean_and_a_spread(both):
 def test_seeds_resume_together_though_one_was_killed_before_its_save(both, tmp_path, capsys):
     run = shutil.copytree(both[0], tmp_path / "run")
     shutil.rmtree(run / f"seed-5/checkpoints/{4 * STRIDE:012d}")
-    _, params, _ = toy.train(4, resume=run, verbose=True)
+    _, params, _ = ppo_freeze.train(toy.Point(), 4 * STRIDE, resume=run)  # and needs no factory
     assert toy.same(params[0], both[1][0])
     assert close(params[1], both[1][1])
     assert [row["env_steps"] // STRIDE for row in toy.rows(run / "seed-5")] == [0, 1, 2, 3, 4]
@@ -60,6 +62,27 @@ def test_seeds_resume_together_though_one_was_killed_before_its_save(both, tmp_p
             toy.train(4, resume=run, **changed)
     with pytest.raises(ValueError, match="was 1, and can't become 2"):
         toy.train(4, resume=run / "seed-4", num_seeds=2)
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_a_seed_that_is_behind_catches_up_before_callbacks_go_on(both, tmp_path, kept):
+    run, told = shutil.copytree(both[0], tmp_path / "run"), []
+    for seed, count in {4: 2, 5: kept}.items():
+        for checkpoint in sorted((run / f"seed-{seed}/checkpoints").glob("0*"))[count:]:
+            shutil.rmtree(checkpoint)
+    assert has_checkpoint(run) == bool(kept)
+    toy.train(4, resume=run, policy_params_fn=lambda step, _, params: told.append((step, params)))
+    ((step, params),) = told
+    assert step == 4 * STRIDE
+    assert close(params, both[1])
+    assert [row["env_steps"] // STRIDE for row in toy.rows(run / "seed-5")] == [0, 1, 2, 3, 4]
+
+
+def test_seeds_share_a_wandb_group_and_an_unevaluated_return_is_null(tmp_path):
+    with mock.patch("ppo_freeze.ppo.journal.WeightsAndBiases") as board:
+        toy.train(0, num_seeds=2, out=tmp_path, run_evals=False, wandb="legs")
+    assert [call.args[1] for call in board.call_args_list] == [str(tmp_path)] * 2
+    assert toy.summary(tmp_path)["final_return"] is None
 
 
 def test_a_report_takes_the_whole_run_and_a_policy_is_one_seeds(both, cli):
