@@ -6,9 +6,13 @@ import nbformat
 import pytest
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+RUNS = [  # each takes a minute, so the ordinary run has only the main job's
+    pytest.param(path, marks=() if path.stem == "repair_the_ant" else pytest.mark.slow)
+    for path in NOTEBOOKS
+]
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", RUNS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch, request):
     if "--video" in path.read_text():
         request.getfixturevalue("working_gl")
