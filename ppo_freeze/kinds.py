@@ -8,6 +8,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from ppo_freeze.errors import UsageError, UsageTypeError, suggestion
@@ -111,6 +112,15 @@ def listed(item: Kind) -> Kind:
 def repeated(value: Any) -> tuple[str, ...]:
     """One string or several; a flag of this kind may be given many times."""
     return listed(text)([value] if isinstance(value, str | os.PathLike) else value)
+
+
+def split_modules(spec: str) -> tuple[str, dict[str, str] | None]:
+    """The two parts of `PATH[:Module,Old=New]`. A path that exists may hold a colon."""
+    path, colon, names = spec.rpartition(":")
+    if not colon or Path(spec).expanduser().exists():
+        return spec, None
+    pairs = [name.partition("=") for name in listed(text)(names)]
+    return path, {old.strip(): new.strip() or old.strip() for old, _, new in pairs} or None
 
 
 def table(item: Kind, separator: str = "=") -> Kind:

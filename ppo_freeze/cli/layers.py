@@ -12,8 +12,9 @@ from ppo_freeze.cli.flags import checked_values
 from ppo_freeze.cli.task import Task
 from ppo_freeze.errors import UsageError, suggestion
 from ppo_freeze.imports import anchored_spec
+from ppo_freeze.kinds import split_modules
 from ppo_freeze.options import fields_of
-from ppo_freeze.ppo.config import GROUPS, nearest_multiple, split_modules, steps_per_iteration
+from ppo_freeze.ppo.config import GROUPS, nearest_multiple, steps_per_iteration
 from ppo_freeze.pretrained import BUNDLED, bundled
 from ppo_freeze.store.config_file import PYTHON_OBJECTS, read_config, resumed_options
 

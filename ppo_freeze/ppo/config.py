@@ -351,12 +351,3 @@ def steps_per_iteration(values: Mapping[str, Any]) -> int:
 
 def nearest_multiple(value: int, unit: int) -> int:
     return max(round(value / unit), 1) * unit
-
-
-def split_modules(spec: str) -> tuple[str, dict[str, str] | None]:
-    """The two parts of `PATH[:Module,Old=New]`. A path that exists may hold a colon."""
-    path, colon, names = spec.rpartition(":")
-    if not colon or Path(spec).expanduser().exists():
-        return spec, None
-    pairs = [name.partition("=") for name in kinds.listed(kinds.text)(names)]
-    return path, {old.strip(): new.strip() or old.strip() for old, _, new in pairs} or None

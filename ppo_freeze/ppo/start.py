@@ -10,6 +10,7 @@ from brax.training.acme.running_statistics import RunningStatisticsState
 from brax.training.agents.ppo.networks import make_ppo_networks
 
 from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.kinds import split_modules
 from ppo_freeze.networks.description import Description, build, describe
 from ppo_freeze.networks.residual import BASE_MODULES
 from ppo_freeze.options import checked
@@ -17,7 +18,7 @@ from ppo_freeze.params.load import load_into
 from ppo_freeze.params.select import covering_paths
 from ppo_freeze.params.tree import PPONetworkParams, leaves_of, weights_of
 from ppo_freeze.ppo import normalizer
-from ppo_freeze.ppo.config import Config, Networks, split_modules
+from ppo_freeze.ppo.config import Config, Networks
 from ppo_freeze.store.policy import SavedPolicy, read_policy
 from ppo_freeze.store.weights import Weights, as_weights
 
