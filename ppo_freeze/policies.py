@@ -1,6 +1,7 @@
 """Saved policies put to use: on their own, or as the base of a residual."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any
@@ -12,6 +13,7 @@ from brax.training import types
 from ppo_freeze import kinds
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError, unknown
+from ppo_freeze.export.controller import Controller
 from ppo_freeze.networks.description import Description, activation_name
 from ppo_freeze.networks.mlp import as_base
 from ppo_freeze.networks.residual import BaseNetworks, make_base_networks
@@ -31,14 +33,14 @@ def load_policy(
     """A function from raw observations, with any leading axes, to deterministic actions.
 
     Args:
-        path: a run folder, one checkpoint, what Brax saved, or a bundled policy's name.
+        path: a run folder, one checkpoint, an ONNX file, what Brax saved, or a bundled name.
         network_factory: needed only for a network of your own: the one that it was trained with.
         best: take a run's best checkpoint, not its latest.
-        assume: what Brax's files may not record, such as `{"activation": "tanh"}`.
+        assume: what other tools' files may not record, such as `{"activation": "tanh"}`.
     """
     saved = read_policy(path, "path", best=best, assume=assume)
     networks, variables = networks_of(saved, network_factory)
-    shapes = saved.description.observation_size
+    arranged = _arranging(saved, networks, variables)
 
     @jax.jit
     def act(obs: Any) -> jax.Array:
@@ -47,7 +49,7 @@ def load_policy(
 
     def policy(obs: Any) -> jax.Array:
         try:
-            return act(_checked_observations(obs, shapes))
+            return act(arranged(obs))
         except KeyError as error:
             raise UsageError(unknown("observation", error.args[0], obs)) from None
 
@@ -75,7 +77,7 @@ def make_residual_networks(
     base's bounds. The residual starts at zero. The base trains too, unless it is frozen.
 
     Args:
-        base: a cloned policy or an MLP, as any path or name that `load_policy` takes.
+        base: a cloned or imported policy or an MLP, as any path or name that `load_policy` takes.
         init_noise_std: the starting `std`, in the action's units.
         policy_hidden_layer_sizes: of the residual, which `activation` is for too.
         policy_obs_key: what the residual reads of dict observations; by default as the base.
@@ -116,6 +118,9 @@ def networks_of(saved: SavedPolicy, factory: Callable[..., Any] | None) -> tuple
     assumed = [name for name in saved.assumed if not factory or name == "normalize_observations"]
     if assumed:
         Console().note(saved.assumption_note(assumed))
+    if saved.is_graph_file and not factory:  # it gets the noise that it would train with
+        fresh = jax.jit(networks.policy_network.init)(jax.random.PRNGKey(0))
+        return networks, {k: {**x, **saved.weights.policy.get(k, {})} for k, x in fresh.items()}
     shapes = jax.eval_shape(networks.policy_network.init, jax.random.PRNGKey(0))
     loaded = load_into(shapes, saved.weights.policy)
     odd = [leaf.name for leaf in leaves_of(shapes) if leaf.name not in loaded.names]
@@ -143,13 +148,33 @@ def _with_action_size(saved: SavedPolicy, factory: Callable[..., Any]) -> Descri
     raise UsageError(f"`network_factory`: its policy is not the one in {saved.path}")
 
 
+def _arranging(saved: SavedPolicy, networks: Any, variables: Tree) -> Callable[[Any], Any]:
+    """Returns a function from a caller's observations to those that the networks take."""
+    shapes, graph = saved.description.observation_size, saved.description.graph
+
+    @functools.cache
+    def keys_read() -> list[str]:
+        return list(Controller(networks, saved.weights.normalizer, variables, shapes).inputs)
+
+    def arranged(obs: Any) -> Any:
+        if graph and saved.is_graph_file:
+            rows = graph.joined(obs)
+            return rows.reshape(*rows.shape[:-1], *shapes)
+        if isinstance(shapes, Mapping) and not isinstance(obs, Mapping):
+            key, *others = keys_read() if len(shapes) > 1 else shapes
+            if others:
+                raise UsageError(f"the policy takes a dict of observations: {', '.join(shapes)}")
+            obs = _checked_observations(obs, shapes[key])
+            leading = obs.shape[: -len(shapes[key])]
+            return {k: obs if k == key else jnp.zeros(leading + x) for k, x in shapes.items()}
+        return _checked_observations(obs, shapes)
+
+    return arranged
+
+
 def _checked_observations(obs: Any, shapes: Any) -> Any:
-    """A lone array stands for a dict of one. A wrong width would otherwise be broadcast."""
+    """A wrong width would otherwise be broadcast."""
     if isinstance(shapes, Mapping):
-        if not isinstance(obs, Mapping) and len(shapes) == 1:
-            obs = dict.fromkeys(shapes, obs)
-        if not isinstance(obs, Mapping):
-            raise UsageError(f"the policy takes a dict of observations: {', '.join(shapes)}")
         return {
             k: _checked_observations(x, shapes[k]) if k in shapes else x for k, x in obs.items()
         }

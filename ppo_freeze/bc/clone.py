@@ -16,7 +16,7 @@ from ppo_freeze.console import Console, Progress
 from ppo_freeze.errors import RunError, UsageError, warn
 from ppo_freeze.networks.description import Description, activation_name
 from ppo_freeze.networks.mlp import as_base
-from ppo_freeze.networks.modules import CONSTANTS, Base, BaseSpec
+from ppo_freeze.networks.modules import CONSTANTS, Base, BaseSpec, Spec, spec_of
 from ppo_freeze.networks.residual import make_base_networks
 from ppo_freeze.optim.rate import AtLearningRate
 from ppo_freeze.optim.step import GradientStep
@@ -178,13 +178,13 @@ def _split(episodes: np.ndarray, options: Cloning) -> tuple[np.ndarray, np.ndarr
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 
-def _starting_point(demos: Demos, rows: np.ndarray, options: Cloning) -> tuple[BaseSpec, Tree]:
+def _starting_point(demos: Demos, rows: np.ndarray, options: Cloning) -> tuple[Spec, Tree]:
     sizes = demos.observations.shape[1], demos.actions.shape[1]
     low, high = demos.actions.min(axis=0), demos.actions.max(axis=0)
     if options.init_from:
         saved = read_policy(options.init_from, "init_from")
         fields, variables = as_base(saved.description, *saved.weights[:2], option="init_from")
-        spec = BaseSpec.of(fields)
+        spec = spec_of(fields)
         if sizes != (spec.observation_size, spec.action_size):
             raise UsageError(
                 f"`init_from`: it takes {spec.observation_size} observations and gives "

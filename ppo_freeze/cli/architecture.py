@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,7 +18,9 @@ _sizes = kinds.listed(kinds.integer(1, 2**16))
 class Architecture(Options):
     """The network: Brax's MLPs, or a residual on --base. What isn't set is the factory's own"""
 
-    base: str | None = option(None, kinds.text, "put a residual on this pretrained policy")
+    base: str | None = option(
+        None, kinds.text, "put a residual on this pretrained policy or ONNX file"
+    )
     policy_hidden_layer_sizes: tuple[int, ...] | None = option(None, _sizes, "such as 128,128")
     value_hidden_layer_sizes: tuple[int, ...] | None = option(None, _sizes, "such as 128,128")
     activation: str | None = option(None, kinds.text, "swish, relu, tanh, elu, ...")
@@ -28,10 +31,15 @@ class Architecture(Options):
         None, kinds.real(above=True), "the starting noise of a residual or a normal distribution"
     )
     policy_obs_key: str | None = option(None, kinds.text, "what the policy reads of a dict")
-    value_obs_key: str | None = option(None, kinds.text, "what the critic reads of a dict")
+    value_obs_key: str | None = option(
+        None,
+        kinds.text,
+        "what the critic reads of a dict; for a base, privileged_state if there is one",
+    )
 
 
 ARCHITECTURE = fields_of([Architecture])
+_PRIVILEGED = "privileged_state"
 
 
 def network_factory(values: Mapping[str, Any]) -> Callable[..., Any] | None:
@@ -42,7 +50,7 @@ def network_factory(values: Mapping[str, Any]) -> Callable[..., Any] | None:
         from ppo_freeze.networks.description import activation_name, bind_factory
         from ppo_freeze.policies import make_residual_networks
 
-    keywords = {name: values[name] for name in ARCHITECTURE if values.get(name) is not None}
+    keywords = _keywords(values)
     if "activation" in keywords:
         keywords["activation"] = ACTIVATION[activation_name(keywords["activation"])]
     if values.get("network_factory"):
@@ -58,3 +66,51 @@ def network_factory(values: Mapping[str, Any]) -> Callable[..., Any] | None:
     if values.get("use_distributional_critic") and (keywords or not values.get("init_from")):
         keywords["use_distributional_critic"] = True
     return bind_factory("brax_mlp", keywords) if keywords else None
+
+
+def fine_tuning_factory(values: Mapping[str, Any], sources: list[Any]) -> Callable[..., Any] | None:
+    """Returns the factory for a run from `base` or `init_from`, which loads these `sources`.
+
+    The critic of a base or of an imported graph reads `privileged_state` if the env has it. A
+    critic that is loaded, as on resuming, goes on reading what it did.
+    """
+    whole = [each.saved for each in sources if each.saved and not each.modules]
+    if values.get("base"):
+        factory = network_factory(values)
+    elif whole and whole[-1].description.graph:
+        factory = _graph_factory(values, whole[-1].description)
+    else:
+        return network_factory(values)
+    if values.get("value_obs_key"):
+        return factory
+    critics = [each.saved for each in sources if each.saved and each.weights.value is not None]
+    key = critics[-1].description.options.get("value_obs_key") if critics else _PRIVILEGED
+
+    def make(observation_size: Any, *args: Any, **keywords: Any) -> Any:
+        assert factory
+        if isinstance(observation_size, Mapping) and key in observation_size:
+            keywords["value_obs_key"] = key
+        return factory(observation_size, *args, **keywords)
+
+    return make
+
+
+def _graph_factory(values: Mapping[str, Any], description: Any) -> Callable[..., Any]:
+    """Flags shape only what the file lacks: the critic and the noise."""
+    from ppo_freeze.networks.description import bind_factory
+
+    keywords = _keywords(values)
+    of_the_policy = {"policy_hidden_layer_sizes", "distribution_type", "policy_obs_key"}
+    for name in sorted(of_the_policy & keywords.keys()):
+        if json.loads(json.dumps(keywords[name])) != description.options.get(name):
+            raise UsageError(
+                f"`{name}`: `init_from` takes the imported policy as it is. `base` puts a residual "
+                "on it, and `assume` policy_obs_key=KEY chooses what it reads"
+            )
+    if values.get("use_distributional_critic"):
+        raise UsageError("`use_distributional_critic`: an imported policy gets a plain critic")
+    return bind_factory("base", description.options | keywords)
+
+
+def _keywords(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: values[name] for name in ARCHITECTURE if values.get(name) is not None}

@@ -10,7 +10,7 @@ from ppo_freeze.cli.task import Saved, Task
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.imports import quietly
-from ppo_freeze.options import Options, option, same_as
+from ppo_freeze.options import Options, checked, option, same_as
 from ppo_freeze.ppo.config import MAX_ENVS, OPTIONS
 from ppo_freeze.store.config_file import CONFIG, PYTHON_OBJECTS, read_config
 
@@ -62,7 +62,6 @@ def scene_of(saved: Any, flags: dict[str, Any]) -> Scene:
     values = {"episodes": config.get("num_eval_envs", 128), **recipe, **config, **task, **flags}
     values["fused_physics"] = flags.get("fused_physics", "auto")
     factory = network_factory(values) if values.get("network_factory") else None
-    networks, policy = networks_of(saved, factory)
 
     functions = python_values({k: values.get(k) for k in ("randomization_fn", "wrap_env_fn")})
     options = Playing.pick(values | functions | {"network_factory": factory})
@@ -70,14 +69,28 @@ def scene_of(saved: Any, flags: dict[str, Any]) -> Scene:
     simulation = Simulation(*settings, **functions, announce=Console().say)
     chosen = Task.pick(values)
     made = chosen.make()
-    check_sizes(saved.description, simulation.observation_shapes(made, 1), made.action_size)
+    saved = _fitted(saved, simulation.observation_shapes(made, 1), made.action_size)
+    networks, policy = networks_of(saved, factory)
     label = ", ".join(filter(None, [chosen.env, chosen.backend, chosen.env_shift]))
     return Scene(
         made, simulation, networks, saved.weights.normalizer, policy, options, label, saved
     )
 
 
-def check_sizes(description: Any, obs_shapes: Any, action_size: int) -> None:
+def _fitted(saved: Any, obs_shapes: Any, action_size: int) -> Any:
+    """Returns the policy as it runs in this env. An imported graph finds the keys that fit."""
+    import jax
+
+    if not saved.description.graph:
+        _check_sizes(saved.description, obs_shapes, action_size)
+        return saved
+    shapes = jax.tree.map(lambda x: x.shape, obs_shapes)
+    checked("env", lambda graph: graph.fitted(shapes, action_size), saved.description.graph)
+    description = dataclasses.replace(saved.description, observation_size=shapes)
+    return dataclasses.replace(saved, description=description)
+
+
+def _check_sizes(description: Any, obs_shapes: Any, action_size: int) -> None:
     """Where one has a dict of observations and the other an array, the policy's key must fit."""
     key = description.options.get("policy_obs_key") or "state"
     ours, theirs = description.observation_size, obs_shapes

@@ -49,7 +49,9 @@ class Saved(Options):
     """The policy"""
 
     run: str = option(
-        "", kinds.text, "a run folder, a checkpoint, what Brax saved, or a bundled name"
+        "",
+        kinds.text,
+        "a run folder, a checkpoint, a file from ONNX or Brax, or a bundled name",
     )
     best: bool = option(False, kinds.switch, "take the run's best checkpoint, not its latest")
     assume: dict[str, Any] | None = same_as(OPTIONS["assume"])

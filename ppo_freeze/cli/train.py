@@ -7,6 +7,7 @@ Numbers may be typed as 2M or 50k, and `none` unsets an option.
 """
 
 import dataclasses
+import functools
 import re
 import secrets
 import time
@@ -16,7 +17,12 @@ from typing import Any
 
 from ppo_freeze import kinds
 from ppo_freeze.cli import cluster, layers, recipes
-from ppo_freeze.cli.architecture import ARCHITECTURE, Architecture, network_factory
+from ppo_freeze.cli.architecture import (
+    ARCHITECTURE,
+    Architecture,
+    fine_tuning_factory,
+    network_factory,
+)
 from ppo_freeze.cli.task import Task
 from ppo_freeze.console import Console
 from ppo_freeze.imports import quietly
@@ -49,8 +55,12 @@ def run(flags: dict[str, Any]) -> None:
         values = python_values(typed)
         if not typed.keys() & {"out", "resume"}:
             values["out"] = _new_folder(typed["env"])
+        factory_for = None
         if not _network_is_saved(typed, flags):
-            values["network_factory"] = network_factory(typed)
+            if typed.get("network_factory") or not (typed.get("base") or typed.get("init_from")):
+                values["network_factory"] = network_factory(typed)
+            else:
+                factory_for = functools.partial(fine_tuning_factory, typed)
         if typed.get("base") and not (
             typed.get("init_from") or typed.get("restore_checkpoint_path")
         ):
@@ -60,7 +70,7 @@ def run(flags: dict[str, Any]) -> None:
         config.Config.of(values)  # before the env, which takes seconds to make
         for note in notes:
             Console(values.get("verbose", True)).note(note)
-        train(Task.pick(typed).make(), values, {"network_factory": None, **typed})
+        train(Task.pick(typed).make(), values, {"network_factory": None, **typed}, factory_for)
 
 
 def _network_is_saved(typed: dict[str, Any], flags: dict[str, Any]) -> bool:

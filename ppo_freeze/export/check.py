@@ -57,7 +57,7 @@ def _statistics(saved: SavedPolicy, name: str) -> tuple[Any, Any]:
         mean, std = mean.get(name, 0), std.get(name, 1)
     unused = np.all(mean == 0) and np.all(std == 1)
     base = saved.description.options.get("spec")
-    if unused and base and (not keyed or name == base["obs_key"]):
+    if unused and base and not saved.description.graph and (not keyed or name == base["obs_key"]):
         own = saved.weights.policy[CONSTANTS]["Encoder_0"]
         return own["mean"], own["std"]
     return mean, std

@@ -13,6 +13,8 @@ from brax.training.agents.ppo.networks import make_ppo_networks
 from brax.training.agents.ppo.networks_vision import make_ppo_networks_vision
 
 from ppo_freeze.errors import UsageError, UsageTypeError, brief, unknown
+from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.networks.modules import spec_of
 from ppo_freeze.networks.residual import BaseNetworks, make_base_networks
 
 Factory = Callable[..., Any]
@@ -51,6 +53,12 @@ class Description:
         )
         object.__setattr__(self, "observation_size", sizes)
         object.__setattr__(self, "options", json.loads(json.dumps(self.options)))
+
+    @property
+    def graph(self) -> GraphSpec | None:
+        """The base, if it is an imported graph."""
+        spec = spec_of(self.options["spec"]) if self.kind == "base" else None
+        return spec if isinstance(spec, GraphSpec) else None
 
     def factory(self) -> Factory:
         if self.kind not in FACTORIES:

@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from brax.training.networks import ACTIVATION
 from flax import linen as nn
+
+from ppo_freeze.networks.graph.spec import GraphSpec
 
 CONSTANTS = "constants"  # a collection that is saved with the weights and seen by no optimizer
 
@@ -26,13 +28,16 @@ class BaseSpec:
     high: tuple[float, ...] | None = None
     obs_key: str = "state"  # which entry it reads, when observations are a dict
 
-    @classmethod
-    def of(cls, fields: Mapping[str, Any]) -> Self:
-        """From its fields as JSON holds them."""
-        frozen: dict[str, Any] = {
-            k: tuple(x) if isinstance(x, list) else x for k, x in fields.items()
-        }
-        return cls(**frozen)
+
+Spec = BaseSpec | GraphSpec
+
+
+def spec_of(fields: Mapping[str, Any]) -> Spec:
+    """Returns either kind of base, from its fields as JSON holds them."""
+    if "nodes" in fields:
+        return GraphSpec(**fields)
+    frozen: dict[str, Any] = {k: tuple(x) if isinstance(x, list) else x for k, x in fields.items()}
+    return BaseSpec(**frozen)
 
 
 class Encoder(nn.Module):
@@ -100,17 +105,17 @@ class Noise(nn.Module):
 class Base(nn.Module):
     """`Encoder_0` and `BCModel_0`: raw observations to an action. Cloning trains this."""
 
-    spec: BaseSpec
+    spec: Spec
 
     @nn.compact
     def __call__(self, raw: jax.Array) -> jax.Array:
-        return _base_action(self.spec, raw)
+        return _base_action(self, self.spec, raw)
 
 
 class Actor(nn.Module):
     """A base as a stochastic policy: with `ResidualPolicy_0`, or else with only `Noise_0`."""
 
-    spec: BaseSpec
+    spec: Spec
     residual_sizes: Sequence[int] | None
     activation: str
     residual_scale: float
@@ -118,7 +123,7 @@ class Actor(nn.Module):
 
     @nn.compact
     def __call__(self, raw: jax.Array, normalized: jax.Array) -> tuple[jax.Array, jax.Array]:
-        action = _base_action(self.spec, raw)
+        action = _base_action(self, self.spec, raw)
         if self.residual_sizes is None:
             return action, Noise(self.init_noise_std)(action)
         residual, std = ResidualPolicy(
@@ -127,6 +132,12 @@ class Actor(nn.Module):
         return action + residual, std
 
 
-def _base_action(spec: BaseSpec, raw: jax.Array) -> jax.Array:
-    """Called from a module, which makes the two its direct children."""
-    return BCModel(spec)(Encoder(spec.encoder_sizes, spec.activation)(raw))
+def _base_action(parent: nn.Module, spec: Spec, raw: jax.Array) -> jax.Array:
+    """Called from `parent`, so that `Encoder_0` and `BCModel_0` are its direct children."""
+    if isinstance(spec, BaseSpec):
+        return BCModel(spec)(Encoder(spec.encoder_sizes, spec.activation)(raw))
+    if parent.is_initializing():
+        for collection, modules in spec.blank_variables().items():
+            for name, leaves in modules.items():
+                parent.put_variable(collection, name, leaves)
+    return spec.act(parent.variables, raw)

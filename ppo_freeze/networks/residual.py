@@ -1,6 +1,7 @@
 """A base policy, with or without a residual, as Brax's `PPONetworks`."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ from brax.training.agents.ppo.networks import PPONetworks
 from flax import struct
 
 from ppo_freeze.errors import UsageError, unknown
-from ppo_freeze.networks.modules import CONSTANTS, Actor, BaseSpec
+from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.networks.modules import CONSTANTS, Actor, Spec, spec_of
+from ppo_freeze.options import checked
 from ppo_freeze.params.tree import Tree
 
 BASE_MODULES = ("Encoder_0", "BCModel_0")
@@ -29,7 +32,7 @@ class BaseNetworks(PPONetworks):
 class ClippedNormal(distribution.NormalDistribution):
     """A normal distribution whose samples are scored as drawn, then clipped to bounds."""
 
-    def __init__(self, spec: BaseSpec) -> None:
+    def __init__(self, spec: Spec) -> None:
         super().__init__(spec.action_size)
         self._spec = spec
 
@@ -55,36 +58,43 @@ def make_base_networks(
     value_obs_key: str | None = None,
 ) -> BaseNetworks:
     """The base that `spec` describes, under a residual if it has `policy_hidden_layer_sizes`."""
-    base = BaseSpec.of(spec)
+    shapes = _shapes(observation_size)
+    base = _fitted(spec_of(spec), shapes, action_size)
     policy_key, value_key = policy_obs_key or base.obs_key, value_obs_key or base.obs_key
-    sizes = [_size(observation_size, key) for key in (base.obs_key, policy_key, value_key)]
-    if (sizes[0], action_size) != (base.observation_size, base.action_size):
-        raise UsageError(
-            f"`base`: it takes {base.observation_size} observations and gives {base.action_size} "
-            f"actions, but the env has {sizes[0]} and {action_size}"
-        )
+    base_keys = (base.obs_keys if isinstance(base, GraphSpec) else None) or [base.obs_key]
     residual_sizes = None if policy_hidden_layer_sizes is None else tuple(policy_hidden_layer_sizes)
     actor = Actor(base, residual_sizes, activation, residual_scale, init_noise_std)
+    policy_size, value_size = (math.prod(_shape(shapes, key)) for key in (policy_key, value_key))
+
+    def rows(obs: Any, key: str, normalizer: Any = None, *, raw: bool = False) -> jax.Array:
+        """Returns one key's observations, flat. As in Brax, pixels are not normalized."""
+        if isinstance(obs, Mapping):
+            obs, raw = obs[key], raw or key.startswith("pixels/")
+            if not raw and normalizer and isinstance(normalizer.mean, Mapping):
+                normalizer = networks.normalizer_select(normalizer, key)
+        obs = obs if raw else preprocess_observations_fn(obs, normalizer)
+        return jax.lax.collapse(jnp.asarray(obs), obs.ndim - len(_shape(shapes, key)))
 
     def init(key: jax.Array) -> Tree:
-        variables = actor.init(key, jnp.zeros((1, sizes[0])), jnp.zeros((1, sizes[1])))
-        trained = jax.tree.map(jnp.asarray, weights or {})
+        blank = jnp.zeros((1, base.observation_size)), jnp.zeros((1, policy_size))
+        variables, trained = actor.init(key, *blank), jax.tree.map(jnp.asarray, weights or {})
         return {name: {**modules, **trained.get(name, {})} for name, modules in variables.items()}
 
     def apply(normalizer: Any, variables: Tree, obs: Any) -> Any:
-        raw = obs
-        if isinstance(obs, Mapping):
-            raw, obs = obs[base.obs_key], obs[policy_key]
-            normalizer = normalizer and networks.normalizer_select(normalizer, policy_key)
-        return actor.apply(variables, raw, preprocess_observations_fn(obs, normalizer))
+        keys = base_keys if isinstance(obs, Mapping) else base_keys[:1]
+        raw = jnp.concatenate([rows(obs, key, raw=True) for key in keys], axis=-1)
+        return actor.apply(variables, raw, rows(obs, policy_key, normalizer))
 
-    critic = networks.make_value_network(
-        observation_size,
-        preprocess_observations_fn,
-        value_hidden_layer_sizes,
-        networks.ACTIVATION[activation],
-        value_key,
+    flat_critic = networks.make_value_network(
+        value_size,
+        hidden_layer_sizes=value_hidden_layer_sizes,
+        activation=networks.ACTIVATION[activation],
     )
+
+    def estimate(normalizer: Any, variables: Tree, obs: Any) -> jax.Array:
+        return flat_critic.apply(None, variables, rows(obs, value_key, normalizer))
+
+    critic = networks.FeedForwardNetwork(flat_critic.init, estimate)
     options = {
         "spec": dataclasses.asdict(base),
         "policy_hidden_layer_sizes": residual_sizes,
@@ -107,9 +117,29 @@ def with_residual_scale(policy: Tree, scale: Any) -> Tree:
     return {**policy, CONSTANTS: {**policy[CONSTANTS], "ResidualPolicy_0": {"scale": scale}}}
 
 
-def _size(observation_size: types.ObservationSize, key: str) -> int:
+def _fitted(base: Spec, shapes: Any, action_size: int) -> Spec:
+    """Returns the base as it reads this env's observations. One of other sizes raises."""
+    if isinstance(base, GraphSpec):
+        return checked("base", lambda spec: spec.fitted(shapes, action_size), base)
+    size = math.prod(_shape(shapes, base.obs_key))
+    if (size, action_size) != (base.observation_size, base.action_size):
+        raise UsageError(
+            f"`base`: it takes {base.observation_size} observations and gives {base.action_size} "
+            f"actions, but the env has {size} and {action_size}"
+        )
+    return base
+
+
+def _shapes(observation_size: types.ObservationSize) -> Any:
+    """Brax gives a number where an observation is flat."""
     if isinstance(observation_size, Mapping):
-        if key not in observation_size:
-            raise UsageError(f"in this env, {unknown('observation', key, observation_size)}")
-        observation_size = observation_size[key]
-    return int(np.ravel(observation_size)[-1])
+        return {key: _shapes(size) for key, size in observation_size.items()}
+    return tuple(np.ravel(observation_size).tolist())
+
+
+def _shape(shapes: Any, key: str) -> tuple[int, ...]:
+    if not isinstance(shapes, Mapping):
+        return shapes
+    if key not in shapes:
+        raise UsageError(f"in this env, {unknown('observation', key, shapes)}")
+    return shapes[key]

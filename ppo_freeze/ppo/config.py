@@ -107,7 +107,7 @@ class Networks(Options):
     )
     restore_value_fn: bool = option(True, switch, "if not, the critic starts fresh")
     assume: dict[str, Any] | None = option(
-        None, kinds.table(kinds.python_object), "NAME=VALUE,...: what Brax's files don't record"
+        None, kinds.table(kinds.python_object), "NAME=VALUE,...: what imported files don't record"
     )
     matmul_precision: str = option(
         "auto",

@@ -19,13 +19,20 @@ from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.store.run_folder import RunFolder, check_unused
 
 Result = tuple[Callable[..., Any], Any, dict[str, float]]
+FactoryFor = Callable[[list[Source]], Callable[..., Any] | None]
 _NOT_SAVED = {"out", "resume", "verbose", "progress_fn", "policy_params_fn"}
 
 
-def run(env: Any, values: Mapping[str, Any], typed: Mapping[str, Any]) -> Result:
+def run(
+    env: Any,
+    values: Mapping[str, Any],
+    typed: Mapping[str, Any],
+    factory_for: FactoryFor | None = None,
+) -> Result:
     """Trains with the options in `values`.
 
     `typed` is for the saved config: the env, and the text that any object was made from.
+    `factory_for` gives the `network_factory`, where that depends on the weights that are loaded.
     """
     config = Config.of(values)
     check_env(env, "environment")
@@ -38,7 +45,7 @@ def run(env: Any, values: Mapping[str, Any], typed: Mapping[str, Any]) -> Result
     with contextlib.ExitStack() as stack:
         parent = _claim(output, stack) if count > 1 else None
         journals = [
-            _prepare(env, {**values, **own}, {**typed, **own}, simulation, stack)
+            _prepare(env, {**values, **own}, {**typed, **own}, factory_for, simulation, stack)
             for own in seeds.own_options(config)
         ]
         lead = journals[0].trainer
@@ -89,6 +96,7 @@ def _prepare(
     env: Any,
     values: Mapping[str, Any],
     typed: Mapping[str, Any],
+    factory_for: FactoryFor | None,
     simulation: Simulation,
     stack: contextlib.ExitStack,
 ) -> Journal:
@@ -98,10 +106,14 @@ def _prepare(
     folder = _claim(output, stack)
     checkpoint = latest_checkpoint(output.folder) if output.folder and output.resume else None
     if checkpoint:
-        config = Config.of(values, checkpoint.history.env_steps)
         sources = [Source("resume", "the checkpoint", checkpoint.policy.weights, checkpoint.policy)]
     else:
         sources = read_sources(config.networks)
+    if factory_for:
+        values = {**values, "network_factory": factory_for(sources)}
+    if checkpoint:
+        config = Config.of(values, checkpoint.history.env_steps)
+    else:
         config = configured(values, sources)
     trainer = Trainer(env, config, sources, checkpoint, simulation)
     return Journal(trainer, folder, _settings(config, typed), bool(checkpoint))

@@ -73,11 +73,15 @@ def begin(config: Config, sources: list[Source], obs_shapes: Any, action_size: i
     """Makes the networks, with the keys that Brax would use, and loads the sources into them."""
     factory, whole = config.networks.network_factory, whole_policy(sources)
     notes = []
-    if not factory and whole:
+    if whole and whole.assumed and (whole.is_graph_file or not factory):
+        notes.append(whole.assumption_note())
+    if whole and not factory:
         factory = whole.description.factory()
-        notes += [whole.assumption_note()] if whole.assumed else []
     factory = factory or make_ppo_networks
     sizes = jax.tree.map(lambda x: x.shape, obs_shapes), action_size
+    if whole and whole.is_graph_file:
+        source = next(each for each in sources if each.saved is whole)
+        checked(source.option, lambda graph: graph.fitted(*sizes), whole.description.graph)
     normalized = config.normalization.normalize_observations
     networks = build(factory, *sizes, normalized)
     description = Description(*describe(factory, networks), *sizes, normalized)

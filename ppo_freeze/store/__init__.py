@@ -1,1 +1,1 @@
-"""What is kept on disk: policies, resume state, the run folder, and Brax's formats."""
+"""What is kept on disk: policies, resume state, the run folder, and Brax's checkpoints."""

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 from ppo_freeze import kinds
 from ppo_freeze.errors import UsageError, suggestion, warn
+from ppo_freeze.importers.assumptions import assumptions
+from ppo_freeze.importers.formats import READABLE, import_policy
 from ppo_freeze.networks.description import Description
 from ppo_freeze.pretrained import BUNDLED, bundled
 from ppo_freeze.store import arrays
-from ppo_freeze.store.brax_config import assumptions, describe_saved
-from ppo_freeze.store.brax_pickle import read_pickle
 from ppo_freeze.store.config_file import seed_folders
 from ppo_freeze.store.weights import Weights, as_weights
 
@@ -27,6 +27,11 @@ class SavedPolicy:
     score: float | None = None  # its evaluation, if it had one
     path: Path | None = None
     assumed: dict[str, Any] = dataclasses.field(default_factory=dict)  # what no file recorded
+
+    @property
+    def is_graph_file(self) -> bool:
+        """Whether it is an imported graph as its file has it: with no noise, and for no one env."""
+        return bool(self.description.graph and self.path and self.path.is_file())
 
     def assumption_note(self, names: Iterable[str] = ()) -> str:
         listed = ",".join(f"{name}={self.assumed[name]}" for name in names or self.assumed)
@@ -59,8 +64,7 @@ def locate(source: str) -> Path:
         near = [each.name for each in path.parent.glob("*")] + names
         raise UsageError(
             f"there is no file or folder {source!r}.{suggestion(path.name, near)}\n"
-            f"  expected a run folder, a checkpoint, a Brax pickle, or a bundled policy: "
-            f"{', '.join(names)}"
+            f"  expected {READABLE}, or a bundled policy: {', '.join(names)}"
         )
     return path
 
@@ -123,10 +127,5 @@ def read_one(path: Path, assume: Mapping[str, Any] | None = None) -> SavedPolicy
             warn(f"`assume`: {path} records its whole network, so nothing is assumed of it")
         description = Description(**record["network"])
         return SavedPolicy(as_weights(tree), description, record["task"], record["return"], path)
-    tree = read_pickle(path) if path.is_file() else arrays.read_arrays(path)
-    try:
-        weights = as_weights(tree)
-    except UsageError as error:
-        raise UsageError(f"{path} holds no policy: {error}") from None
-    description, assumed = describe_saved(path, weights, assume or {})
+    weights, description, assumed = import_policy(path, assume or {})
     return SavedPolicy(weights, description, path=path, assumed=assumed)

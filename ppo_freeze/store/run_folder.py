@@ -115,7 +115,9 @@ class RunFolder:
             saved = step_folders(folder.parent)
             scores = {each: x for each in saved if (x := score_of(each / "policy")) is not None}
             best = max(scores, key=scores.__getitem__, default=None)
-            for old in set(saved[self._keep :]) - {best}:
+            # An imported policy's file may go, and then only step 0 has its weights.
+            first = folder.with_name(f"{0:012d}") if policy.description.graph else None
+            for old in set(saved[self._keep :]) - {best, first}:
                 # Renamed first, so that half a checkpoint is never seen under a step's name.
                 shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))
 

@@ -145,8 +145,9 @@ def test_a_pickle_that_names_anything_else_is_refused_and_not_run(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "no pickle"),
-        (b"some notes\n", "no pickle"),
+        (b"", "seems to be empty"),
+        (b"some notes\n", "seems to be text"),
+        (pickle.dumps(np.ones(9))[:-20], "no pickle"),
         (pickle.dumps(np.array([{}])), "not of numbers"),
         (pickle.dumps({"params": np.ones(2)}), "holds no policy"),
     ],

@@ -9,44 +9,31 @@ from typing import Any
 import numpy as np
 from brax.training.agents.ppo.networks import make_ppo_networks
 
-from ppo_freeze import kinds
-from ppo_freeze.errors import UsageError, brief, unknown, warn
-from ppo_freeze.networks.description import FACTORIES, Description, activation_name, plain_options
+from ppo_freeze.errors import brief, warn
+from ppo_freeze.importers.assumptions import KINDS, warn_of_idle
+from ppo_freeze.networks.description import FACTORIES, Description, plain_options
 from ppo_freeze.networks.mlp import mlp_options
 from ppo_freeze.store.arrays import DamagedError
 from ppo_freeze.store.weights import Weights
 
 PPO_CONFIG, _BC_CONFIG = "ppo_network_config.json", "bc_network_config.json"
 
-# What weights can't show: how each is read, and what is assumed of it.
-_ASSUMPTIONS: dict[str, tuple[kinds.Kind, Any]] = {
-    "activation": (activation_name, "swish"),
-    "normalize_observations": (kinds.switch, True),
-    "tanh_squash": (kinds.switch, True),
-    "mean_clip_scale": (
-        lambda x: None if str(x).lower() == "none" else kinds.real(above=True)(x),
-        None,
-    ),
-    "policy_obs_key": (kinds.text, "state"),
-    "value_obs_key": (kinds.text, "state"),
+# What weights can't show, and what is assumed of it.
+_DEFAULTS = {
+    "activation": "swish",
+    "normalize_observations": True,
+    "tanh_squash": True,
+    "mean_clip_scale": None,
+    "policy_obs_key": "state",
+    "value_obs_key": "state",
 }
-
-
-def assumptions(assume: Any) -> dict[str, Any]:
-    """The `assume` option, checked."""
-    try:
-        given = kinds.table(kinds.python_object)(assume or {})
-        for name in given.keys() - _ASSUMPTIONS.keys():
-            raise UsageError(unknown("assumption", name, _ASSUMPTIONS))
-        return {name: _ASSUMPTIONS[name][0](value) for name, value in given.items()}
-    except UsageError as error:
-        raise UsageError(f"`assume`: {str(error).removeprefix('`activation`: ')}") from None
 
 
 def describe_saved(
     path: Path, weights: Weights, assume: Mapping[str, Any]
 ) -> tuple[Description, dict[str, Any]]:
     """The network at `path`, and what had to be assumed of it."""
+    warn_of_idle(assume, _DEFAULTS, path)
     config = _read_config(path)
     recorded = dict(config.get("network_factory_kwargs", {}))
     if config:
@@ -54,7 +41,7 @@ def describe_saved(
     if (path / PPO_CONFIG).exists():
         recorded["tanh_squash"] = True  # PPO has no such choice
     for name in assume.keys() & recorded.keys():
-        if assume[name] != _ASSUMPTIONS[name][0](recorded[name]):
+        if assume[name] != KINDS[name](recorded[name]):
             warn(f"`assume`: {path} records {name}={recorded[name]}, so that is used")
 
     sizes = config.get("observation_size") or weights.normalizer.mean
@@ -64,7 +51,7 @@ def describe_saved(
     if shape:
         needed += ["activation"]
         needed += ["mean_clip_scale" if shape["distribution_type"] == "normal" else "tanh_squash"]
-    defaults = {name: default for name, (_, default) in _ASSUMPTIONS.items()}
+    defaults = dict(_DEFAULTS)
     if shape and isinstance(observation_size, Mapping):
         for name, width in shape["input_sizes"].items():
             fitting = [key for key, size in observation_size.items() if size[-1] == width]
@@ -84,18 +71,6 @@ def describe_saved(
     options.pop("action_size", None)
     options = {} if kind == "custom" else plain_options(options)
     return Description(kind, options, observation_size, action_size, normalized), assumed
-
-
-def config_for_brax(description: Description) -> str:
-    """The JSON that Brax reads. It has no initializers, on which Brax's own loader fails."""
-    return json.dumps(
-        {
-            "action_size": description.action_size,
-            "network_factory_kwargs": description.options if "brax" in description.kind else {},
-            "normalize_observations": description.normalize_observations,
-            "observation_size": description.observation_size,
-        }
-    )
 
 
 def _read_config(path: Path) -> dict[str, Any]:

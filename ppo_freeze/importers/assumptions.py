@@ -1,0 +1,46 @@
+"""What other tools' files don't record, and the `assume` option that supplies it."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ppo_freeze import kinds
+from ppo_freeze.errors import UsageError, unknown, warn
+from ppo_freeze.networks.description import Description, activation_name
+from ppo_freeze.store.weights import Weights
+
+# How each assumption is read.
+KINDS: dict[str, kinds.Kind] = {
+    "activation": activation_name,
+    "normalize_observations": kinds.switch,
+    "tanh_squash": kinds.switch,
+    "mean_clip_scale": lambda x: None if str(x).lower() == "none" else kinds.real(above=True)(x),
+    "policy_obs_key": kinds.text,
+    "value_obs_key": kinds.text,
+    "output": kinds.text,
+}
+
+
+class Imported(NamedTuple):
+    """What each reader returns."""
+
+    weights: Weights
+    description: Description
+    assumed: dict[str, Any]
+
+
+def assumptions(assume: Any) -> dict[str, Any]:
+    """The `assume` option, checked."""
+    try:
+        given = kinds.table(kinds.python_object)(assume or {})
+        for name in given.keys() - KINDS.keys():
+            raise UsageError(unknown("assumption", name, KINDS))
+        return {name: KINDS[name](value) for name, value in given.items()}
+    except UsageError as error:
+        raise UsageError(f"`assume`: {str(error).removeprefix('`activation`: ')}") from None
+
+
+def warn_of_idle(assume: Mapping[str, Any], used: Collection[str], path: Path) -> None:
+    """Only warns, since one `assume` serves all the files that a run reads."""
+    for name in sorted(assume.keys() - set(used)):
+        warn(f"`assume`: {name} has no effect on {path}, which takes {', '.join(used)}")

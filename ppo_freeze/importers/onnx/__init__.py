@@ -1,0 +1,1 @@
+"""ONNX files, turned into the plain graphs that `networks/graph` runs."""

@@ -1,0 +1,156 @@
+"""Splitting a model into constants and the nodes that depend on the observation.
+
+With the batch at one, every shape is a number. So arithmetic on shapes and on weights is done here,
+once, by onnx's own evaluator, and only what remains needs an operator of ours.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from ppo_freeze.errors import UsageError
+from ppo_freeze.importers.onnx.file import (
+    bytes_of,
+    check_size,
+    needed_for,
+    opset_of,
+    reads,
+    refusing,
+)
+from ppo_freeze.networks.graph.elementwise import DTYPES
+from ppo_freeze.networks.graph.inputs import Port
+from ppo_freeze.networks.graph.program import OPERATORS, Node, results_of
+
+_SHAPE_ONLY = {"Shape", "Size"}
+_SMALL = 64  # elements. Only so small a tensor can be a shape.
+
+
+class Folded:
+    """The part of a model that computes `action`.
+
+    Attributes:
+        nodes: those that depend on the observation, in order.
+        shapes: the shape and type of each tensor that does.
+        constants: the value of each tensor that doesn't.
+    """
+
+    def __init__(self, model: onnx.ModelProto, inputs: Sequence[Port], action: str) -> None:
+        self._opset, self._computed_bytes = opset_of(model), 0
+        self.nodes: list[Node] = []
+        self.constants: dict[str, np.ndarray] = {}
+        self.shapes = {
+            x["name"]: jax.ShapeDtypeStruct([1] * x["batched"] + x["shape"], DTYPES[x["dtype"]])
+            for x in inputs
+        }
+        self._add_graph(model.graph, [action])
+        if action not in self.shapes:
+            raise UsageError(f"its output {action} is not computed from any input")
+
+    def operand(self, name: str) -> np.ndarray:
+        """Returns a constant as our operators take it, with floats of any width as float32."""
+        value = self.constants[name]
+        if value.dtype.kind in "biu":
+            return value
+        with np.errstate(over="ignore"):
+            return value.astype(np.float32)
+
+    def _add_graph(self, graph: onnx.GraphProto, outputs: Iterable[str]) -> None:
+        nodes, needed = needed_for(outputs, graph.node)
+        for tensor in graph.initializer:
+            if tensor.name in needed:
+                with refusing(f"its tensor {tensor.name} is damaged"):
+                    self.constants[tensor.name] = numpy_helper.to_array(tensor)
+        for node in nodes:
+            with refusing(f"its {node.op_type} node for {node.output[0]} can't be run"):
+                self._add(node)
+
+    def _add(self, node: onnx.NodeProto) -> None:
+        op = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+        for name in set(node.input) - {""} - self.constants.keys() - self.shapes.keys():
+            raise UsageError(f"it is damaged: nothing computes {name} before a node reads it")
+        constant = op in _SHAPE_ONLY or reads(node) <= self.constants.keys()
+        if op == "If" and node.input[0] in self.constants:
+            self._add_branch(node)
+        elif op.startswith("Random") or op in ("Multinomial", "Bernoulli"):
+            raise UsageError(f"its action is drawn at random, by {op}. Export a deterministic one")
+        elif constant and onnx.defs.has(op) and op not in ("Loop", "Scan"):
+            self._fold(node)
+        elif op in OPERATORS:
+            self._trace(node)
+        else:
+            raise UsageError(f"it uses the operator {op}, which we can't run")
+
+    def _add_branch(self, node: onnx.NodeProto) -> None:
+        taken = "then_branch" if self.constants[node.input[0]] else "else_branch"
+        branch = helper.get_node_attr_value(node, taken)
+        self._add_graph(branch, [each.name for each in branch.output])
+        for inner, outer in zip(branch.output, node.output, strict=True):
+            self._add(helper.make_node("Identity", [inner.name], [outer]))
+
+    def _fold(self, node: onnx.NodeProto) -> None:
+        values = {
+            name: np.broadcast_to(np.float32(0), self.shapes[name].shape)
+            if name in self.shapes
+            else self.constants[name]
+            for name in reads(node)
+        }
+        if node.op_type not in ("Constant", "Identity"):
+            self._computed_bytes += _bytes_of_results(node, values, self._opset)
+            check_size(self._computed_bytes, "the constants that it computes")
+        graph = helper.make_graph(
+            [node],
+            "constant",
+            [helper.make_empty_tensor_value_info(name) for name in values],
+            [helper.make_empty_tensor_value_info(name) for name in node.output if name],
+        )
+        evaluator = ReferenceEvaluator(graph, opsets={node.domain: self._opset})
+        results = map(np.asarray, evaluator.run(None, values))
+        self.constants.update(zip(evaluator.output_names, results, strict=True))
+
+    def _trace(self, proto: onnx.NodeProto) -> None:
+        attributes = {each.name: _plain(each) for each in proto.attribute}
+        if proto.op_type == "Split":
+            attributes["num_outputs"] = len(proto.output)
+        if proto.op_type.endswith("Softmax") and self._opset < 13:
+            attributes = {"axis": 1, "joins_later_axes": 1} | attributes
+        inputs, outputs = list(proto.input), list(proto.output)
+        node = Node(op=proto.op_type, inputs=inputs, outputs=outputs, attributes=attributes)
+        fixed = {name: self.operand(name) for name in inputs if name in self.constants}
+        varying = {name: self.shapes[name] for name in inputs if name in self.shapes}
+        try:
+            results = jax.eval_shape(lambda values: results_of(node, fixed | values), varying)
+        except jax.errors.JAXTypeError:
+            raise UsageError(
+                f"its {node['op']} node has a shape or an axis that depends on the observation"
+            ) from None
+        for name, result in results.items():
+            check_size(result.dtype.itemsize * math.prod(result.shape), f"its tensor {name}")
+        self.shapes |= results
+        self.nodes.append(node)
+
+
+def _plain(attribute: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _bytes_of_results(node: onnx.NodeProto, values: dict[str, np.ndarray], opset: int) -> int:
+    """Returns what a node's outputs would take, without computing them."""
+    types = {
+        name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in values.items()
+    }
+    data = {name: numpy_helper.from_array(x) for name, x in values.items() if x.size <= _SMALL}
+    infer = functools.partial(
+        onnx.shape_inference.infer_node_outputs, opset_imports=[helper.make_opsetid("", opset)]
+    )
+    results = infer(onnx.defs.get_schema(node.op_type, opset), node, types, data)
+    tensors = [each.tensor_type for each in results.values() if each.tensor_type.elem_type]
+    return sum(bytes_of([n.dim_value for n in x.shape.dim], x.elem_type) for x in tensors)

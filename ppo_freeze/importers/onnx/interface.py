@@ -1,0 +1,128 @@
+"""A model's inputs and outputs: which is the action, and what an export must keep of them."""
+
+import base64
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from ppo_freeze.errors import UsageError, unknown
+from ppo_freeze.importers.onnx.file import check_size, needed_for
+from ppo_freeze.networks.graph.elementwise import DTYPES
+from ppo_freeze.networks.graph.inputs import Port
+
+_RECURRENT = {"LSTM", "GRU", "RNN"}
+_FEED_FORWARD_ONLY = "and only feed-forward policies can be imported"
+# Words in an output's name that speak for or against its being the action.
+_HINTS = {
+    r"std|sigma|var|prob|value|critic|mask|shape|version|memory": -4,
+    r"determin": 2,
+    r"act": 2,
+    r"mean|(\b|_)mus?(\b|_)": 1,
+}
+
+
+def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """Returns what a caller must feed. Older exporters list the weights as inputs too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [each for each in graph.input if each.name not in weights]
+
+
+def choose_action(graph: onnx.GraphProto, chosen: str | None) -> onnx.ValueInfoProto:
+    """Returns the output that is most like a deterministic action, or of equals the first."""
+    outputs = {each.name: each for each in graph.output}
+    if chosen:
+        if chosen not in outputs:
+            raise UsageError(f"`assume`: {unknown('output', chosen, outputs)}")
+        return outputs[chosen]
+
+    def likeness(output: onnx.ValueInfoProto) -> tuple[Any, ...]:
+        nodes, _ = needed_for([output.name], graph.node)
+        return (
+            DTYPES.get(output.type.tensor_type.elem_type) == "float32",
+            not any(node.op_type.startswith(("Random", "Multinomial")) for node in nodes),
+            sum(x for words, x in _HINTS.items() if re.search(words, output.name.lower())),
+            any(isinstance(n, int) and n > 1 for n in _declared(output)),
+        )
+
+    return max(graph.output, key=likeness)
+
+
+def check_feed_forward(graph: onnx.GraphProto, action: str) -> None:
+    """Refuses a recurrent layer, and a state that goes in and out, such as `h_in` and `h_out`."""
+    nodes, needed = needed_for([action], graph.node)
+    for op in sorted(_RECURRENT & {node.op_type for node in nodes}):
+        raise UsageError(f"it is recurrent (it has the operator {op}), {_FEED_FORWARD_ONLY}")
+
+    def stem(value: onnx.ValueInfoProto) -> tuple[str, Any]:
+        name = re.sub(r"(in|out)(put)?s?|next|new|prev|last|[\W_\d]|n$", "", value.name.lower())
+        return name, _declared(value)[-1:]
+
+    inputs = [each for each in fed_inputs(graph) if each.name in needed]
+    for state in inputs if len(inputs) > 1 else ():
+        for output in graph.output:
+            if output.name != action and stem(state)[0] and stem(state) == stem(output):
+                raise UsageError(
+                    f"it is recurrent (its output {output.name} comes back as {state.name}), "
+                    f"{_FEED_FORWARD_ONLY}"
+                )
+
+
+def input_ports(graph: onnx.GraphProto, action: onnx.ValueInfoProto) -> list[Port]:
+    """Returns the inputs that the action depends on."""
+    _, needed = needed_for([action.name], graph.node)
+    inputs = [each for each in fed_inputs(graph) if each.name in needed]
+    # A batch may be fixed at any size, which the action then has as well.
+    batch = _declared(action)[:1] if len(_declared(action)) > 1 else []
+    has_rows = any(len(_declared(each)) > 1 for each in inputs)
+    ports = []
+    for each in inputs:
+        dims = _declared(each)
+        fixed = [isinstance(n, int) for n in dims]
+        batched = has_rows and bool(dims) and (not fixed[0] or dims[:1] in ([1], batch))
+        if not (each.type.tensor_type.HasField("shape") and all(fixed[batched:])):
+            raise UsageError(
+                f"its input {each.name} has the shape {dims}, and only the batch may be left open"
+            )
+        if each.type.tensor_type.elem_type not in DTYPES:
+            raise UsageError(f"its input {each.name} is not an array of numbers")
+        check_size(4 * math.prod(dims[batched:]), f"its input {each.name}")
+        ports.append(_port(each, batched, dims[batched:]))
+    return ports
+
+
+def output_port(action: onnx.ValueInfoProto, computed: Any, inputs: Sequence[Port]) -> Port:
+    """`computed` has the shape and type that the action was found to have for one observation."""
+    if computed.dtype.kind != "f":
+        raise UsageError(f"its output {action.name} is discrete, and actions must be continuous")
+    batched = inputs[0]["batched"] and computed.ndim > 1 and computed.shape[0] == 1
+    return _port(action, batched, computed.shape[batched:])
+
+
+def shell_of(model: onnx.ModelProto, action: onnx.ValueInfoProto) -> str:
+    """Returns what a script that runs the file may rely on, other than the action, in base64.
+
+    That is a model with the file's inputs, outputs and metadata, and with the nodes for every
+    output but the action. What is computed from the action will so follow the new one.
+    """
+    others = [each.name for each in model.graph.output if each.name != action.name]
+    nodes, needed = needed_for(others, model.graph.node, [action.name])
+    weights = [tensor for tensor in model.graph.initializer if tensor.name in needed]
+    graph = helper.make_graph(nodes, "policy", fed_inputs(model.graph), model.graph.output, weights)
+    fields = ("ir_version", "opset_import", "metadata_props", "doc_string", "model_version")
+    shell = onnx.ModelProto(graph=graph, **{name: getattr(model, name) for name in fields})
+    return base64.b64encode(shell.SerializeToString()).decode()
+
+
+def _port(value: onnx.ValueInfoProto, batched: bool, shape: Sequence[int]) -> Port:
+    dtype = value.type.tensor_type.elem_type
+    return Port(name=value.name, dtype=dtype, batched=batched, shape=list(shape))
+
+
+def _declared(value: onnx.ValueInfoProto) -> list[Any]:
+    """Returns a number for each fixed axis, and a name for each open one."""
+    dims = value.type.tensor_type.shape.dim
+    return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in dims]

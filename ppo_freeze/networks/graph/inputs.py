@@ -1,0 +1,81 @@
+"""Which observations go to which of a graph's inputs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
+
+from ppo_freeze.errors import UsageError, unknown
+
+Shape = tuple[int, ...]
+
+
+class Port(TypedDict):
+    """An input or an output of a file."""
+
+    name: str
+    dtype: int  # ONNX's number for it
+    batched: bool  # whether the file has a batch axis in front of `shape`
+    shape: list[int]  # of one observation or action
+
+
+def leading_axes(shape: Shape, wanted: Sequence[int], batched: bool) -> Shape | None:
+    """Returns the axes in front of an array of shape `wanted`, or None if `shape` doesn't fit.
+
+    A flat array of the same size fits too. An image with its axes in another order does not.
+    Only a `batched` array may have leading axes. One env's may have axes where `wanted` is flat.
+    """
+    size = math.prod(wanted)
+    if not batched:
+        ours, theirs = ([n for n in each if n != 1] for each in (wanted, shape))
+        flat = min(len(ours), len(theirs)) == 1
+        return () if ours == theirs or (flat and math.prod(shape) == size) else None
+    for form in (tuple(wanted) or (1,), tuple(n for n in wanted if n != 1) or (1,), (size,)):
+        if shape[-len(form) :] == form:
+            return shape[: -len(form)]
+    return None
+
+
+def joined_shape(ports: Sequence[Port]) -> Shape:
+    """Returns the shape of one array for all the inputs. Several lie in it end to end."""
+    if len(ports) == 1:
+        return tuple(ports[0]["shape"]) or (1,)
+    return (sum(math.prod(port["shape"]) for port in ports),)
+
+
+def matching_keys(
+    ports: Sequence[Port], shapes: Mapping[str, Shape], chosen: Sequence[str] | None, batched: bool
+) -> list[str]:
+    """Returns a key of `shapes` for each input, or one key that holds them all end to end."""
+
+    def fitting(wanted: Sequence[int]) -> list[str]:
+        return [k for k, x in shapes.items() if leading_axes(x, wanted, batched) is not None]
+
+    joined, each = fitting(joined_shape(ports)), [fitting(port["shape"]) for port in ports]
+    takes = ", ".join(f"{port['name']} {tuple(port['shape'])}" for port in ports)
+    has = ", ".join(f"{key} {shape}" for key, shape in shapes.items())
+    if chosen:
+        for key in set(chosen) - shapes.keys():
+            raise UsageError(unknown("observation", key, shapes))
+        options = [joined] if len(chosen) == 1 else each
+        if len(chosen) != len(options) or not all(map(list.__contains__, options, chosen)):
+            raise UsageError(
+                f"the policy reads {takes} from {'+'.join(chosen)}, but is given {has}"
+            )
+        return list(chosen)
+    names = [port["name"] for port in ports]
+    named = {name for name, keys in zip(names, each, strict=True) if name in keys}
+    options = [
+        [name] if name in named else [key for key in keys if key not in named]
+        for name, keys in zip(names, each, strict=True)
+    ]
+    options = options if all(options) else [joined]
+    if not all(options):
+        raise UsageError(f"the policy takes {takes}, but the observations are {has}")
+    keys = ["state" if "state" in keys else keys[0] for keys in options]
+    clear = all(len(each) == 1 or "state" in each for each in options)
+    if not clear or len(set(keys)) < len(keys):
+        raise UsageError(
+            f"the policy takes {takes}, which the observations fit in several ways: {has}.\n"
+            f"  Choose with `assume` policy_obs_key={'+'.join(['KEY'] * len(keys))}"
+        )
+    return keys

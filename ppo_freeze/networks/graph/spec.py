@@ -1,0 +1,114 @@
+"""An imported graph as a base policy."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+
+from ppo_freeze.errors import UsageError
+from ppo_freeze.networks.graph import program
+from ppo_freeze.networks.graph.elementwise import DTYPES
+from ppo_freeze.networks.graph.inputs import Port, joined_shape, leading_axes, matching_keys
+from ppo_freeze.params.tree import Tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GraphSpec:
+    """The shape of an imported policy. Each field is as JSON holds it."""
+
+    inputs: list[Port]  # those that the action depends on
+    output: Port
+    nodes: list[program.Node]
+    literals: dict[str, Any]  # the constants that are part of the graph, such as shapes
+    leaves: dict[str, Any]  # for each other constant, its `path` in the variables and its `shape`
+    shell: str  # the ONNX model without the action's nodes, in base64, for an export to fill in
+    low: list[float] | None = None
+    high: list[float] | None = None
+    obs_keys: list[str] | None = None  # what it reads of a dict; None: whatever fits
+
+    @property
+    def observation_size(self) -> int:
+        return math.prod(joined_shape(self.inputs))
+
+    @property
+    def action_size(self) -> int:
+        return math.prod(self.output["shape"])
+
+    @property
+    def obs_key(self) -> str:
+        """What a residual and a critic read by default: a key of the base's that is no image."""
+        keys = [key for key in self.obs_keys or () if not key.startswith("pixels/")]
+        return keys[0] if keys and "state" not in keys else "state"
+
+    def fitted(self, shapes: Any, action_size: int) -> Self:
+        """Returns the spec with its keys chosen for an env. One of other sizes raises."""
+        wanted, spec = joined_shape(self.inputs), self
+        if isinstance(shapes, Mapping):
+            keys = matching_keys(self.inputs, shapes, self.obs_keys, batched=False)
+            spec = dataclasses.replace(self, obs_keys=keys)
+        elif leading_axes(shapes, wanted, batched=False) is None:
+            raise UsageError(
+                f"it takes {'x'.join(map(str, wanted))} observations and gives {self.action_size} "
+                f"actions, but the env has {'x'.join(map(str, shapes))} and {action_size}"
+            )
+        if action_size != self.action_size:
+            raise UsageError(f"it gives {self.action_size} actions, but the env has {action_size}")
+        return spec
+
+    def joined(self, obs: Any) -> jax.Array:
+        """Returns a caller's array or dict of arrays as the flat rows that `act` takes."""
+        parts = [obs]
+        if isinstance(obs, Mapping):
+            shapes = {key: jnp.asarray(x).shape for key, x in obs.items()}
+            parts = [obs[key] for key in matching_keys(self.inputs, shapes, self.obs_keys, True)]
+        wanted = [joined_shape(self.inputs)] if len(parts) == 1 else self._shapes
+        rows = []
+        for part, shape in zip(map(jnp.asarray, parts), wanted, strict=True):
+            leading = leading_axes(part.shape, shape, batched=True)
+            if leading is None:
+                raise UsageError(
+                    f"the policy takes observations of shape {shape}, got {part.shape}"
+                )
+            rows.append(part.reshape(*leading, math.prod(shape)))
+        if len({row.shape[:-1] for row in rows}) > 1:
+            raise UsageError("the observations must all have the same leading axes")
+        return jnp.concatenate(rows, axis=-1)
+
+    def blank_variables(self) -> Tree:
+        """Returns zeros in the arrangement of the graph's variables."""
+        blank = {tuple(x["path"]): jnp.zeros(x["shape"], "float32") for x in self.leaves.values()}
+        return traverse_util.unflatten_dict(blank)
+
+    def given(self, variables: Tree, row: jax.Array) -> dict[str, Any]:
+        """Returns the tensors that no node computes, for one flat observation."""
+        values: dict[str, Any] = {k: program.from_literal(x) for k, x in self.literals.items()}
+        for name, leaf in self.leaves.items():
+            values[name] = functools.reduce(operator.getitem, leaf["path"], variables)
+        for port, shape in zip(self.inputs, self._shapes, strict=True):
+            part, row = row[: math.prod(shape)], row[math.prod(shape) :]
+            part = part.reshape((1,) * port["batched"] + shape)
+            values[port["name"]] = part.astype(DTYPES[port["dtype"]])
+        return values
+
+    def act(self, variables: Tree, rows: jax.Array) -> jax.Array:
+        """Returns the actions for flat observations with any leading axes.
+
+        The graph sees a batch of one, as most were exported with. Under `vmap`, each of its
+        layers is still one matrix product for the whole batch.
+        """
+
+        def one(row: jax.Array) -> jax.Array:
+            return program.run(self.nodes, self.given(variables, row))[self.output["name"]]
+
+        actions = jax.vmap(one)(rows.reshape(-1, self.observation_size))
+        return actions.reshape(*rows.shape[:-1], self.action_size)
+
+    @property
+    def _shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(port["shape"]) for port in self.inputs]
