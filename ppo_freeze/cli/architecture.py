@@ -78,7 +78,7 @@ def fine_tuning_factory(values: Mapping[str, Any], sources: list[Any]) -> Callab
     if values.get("base"):
         factory = network_factory(values)
     elif whole and whole[-1].description.graph:
-        factory = _graph_factory(values, whole[-1].description)
+        factory = _graph_factory(values, whole[-1])
     else:
         return network_factory(values)
     if values.get("value_obs_key"):
@@ -95,21 +95,22 @@ def fine_tuning_factory(values: Mapping[str, Any], sources: list[Any]) -> Callab
     return make
 
 
-def _graph_factory(values: Mapping[str, Any], description: Any) -> Callable[..., Any]:
-    """Flags shape only what the file lacks: the critic and the noise."""
+def _graph_factory(values: Mapping[str, Any], saved: Any) -> Callable[..., Any]:
+    """Flags shape only what `saved` lacks, which for a file is the critic and the noise."""
     from ppo_freeze.networks.description import bind_factory
 
-    keywords = _keywords(values)
-    of_the_policy = {"policy_hidden_layer_sizes", "distribution_type", "policy_obs_key"}
-    for name in sorted(of_the_policy & keywords.keys()):
-        if json.loads(json.dumps(keywords[name])) != description.options.get(name):
+    keywords, options = _keywords(values), saved.description.options
+    lacking = {"value_hidden_layer_sizes", "value_obs_key"}
+    lacking |= {"activation", "init_noise_std"} if saved.is_graph_file else set()
+    for name in sorted(keywords.keys() - lacking):
+        if json.loads(json.dumps(keywords[name])) != options.get(name):
             raise UsageError(
                 f"`{name}`: `init_from` takes the imported policy as it is. `base` puts a residual "
                 "on it, and `assume` policy_obs_key=KEY chooses what it reads"
             )
     if values.get("use_distributional_critic"):
         raise UsageError("`use_distributional_critic`: an imported policy gets a plain critic")
-    return bind_factory("base", description.options | keywords)
+    return bind_factory("base", options | keywords)
 
 
 def _keywords(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """Writes a saved policy as one file, for ONNX runtimes or for JAX alone.
 
 Raw observations go in and deterministic actions come out, for any batch size.
+A policy that came from an ONNX file gets that file's inputs, outputs and metadata.
 The file is written only if it gives the policy's own actions.
 """
 
 import dataclasses
-import importlib
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,9 @@ from ppo_freeze.imports import quietly, require
 from ppo_freeze.options import Options, fields_of, option, same_as
 from ppo_freeze.store.files import check_destination, write_whole
 
-# For each suffix: the module that has `serialize`, `load` and `LABEL`, and what it needs.
-_FORMATS = {
-    ".onnx": ("ppo_freeze.export.onnx_format", ["onnx", "onnxruntime"]),
-    ".jaxexport": ("ppo_freeze.export.jax_format", ["flatbuffers"]),
-}
+_LIBRARIES = {".onnx": "onnxruntime", ".jaxexport": "flatbuffers"}  # what each suffix needs
+_ONLY_ONNX = ("input_names", "output_names", "any_batch")
+_names = kinds.listed(kinds.text)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +35,11 @@ class Exporting(Options):
         kinds.real(above=True),
         "how far its actions may be from the policy's; relative, for actions larger than 1",
     )
+    input_names: tuple[str, ...] = option((), _names, "other names for the ONNX inputs, in order")
+    output_names: tuple[str, ...] = option((), _names, "other names for its outputs, in order")
+    any_batch: bool = option(
+        False, kinds.switch, "take any batch size, though the imported file fixed one"
+    )
     network_factory: Any = same_as(fields_of([Playing])["network_factory"])
 
 
@@ -45,29 +49,42 @@ GROUPS = [Saved, Exporting]
 def run(flags: dict[str, Any]) -> None:
     options = Exporting.pick(flags | {"network_factory": None})
     out = Path(options.out).expanduser()
-    if out.suffix not in _FORMATS:
-        raise UsageError(f"`out`: {out} must end in {' or '.join(_FORMATS)}")
+    if out.suffix not in _LIBRARIES:
+        raise UsageError(f"`out`: {out} must end in {' or '.join(_LIBRARIES)}")
+    for name in _ONLY_ONNX if out.suffix != ".onnx" else ():
+        if getattr(options, name):
+            raise UsageError(f"`{name}` is for .onnx files, and `out` is {out}")
     check_destination(out, "out")
-    module, libraries = _FORMATS[out.suffix]
-    require("export", *libraries)
+    require("export", _LIBRARIES[out.suffix])
     saved = Saved.pick(flags).read()
     controller = _controller_of(saved, flags)
     from ppo_freeze.export.check import BATCH_SIZES, largest_difference
 
-    form = importlib.import_module(module)
-    data = form.serialize(controller)
-    exported = form.load(data, controller)
-    difference = largest_difference(exported, controller, saved, options.tolerance)
+    form = _in_format(out.suffix, controller, saved, options)
+    data = form.serialize()
+    difference = largest_difference(form.load(data), controller, saved, options.tolerance)
     write_whole(out, data)
-    action, sizes = controller.program.output.aval, " and ".join(map(str, BATCH_SIZES))
+    tensors = {name: ", ".join(starmap(_tensor, x)) for name, x in form.tensors().items() if x}
+    sizes = " and ".join(map(str, BATCH_SIZES))
     Console().facts(
         {
-            "file": f"{out} ({form.LABEL}; {len(data) / 1000:,.0f} kB)",
-            "inputs": ", ".join(_tensor(*each) for each in controller.inputs.items()),
-            "output": _tensor(controller.output, action.shape[1:], action.dtype),
+            "file": f"{out} ({form.label}; {len(data) / 1000:,.0f} kB)",
+            **tensors,
             "largest difference": f"{difference:.1e} from the policy, for batches of {sizes}",
         }
     )
+
+
+def _in_format(suffix: str, controller: Any, saved: Any, options: Exporting) -> Any:
+    """Returns an object with `serialize`, `load`, `tensors` and `label`."""
+    if suffix == ".onnx":
+        from ppo_freeze.export.deployment import Deployment
+
+        settings = {name: getattr(options, name) for name in _ONLY_ONNX}
+        return Deployment(controller, saved.description.graph, **settings)
+    from ppo_freeze.export.jax_format import JaxExport
+
+    return JaxExport(controller)
 
 
 def _controller_of(saved: Any, flags: dict[str, Any]) -> Any:
@@ -82,5 +99,5 @@ def _controller_of(saved: Any, flags: dict[str, Any]) -> Any:
     return Controller(networks, saved.weights.normalizer, policy, shapes)
 
 
-def _tensor(name: str, shape: tuple[int, ...], dtype: Any = "float32") -> str:
-    return f"{name} {dtype}[{', '.join(map(str, ['batch', *shape]))}]"
+def _tensor(name: str, shape: list[Any], dtype: Any) -> str:
+    return f"{name} {dtype}[{', '.join(map(str, shape))}]"

@@ -1,6 +1,7 @@
-"""Shows what a run folder or a checkpoint holds."""
+"""Shows what a run folder, a checkpoint or an imported file holds."""
 
 import json
+from collections import Counter
 from typing import Any
 
 from ppo_freeze.cli.task import Saved
@@ -36,6 +37,8 @@ def run(flags: dict[str, Any]) -> None:
         "env": _listed(saved.task),
         "return": "" if saved.score is None else amount(saved.score),
     }
+    if graph := description.graph:
+        facts |= _imported(graph)
     resume = saved.path.absolute().parent / "resume" / RECORD
     if resume.is_file():
         facts["frozen"] = ", ".join(read_record(resume)["frozen"]) or "nothing"
@@ -44,6 +47,19 @@ def run(flags: dict[str, Any]) -> None:
     console.facts({name: value for name, value in facts.items() if value})
     if saved.assumed:
         console.note(saved.assumption_note())
+
+
+def _imported(graph: Any) -> dict[str, str]:
+    def port(each: Any) -> str:
+        return f"{each['name']} {each['shape']}"
+
+    reads = f", from {'+'.join(graph.obs_keys)}" if graph.obs_keys else ""
+    counts = Counter(node["op"] for node in graph.nodes)
+    return {
+        "imported graph": f"{', '.join(map(port, graph.inputs))}{reads}, to {port(graph.output)}",
+        "operators": ", ".join(f"{count} {op}" for op, count in counts.most_common()),
+        "bounds": f"{min(graph.low):.3g} to {max(graph.high):.3g}" if graph.low else "none",
+    }
 
 
 def _listed(values: dict[str, Any]) -> str:

@@ -8,6 +8,8 @@ import numpy as np
 
 from ppo_freeze.errors import RunError
 from ppo_freeze.export.controller import Controller, Named
+from ppo_freeze.networks.graph import program
+from ppo_freeze.networks.graph.spec import GraphSpec
 from ppo_freeze.networks.modules import CONSTANTS
 from ppo_freeze.store.policy import SavedPolicy
 
@@ -28,7 +30,7 @@ def largest_difference(
         expected = np.asarray(jax.jit(controller.act)(obs), np.float64)
         if not np.isfinite(expected).all():
             raise RunError("the policy's own actions are not finite, so nothing was written")
-        difference = np.abs(np.asarray(exported(obs), np.float64) - expected)
+        difference = np.abs(np.reshape(exported(obs), expected.shape) - expected)
         if not (difference <= tolerance * np.maximum(np.abs(expected).max(axis=0), 1)).all():
             raise RunError(
                 f"the exported actions differ from the policy's by {difference.max():.1e} for a "
@@ -57,7 +59,24 @@ def _statistics(saved: SavedPolicy, name: str) -> tuple[Any, Any]:
         mean, std = mean.get(name, 0), std.get(name, 1)
     unused = np.all(mean == 0) and np.all(std == 1)
     base = saved.description.options.get("spec")
-    if unused and base and not saved.description.graph and (not keyed or name == base["obs_key"]):
+    if unused and base and (not keyed or name == base["obs_key"]):
+        if graph := saved.description.graph:
+            return _scaling(graph, saved.weights.policy, np.shape(mean))
         own = saved.weights.policy[CONSTANTS]["Encoder_0"]
         return own["mean"], own["std"]
     return mean, std
+
+
+def _scaling(graph: GraphSpec, variables: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
+    """Returns the mean and deviation that a graph's first nodes standardize a flat input by."""
+    if shape != (graph.observation_size,) or len(graph.inputs) > 1:
+        return 0, 1
+    name = graph.inputs[0]["name"]
+    zero, one = (graph.given(variables, np.full(shape, x, np.float32)) for x in (0, 1))
+    for node in graph.nodes:
+        affine = node["op"] in ("Add", "Sub", "Mul", "Div") and node["inputs"][0] == name
+        if affine and node["inputs"][1] in (*graph.literals, *graph.leaves):
+            zero, one = (x | program.results_of(node, x) for x in (zero, one))
+            name = node["outputs"][0]
+    offset, slope = np.ravel(zero[name]), np.ravel(one[name] - zero[name])
+    return (-offset / slope, 1 / np.abs(slope)) if slope.shape == shape and slope.all() else (0, 1)

@@ -1,6 +1,5 @@
 """A controller as an ONNX model, translated from its program one primitive at a time."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,20 +9,19 @@ from onnx import helper
 
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.export import elementwise, moves, reductions
-from ppo_freeze.export.controller import Controller, Named
+from ppo_freeze.export.controller import Controller
 from ppo_freeze.export.graph import Graph, Rows, Shape, UntranslatableError
 from ppo_freeze.export.program import Slot, Step
 
 # Those of ONNX 1.8, since the runtime on a robot is often years old.
 OPSET, IR_VERSION = 13, 7
-LABEL = f"ONNX, opset {OPSET}"
 
 _RULES = elementwise.RULES | moves.RULES | reductions.RULES
 _DTYPES = {"bool", "uint8", "int32", "int64", "float16", "float32", "float64"}
 _OTHER_ROUTE = "Export it in JAX's own format instead, with `out` policy.jaxexport"
 
 
-def serialize(controller: Controller) -> bytes:
+def translate(controller: Controller) -> onnx.ModelProto:
     """The model, with the weights inside."""
     program, inputs = controller.program, controller.inputs
     graph = Graph(next(iter(inputs)))
@@ -44,25 +42,23 @@ def serialize(controller: Controller) -> bytes:
         graph.constants,
     )
     opsets = [helper.make_opsetid("", OPSET)]
-    model = helper.make_model(
+    return helper.make_model(
         whole, opset_imports=opsets, ir_version=IR_VERSION, producer_name="ppo-freeze"
     )
-    return model.SerializeToString()
 
 
-def load(data: bytes, controller: Controller) -> Callable[[Named], Any]:
+def session_of(data: bytes) -> onnxruntime.InferenceSession:
     """The model as onnxruntime runs it."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # its pool ignores the cores that a job is confined to
     options.log_severity_level = 4  # what goes wrong is raised too
     try:
         onnx.checker.check_model(data, full_check=True)
-        session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's errors have no other base
         raise UsageError(
             f"onnxruntime cannot run this policy: {brief(error)}\n  {_OTHER_ROUTE}"
         ) from error
-    return lambda obs: session.run([controller.output], dict(obs))[0]
 
 
 def _results(graph: Graph, step: Step, operands: list[Any]) -> list[Any]:

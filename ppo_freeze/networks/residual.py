@@ -60,8 +60,8 @@ def make_base_networks(
     """The base that `spec` describes, under a residual if it has `policy_hidden_layer_sizes`."""
     shapes = _shapes(observation_size)
     base = _fitted(spec_of(spec), shapes, action_size)
-    policy_key, value_key = policy_obs_key or base.obs_key, value_obs_key or base.obs_key
     base_keys = (base.obs_keys if isinstance(base, GraphSpec) else None) or [base.obs_key]
+    policy_key, value_key = policy_obs_key or base.obs_key, value_obs_key or base.obs_key
     residual_sizes = None if policy_hidden_layer_sizes is None else tuple(policy_hidden_layer_sizes)
     actor = Actor(base, residual_sizes, activation, residual_scale, init_noise_std)
     policy_size, value_size = (math.prod(_shape(shapes, key)) for key in (policy_key, value_key))
@@ -70,8 +70,8 @@ def make_base_networks(
         """Returns one key's observations, flat. As in Brax, pixels are not normalized."""
         if isinstance(obs, Mapping):
             obs, raw = obs[key], raw or key.startswith("pixels/")
-            if not raw and normalizer and isinstance(normalizer.mean, Mapping):
-                normalizer = networks.normalizer_select(normalizer, key)
+        if not raw and normalizer and isinstance(normalizer.mean, Mapping):
+            normalizer = networks.normalizer_select(normalizer, key)
         obs = obs if raw else preprocess_observations_fn(obs, normalizer)
         return jax.lax.collapse(jnp.asarray(obs), obs.ndim - len(_shape(shapes, key)))
 

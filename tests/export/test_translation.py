@@ -11,6 +11,7 @@ from flax import linen as nn
 from ppo_freeze.errors import UsageError
 from ppo_freeze.export import onnx_format
 from ppo_freeze.export.controller import Controller
+from ppo_freeze.export.deployment import Deployment
 
 RNG = np.random.default_rng(0)
 IMAGES = RNG.uniform(-1, 1, (3, 5, 4, 2)).astype(np.float32)
@@ -101,7 +102,8 @@ def controller_of(use):
 
 def assert_translated(use):
     controller, obs = controller_of(use), {"obs": IMAGES}
-    model = onnx_format.load(onnx_format.serialize(controller), controller)
+    deployment = Deployment(controller, None)
+    model = deployment.load(deployment.serialize())
     np.testing.assert_allclose(model(obs), jax.jit(controller.act)(obs), rtol=0, atol=1e-5)
 
 
@@ -133,4 +135,4 @@ def test_a_primitive_needs_no_translation_if_it_is_unused_or_sees_only_weights()
 )
 def test_a_use_with_no_translation_is_named(use, message):
     with pytest.raises(UsageError, match=f"(?s){message}.*jaxexport"):
-        onnx_format.serialize(controller_of(lambda x: [use(x)]))
+        onnx_format.translate(controller_of(lambda x: [use(x)]))

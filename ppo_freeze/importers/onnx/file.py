@@ -63,6 +63,12 @@ def bytes_of(shape: Sequence[int], element_type: int) -> int:
     return abs(math.prod(shape)) * helper.tensor_dtype_to_np_dtype(element_type).itemsize
 
 
+def declared(value: onnx.ValueInfoProto) -> list[Any]:
+    """Returns a number for each fixed axis, and a name for each open one."""
+    dims = value.type.tensor_type.shape.dim
+    return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in dims]
+
+
 def reads(node: onnx.NodeProto) -> set[str]:
     """Returns the names of a node's inputs, and of what the branches inside it read."""
     inner = [each for attribute in node.attribute for each in attribute.g.node]

@@ -10,7 +10,7 @@ import onnx
 from onnx import helper
 
 from ppo_freeze.errors import UsageError, unknown
-from ppo_freeze.importers.onnx.file import check_size, needed_for
+from ppo_freeze.importers.onnx.file import check_size, declared, needed_for
 from ppo_freeze.networks.graph.elementwise import DTYPES
 from ppo_freeze.networks.graph.inputs import Port
 
@@ -45,7 +45,7 @@ def choose_action(graph: onnx.GraphProto, chosen: str | None) -> onnx.ValueInfoP
             DTYPES.get(output.type.tensor_type.elem_type) == "float32",
             not any(node.op_type.startswith(("Random", "Multinomial")) for node in nodes),
             sum(x for words, x in _HINTS.items() if re.search(words, output.name.lower())),
-            any(isinstance(n, int) and n > 1 for n in _declared(output)),
+            any(isinstance(n, int) and n > 1 for n in declared(output)),
         )
 
     return max(graph.output, key=likeness)
@@ -59,7 +59,7 @@ def check_feed_forward(graph: onnx.GraphProto, action: str) -> None:
 
     def stem(value: onnx.ValueInfoProto) -> tuple[str, Any]:
         name = re.sub(r"(in|out)(put)?s?|next|new|prev|last|[\W_\d]|n$", "", value.name.lower())
-        return name, _declared(value)[-1:]
+        return name, declared(value)[-1:]
 
     inputs = [each for each in fed_inputs(graph) if each.name in needed]
     for state in inputs if len(inputs) > 1 else ():
@@ -76,11 +76,11 @@ def input_ports(graph: onnx.GraphProto, action: onnx.ValueInfoProto) -> list[Por
     _, needed = needed_for([action.name], graph.node)
     inputs = [each for each in fed_inputs(graph) if each.name in needed]
     # A batch may be fixed at any size, which the action then has as well.
-    batch = _declared(action)[:1] if len(_declared(action)) > 1 else []
-    has_rows = any(len(_declared(each)) > 1 for each in inputs)
+    batch = declared(action)[:1] if len(declared(action)) > 1 else []
+    has_rows = any(len(declared(each)) > 1 for each in inputs)
     ports = []
     for each in inputs:
-        dims = _declared(each)
+        dims = declared(each)
         fixed = [isinstance(n, int) for n in dims]
         batched = has_rows and bool(dims) and (not fixed[0] or dims[:1] in ([1], batch))
         if not (each.type.tensor_type.HasField("shape") and all(fixed[batched:])):
@@ -120,9 +120,3 @@ def shell_of(model: onnx.ModelProto, action: onnx.ValueInfoProto) -> str:
 def _port(value: onnx.ValueInfoProto, batched: bool, shape: Sequence[int]) -> Port:
     dtype = value.type.tensor_type.elem_type
     return Port(name=value.name, dtype=dtype, batched=batched, shape=list(shape))
-
-
-def _declared(value: onnx.ValueInfoProto) -> list[Any]:
-    """Returns a number for each fixed axis, and a name for each open one."""
-    dims = value.type.tensor_type.shape.dim
-    return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in dims]

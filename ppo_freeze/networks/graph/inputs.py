@@ -63,12 +63,12 @@ def matching_keys(
             )
         return list(chosen)
     names = [port["name"] for port in ports]
-    named = {name for name, keys in zip(names, each, strict=True) if name in keys}
-    options = [
-        [name] if name in named else [key for key in keys if key not in named]
-        for name, keys in zip(names, each, strict=True)
-    ]
-    options = options if all(options) else [joined]
+    options = [[name] if name in keys else keys for name, keys in zip(names, each, strict=True)]
+    for _ in ports:  # a key that one input must have is no option for the others
+        taken = [keys[0] for keys in options if len(keys) == 1]
+        options = [[k for k in keys if len(keys) == 1 or k not in taken] for keys in options]
+    if not all(options) or len({key for keys in options for key in keys}) < len(ports):
+        options = [joined]
     if not all(options):
         raise UsageError(f"the policy takes {takes}, but the observations are {has}")
     keys = ["state" if "state" in keys else keys[0] for keys in options]

@@ -31,6 +31,7 @@ class GraphSpec:
     low: list[float] | None = None
     high: list[float] | None = None
     obs_keys: list[str] | None = None  # what it reads of a dict; None: whatever fits
+    obs_key: str = "state"  # what a residual and a critic read by default
 
     @property
     def observation_size(self) -> int:
@@ -40,18 +41,16 @@ class GraphSpec:
     def action_size(self) -> int:
         return math.prod(self.output["shape"])
 
-    @property
-    def obs_key(self) -> str:
-        """What a residual and a critic read by default: a key of the base's that is no image."""
-        keys = [key for key in self.obs_keys or () if not key.startswith("pixels/")]
-        return keys[0] if keys and "state" not in keys else "state"
-
     def fitted(self, shapes: Any, action_size: int) -> Self:
         """Returns the spec with its keys chosen for an env. One of other sizes raises."""
         wanted, spec = joined_shape(self.inputs), self
         if isinstance(shapes, Mapping):
             keys = matching_keys(self.inputs, shapes, self.obs_keys, batched=False)
-            spec = dataclasses.replace(self, obs_keys=keys)
+            # An MLP makes little of an image, so another key comes first.
+            own = sorted(keys, key=lambda key: key != "state")
+            usual = [key for key in (*own, "state") if key in shapes]
+            first = min(usual, key=lambda key: key.startswith("pixels/"))
+            spec = dataclasses.replace(self, obs_keys=keys, obs_key=first)
         elif leading_axes(shapes, wanted, batched=False) is None:
             raise UsageError(
                 f"it takes {'x'.join(map(str, wanted))} observations and gives {self.action_size} "
@@ -85,7 +84,7 @@ class GraphSpec:
         blank = {tuple(x["path"]): jnp.zeros(x["shape"], "float32") for x in self.leaves.values()}
         return traverse_util.unflatten_dict(blank)
 
-    def given(self, variables: Tree, row: jax.Array) -> dict[str, Any]:
+    def given(self, variables: Tree, row: Any) -> dict[str, Any]:
         """Returns the tensors that no node computes, for one flat observation."""
         values: dict[str, Any] = {k: program.from_literal(x) for k, x in self.literals.items()}
         for name, leaf in self.leaves.items():

@@ -1,0 +1,111 @@
+"""An export with the inputs and outputs that a deploy script expects."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ppo_freeze.errors import UsageError
+from ppo_freeze.export import onnx_format
+from ppo_freeze.export.controller import Controller, Named
+from ppo_freeze.export.shell import Parts, parts_of, set_into_shell
+from ppo_freeze.importers.onnx.file import declared, opset_of, refusing
+from ppo_freeze.networks.graph.spec import GraphSpec
+
+
+class Deployment:
+    """A controller as an ONNX model. With an imported `base`, it has that file's interface."""
+
+    def __init__(
+        self,
+        controller: Controller,
+        base: GraphSpec | None,
+        input_names: Sequence[str] = (),
+        output_names: Sequence[str] = (),
+        any_batch: bool = False,
+    ) -> None:
+        self._parts: Parts = parts_of(controller, base)
+        self._model = onnx_format.translate(controller)
+        if base:
+            self._model = set_into_shell(self._model, base, self._parts, any_batch)
+        graph = self._model.graph
+        action = base.output["name"] if base else controller.output
+        self._action = [each.name for each in graph.output].index(action)
+        self._first_names = [each.name for each in graph.input]
+        _rename(graph, input_names, output_names)
+
+    @property
+    def label(self) -> str:
+        return f"ONNX, opset {opset_of(self._model)}"
+
+    def serialize(self) -> bytes:
+        return self._model.SerializeToString()
+
+    def tensors(self) -> dict[str, list[tuple[str, list[Any], Any]]]:
+        """Returns the name, shape and type of each input and output."""
+        others = list(self._model.graph.output)
+        action = others.pop(self._action)
+        groups = {
+            "inputs": self._model.graph.input,
+            "output": [action],
+            "as in the imported file": others,
+        }
+        return {k: [(x.name, declared(x), _dtype(x)) for x in each] for k, each in groups.items()}
+
+    def load(self, data: bytes) -> Callable[[Named], Any]:
+        """Returns the model as onnxruntime runs it, as a function like the controller's."""
+        session = onnx_format.session_of(data)
+        inputs = dict(zip(self._first_names, self._model.graph.input, strict=True))
+        port = next(iter(self._parts.values()))[0]
+        batch = declared(inputs[port["name"]])[0] if port["batched"] else 1
+
+        def run(obs: Named, rows: np.ndarray) -> np.ndarray:
+            given = {}
+            for key, ports in self._parts.items():
+                ends = np.cumsum([math.prod(port["shape"]) for port in ports])
+                parts = np.split(obs[key][rows].reshape(len(rows), -1), ends[:-1], axis=1)
+                for port, part in zip(ports, parts, strict=True):
+                    given[port["name"]] = part.reshape([-1] * port["batched"] + port["shape"])
+            feed = {}
+            for name, value in inputs.items():  # those that the action doesn't read get zeros
+                shape = [n if isinstance(n, int) else len(rows) for n in declared(value)]
+                feed[value.name] = np.asarray(given.get(name, np.zeros(shape)), _dtype(value))
+            with refusing(f"onnxruntime cannot run the export for a batch of {len(rows)}"):
+                return session.run(None, feed)[self._action].reshape(len(rows), -1)
+
+        def act(obs: Named) -> np.ndarray:
+            """A fixed batch is filled as often as it takes."""
+            size = len(next(iter(obs.values())))
+            step = batch if isinstance(batch, int) else size
+            calls = [run(obs, np.arange(i, i + step) % size) for i in range(0, size, step)]
+            return np.concatenate(calls)[:size]
+
+        return act
+
+
+def _rename(graph: onnx.GraphProto, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    new: dict[str, str] = {}
+    for side, values, names in ("input", graph.input, inputs), ("output", graph.output, outputs):
+        old = [each.name for each in values]
+        if names and len(names) != len(old):
+            raise UsageError(
+                f"`{side}_names`: expected a name for each of {', '.join(old)}, "
+                f"got {', '.join(names)}"
+            )
+        new.update(zip(old, names, strict=False))
+    tensors = {x.name for x in (*graph.input, *graph.initializer)}
+    final = [new.get(x, x) for x in tensors.union(*(node.output for node in graph.node))]
+    for name in (name for name in new.values() if final.count(name) > 1):
+        raise UsageError(f"`input_names`, `output_names`: two tensors would be named {name!r}")
+    for value in (*graph.input, *graph.output):
+        value.name = new.get(value.name, value.name)
+    for node in graph.node:
+        node.input[:] = [new.get(name, name) for name in node.input]
+        node.output[:] = [new.get(name, name) for name in node.output]
+
+
+def _dtype(value: onnx.ValueInfoProto) -> np.dtype[Any]:
+    return helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)

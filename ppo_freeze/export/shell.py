@@ -1,0 +1,132 @@
+"""Setting an export into the shell of the ONNX file that its base came from.
+
+The shell has the file's inputs, outputs and metadata, and the nodes of every output but the action.
+"""
+
+import base64
+import math
+
+import onnx
+import onnx.compose
+from onnx import TensorProto, helper
+from onnx.version_converter import convert_version
+
+from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.export.controller import Controller
+from ppo_freeze.export.graph import Graph, integers
+from ppo_freeze.importers.onnx.file import declared, needed_for, opset_of, refusing
+from ppo_freeze.networks.graph.inputs import Port
+from ppo_freeze.networks.graph.spec import GraphSpec
+
+# For each input of a controller, the inputs of the model that lie end to end in it.
+Parts = dict[str, list[Port]]
+
+_INNER = "ppo_freeze/"  # keeps the names of the policy's tensors apart from the file's
+
+
+def parts_of(controller: Controller, base: GraphSpec | None) -> Parts:
+    parts = {
+        key: [Port(name=key, dtype=TensorProto.FLOAT, batched=True, shape=list(shape))]
+        for key, shape in controller.inputs.items()
+    }
+    if not base:
+        return parts
+    keys = (base.obs_keys or []) if controller.takes_dict else list(parts)
+    groups = [base.inputs] if len(keys) == 1 else [[port] for port in base.inputs]
+    for key in parts.keys() - set(keys):
+        warn(f"the residual reads {key}, so the export has an input that the imported file lacks")
+    return parts | {key: ports for key, ports in zip(keys, groups, strict=True) if key in parts}
+
+
+def set_into_shell(
+    policy: onnx.ModelProto, base: GraphSpec, parts: Parts, any_batch: bool
+) -> onnx.ModelProto:
+    """Returns the imported file's model, with its action computed by `policy`."""
+    shell = onnx.load_model_from_string(base64.b64decode(base.shell))
+    action = next(each for each in shell.graph.output if each.name == base.output["name"])
+    if not action.type.tensor_type.HasField("shape"):
+        shape = ["batch"] * base.output["batched"] + base.output["shape"]
+        action.CopyFrom(helper.make_tensor_value_info(action.name, base.output["dtype"], shape))
+    policy = _connected(policy, base, parts)
+    ours = {port["name"] for ports in parts.values() for port in ports}
+    added = ours - {port["name"] for port in base.inputs}
+    shell.graph.input.extend(each for each in policy.graph.input if each.name in added)
+    _warn_of_lookalikes(shell.graph, action)
+    if any_batch:
+        _open_batch(shell.graph, base)
+
+    if shell.graph.node:  # all nodes must be of one opset
+        opset = max(opset_of(shell), opset_of(policy))
+        shell.graph.input.append(action)
+        with refusing(f"the imported file's other outputs can't be joined to it in opset {opset}"):
+            rest, policy = convert_version(shell, opset), convert_version(policy, opset)
+        del shell.graph.input[-1]
+        policy.graph.node.extend(rest.graph.node)
+        policy.graph.initializer.extend(rest.graph.initializer)
+        policy.opset_import.extend(x for x in shell.opset_import if x.domain not in ("", "ai.onnx"))
+        policy.ir_version = max(policy.ir_version, shell.ir_version)
+    for field in ("input", "output"):
+        policy.graph.ClearField(field)
+        getattr(policy.graph, field).extend(getattr(shell.graph, field))
+    policy.graph.ClearField("value_info")
+    policy.metadata_props.extend(shell.metadata_props)
+    policy.doc_string, policy.model_version = shell.doc_string, shell.model_version
+    return policy
+
+
+def _connected(policy: onnx.ModelProto, base: GraphSpec, parts: Parts) -> onnx.ModelProto:
+    """Returns the policy between nodes that give its inputs and its action the file's forms."""
+    policy = onnx.compose.add_prefix(policy, _INNER)
+    joints, inner = Graph(""), policy.graph
+
+    def converted(name: str, now: int, wanted: int, shape: list[int], same_shape: bool) -> str:
+        name = name if now == wanted else joints.add("Cast", name, to=wanted)
+        return name if same_shape else joints.add("Reshape", name, integers(shape))
+
+    for value, ports in zip(inner.input, parts.values(), strict=True):
+        rows = []
+        for port in ports:
+            shape = declared(value)[1:] if len(ports) == 1 else [math.prod(port["shape"])]
+            same = port["batched"] and port["shape"] == shape
+            rows.append(
+                converted(port["name"], port["dtype"], TensorProto.FLOAT, [-1, *shape], same)
+            )
+        joined = rows[0]
+        if len(rows) > 1:
+            joined = joints.reshape(joints.add("Concat", *rows, axis=1), declared(value)[1:])
+        joints.nodes.append(helper.make_node("Identity", [joined], [value.name]))
+    joints.nodes.extend(inner.node)
+    port, shape = base.output, [-1] * base.output["batched"] + base.output["shape"]
+    same = port["batched"] and len(port["shape"]) == 1
+    action = converted(inner.output[0].name, TensorProto.FLOAT, port["dtype"], shape, same)
+    joints.nodes.append(helper.make_node("Identity", [action], [port["name"]]))
+
+    *inputs, output = (
+        helper.make_tensor_value_info(x["name"], x["dtype"], ["batch"] * x["batched"] + x["shape"])
+        for x in (*(port for ports in parts.values() for port in ports), base.output)
+    )
+    constants = [*joints.constants, *inner.initializer]
+    policy.graph.CopyFrom(helper.make_graph(joints.nodes, "policy", inputs, [output], constants))
+    return policy
+
+
+def _warn_of_lookalikes(graph: onnx.GraphProto, action: onnx.ValueInfoProto) -> None:
+    """A script may fetch another output, such as a sampled action, and miss the fine-tuning."""
+    for output in graph.output:
+        nodes, needed = needed_for([output.name], graph.node)
+        layered = any(node.op_type in ("Gemm", "MatMul") for node in nodes)
+        if layered and action.name not in needed and declared(output) == declared(action):
+            warn(
+                f"the output {output.name} is still the imported file's. "
+                f"The new action is {action.name}"
+            )
+
+
+def _open_batch(graph: onnx.GraphProto, base: GraphSpec) -> None:
+    for port in (port for port in (*base.inputs, base.output) if not port["batched"]):
+        raise UsageError(f"`any_batch`: in the imported file, {port['name']} has no batch axis")
+    first = next(each for each in graph.input if each.name == base.inputs[0]["name"])
+    batch = declared(first)[:1]
+    for value in (*graph.input, *graph.output):
+        if declared(value)[:1] == batch:
+            value.type.tensor_type.shape.dim[0].dim_param = "batch"
