@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 import pytest
 import toy
+from onnx_files import playground_policy, save
 
 import ppo_freeze
 from ppo_freeze.cli import flags
@@ -50,6 +51,7 @@ def files(tmp_path_factory):
     assert main(["train", "--freeze", "Encoder_0,BCModel_0", *short, f"--out={runs}/ant"]) == 0
     shutil.copytree(runs / "ant", runs / "ant-1")
     shutil.copytree(runs / "ant", runs / "ant-2")
+    save(playground_policy(27, 8), folder / "walker.onnx")
     (folder / "my_env.py").write_text(MY_ENV)
     own = f"--env={folder}/my_env.py:Env", f"--network={folder}/my_env.py:make_networks"
     assert main(["train", *own, *short, f"--out={runs}/teacher"]) == 0
