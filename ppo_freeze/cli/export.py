@@ -20,7 +20,7 @@ from ppo_freeze.imports import quietly, require
 from ppo_freeze.options import Options, fields_of, option, same_as
 from ppo_freeze.store.files import check_destination, write_whole
 
-_LIBRARIES = {".onnx": "onnxruntime", ".jaxexport": "flatbuffers"}  # what each suffix needs
+_LIBRARIES = {".onnx": ["onnx", "onnxruntime"], ".jaxexport": ["flatbuffers"]}  # for each suffix
 _ONLY_ONNX = ("input_names", "output_names", "any_batch")
 _names = kinds.listed(kinds.text)
 
@@ -55,7 +55,7 @@ def run(flags: dict[str, Any]) -> None:
         if getattr(options, name):
             raise UsageError(f"`{name}` is for .onnx files, and `out` is {out}")
     check_destination(out, "out")
-    require("export", _LIBRARIES[out.suffix])
+    require("export", *_LIBRARIES[out.suffix])
     saved = Saved.pick(flags).read()
     controller = _controller_of(saved, flags)
     from ppo_freeze.export.check import BATCH_SIZES, largest_difference

@@ -21,17 +21,21 @@ def largest_difference(
     exported: Callable[[Named], Any], controller: Controller, saved: SavedPolicy, tolerance: float
 ) -> float:
     """Between the two's actions. Raises past `tolerance`, which grows with actions beyond 1."""
-    generator, largest = np.random.default_rng(0), 0.0
+    generator, batches = np.random.default_rng(0), []
     for size in BATCH_SIZES:
         obs = {
             name: draw(saved, name, (size, *shape), generator)
             for name, shape in controller.inputs.items()
         }
-        expected = np.asarray(jax.jit(controller.act)(obs), np.float64)
-        if not np.isfinite(expected).all():
-            raise RunError("the policy's own actions are not finite, so nothing was written")
+        batches.append((size, obs, np.asarray(jax.jit(controller.act)(obs), np.float64)))
+    # Over all batches, since a lone action may be near zero while its rounding error is not.
+    scale = np.abs(np.concatenate([expected for *_, expected in batches])).max(axis=0)
+    if not np.isfinite(scale).all():
+        raise RunError("the policy's own actions are not finite, so nothing was written")
+    largest = 0.0
+    for size, obs, expected in batches:
         difference = np.abs(np.reshape(exported(obs), expected.shape) - expected)
-        if not (difference <= tolerance * np.maximum(np.abs(expected).max(axis=0), 1)).all():
+        if not (difference <= tolerance * np.maximum(scale, 1)).all():
             raise RunError(
                 f"the exported actions differ from the policy's by {difference.max():.1e} for a "
                 f"batch of {size}, so nothing was written. `tolerance` is {tolerance:g}"
