@@ -47,6 +47,18 @@ def point():
 
 
 @pytest.fixture(scope="session")
+def menagerie(tmp_path_factory):
+    """A folder for MENAGERIE_ROOT with a box for each of the Go1's meshes, which are only drawn."""
+    import trimesh
+
+    folder = tmp_path_factory.mktemp("menagerie")
+    (folder / "unitree_go1/assets").mkdir(parents=True)
+    for name in ("trunk", "hip", "thigh", "thigh_mirror", "calf"):
+        trimesh.creation.box([0.05] * 3).export(folder / f"unitree_go1/assets/{name}.stl")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def working_gl():
     from ppo_freeze.errors import UsageError
     from ppo_freeze.report import encoder, gl

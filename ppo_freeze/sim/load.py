@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ from brax import envs as brax_envs
 from ppo_freeze.errors import UsageError, brief, unknown
 from ppo_freeze.imports import anchored_spec, load_object, quietly
 from ppo_freeze.options import is_plain
-from ppo_freeze.sim import BACKENDS
+from ppo_freeze.sim import BACKENDS, playground
 from ppo_freeze.sim.shift import shifted
 
 _BAD_ARGUMENTS = (TypeError, ValueError, LookupError, AttributeError, NotImplementedError, OSError)
@@ -33,6 +32,8 @@ def load_env(name: str, backend: str | None = None, shift: str | None = None, **
     try:
         with quietly(), _mujoco_quiet():
             env = make(**keywords, **args)
+    except UsageError:
+        raise
     except _BAD_ARGUMENTS as error:
         given = ", ".join(f"{key}={value!r}" for key, value in (keywords | args).items())
         raise UsageError(f"`env`: cannot make {name}({given}): {brief(error)}") from error
@@ -69,7 +70,7 @@ def check_env(env: Any, option: str) -> None:
 
 def playground_suite(name: str) -> str | None:
     """Which of Playground's suites has the env, if Playground is installed and any does."""
-    return None if ":" in name or name in brax_envs._envs else _playground_envs().get(name)
+    return None if ":" in name or name in brax_envs._envs else playground.suites().get(name)
 
 
 @contextlib.contextmanager
@@ -89,25 +90,7 @@ def _constructor(name: str) -> Callable[..., Any]:
     if name in brax_envs._envs:
         return brax_envs._envs[name]
     if playground_suite(name):
-        return functools.partial(_make_playground_env, name)
-    message = unknown("env", name, [*brax_envs._envs, *_playground_envs()])
-    hint = "" if _playground_envs() else "; for MuJoCo Playground's, pip install '.[playground]'"
+        return functools.partial(playground.make, name)
+    message = unknown("env", name, [*brax_envs._envs, *playground.suites()])
+    hint = "" if playground.suites() else "; for MuJoCo Playground's, pip install '.[playground]'"
     raise UsageError(f"`env`: {message}\n  Your own is file.py:Class{hint}")
-
-
-@functools.cache
-def _playground_envs() -> dict[str, str]:
-    if importlib.util.find_spec("mujoco_playground") is None:
-        return {}
-    with quietly():
-        import mujoco_playground
-    suites = ("dm_control_suite", "locomotion", "manipulation")
-    return {name: suite for suite in suites for name in getattr(mujoco_playground, suite).ALL_ENVS}
-
-
-def _make_playground_env(name: str, backend: str = "mjx", **overrides: Any) -> Any:
-    from mujoco_playground import registry
-
-    if backend != "mjx":
-        raise ValueError("Playground's envs run on mjx alone")
-    return registry.load(name, config_overrides={"impl": "jax", **overrides})

@@ -1,0 +1,67 @@
+"""MuJoCo Playground's envs, and the files of their robots."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from ppo_freeze.errors import UsageError, brief
+from ppo_freeze.imports import quietly
+
+_MENAGERIE = "https://github.com/google-deepmind/mujoco_menagerie"
+
+
+@functools.cache
+def suites() -> dict[str, str]:
+    """The suite of each env, by name. There are none unless Playground is installed."""
+    if importlib.util.find_spec("mujoco_playground") is None:
+        return {}
+    with quietly():
+        import mujoco_playground
+    names = ("dm_control_suite", "locomotion", "manipulation")
+    return {env: suite for suite in names for env in getattr(mujoco_playground, suite).ALL_ENVS}
+
+
+def make(name: str, backend: str = "mjx", **overrides: Any) -> Any:
+    from mujoco_playground import registry
+
+    if backend != "mjx":
+        raise ValueError("Playground's envs run on mjx alone")
+    with _menagerie(name) if suites()[name] != "dm_control_suite" else contextlib.nullcontext():
+        return registry.load(name, config_overrides={"impl": "jax", **overrides})
+
+
+@contextlib.contextmanager
+def _menagerie(name: str) -> Iterator[None]:
+    """While it lasts, Playground reads robots from `$MENAGERIE_ROOT`, or from its own clone."""
+    from etils import epath
+    from mujoco_playground._src import mjx_env
+
+    remedy = f"Set MENAGERIE_ROOT to a clone of {_MENAGERIE} at {mjx_env.MENAGERIE_COMMIT_SHA[:7]}"
+    if root := os.environ.get("MENAGERIE_ROOT"):
+        folder = Path(root).expanduser()
+        if not os.path.isdir(folder):
+            raise UsageError(f"MENAGERIE_ROOT is {root}, which is no folder.\n  {remedy}")
+    else:
+        folder = Path(mjx_env.MENAGERIE_PATH)
+        try:
+            mjx_env.ensure_menagerie_exists()
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise UsageError(
+                f"{name} needs its robot's files, which git could not download into {folder} "
+                f"({brief(error)}).\n  {remedy}"
+            ) from error
+    try:
+        with mock.patch.object(mjx_env, "MENAGERIE_PATH", epath.Path(folder)):
+            yield
+    except (FileNotFoundError, ValueError) as error:
+        if isinstance(error, ValueError) and "opening file" not in str(error):
+            raise
+        raise UsageError(
+            f"{folder} lacks a file of {name} ({brief(error)}).\n  {remedy}"
+        ) from error
