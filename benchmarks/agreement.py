@@ -16,9 +16,33 @@ import jax
 import numpy as np
 
 import ppo_freeze
+from ppo_freeze.sim.batched import Vectorized
 from ppo_freeze.sim.simulation import Simulation
 
 MEDIAN, WORST = 1e-5, 1e-3
+
+
+class WithPositions:
+    """Puts the bodies' positions among the metrics, so that a lean state keeps them."""
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.action_size = env, env.action_size
+
+    def reset(self, rng: jax.Array) -> Any:
+        return self._noted(self.env.reset(rng))
+
+    def step(self, state: Any, action: jax.Array) -> Any:
+        return self._noted(self.env.step(state, action))
+
+    def _noted(self, state: Any) -> Any:
+        data = state.data if hasattr(state, "data") else state.pipeline_state
+        positions = data.xpos if hasattr(data, "xpos") else data.x.pos
+        return state.replace(metrics={**state.metrics, "positions": positions})
+
+
+def gap_between(one: Any, other: Any) -> np.ndarray:
+    """For each env, the largest difference in a body's position."""
+    return np.abs(one.metrics["positions"] - other.metrics["positions"]).max(axis=(1, 2))
 
 
 def random_gears(system: Any, rng: jax.Array) -> tuple[Any, Any]:
@@ -38,13 +62,12 @@ def differences(
     The first row is the kernel's from XLA, and the second that of XLA from a nudged state.
     """
     key = jax.random.PRNGKey(0)
-    fused, plain = (
-        Simulation(steps, 1, physics, randomization_fn).run(env, size, key).episodes
-        for physics in ("on", "off")
-    )
+    env = WithPositions(env)
+    fused = Simulation(steps, 1, "on", randomization_fn).run(env, size, key).episodes.dynamics
+    plain = Vectorized(env, randomization_fn, jax.random.split(key, size))
     quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
-    step_fused, step_plain = quick_jit(fused.step), jax.jit(plain.step)
-    fleet, found = quick_jit(fused.start)(fused.env.models, key), []
+    step_fused, step_plain = quick_jit(fused.step), jax.jit(functools.partial(fused.step_as, plain))
+    state, found = quick_jit(fused.reset)(plain.models, jax.random.split(key, size)), []
     rng = np.random.default_rng(0)
 
     def nudged(x: Any) -> np.ndarray:
@@ -52,11 +75,11 @@ def differences(
         return np.nextafter(x, toward) if x.dtype.kind == "f" else x
 
     for action in np.random.default_rng(0).uniform(-1, 1, (steps, size, env.action_size)):
-        near = fleet.state.replace(pipeline_state=jax.tree.map(nudged, fleet.state.pipeline_state))
-        results = [step_plain(each, action)[0] for each in (fleet, fleet._replace(state=near))]
-        fleet = step_fused(fleet, action)[0]
-        theirs, *others = (each.state.pipeline_state.x.pos for each in (*results, fleet))
-        found.append([np.abs(other - theirs).max(axis=(1, 2)) for other in others[::-1]])
+        args = plain.models, action.astype(np.float32), np.zeros(size, np.float32)
+        near = state.replace(pipeline_state=jax.tree.map(nudged, state.pipeline_state))
+        theirs, from_near = (step_plain(each, *args)[0] for each in (state, near))
+        state = step_fused(state, *args)[0]
+        found.append([gap_between(other, theirs) for other in (state, from_near)])
     return np.concatenate(found, axis=1)
 
 

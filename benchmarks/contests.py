@@ -33,7 +33,7 @@ class Contest(NamedTuple):
         return self.published.flags, 1_966_080  # whole iterations of each
 
 
-def _small(env: str) -> Recipe:
+def small(env: str) -> Recipe:
     flags = (
         f"--env {env} --policy-hidden-layer-sizes 128,128 --value-hidden-layer-sizes 128,128 "
         "--num-envs 512 --batch-size 64 --num-minibatches 8 --unroll-length 16 "
@@ -55,7 +55,7 @@ def _of_brax(env: str, envs: int, unroll: int, rest: str) -> Recipe:
 CONTESTS = {
     "ant": Contest(
         "ant",
-        _small("ant"),
+        small("ant"),
         _of_brax(
             "ant", 4096, 5, "--num-updates-per-batch 4 --entropy-cost 1e-2 --reward-scaling 10"
         ),
@@ -63,7 +63,7 @@ CONTESTS = {
     ),
     "humanoid": Contest(
         "humanoid",
-        _small("humanoid"),
+        small("humanoid"),
         _of_brax(
             "humanoid",
             2048,
@@ -74,12 +74,22 @@ CONTESTS = {
     ),
     "CheetahRun": Contest(
         "CheetahRun",
-        _small("CheetahRun --discounting 0.97 --entropy-cost 1e-3 --reward-scaling 1"),
+        small("CheetahRun --discounting 0.97 --entropy-cost 1e-3 --reward-scaling 1"),
         Recipe(
             "Playground's networks and recipe",
             "--env CheetahRun --num-resets-per-eval 0",
             1024 * 32 * 30,
         ),
         target=300,
+    ),
+    "Go1": Contest(
+        "Go1JoystickFlatTerrain",
+        small("Go1JoystickFlatTerrain"),
+        Recipe(
+            "Playground's networks and recipe",
+            "--env Go1JoystickFlatTerrain --num-resets-per-eval 0",
+            256 * 32 * 20,
+        ),
+        target=20,
     ),
 }

@@ -23,8 +23,25 @@ from ppo_freeze.ppo.config import Config
 from ppo_freeze.ppo.timetable import Timetable
 from ppo_freeze.ppo.typed import python_values
 from ppo_freeze.rollout.evaluate import Evaluator
-from ppo_freeze.sim.fused import fuse
 from ppo_freeze.sim.simulation import Simulation
+
+
+class OnKernels:
+    """One env on our fused physics, for another trainer to `vmap`."""
+
+    def __init__(self, env: Any) -> None:
+        simulation = Simulation(1, fused_physics="on")
+        self._one = simulation.run(env, 1, jax.random.PRNGKey(0)).episodes.dynamics
+        self.action_size, self.unwrapped = env.action_size, self
+
+    def reset(self, rng: jax.Array) -> Any:
+        return jax.tree.map(lambda x: x[0], self._one.reset([], rng[None]))
+
+    def step(self, state: Any, action: jax.Array) -> Any:
+        own = state.replace(info={name: state.info[name] for name in self._one.state.info})
+        own, action, steps = jax.tree.map(lambda x: x[None], (own, action, state.info["steps"]))
+        following = jax.tree.map(lambda x: x[0], self._one.step(own, [], action, steps)[0])
+        return following.replace(info=state.info | following.info)
 
 
 def measure(name: str, seeds: int, peer: bool, steps: str | None, config_file: str | None) -> None:
@@ -53,7 +70,7 @@ def measure(name: str, seeds: int, peer: bool, steps: str | None, config_file: s
     trainers = {"ours": lambda seed: ppo_freeze.train(env, seed=seed, verbose=False, **options)}
     if peer:
         assert options.keys() <= inspect.signature(ppo.train).parameters.keys()
-        trainers["Brax"] = lambda seed: brax_train(fuse(env), seed=seed, **options)
+        trainers["Brax"] = lambda seed: brax_train(OnKernels(env), seed=seed, **options)
     for label, train in trainers.items():
         scores = [score(train(seed)[1]) for seed in range(seeds)]
         listed = ", ".join(f"{each:.1f}" for each in scores)

@@ -18,12 +18,10 @@ import numpy as np
 from contests import CONTESTS
 from curves import Job
 
-import ppo_freeze
 from ppo_freeze.console import Console
 from ppo_freeze.ppo.cohort import Cohort
 from ppo_freeze.ppo.config import Config
 from ppo_freeze.ppo.trainer import Trainer, simulation_of
-from ppo_freeze.sim.fused import fuse
 from ppo_freeze.sim.packing import unpack
 
 ON_CPU = jax.default_backend() == "cpu"
@@ -40,17 +38,6 @@ def seconds(function: Callable[..., Any], *args: Any) -> float:
 
 def random_actions(steps: int, size: int, env: Any) -> jax.Array:
     return jax.random.uniform(jax.random.PRNGKey(1), (steps, size, env.action_size), minval=-1)
-
-
-def physics_rate(env: Any, size: int = 512 if ON_CPU else 4096, steps: int = 20) -> float:
-    """Of `pipeline_step` alone."""
-    start = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.PRNGKey(0), size))
-
-    @jax.jit
-    def roll(state: Any, actions: jax.Array) -> Any:
-        return jax.lax.scan(lambda s, a: (jax.vmap(env.pipeline_step)(s, a), None), state, actions)
-
-    return size * steps / seconds(roll, start.pipeline_state, random_actions(steps, size, env))
 
 
 def matmul_rate(size: int = 2048 if ON_CPU else 8192) -> float:
@@ -70,15 +57,20 @@ def learner_flops(trainer: Trainer) -> float:
     return sizes.num_updates_per_batch * an_epoch
 
 
-def split(flags: str) -> str:
-    job = Job(flags)
-    options = {"fused_physics": "on", "max_devices_per_host": 1}
-    options |= {"num_minibatches": 8} if ON_CPU else {}  # of the same size, but fewer, to be quick
-    config = Config.of(job.options | options)
-    trainer = Trainer(job.env, config, [], None, simulation_of(config, Console(False)))
-    cohort, collect = Cohort(trainer), trainer.plan.collect
+def ready_to_iterate(job: Job, **changes: Any) -> Cohort:
+    """The job's trainer on one device and fused physics, compiled."""
+    config = Config.of(job.options | {"fused_physics": "on", "max_devices_per_host": 1} | changes)
+    cohort = Cohort(Trainer(job.env, config, [], None, simulation_of(config, Console(False))))
     cohort.compile()
     cohort.prime_normalizer()
+    return cohort
+
+
+def split(flags: str) -> str:
+    job = Job(flags)
+    # On a CPU the minibatches are of the same size, but fewer, to be quick.
+    cohort = ready_to_iterate(job, **{"num_minibatches": 8} if ON_CPU else {})
+    trainer, config, collect = cohort.lead, cohort.lead.config, cohort.lead.plan.collect
     whole = seconds(cohort.iterate, cohort.orders()._replace(restart=np.False_))
 
     @jax.jit
@@ -113,11 +105,5 @@ def split(flags: str) -> str:
 
 if __name__ == "__main__":
     contest = CONTESTS[sys.argv[1]]
-    if contest.of_brax:
-        env = ppo_freeze.load_env(contest.env, "positional")
-        ours, theirs = physics_rate(fuse(env)), physics_rate(env)
-        print(
-            f"pipeline_step: {ours:,.0f} against {theirs:,.0f} steps/s, {ours / theirs:.1f} times"
-        )
     for recipe in contest.recipes(ON_CPU):
         print(f"{recipe.label}: {split(recipe.flags)}")

@@ -6,6 +6,7 @@ Random actions visit the states, and both take each step from the same one. It g
 their rates, how far apart that step leaves the bodies, and the time to build and check the kernel.
 """
 
+import functools
 import gc
 import statistics
 import sys
@@ -14,18 +15,15 @@ from typing import Any
 
 import jax
 import numpy as np
+from agreement import WithPositions, gap_between
 from peer import machine, use_cache
 
 import ppo_freeze
+from ppo_freeze.sim.batched import Vectorized
 from ppo_freeze.sim.simulation import Simulation
 
 ENVS = [f"{x}@{y}" for y in ("positional", "generalized", "mjx") for x in ("ant", "humanoid")]
 ENVS += ["CartpoleBalance", "CheetahRun", "WalkerWalk", "envs/arm.py:Arm"]
-
-
-def positions(state: Any) -> np.ndarray:
-    data = state.data if hasattr(state, "data") else state.pipeline_state
-    return np.asarray(data.xpos if hasattr(data, "xpos") else data.x.pos)
 
 
 def timed(function: Any, *args: Any) -> tuple[Any, float]:
@@ -35,22 +33,22 @@ def timed(function: Any, *args: Any) -> tuple[Any, float]:
 
 def compare(env: Any, steps: int = 40) -> dict[str, float]:
     key, size = jax.random.PRNGKey(0), 512 if jax.default_backend() == "cpu" else 4096
-    began = time.perf_counter()
-    fused = Simulation(1000, fused_physics="on").run(env, size, key).episodes
+    env, began = WithPositions(env), time.perf_counter()
+    fused = Simulation(1000, fused_physics="on").run(env, size, key).episodes.dynamics
     built = time.perf_counter() - began
-    plain = Simulation(1000, fused_physics="off").run(env, size, key).episodes
-    ours, theirs = jax.jit(fused.env.step), jax.jit(plain.env.step)
-    state = jax.jit(fused.start)([], key).state
+    ours = jax.jit(fused.step)
+    theirs = jax.jit(functools.partial(fused.step_as, Vectorized(env, None, None)))
+    state, ages = jax.jit(fused.reset)([], jax.random.split(key, size)), np.zeros(size, np.float32)
     actions = np.random.default_rng(0).uniform(-1, 1, (steps, size, env.action_size))
     seconds: tuple[list[float], list[float]] = [], []
     gaps = []
     for number, action in enumerate(actions.astype(np.float32)):
-        following, took = timed(ours, [], state, action)
+        (following, _), took = timed(ours, state, [], action, ages)
         seconds[0].append(took)
         if number % 5 == 4:
-            expected, took = timed(theirs, [], state, action)
+            (expected, _), took = timed(theirs, state, [], action, ages)
             seconds[1].append(took)
-            gaps.append(np.abs(positions(following) - positions(expected)).max(axis=(1, 2)))
+            gaps.append(gap_between(following, expected))
         state = following
     fast, slow = (size / statistics.median(each[1:]) for each in seconds)
     gap = {"median": float(np.median(gaps)), "p99": float(np.quantile(gaps, 0.99))}

@@ -1,6 +1,6 @@
 """Us, Brax's PPO and rejax, if it is installed, side by side on a CPU or a GPU.
 
-    python benchmarks/speed.py [--envs ant humanoid CheetahRun] [--only start rate parts return]
+    python benchmarks/speed.py [--envs ant humanoid CheetahRun Go1] [--only start rate parts return]
 
 Each trainer is a process of its own, on this script's clock, with the same compilation cache. The
 cache is a new one, so the first start is cold.
@@ -108,7 +108,8 @@ def rates(contest: Contest, options: argparse.Namespace) -> Iterator[str]:
 
 
 def parts(contest: Contest, options: argparse.Namespace) -> Iterator[str]:
-    yield from output_of("parts.py", contest.env).splitlines()
+    name = next(name for name, each in CONTESTS.items() if each is contest)
+    yield from output_of("parts.py", name).splitlines()
 
 
 def returns(contest: Contest, options: argparse.Namespace) -> Iterator[str]:

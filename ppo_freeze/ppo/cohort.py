@@ -1,6 +1,7 @@
 """The compiled iteration, for one seed or for several at once."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
@@ -74,6 +75,16 @@ class Cohort:
 def _compiling(lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
     """In a thread of its own, since compiling keeps about one core busy, and not Python."""
     pool = ThreadPoolExecutor(1)
-    future = pool.submit(lowered.compile)
+    future = pool.submit(lowered.compile, _compiler_options())
     pool.shutdown(wait=False)
     return future
+
+
+def _compiler_options() -> dict[str, Any]:
+    """Before JAX 0.12, a CPU learns up to a tenth faster on Eigen's products and wide vectors."""
+    if jax.default_backend() != "cpu" or jax.__version_info__ >= (0, 12):
+        return {}
+    return {
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
+        "xla_cpu_prefer_vector_width": 512,
+    }

@@ -1,6 +1,7 @@
 """What a checkpoint keeps so that a run can go on exactly, and putting it back."""
 
 import dataclasses
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from ppo_freeze.errors import UsageError
 from ppo_freeze.networks.description import Description
 from ppo_freeze.optim.stages import Stage
 from ppo_freeze.ppo.state import Plan, TrainState
+from ppo_freeze.sim.packing import STATES
 from ppo_freeze.store.config_file import CHECKPOINTS
 from ppo_freeze.store.policy import SavedPolicy, first_sound, read_one, step_folders
 from ppo_freeze.store.resume import ResumeState, flatten, read_resume
@@ -84,25 +86,38 @@ def check_fit(
     now = {**vars(description), **description.options, "frozen": frozen, "num_envs": num_envs}
     for name in (name for name in then if name != "options"):
         if then[name] != now.get(name):
-            raise _misfit(f"{name} was {then[name]}, and is now {now.get(name)}")
+            change = f"{name} was {then[name]}, and is now {now.get(name)}"
+            raise _misfit("the base is another" if name == "spec" else change)
 
 
 def restored(
-    checkpoint: Checkpoint, fresh: TrainState, setting: dict[str, Any]
+    checkpoint: Checkpoint, fresh: TrainState, setting: dict[str, Any], dropped: Collection[str]
 ) -> tuple[TrainState, str]:
-    """The saved state, and a note on how exact it is."""
+    """The saved state, and a note on how exact it is.
+
+    `dropped` names the fields of the envs that this run doesn't keep, which format 1 held.
+    """
     then = checkpoint.state.record["setting"]
     changes = {k: f"{k} was {then[k]} and is {x}" for k, x in setting.items() if x != then[k]}
+    envs = {k: x for k, x in checkpoint.state.parts["fleets"].items() if k not in dropped}
+    unsaved = {
+        k: x for k, x in flatten(fresh.fleets).items() if k not in envs and k.startswith(STATES)
+    }
+    # XLA keeps some fields that a kernel knows to have no effect, so there zeros will do.
+    if unsaved and "fused physics" not in changes:
+        changes["env"] = f"the env now reads {min(unsaved).partition('/')[2]}"
+    saved = checkpoint.state._replace(parts=checkpoint.state.parts | {"fleets": unsaved | envs})
     parts = fresh._asdict()
-    left_fresh = {"fleets": "device count" in changes, "anchor": fresh.anchor is None}
+    new_episodes = bool(changes.keys() & {"device count", "env"})
+    left_fresh = {"fleets": new_episodes, "anchor": fresh.anchor is None}
     for part in (part for part in parts if not left_fresh.get(part)):
         try:
-            parts[part] = checkpoint.state.restore(part, parts[part])
+            parts[part] = saved.restore(part, parts[part])
         except UsageError as error:
             raise _misfit(f"in the {_PARTS.get(part, part)}, {error}") from None
     note = f"from step {checkpoint.history.env_steps:,}"
     if changes:
-        how = "with fresh episodes" if left_fresh["fleets"] else "with other rounding"
+        how = "with fresh episodes" if new_episodes else "with other rounding"
         note += f", {how}, since {', '.join(changes.values())}"
     return TrainState(**parts), note
 

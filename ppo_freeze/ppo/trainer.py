@@ -22,7 +22,7 @@ from ppo_freeze.ppo.state import Learner, TrainState
 from ppo_freeze.ppo.timetable import Timetable
 from ppo_freeze.rollout.evaluate import Evaluator
 from ppo_freeze.sim.load import made_from
-from ppo_freeze.sim.packing import unstarted
+from ppo_freeze.sim.packing import dropped_names, unstarted
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.store.policy import SavedPolicy
 from ppo_freeze.store.resume import ResumeState
@@ -47,6 +47,8 @@ class Trainer:
         self.history = checkpoint.history if checkpoint else History()
         self.timetable = Timetable(config, self.history.env_steps)
         self.timetable.orders(self.history.env_steps)  # a schedule may be out of range
+        if checkpoint:
+            simulation = simulation.resuming(checkpoint.state.record["setting"]["fused physics"])
         size = config.sizes.num_envs // self.devices.count
         obs_shapes = simulation.observation_shapes(env, size)
         self.start = begin(config, sources, obs_shapes, int(env.action_size))
@@ -121,7 +123,8 @@ class Trainer:
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         fresh = self.devices.gather(self.state)
-        state, self.facts["resumed"] = resuming.restored(checkpoint, fresh, self._setting)
+        dropped = dropped_names(self.plan.collect.episodes)
+        state, self.facts["resumed"] = resuming.restored(checkpoint, fresh, self._setting, dropped)
         self.state = self.devices.put(state)
         keys = normalizer.keys_of(state.normalizer)
         self.start.normalizer_origins = dict.fromkeys(keys, "the checkpoint")

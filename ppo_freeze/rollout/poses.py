@@ -8,6 +8,7 @@ import numpy as np
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.batched import Vectorized
+from ppo_freeze.sim.dynamics import pose_of
 from ppo_freeze.sim.episodes import Fleet
 from ppo_freeze.sim.layers import core_of
 from ppo_freeze.sim.simulation import Simulation
@@ -33,7 +34,7 @@ class PoseRecorder:
             jax.random.PRNGKey(seed), 3
         )
         self._episodes = simulation.run(env, 1, models_key).episodes
-        qpos = _pose(self._episodes.shapes.state).get("qpos")
+        qpos = pose_of(self._episodes.shapes.state).get("qpos")
         if getattr(qpos, "shape", None) != (1, self.model.nq):
             raise UsageError(
                 f"`video`: the state of {type(core_of(env)).__name__} has no pose to draw: "
@@ -82,13 +83,5 @@ def _mujoco_model(env: Any) -> mujoco.MjModel:
     )
 
 
-def _pose(state: Any) -> Pose:
-    """Brax keeps its physics in `pipeline_state` and calls the joints `q`; Playground in `data`."""
-    data = state.data if hasattr(state, "data") else getattr(state, "pipeline_state", None)
-    fields = {name: getattr(data, name, None) for name in ("mocap_pos", "mocap_quat", "time")}
-    fields["qpos"] = getattr(data, "qpos", getattr(data, "q", None))
-    return {name: x for name, x in fields.items() if x is not None}
-
-
 def _on_host(fleet: Fleet) -> Pose:
-    return {name: np.asarray(x)[0] for name, x in _pose(fleet.state).items()}
+    return {name: np.asarray(x)[0] for name, x in pose_of(fleet.state).items()}

@@ -1,23 +1,22 @@
 """A batch of envs that run episode after episode, each from a fresh start."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
-from ppo_freeze.errors import UsageError, brief
-from ppo_freeze.params.tree import is_key
-from ppo_freeze.sim.batched import Models, Vectorized, Wrapped
+from ppo_freeze.sim.batched import Models, Vectorized
+from ppo_freeze.sim.dynamics import Dynamics
 
 
 class Fleet(NamedTuple):
     """One device's envs. Apart from `models`, all zeros is a fleet that has yet to start."""
 
     models: Models
-    state: Any  # the env's own, [env, ...]
+    state: Any  # the env's own, [env, ...], with None for each field that nothing reads
     running: jax.Array  # if not, the env restarts before its next step
     spare: Any  # a start that no episode has used
     has_spare: jax.Array
@@ -43,28 +42,18 @@ class Episodes:
     drawn only when an env that has used its own ends again.
     """
 
-    def __init__(
-        self, env: Vectorized | Wrapped, size: int, episode_length: int | None, action_repeat: int
-    ) -> None:
-        self.env, self.size, self.action_repeat = env, size, action_repeat
-        self.episode_length = episode_length
-        self._ours = isinstance(env, Vectorized)  # whether repeats and time limits are ours to do
-        models = [jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x in env.models]
-        self._reset = jax.jit(env.reset)
-        start = jax.eval_shape(self._reset, models, jax.ShapeDtypeStruct((size, 2), jnp.uint32))
-        self.obs_shapes = observation_shapes(start, size)
-        # Envs written for Brax's trainer may read these, which its wrappers add.
-        self._lent = {"steps", "truncation"}.difference(start.info) if self._ours else set()
-        per_env: Any = jax.ShapeDtypeStruct((size,), jnp.result_type(float))
-        self.action_size = int(env.env.action_size)
-        action = jax.ShapeDtypeStruct((size, self.action_size), jnp.result_type(float))
-        self._step = jax.jit(self._step_lending)
-        later, _ = jax.eval_shape(self._step, models, start, action, per_env)
-        state = _common_types(start, later)
-        names = [name for name, x in state.metrics.items() if getattr(x, "shape", 0) == (size,)]
+    def __init__(self, dynamics: Dynamics, episode_length: int | None, action_repeat: int) -> None:
+        self.dynamics, self.env, self.size = dynamics, dynamics.env, dynamics.size
+        self.episode_length, self.action_repeat = episode_length, action_repeat
+        self.obs_shapes, self.action_size = dynamics.obs_shapes, dynamics.action_size
+        # Whether repeats and time limits are ours to do.
+        self._ours = isinstance(self.env, Vectorized)
+        state, shape = dynamics.state, (self.size,)
+        names = [name for name, x in state.metrics.items() if getattr(x, "shape", 0) == shape]
+        per_env: Any = dynamics.per_env
         totals = dict.fromkeys({"sum_reward", "length", *names} - {"reward"}, per_env)
-        flag: Any = jax.ShapeDtypeStruct((size,), bool)
-        self.shapes = Fleet(models, state, flag, state, flag, totals)
+        flag: Any = jax.ShapeDtypeStruct(shape, bool)
+        self.shapes = Fleet(dynamics.models, state, flag, state, flag, totals)
         self.reports_time_out = "time_out" in state.info
 
     def start(self, models: Models, key: jax.Array) -> Fleet:
@@ -109,40 +98,16 @@ class Episodes:
         return fleet, outcome
 
     def _draw(self, models: Models, key: jax.Array) -> Any:
-        return self._settled(self._reset(models, jax.random.split(key, self.size)))
+        return self.dynamics.reset(models, jax.random.split(key, self.size))
 
     def _repeat(self, fleet: Fleet, action: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
         def once(state: Any, _: None) -> tuple[Any, tuple[jax.Array, jax.Array]]:
-            state, cut = self._step(fleet.models, state, action, fleet.totals["length"])
-            return self._settled(state), (state.reward, cut)
+            state, cut = self.dynamics.step(state, fleet.models, action, fleet.totals["length"])
+            return state, (state.reward, cut)
 
         repeats = self.action_repeat if self._ours else 1
         state, (rewards, cuts) = jax.lax.scan(once, fleet.state, length=repeats)
         return state, rewards.sum(axis=0), cuts[-1]
-
-    def _step_lending(self, models: Models, state: Any, action: jax.Array, steps: jax.Array) -> Any:
-        lent = {"steps": steps, "truncation": jnp.zeros_like(steps)}
-        state = state.replace(info={**state.info, **{name: lent[name] for name in self._lent}})
-        state = self.env.step(models, state, action)
-        info = {name: value for name, value in state.info.items() if name not in self._lent}
-        return state.replace(info=info), state.info.get("truncation", lent["truncation"]) > 0
-
-    def _settled(self, state: Any) -> Any:
-        return jax.tree.map(
-            lambda x, like: x if is_key(x) else jax.lax.convert_element_type(x, like.dtype),
-            state,
-            self.shapes.state,
-        )
-
-
-def observation_shapes(start: Any, size: int) -> Any:
-    """One env's, from the state that `size` envs start in."""
-    if jnp.shape(start.reward) != (size,):
-        raise UsageError(
-            f"the env's reward has shape {jnp.shape(start.reward)} for {size} envs. Pass an "
-            "unbatched env, or a batched one with `wrap_env` set to false"
-        )
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), start.obs)
 
 
 def where(condition: jax.Array, yes: Any, no: Any) -> Any:
@@ -175,29 +140,3 @@ def _in_any_seed(flag: jax.Array) -> jax.Array:
 
 
 _in_any_seed.def_vmap(lambda size, batched, flags: (_in_any_seed(flags.any()), False))
-
-
-def _common_types(start: Any, later: Any) -> Any:
-    """Shapes and types that hold a state both after `reset` and after `step`."""
-    for part in ("metrics", "info"):
-        before, after = getattr(start, part), getattr(later, part)
-        if isinstance(before, Mapping) and before.keys() != after.keys():
-            keys = ", ".join(sorted(before.keys() ^ after.keys()))
-            raise UsageError(
-                f"the env's reset and step must give the same {part} keys, and differ in {keys}"
-            )
-
-    def common(path: Any, a: Any, b: Any) -> jax.ShapeDtypeStruct:
-        if a.shape != b.shape:
-            name = jax.tree_util.keystr(path)
-            raise ValueError(f"state{name} has shape {a.shape[1:]}, then {b.shape[1:]}")
-        return jax.ShapeDtypeStruct(
-            a.shape, a.dtype if is_key(a) else jnp.result_type(a.dtype, b.dtype)
-        )
-
-    try:
-        return jax.tree.map_with_path(common, start, later)
-    except ValueError as error:
-        raise UsageError(
-            f"the env's reset and step must give states alike: {brief(error)}"
-        ) from None

@@ -14,6 +14,7 @@ from ppo_freeze.params.tree import is_key, path_name
 from ppo_freeze.sim.episodes import Episodes, Fleet
 
 Packed = dict[str, Any]
+STATES = ("state/", "spare/")  # how the names of the envs' own fields begin
 
 
 def pack(fleet: Fleet) -> Packed:
@@ -43,3 +44,8 @@ def unstarted(episodes: Episodes, num_devices: int) -> Packed:
         if field.size:
             packed[f"models/{index}"] = field.reshape(num_devices, -1, *field.shape[1:])
     return packed
+
+
+def dropped_names(episodes: Episodes) -> set[str]:
+    """The names that `pack` would give to the fields of the envs' state that are not kept."""
+    return {part + path for part in STATES for path in episodes.dynamics.dropped}

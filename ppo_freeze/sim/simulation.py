@@ -9,11 +9,11 @@ import jax
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.batched import Vectorized, Wrapped
-from ppo_freeze.sim.episodes import Episodes, observation_shapes
-from ppo_freeze.sim.fused import FusionError, fuse
-from ppo_freeze.sim.layers import core_of, with_core
-
-_FEW_FREEDOMS = 3  # degrees of freedom
+from ppo_freeze.sim.dynamics import Dynamics, observation_shapes
+from ppo_freeze.sim.episodes import Episodes
+from ppo_freeze.sim.fused import FusionError, announcing, fuse, opaque_engines
+from ppo_freeze.sim.kernels import on_kernels
+from ppo_freeze.sim.layers import with_core
 
 
 class Running(NamedTuple):
@@ -33,7 +33,12 @@ class Simulation:
     wrap_env: bool = True
     wrap_env_fn: Callable[..., Any] | None = None
     announce: Callable[[str], None] = lambda message: None
+    was_fused: bool | None = None  # in the run that is resumed, whose physics `auto` keeps
     _made: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
+
+    def resuming(self, was_fused: bool) -> "Simulation":
+        """The same simulation, for going on with a run that had this physics."""
+        return self._made.setdefault(was_fused, dataclasses.replace(self, was_fused=was_fused))
 
     def observation_shapes(self, env: Any, size: int) -> Any:
         """One env's. This is quick, since it builds no physics."""
@@ -55,30 +60,38 @@ class Simulation:
     def _observation_shapes(self, env: Any, size: int) -> Any:
         plain = dataclasses.replace(self, randomization_fn=None)
         batched = plain._batched(with_core(env), size, jax.random.PRNGKey(0), 1)
-        start = jax.eval_shape(batched.reset, [], jax.ShapeDtypeStruct((size, 2), "uint32"))
+        with opaque_engines():
+            start = jax.eval_shape(batched.reset, [], jax.ShapeDtypeStruct((size, 2), "uint32"))
         return observation_shapes(start, size)
 
     def _run(self, env: Any, size: int, num_devices: int, key: jax.Array) -> Running:
+        def batched(env: Any) -> Vectorized | Wrapped:
+            return self._batched(env, size, key, num_devices)
+
+        def running(dynamics: Dynamics, fused: bool, physics: str) -> Running:
+            episodes = Episodes(dynamics, self.episode_length, self.action_repeat)
+            return Running(episodes, fused, physics)
+
         reason = "as asked"
-        if self.fused_physics != "off":
+        if self.fused_physics == "auto" and self.was_fused is False:
+            reason = "as in the run that is resumed"
+        elif self.fused_physics != "off":
+            free = self.fused_physics == "auto" and not self.was_fused
             try:
-                fused = with_core(env, lambda core: fuse(core, self.announce))
-                if self.fused_physics == "auto":
-                    _check_worthwhile(core_of(fused))
-                episodes = self._episodes(fused, size, key, num_devices)
-                if not core_of(fused).fusion.used:
-                    raise FusionError("the env's step never calls pipeline_step or mjx.step")
-                return Running(episodes, True, "fused into one native kernel")
+                fused = with_core(env, lambda core: fuse(core, worthwhile=free))
+                if free and jax.default_backend() != "cpu":
+                    raise FusionError(
+                        "on a GPU the kernel is untried, and needs `fused_physics` on"
+                    )
+                with announcing(self.announce):
+                    dynamics = on_kernels(batched(fused), lambda: batched(with_core(env)), size)
+                return running(dynamics, True, "fused into one native kernel")
             except FusionError as error:
                 if self.fused_physics == "on":
                     raise UsageError(f"`fused_physics` is on, but {error}") from None
                 reason = f"so slower: {error}"
-        episodes = self._episodes(with_core(env), size, key, num_devices)
-        return Running(episodes, False, f"through XLA, not fused, {reason}")
-
-    def _episodes(self, env: Any, size: int, key: jax.Array, num_devices: int) -> Episodes:
-        batched = self._batched(env, size, key, num_devices)
-        return Episodes(batched, size, self.episode_length, self.action_repeat)
+        dynamics = Dynamics(batched(with_core(env)), size)
+        return running(dynamics, False, f"through XLA, not fused, {reason}")
 
     def _batched(
         self, env: Any, size: int, key: jax.Array, num_devices: int
@@ -96,11 +109,3 @@ class Simulation:
             return Wrapped(wrapped)
         keys = jax.random.split(key, size * num_devices) if self.randomization_fn else key
         return Vectorized(env, self.randomization_fn, keys)
-
-
-def _check_worthwhile(fused: Any) -> None:
-    """XLA steps the smallest MJX models over half as fast, and spares them a kernel's build."""
-    if jax.default_backend() != "cpu":
-        raise FusionError("on a GPU the kernel is untried, and needs `fused_physics` on")
-    if getattr(fused, "backend", "mjx") == "mjx" and fused.fusion.nominal.nv <= _FEW_FREEDOMS:
-        raise FusionError("a model this small gains little, so its kernel needs `fused_physics` on")

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -182,3 +183,39 @@ def test_the_kept_run_folder_of_format_1_opens_and_resumes(root, tmp_path, capsy
     assert "fresh episodes" not in capsys.readouterr().out
     assert [row["env_steps"] // STRIDE for row in toy.rows(run)] == [0, 1, 2, 3]
     np.testing.assert_allclose(ppo_freeze.load_policy(run)(obs), expected["resumed"], atol=1e-4)
+
+
+@pytest.mark.parametrize("physics", ["on", "off"])
+def test_a_fused_mjx_run_of_format_1_goes_on_as_it_did(physics, root, cli, tmp_path):
+    """Its envs have all of MJX's fields. The release that made it also took the expected steps."""
+    run = shutil.copytree(root / "tests/data/format_1_mjx", tmp_path / "run")
+    expected = json.loads((root / "tests/data/format_1_mjx.json").read_text())
+    flags = "--num-timesteps", 160, "--fused-physics", physics
+    status, output, _ = cli("train", "--resume", run, *flags)
+    assert status == 0
+    assert ("other rounding" in output) == (physics == "off")
+    actions = ppo_freeze.load_policy(run)(np.array(expected["observations"]))
+    np.testing.assert_allclose(actions, expected["resumed"], atol=1e-4)
+    returns = [row["episode/sum_reward"] for row in toy.rows(run) if "episode/sum_reward" in row]
+    np.testing.assert_allclose(returns, expected["returns"], rtol=1e-4)
+
+
+def test_an_env_that_now_reads_a_field_that_was_not_kept_resumes_with_fresh_episodes(
+    tmp_path, capsys
+):
+    class Windy(toy.Point):
+        blows = False
+
+        def reset(self, rng):
+            state = super().reset(rng)
+            return state.replace(info=state.info | {"wind": jax.random.normal(rng)})
+
+        def step(self, state, action):
+            wind = state.info["wind"]
+            state = super().step(state, action + wind if self.blows else action)
+            return state.replace(info=state.info | {"wind": wind})
+
+    toy.train(1, Windy(), out=tmp_path / "run", run_evals=False)
+    Windy.blows = True
+    ppo_freeze.train(Windy(), 2 * STRIDE, resume=tmp_path / "run")
+    assert "fresh episodes, since the env now reads info/wind" in capsys.readouterr().out

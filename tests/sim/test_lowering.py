@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernels import cuda_on_the_host, on_the_cpu
+from kernels import compile_library, cuda_on_the_host, on_the_cpu, trace
 
 from ppo_freeze.sim.fused import FusionError, build
-from ppo_freeze.sim.fused.loop import trace_loop
+from ppo_freeze.sim.fused.engines import EngineCall, engine_p
 
 SIZE, ENVS = 6, 19
 
@@ -47,7 +47,49 @@ def large_product(x):
     return (wide @ jnp.cos(wide).T).sum(axis=0)[:SIZE] + (wide.T @ (wide + 1)).sum(axis=1)[:SIZE]
 
 
+def key_of(x):
+    return jnp.stack([index(x), index(x[1:])]).astype(jnp.uint32)
+
+
+def random_numbers(x):
+    first, second, third = jax.random.split(jax.random.fold_in(key_of(x), index(x[2:])), 3)
+    whole = jax.random.randint(second, (SIZE,), -3, 10)
+    return jax.random.uniform(first, (SIZE,)) + whole + jax.random.exponential(third)
+
+
+def tree_shaped(x):
+    """A matrix like a robot's, whose first row is its root's: in that order its factor is dense."""
+    matrix = jnp.diag(3 + x**2).at[0, 1:].set(jnp.sin(x[1:])).at[1:, 0].set(jnp.sin(x[1:]))
+    return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(matrix), x)
+
+
+def nested_loops(x):
+    """One value never changes, one only the last round needs, and two swap."""
+
+    def outer(state, _):
+        a, b, same, _ = state
+        b = jax.lax.fori_loop(0, 3, lambda i, b: jnp.sin(b) + i * same, b)
+        return (b, a, same, jnp.cos(a * b)), None
+
+    return sum(jax.lax.scan(outer, (x, x / 2, x[::-1], x), length=4)[0])
+
+
+def cancelling_in_a_loop(x):
+    """The loop's `(y + x * 3) - y` must not stand in for `3 * x` after it."""
+    y = jax.lax.while_loop(lambda y: y[0] < 3, lambda y: (y + x + x + x - y) ** 2 + y + 1, x)
+    return y / 10 + 3 * x
+
+
 CASES = {
+    "random numbers": random_numbers,
+    "sparse solve": tree_shaped,
+    "nested loops": nested_loops,
+    "cancelling": cancelling_in_a_loop,
+    "integer division": lambda x: x + jax.lax.div(7, index(x)) + 10 * jax.lax.rem(7, index(x)),
+    "booleans": lambda x: x + jnp.maximum(x > 0, x[::-1] > 0) + 2 * ((x > 1) < (x > -1)),
+    "round": lambda x: jnp.round(jnp.floor(4 * x) / 2),
+    "scatter at run time": lambda x: x.at[index(x)].add(1.0).at[index(x[1:])].set(x[2]),
+    "mapped gather": lambda x: jax.vmap(lambda r: r[index(r)] * r)(x.reshape(2, 3)).ravel(),
     "integer dot": lambda x: x.at[:3].set(x[:3] * jnp.dot(x[:3], jnp.array([0, 1, 2]))),
     "constant dot": lambda x: x * jnp.dot(np.float32([0.4, 0.3]), jnp.array([0, 1])),
     "integer power": lambda x: jax.lax.pow(x, jnp.full(6, 2)),
@@ -75,10 +117,11 @@ STARTS = list(np.random.default_rng(0).uniform(-2, 2, (len(CASES), ENVS, SIZE)).
 
 
 @functools.cache
-def loop():
+def program():
     """All cases in one, so that each printer's code is compiled once."""
     shapes = [jax.ShapeDtypeStruct((SIZE,), "float32")] * len(CASES)
-    return trace_loop(every_case, shapes, 1)
+    as_an_engine = EngineCall("cases", every_case, tuple(shapes))  # whose sums may be reordered
+    return trace(functools.partial(engine_p.bind, call=as_an_engine), shapes)
 
 
 def every_case(*xs):
@@ -87,16 +130,22 @@ def every_case(*xs):
 
 @pytest.mark.parametrize("run", [on_the_cpu, cuda_on_the_host])
 def test_a_kernel_computes_what_jax_does(run, tmp_path):
-    assert {"cycle", "product"} <= {node.op for node in loop().graph.nodes}
-    results, expected = run(loop(), STARTS, tmp_path), jax.jit(jax.vmap(every_case))(*STARTS)
+    assert {"cycle", "repeat", "routine"} <= {program().graph.nodes[n].op for n in program().work}
+    results, expected = run(program(), STARTS, tmp_path), jax.jit(jax.vmap(every_case))(*STARTS)
     for name, ours, theirs in zip(CASES, results, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5 * abs(theirs).max(), err_msg=name)
+
+
+def test_an_empty_result_may_come_first(tmp_path):
+    args = [np.zeros((ENVS, 0), "float32"), STARTS[0]]
+    doubled = trace(lambda empty, x: [empty, 2 * x], [x[0] for x in args])
+    np.testing.assert_array_equal(on_the_cpu(doubled, args, tmp_path)[1], 2 * STARTS[0])
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_nvcc_builds_every_case(tmp_path):
-    build.compile_library(loop(), build.cuda_target("9.0"), tmp_path / "kernel.so")
+    compile_library(program(), build.cuda_target("9.0"), tmp_path / "kernel.so")
     assert b"step_envs" in (tmp_path / "kernel.so").read_bytes()
 
 
@@ -104,10 +153,10 @@ def test_nvcc_builds_every_case(tmp_path):
     ("case", "name"),
     [
         (jax.lax.erf, "`erf`"),
-        (lambda x: x.at[index(x)].add(1.0), "scatter to run-time indices"),
+        (lambda x: x + (1 << index(x)), "shift by a run-time count"),
         (lambda x: x + jnp.cumsum(x[:0]).sum(), "`cumsum`"),
     ],
 )
 def test_an_operation_that_kernels_lack_is_named(case, name):
     with pytest.raises(FusionError, match=name):
-        trace_loop(lambda x: [case(x)], [jax.ShapeDtypeStruct((SIZE,), "float32")], 1)
+        trace(lambda x: [case(x)], [jax.ShapeDtypeStruct((SIZE,), "float32")])

@@ -22,7 +22,7 @@ def leading_axes(shape: Shape, wanted: Sequence[int], batched: bool) -> Shape | 
     """Returns the axes in front of an array of shape `wanted`, or None if `shape` doesn't fit.
 
     A flat array of the same size fits too. An image with its axes in another order does not.
-    Only a `batched` array may have leading axes. One env's may have axes where `wanted` is flat.
+    Only a `batched` array may have leading axes. One that isn't also fits a flat `wanted`.
     """
     size = math.prod(wanted)
     if not batched:

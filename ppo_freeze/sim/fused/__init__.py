@@ -1,12 +1,16 @@
-"""Brax's or MJX's physics step, compiled to one native kernel.
+"""An env's `reset` and `step`, with Brax's or MJX's physics inside, compiled to native kernels.
 
-The stages, a file each: `lower` turns the jaxpr of one substep into a scalar `graph`, by
-the rules in `control`, `indexing` and `linalg`; `loop` orders it into a loop over substeps; `cpp`
-or `cuda` prints that; `build` compiles and caches it; `verify` compares it with XLA; `kernel`
-calls it from JAX; `env` puts it into a copy of an env.
+The stages, a file each: `env` traces the env, with the `engines` left opaque; `partition` chooses
+the `regions` that become kernels; `lower` turns one into a scalar `graph`, by the rules in
+`control`, `indexing`, `integers` and `linalg`, and so into a `program`; `cpp` or `cuda` prints
+that; `build` compiles it; `link` puts it into the env's jaxpr, once `verify` has compared that with
+XLA. `digest` names each in the `cache`, and `estimate` says beforehand whether to try.
 """
 
+from ppo_freeze.sim.fused.cache import announcing
+from ppo_freeze.sim.fused.engines import opaque_engines
 from ppo_freeze.sim.fused.env import fuse
 from ppo_freeze.sim.fused.graph import FusionError
+from ppo_freeze.sim.fused.link import link
 
-__all__ = ["FusionError", "fuse"]
+__all__ = ["FusionError", "announcing", "fuse", "link", "opaque_engines"]

@@ -21,6 +21,38 @@ def constants(graph: Graph, array: np.ndarray) -> Ids:
     return ids[places].reshape(array.shape)
 
 
+def placeholders(graph: Graph, aval: Any) -> Ids:
+    """New inputs, in an array of this shape and type."""
+    if is_key(aval):
+        return as_keys(graph, placeholders(graph, as_words(aval)))
+    kind = kind_of(aval.dtype)
+    return np.array([graph.input(kind) for _ in range(aval.size)], np.int32).reshape(aval.shape)
+
+
+def is_key(aval: Any) -> bool:
+    return jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+
+
+def as_words(aval: Any) -> jax.ShapeDtypeStruct:
+    """The shape and type in which an array enters or leaves a kernel: 32 bits an element."""
+    if not is_key(aval):
+        return jax.ShapeDtypeStruct(aval.shape, np.int32 if aval.dtype == bool else aval.dtype)
+    if str(aval.dtype) != "key<fry>":
+        raise FusionError(f"the step's random keys are {aval.dtype}, not threefry's")
+    return jax.ShapeDtypeStruct((*aval.shape, 2), np.uint32)
+
+
+def as_keys(graph: Graph, halves: Ids) -> Ids:
+    """`jax.random.wrap_key_data`, on ids."""
+    keys = [graph.key(*pair) for pair in halves.reshape(-1, 2).tolist()]
+    return np.array(keys, np.int32).reshape(halves.shape[:-1])
+
+
+def as_halves(graph: Graph, keys: Ids) -> Ids:
+    """`jax.random.key_data`, on ids."""
+    return np.array([graph.nodes[key].args for key in keys.flat], np.int32).reshape(*keys.shape, 2)
+
+
 def is_constant(graph: Graph, ids: Ids) -> bool:
     return all(node in graph.values for node in ids.flat)
 
@@ -42,13 +74,14 @@ def each(graph: Graph, op: str, *args: Ids | int, **options: Any) -> Ids:
 
 
 def reduce(graph: Graph, op: str, ids: Ids, axes: Sequence[int], start: int) -> Ids:
-    """`start` is the node that `op` leaves its other argument alone with."""
+    """Folds `op` along `axes`. `start` is the result for no elements."""
     front = np.moveaxis(ids, tuple(axes), tuple(range(len(axes))))
     terms = [front[index] for index in np.ndindex(front.shape[: len(axes)])]
     empty = np.full(front.shape[len(axes) :], start)
     return functools.reduce(functools.partial(each, graph, op), terms or [empty])
 
 
-def bind(eqn: JaxprEqn, *args: np.ndarray, **changes: Any) -> Any:
+def bind(eqn: JaxprEqn, *args: np.ndarray) -> Any:
     """Lets JAX itself evaluate the equation's primitive, on values or on the ids that it moves."""
-    return jax.tree.map(np.asarray, eqn.primitive.bind(*args, **{**eqn.params, **changes}))
+    with jax.ensure_compile_time_eval():  # the env may be being traced
+        return jax.tree.map(np.asarray, eqn.primitive.bind(*args, **eqn.params))

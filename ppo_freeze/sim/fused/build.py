@@ -1,37 +1,36 @@
-"""Compiling a kernel with the system's C++ compiler or nvcc, and where the result is kept."""
+"""Compiling a kernel with the system's C++ compiler or nvcc."""
 
 import contextlib
-import hashlib
 import os
 import platform
 import shlex
 import shutil
 import subprocess
-import uuid
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import platformdirs
 
 from ppo_freeze.sim.fused import cpp, cuda
 from ppo_freeze.sim.fused.graph import FusionError
-from ppo_freeze.sim.fused.loop import Loop
+from ppo_freeze.sim.fused.program import Program
 
 # On straight-line code -O2 takes far longer to compile than -O1, and runs no faster.
 # GCC fuses multiplies with adds only under -fexpensive-optimizations, which Clang ignores.
 _FLAGS = "-std=c++17 -O1 -fexpensive-optimizations -ffp-contract=fast -fPIC -fvisibility=hidden -w"
 # Division and square roots to within 2 ulp take no branch, which the exact ones do.
 _CUDA_FLAGS = "-std=c++17 --ftz=true --prec-div=false --prec-sqrt=false -w"
+_MOST_COMPILERS, _SECONDS_BETWEEN_LINES = 16, 10
 
 
 class Target(NamedTuple):
     """How to make a kernel for one kind of processor."""
 
     platform: str  # XLA's name for it
-    sources: Callable[[Loop], dict[str, str]]
+    sources: Callable[[Program], dict[str, str]]
     compiler: list[str]
     identity: list[str]  # whatever else tells one compiler or processor from another
 
@@ -64,36 +63,41 @@ def cuda_target(capability: str) -> Target:
     return Target("CUDA", cuda.sources, command, [_run([*nvcc, "--version"])])
 
 
-def library_path(recipe: str, target: Target) -> Path:
-    """Where the kernel that `recipe` determines is cached."""
-    identity = "\n".join([recipe, *target.compiler, *target.identity])
-    digest = hashlib.sha256(identity.encode()).hexdigest()[:24]
-    return platformdirs.user_cache_path("ppo_freeze") / "kernels" / f"fused_{digest}.so"
+@contextlib.contextmanager
+def compiling(
+    programs: Mapping[Path, Program], target: Target, announce: Callable[[str], None]
+) -> Iterator[Callable[[], None]]:
+    """Compiles each program into the library at its path, in the background.
 
-
-def compile_library(loop: Loop, target: Target, library: Path) -> None:
-    """Compiles the loop into `library`, working in the library's folder."""
+    It gives the function that waits for them. Each library's folder is made, and worked in.
+    """
     command = [*target.compiler, "-I", str(Path(__file__).parent), "-I", jax.ffi.include_dir()]
-    files = {library.parent / name: text for name, text in target.sources(loop).items()}
-    for file, text in files.items():
-        file.write_text(text)
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS))
+    jobs: list[Future[str]] = []
 
-    def compile_file(source: Path) -> str:
-        _run([*command, "-c", str(source), "-o", f"{source}.o"])
-        return f"{source}.o"
+    def wait() -> None:
+        last = time.monotonic()
+        for done, job in enumerate(as_completed(jobs), start=1):
+            job.result()
+            if done < len(jobs) and time.monotonic() - last > _SECONDS_BETWEEN_LINES:
+                announce(f"  compiled {done} of {len(jobs)} files")
+                last = time.monotonic()
+        for library in programs:
+            objects = map(str, sorted(library.parent.glob("*.o")))
+            _run([*command, "-shared", *objects, "-o", str(library)])
 
-    with ThreadPoolExecutor() as pool:
-        objects = list(pool.map(compile_file, [file for file in files if file.suffix != ".h"]))
-    _run([*command, "-shared", *objects, "-o", str(library)])
-
-
-def keep(content: bytes, destination: Path) -> None:
-    """Puts a file in the cache in one move. A read-only cache only costs the next run time."""
-    with contextlib.suppress(OSError):
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        arriving = destination.with_suffix(f".{uuid.uuid4().hex}.tmp")
-        arriving.write_bytes(content)
-        arriving.replace(destination)
+    try:
+        for library, program in programs.items():
+            library.parent.mkdir(exist_ok=True)
+            files = {library.parent / name: text for name, text in target.sources(program).items()}
+            for file, text in files.items():
+                file.write_text(text)
+            sources = [str(file) for file in files if file.suffix != ".h"]
+            jobs += [pool.submit(_run, [*command, "-c", x, "-o", f"{x}.o"]) for x in sources]
+        announce(f"compiling the kernels, in {len(jobs)} files")
+        yield wait
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _find(language: str, variable: str, names: list[str]) -> list[str]:

@@ -1,47 +1,45 @@
-"""A loop of scalar operations as C++, in which every scalar is a vector with a lane an env.
+"""A program of scalar operations as C++, in which every scalar is a vector with a lane an env.
 
 Each piece is a function. Values that outlive their step go through one array of vectors, `m`.
 """
 
 from collections.abc import Iterable
 
-from ppo_freeze.sim.fused.graph import Graph
-from ppo_freeze.sim.fused.loop import Loop
+from ppo_freeze.sim.fused.graph import Cycle, Graph
+from ppo_freeze.sim.fused.program import Program
 from ppo_freeze.sim.fused.spelling import float_literal, operation
 from ppo_freeze.sim.fused.steps import Step, assign_slots, steps_of
 
-_FILES = 2  # of pieces, compiled side by side
-_TYPES = {"float": "F", "int": "I", "bool": "I"}  # a true lane has every bit set
+_OPERATIONS_A_FILE = 8000  # files are compiled side by side, and each takes a few seconds
+_TYPES = {"float": "F", "int": "I", "uint": "U", "bool": "I"}  # a true lane has every bit set
 Slots = dict[int, int]
 
 
-def sources(loop: Loop) -> dict[str, str]:
+def sources(program: Program) -> dict[str, str]:
     """The kernel's source files by name. `kernel.cc` defines the FFI handler `FusedStep`."""
-    before, body, after = (
-        list(steps_of(loop.graph, nodes)) for nodes in (loop.before, loop.body, loop.after)
-    )
-    slots = assign_slots(loop, before, body + after)
-    pieces = [step for step in before + body + after if step.action == "piece"]
-    functions = [_function(loop.graph, piece, slots) for piece in pieces]
+    graph = program.graph
+    steps = list(steps_of(graph, program.work))
+    slots = assign_slots(program, steps)
+    pieces = [step for step in steps if step.action == "piece"]
+    functions = [_function(graph, piece, slots) for piece in pieces]
+    count = 1 + sum(len(piece.writes) for piece in pieces) // _OPERATIONS_A_FILE
     files = {
-        f"part{i}.cc": "\n".join(['#include "simd.h"', *functions[i::_FILES]])
-        for i in range(_FILES)
+        f"part{i}.cc": "\n".join(['#include "simd.h"', *functions[i::count]]) for i in range(count)
     }
     lines = [
         '#include "routines.h"',
         *(f"void piece{piece.writes[0]}(F*);" for piece in pieces),
-        *_tables(loop, slots),
-        "static void before(F* m) {",
+        f"constexpr int kSlots = {max(slots.values(), default=0) + 1};",
+        _table("kArgSizes", map(len, program.inputs)),
+        _table("kResultSizes", map(len, program.outputs)),
+        _table("kResultSlots", (slots[node] for ids in program.outputs for node in ids)),
+        "static void compute(F* m) {",
         *(
-            f"m[{slot}] = (F){_load(loop.graph, node, slots)};"
+            f"m[{slot}] = (F){_load(graph, node, slots)};"
             for node, slot in slots.items()
-            if node in loop.graph.values
+            if node in graph.values
         ),
-        *(_statement(step, slots) for step in before),
-        "}\nstatic void body(F* m) {",
-        *(_statement(step, slots) for step in body),
-        "}\nstatic void after(F* m) {",
-        *(_statement(step, slots) for step in after),
+        *(_statement(step, slots) for step in steps),
         '}\n#include "runtime.h"\n#include "handler.h"\n',
     ]
     return {"kernel.cc": "\n".join(lines), **files}
@@ -61,11 +59,13 @@ def _function(graph: Graph, piece: Step, slots: Slots) -> str:
 def _load(graph: Graph, node: int, slots: Slots) -> str:
     kind = graph.nodes[node].kind
     if node not in graph.values:
-        return f"m[{slots[node]}]" if kind == "float" else f"(I)m[{slots[node]}]"
+        return f"m[{slots[node]}]" if kind == "float" else f"({_TYPES[kind]})m[{slots[node]}]"
     value = graph.values[node].item()
-    if kind != "float":
-        return f"integers({-int(value) if kind == 'bool' else value})"
-    return f"floats({float_literal(value)})"
+    if kind == "float":
+        return f"floats({float_literal(value)})"
+    return (
+        f"words({value}u)" if kind == "uint" else f"integers({-value if kind == 'bool' else value})"
+    )
 
 
 def _statement(step: Step, slots: Slots) -> str:
@@ -76,28 +76,18 @@ def _statement(step: Step, slots: Slots) -> str:
     match step.action:
         case "piece":
             return f"piece{step.writes[0]}(m);"
-        case "product":
-            return call(f"product<{', '.join(map(str, step.payload))}>", step.reads, step.writes)
-        case "copy":
-            return call("copy", step.reads, step.writes)
+        case "routine":
+            return call(step.payload, step.reads, step.writes)
         case "enter":
-            return call("copy", step.reads, step.writes) + " for (;;) {"
+            return call("copy", step.reads, step.writes) + " for (int round = 1;; ++round) {"
         case "check":
             return f"if (!any((I)m[{slots[step.reads[0]]}])) break;"
-        case "repeat":
-            going = f", (I)m[{slots[step.payload.going]}]"
-            return call("carry", step.payload.following, step.payload.state, going) + " }"
-
-
-def _tables(loop: Loop, slots: Slots) -> list[str]:
-    return [
-        f"constexpr int kSlots = {max(slots.values()) + 1}, kRepeats = {loop.repeats};",
-        _table("kArgSizes", map(len, loop.inputs)),
-        _table("kResultSizes", map(len, loop.outputs)),
-        _table("kResultSlots", (slots[node] for ids in loop.outputs for node in ids)),
-        _table("kCarryFrom", (slots[node] for node in loop.carry.values())),
-        _table("kCarryTo", (slots[node] for node in loop.carry)),
-    ]
+        case "count":
+            return f"if (round == {step.payload}) break;"
+        case "again":
+            loop = step.payload
+            going = f"(I)m[{slots[loop.going]}]" if isinstance(loop, Cycle) else "integers(-1)"
+            return call("carry", loop.following, loop.state, f", {going}") + " }"
 
 
 def _table(name: str, numbers: Iterable[int]) -> str:

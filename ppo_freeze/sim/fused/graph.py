@@ -5,8 +5,15 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-Kind = Literal["float", "int", "bool"]
-DTYPES: dict[Kind, type] = {"float": np.float32, "int": np.int32, "bool": np.bool_}
+from ppo_freeze.sim.fused.polynomials import RING, Polynomials
+
+Kind = Literal["float", "int", "uint", "bool"]
+DTYPES: dict[Kind, type] = {
+    "float": np.float32,
+    "int": np.int32,
+    "uint": np.uint32,
+    "bool": np.bool_,
+}
 MOST_NODES = 1_000_000  # beyond which a kernel would take many minutes to compile
 
 
@@ -17,8 +24,9 @@ class FusionError(RuntimeError):
 class Node(NamedTuple):
     """One scalar: an operation on earlier nodes, an `input`, or a `const` with its bytes.
 
-    Two calls give many scalars, each a `result` node: a `cycle`, and a `product` of matrices, whose
-    payload is (rows, columns, depth) and whose arguments are the rows and then the columns.
+    Two calls give many scalars, each a `result` node: a `cycle`, and a `routine`, whose payload
+    names a function that each target's header defines. A `repeat` has no results, since its own
+    nodes are read after it. A `key` pairs the halves of a random key, and is never printed.
     """
 
     op: str
@@ -41,6 +49,19 @@ class Cycle(NamedTuple):
     following: tuple[int, ...]
 
 
+class Repeat(NamedTuple):
+    """The payload of a loop of fixed length. The node's first arguments are what `state` starts as.
+
+    Compute `body`, `times` times, and replace `state` by `following` in between. Both then keep
+    the values of the last round, so whatever only that round needs is computed once, afterwards.
+    """
+
+    state: tuple[int, ...]
+    body: tuple[int, ...]
+    following: tuple[int, ...]
+    times: int
+
+
 # What each operation means, which is also how constants are folded.
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -57,8 +78,10 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "pow": np.power,
     "exp": np.exp,
     "log": np.log,
+    "log1p": np.log1p,
     "tanh": np.tanh,
     "floor": np.floor,
+    "rint": np.rint,
     "sin": np.sin,
     "cos": np.cos,
     "asin": np.arcsin,
@@ -73,8 +96,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "not": np.invert,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
     "select": np.where,
     "convert": lambda x: x,
+    "bits_as_float": lambda x: x.view(np.float32),
 }
 _PREDICATES = {"lt", "le", "eq", "ne", "is_finite"}
 _COMMUTATIVE = {"add", "mul", "min", "max", "eq", "ne", "and", "or", "xor"}
@@ -86,21 +112,33 @@ def kind_of(dtype: Any) -> Kind:
     for kind, held in DTYPES.items():
         if np.dtype(dtype) == held:
             return kind
-    raise FusionError(f"the step computes in {dtype}, and kernels hold float32, int32 and bool")
+    raise FusionError(f"the step computes in {dtype}, and kernels hold only 32-bit numbers")
+
+
+def _suits_unsigned(op: str, operand: Node, kind: Kind | None) -> bool:
+    """Kernels do with unsigned integers what random numbers need, and only move typed keys."""
+    if op == "convert":
+        return (operand.kind, kind) not in (("float", "uint"), ("bool", "uint"), ("uint", "bool"))
+    return operand.op != "key" and op not in ("neg", "abs", "sign")
 
 
 class Graph:
     """Nodes in the order they were made, so that each comes after its arguments.
 
     Constants are folded and equal terms shared. `x * 0` folds to 0, which removes most of what
-    a model doesn't use but could hide a NaN; the kernel makes up for that (see `runtime.h`).
+    a model doesn't use but could hide a NaN; `program.py` makes up for that.
     """
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.values: dict[int, Any] = {}  # of the nodes that are constants
         self.results: dict[int, list[int]] = {}  # of the nodes that are calls
+        self.repeats: dict[int, int] = {}  # for each node inside a `repeat`, the innermost one
+        self.limit = MOST_NODES
+        self.reorders = False  # whether terms are shared that are equal only in exact arithmetic
+        self.memo: dict[Any, Any] = {}  # for what one rule leaves for another
         self._ids: dict[Node, int] = {}
+        self._polynomials = Polynomials()
 
     def input(self, kind: Kind) -> int:
         """A new scalar whose value arrives at run time."""
@@ -110,26 +148,70 @@ class Graph:
         """The node that holds `value`."""
         scalar: Any = np.asarray(value).astype(DTYPES[kind])[()]
         node = self._intern(Node("const", kind, payload=scalar.tobytes()))
+        if node not in self.values and kind == "float":
+            self._polynomials.add_constant(node, float(scalar))
         self.values[node] = scalar
         return node
 
     def apply(self, op: str, *args: int, kind: Kind | None = None) -> int:
-        """The node for `op(*args)`. Only `convert` needs to be told its `kind`."""
-        kind = kind or ("bool" if op in _PREDICATES else self.nodes[args[-1]].kind)
-        if all(arg in self.values for arg in args):
+        """The node for `op(*args)`. Only conversions need to be told their `kind`."""
+        last = self.nodes[args[-1]]
+        if "uint" in (kind, last.kind) and not _suits_unsigned(op, last, kind):
+            raise FusionError(f"the step has a `{op}` of random keys or unsigned integers")
+        if last.kind == "bool" and op in ("min", "max", "lt", "le"):  # a true lane is -1 on a CPU
+            numbers = (self.apply("convert", arg, kind="int") for arg in args)
+            return self.apply("convert", self.apply(op, *numbers), kind="bool")
+        kind = kind or ("bool" if op in _PREDICATES else last.kind)
+        if args[0] in self.values and all(arg in self.values for arg in args):
             with np.errstate(all="ignore"):
                 return self.const(OPERATIONS[op](*(self.values[arg] for arg in args)), kind)
         if op in _COMMUTATIVE:  # one spelling, with a constant last
             args = tuple(sorted(args, key=lambda arg: (arg in self.values, arg)))
         simpler = self._simplify(op, kind, args)
-        return self._intern(Node(op, kind, args)) if simpler is None else simpler
+        if simpler is not None:
+            return simpler
+        if not self.reorders or kind != "float" or op not in RING:
+            return self._intern(Node(op, kind, args))
+        value = self._polynomials.value(op, args)
+        if (equal := self._polynomials.find(value)) is None:
+            equal = self._intern(Node(op, kind, args))
+            self._polynomials.add(equal, value)
+        return equal
 
     def call(self, op: str, args: Sequence[int], payload: Any, kinds: Sequence[Kind]) -> list[int]:
-        """The results of a `cycle` or a `product`."""
+        """The results of a `cycle` or a `routine`."""
         node = self._intern(Node(op, "float", tuple(args), payload))
         results = [self._intern(Node("result", kind, (node,), i)) for i, kind in enumerate(kinds)]
         self.results[node] = results
         return results
+
+    def repeat(self, args: Sequence[int], repeat: Repeat) -> None:
+        """Adds the loop, which from now on is what its state and its body are computed from."""
+        node = self._intern(Node("repeat", "float", tuple(args), repeat))
+        self.repeats |= dict.fromkeys((*repeat.state, *repeat.body), node)
+
+    def close_loop(self, since: int) -> None:
+        """Keeps the nodes made `since` a loop began from standing in for equal ones after it."""
+        self._polynomials.forget(
+            node for node in range(since, len(self.nodes)) if node not in self.values
+        )
+
+    def key(self, high: int, low: int) -> int:
+        """One node for a random key, so that arrays of keys are sliced like any others."""
+        return self._intern(Node("key", "uint", (high, low)))
+
+    def settle(self, placeholder: int, node: int) -> None:
+        """Turns an input into a copy of an earlier node."""
+        self.nodes[placeholder] = Node("convert", self.nodes[node].kind, (node,))
+
+    def sources(self, node: int) -> tuple[int, ...]:
+        """The nodes that must be computed just before this one."""
+        return (self.repeats[node],) if node in self.repeats else self.nodes[node].args
+
+    def work(self, nodes: Iterable[int]) -> tuple[int, ...]:
+        """Those of `nodes` that are statements of their own, outside any `repeat` made so far."""
+        passive = ("input", "const", "result")
+        return tuple(n for n in nodes if self.nodes[n].op not in passive and n not in self.repeats)
 
     def needed(self, roots: Iterable[int], since: int = 0) -> list[int]:
         """What `roots` are computed from, leaving out the nodes made before `since`.
@@ -144,21 +226,21 @@ class Graph:
                 order[node] = None
             elif node >= since and node not in order:
                 stack.append((node, True))
-                stack += [(arg, False) for arg in sorted(self.nodes[node].args, reverse=True)]
+                stack += [(arg, False) for arg in sorted(self.sources(node), reverse=True)]
         return list(order)
 
     def dependents(self, ordered: Iterable[int], sources: Iterable[int]) -> list[int]:
         """Those of `ordered` that are computed from any of `sources`."""
         reached, found = set(sources), []
         for node in ordered:
-            if not reached.isdisjoint(self.nodes[node].args):
+            if not reached.isdisjoint(self.sources(node)):
                 reached.add(node)
                 found.append(node)
         return found
 
     def _intern(self, node: Node) -> int:
         if node not in self._ids:
-            if len(self.nodes) == MOST_NODES:
+            if len(self.nodes) >= self.limit:
                 raise FusionError(f"the step takes more than {MOST_NODES:,} operations")
             self._ids[node] = len(self.nodes)
             self.nodes.append(node)

@@ -24,10 +24,12 @@ ffi::Error step(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRet
   // Shared, since a helper may start after the work is over; it then finds nothing to take.
   auto job = std::make_shared<Job>();
   for (size_t a = 0; a < kArgSizes.size(); ++a)
-    job->batch.args[a] = args.get<ffi::AnyBuffer>(a)->typed_data<float>();
-  for (size_t r = 0; r < kResultSizes.size(); ++r)
-    job->batch.results[r] = (*results.get<ffi::AnyBuffer>(r))->typed_data<float>();
-  job->batch.size = args.get<ffi::AnyBuffer>(0)->element_count() / kArgSizes[0];
+    job->batch.args[a] = (const int32_t*)args.get<ffi::AnyBuffer>(a)->untyped_data();
+  for (size_t r = 0; r < kResultSizes.size(); ++r) {
+    const ffi::AnyBuffer result = **results.get<ffi::AnyBuffer>(r);
+    job->batch.results[r] = (int32_t*)result.untyped_data();
+    if (kResultSizes[r]) job->batch.size = result.element_count() / kResultSizes[r];
+  }
 
   // This thread works too and waits only for blocks under way, so a busy pool can't deadlock it.
   const int64_t helpers = std::min(pool.num_threads(), job->batch.size / kLanes) - 1;

@@ -4,7 +4,7 @@ A kernel has no memory to index, so an index that is known only at run time beco
 selects, with a link for each value that it may have.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,6 @@ import numpy as np
 from ppo_freeze.sim.fused.arrays import (
     Ids,
     JaxprEqn,
-    bind,
     constants,
     each,
     is_constant,
@@ -22,16 +21,17 @@ from ppo_freeze.sim.fused.arrays import (
 )
 from ppo_freeze.sim.fused.graph import FusionError, Graph
 
-_MOST_CASES = 1000
+MOST_CASES = 1000
 _COMBINE = {"scatter": None, "scatter-add": "add", "scatter-mul": "mul"}
 _MODES = jax.lax.GatherScatterMode
 
 
 def _switch(graph: Graph, index: Ids, cases: range, case: Callable[[int], Ids]) -> Ids:
     """`case(index)`, where an index outside `cases` counts as the nearest one inside."""
+    index = each(graph, "convert", index, kind="int")
     if index.ndim == 0 and int(index) in graph.values:
         return case(int(np.clip(graph.values[int(index)], cases[0], cases[-1])))
-    if len(cases) > _MOST_CASES:
+    if len(cases) > MOST_CASES:
         raise FusionError("the step looks things up in a large table, such as a mesh or a terrain")
     result = case(cases[0])
     for number in cases[1:]:
@@ -41,20 +41,51 @@ def _switch(graph: Graph, index: Ids, cases: range, case: Callable[[int], Ids]) 
 
 
 def _gather(graph: Graph, eqn: JaxprEqn, operand: Ids, indices: Ids) -> Ids:
-    numbers, fills = eqn.params["dimension_numbers"], eqn.params["mode"] == _MODES.FILL_OR_DROP
+    fill = None
+    if eqn.params["mode"] == _MODES.FILL_OR_DROP:
+        value = np.asarray(eqn.params["fill_value"] or 0, eqn.outvars[0].aval.dtype)
+        fill = int(constants(graph, value))
+    numbers, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
+    return _looked_up(graph, operand, indices, numbers, sizes, fill)
+
+
+def _looked_up(
+    graph: Graph, x: Ids, indices: Ids, numbers: Any, sizes: Sequence[int], fill: int | None
+) -> Ids:
+    """`_gathered`, at indices that are nodes."""
     for column, axis in enumerate(numbers.start_index_map):
         if not is_constant(graph, indices[..., column]):
 
             def at(number: int, column: int = column) -> Ids:
                 fixed = indices.copy()
                 fixed[..., column] = graph.const(number, "int")
-                return _gather(graph, eqn, operand, fixed)
+                return _looked_up(graph, x, fixed, numbers, sizes, fill)
 
-            index = np.expand_dims(indices[..., column], numbers.offset_dims)
-            return _switch(graph, index, range(-fills, operand.shape[axis] + fills), at)
-    fill = constants(graph, np.asarray(eqn.params["fill_value"] or 0, eqn.outvars[0].aval.dtype))
-    mode = _MODES.FILL_OR_DROP if fills else _MODES.CLIP
-    return bind(eqn, operand, values(graph, indices, "indices"), fill_value=int(fill), mode=mode)
+            index, margin = (
+                np.expand_dims(indices[..., column], numbers.offset_dims),
+                fill is not None,
+            )
+            return _switch(graph, index, range(-margin, x.shape[axis] + margin), at)
+    return _gathered(x, values(graph, indices, "indices"), numbers, sizes, fill)
+
+
+def _gathered(x: Ids, indices: Ids, numbers: Any, sizes: Sequence[int], fill: int | None) -> Ids:
+    """`lax.gather` in NumPy, since XLA would compile each use. With no `fill`, it clips."""
+    batch = indices.shape[:-1]
+    starts = np.zeros((*batch, x.ndim), int)
+    starts[..., list(numbers.start_index_map)] = indices
+    for axis, along in zip(
+        numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
+    ):
+        starts[..., axis] = np.indices(batch)[along]
+    inside = np.clip(starts, 0, np.subtract(x.shape, sizes))
+    corners = np.moveaxis(inside, -1, 0).reshape(x.ndim, *batch, *[1] * x.ndim)
+    windows = np.array(x[tuple(a + b for a, b in zip(corners, np.indices(sizes), strict=True))])
+    if fill is not None:
+        windows[(inside != starts).any(axis=-1)] = fill
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    windows = windows.squeeze(tuple(len(batch) + axis for axis in dropped))
+    return np.moveaxis(windows, range(len(batch), windows.ndim), numbers.offset_dims)
 
 
 def _dynamic_slice(graph: Graph, eqn: JaxprEqn, operand: Ids, *starts: Ids) -> Ids:
@@ -72,19 +103,23 @@ def _scatter(graph: Graph, eqn: JaxprEqn, operand: Ids, indices: Ids, updates: I
     numbers = eqn.params["dimension_numbers"]
     dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     window = iter(updates.shape[axis] for axis in numbers.update_window_dims)
-    targets = jax.lax.gather(
-        np.arange(operand.size, dtype=np.int32).reshape(operand.shape),
-        values(graph, indices, "a scatter to run-time indices"),
+    positions = constants(graph, np.arange(operand.size, dtype=np.int32))
+    targets = _looked_up(
+        graph,
+        positions.reshape(operand.shape),
+        indices,
         jax.lax.GatherDimensionNumbers(*numbers),
         [1 if axis in dropped else next(window) for axis in range(operand.ndim)],
-        mode="clip" if eqn.params["mode"] == _MODES.CLIP else "fill",
-        fill_value=-1,
+        None if eqn.params["mode"] == _MODES.CLIP else graph.const(-1, "int"),
     )
-    result, op = operand.ravel().tolist(), _COMBINE[eqn.primitive.name]
-    for target, update in zip(np.ravel(targets).tolist(), updates.ravel().tolist(), strict=True):
-        if target >= 0:
-            result[target] = graph.apply(op, result[target], update) if op else update
-    return np.array(result)
+    result, op = operand.ravel().copy(), _COMBINE[eqn.primitive.name]
+    for target, update in zip(targets.ravel().tolist(), updates.ravel().tolist(), strict=True):
+        if target not in graph.values:
+            changed = each(graph, op, result, update) if op else update
+            result = each(graph, "select", each(graph, "eq", target, positions), changed, result)
+        elif (place := graph.values[target]) >= 0:
+            result[place] = graph.apply(op, int(result[place]), update) if op else update
+    return result
 
 
 def _ordered(graph: Graph, keys: Ids, arrays: Iterable[Ids], axis: int, count: int) -> list[Ids]:

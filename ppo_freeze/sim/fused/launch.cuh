@@ -19,11 +19,15 @@ __global__ void __launch_bounds__(kThreads) step_envs(Buffers buffers, int64_t s
 ffi::Error step(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets results) {
   Buffers buffers;
   for (int a = 0; a < kArgs; ++a)
-    buffers.args[a] = args.get<ffi::AnyBuffer>(a)->typed_data<float>();
-  for (int r = 0; r < kResults; ++r)
-    buffers.results[r] = (*results.get<ffi::AnyBuffer>(r))->typed_data<float>();
-  const int64_t size = args.get<ffi::AnyBuffer>(0)->element_count() / kFirstArgSize;
-  if (size == 0) return ffi::Error::Success();
+    buffers.args[a] = args.get<ffi::AnyBuffer>(a)->untyped_data();
+  int64_t elements = 0;
+  for (int r = 0; r < kResults; ++r) {
+    const ffi::AnyBuffer result = **results.get<ffi::AnyBuffer>(r);
+    buffers.results[r] = result.untyped_data();
+    elements += result.element_count();
+  }
+  if (elements == 0) return ffi::Error::Success();
+  const int64_t size = elements / kElementsAnEnv;
 
   step_envs<<<(size + kThreads - 1) / kThreads, kThreads, 0, stream>>>(buffers, size);
   const cudaError_t status = cudaGetLastError();

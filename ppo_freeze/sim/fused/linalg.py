@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ppo_freeze.sim.fused.arrays import Ids, JaxprEqn, each, reduce
+from ppo_freeze.sim.fused.arrays import Ids, JaxprEqn, each
 from ppo_freeze.sim.fused.graph import Graph, Kind, kind_of
 
-_LARGE = 512  # multiplications, from which a dense product is a call and not spelled out
+# A product is a call, and not spelled out, if it takes this many multiplications, of which this
+# share is not by zero, in sums of more than this many terms. Short sums are mostly never read.
+_LARGE, _DENSE, _SHALLOW = 512, 0.6, 6
 
 
 def _dot_general(graph: Graph, eqn: JaxprEqn, lhs: Ids, rhs: Ids) -> Ids:
@@ -29,41 +31,90 @@ def _product(graph: Graph, rows: Ids, columns: Ids, kind: Kind = "float") -> Ids
     """`rows @ columns.T`."""
     zero = graph.const(0, kind)
     needed = (rows != zero).sum(0) @ (columns != zero).sum(0)
-    if kind == "float" and needed >= max(_LARGE, rows.size * len(columns) / 2):
+    dense = needed >= max(_LARGE, _DENSE * rows.size * len(columns))
+    if kind == "float" and dense and rows.shape[1] > _SHALLOW:
         shape = len(rows), len(columns), rows.shape[1]
         args = *rows.ravel().tolist(), *columns.ravel().tolist()
-        results = graph.call("product", args, shape, [kind] * (shape[0] * shape[1]))
+        name = "product<{}, {}, {}>".format(*shape)
+        results = graph.call("routine", args, name, [kind] * (shape[0] * shape[1]))
         return np.reshape(results, shape[:2])
-    return reduce(graph, "add", each(graph, "mul", rows[:, None], columns), [2], zero)
+    sums = np.full((len(rows), len(columns)), zero, np.int32)
+    for left, right in zip(rows.T, columns.T, strict=True):
+        block = np.ix_(left != zero, right != zero)
+        terms = each(graph, "mul", left[left != zero, None], right[right != zero])
+        sums[block] = each(graph, "add", sums[block], terms)
+    return sums
 
 
 def _cholesky(graph: Graph, eqn: JaxprEqn, matrices: Ids) -> Ids:
-    factors = np.full(matrices.shape, graph.const(0, "float"))
+    factors = np.empty_like(matrices)
     for index in np.ndindex(matrices.shape[:-2]):
-        matrix, factor = matrices[index], factors[index]
-        for j in range(len(matrix)):
-            known = _product(graph, factor[j:, :j], factor[j : j + 1, :j])[:, 0]
-            column = each(graph, "sub", matrix[j:, j], known)
-            factor[j, j] = graph.apply("sqrt", int(column[0]))
-            factor[j + 1 :, j] = _divided(graph, column[1:], factor[j, j])
+        factors[index] = factor = _factor(graph, matrices[index])
+        graph.memo["factor", _lower_half(factor)] = matrices[index]
     return factors
 
 
+def _factor(graph: Graph, matrix: Ids) -> Ids:
+    factor = np.full(matrix.shape, graph.const(0, "float"), np.int32)
+    for j in range(len(matrix)):
+        known = _product(graph, factor[j:, :j], factor[j : j + 1, :j])[:, 0]
+        column = each(graph, "sub", matrix[j:, j], known)
+        factor[j, j] = graph.apply("sqrt", int(column[0]))
+        factor[j + 1 :, j] = _divided(graph, column[1:], factor[j, j])
+    return factor
+
+
 def _triangular_solve(graph: Graph, eqn: JaxprEqn, a: Ids, b: Ids) -> Ids:
-    # Transposing and reversing turn each case into `a @ x = b` with `a` lower triangular.
+    # Transposing turns each case into `a @ x = b`.
     left = eqn.params["left_side"]
     transposed = eqn.params["transpose_a"] == left
-    order = 1 if eqn.params["lower"] != transposed else -1
-    a = (a.mT if transposed else a)[..., ::order, ::order]
-    x = (b if left else b.mT)[..., ::order, :].copy()
+    lower, unit = eqn.params["lower"] != transposed, eqn.params["unit_diagonal"]
+    a, x = a.mT if transposed else a, (b if left else b.mT).copy()
     for index in np.ndindex(a.shape[:-2]):
-        matrix, rows = a[index], x[index]
-        for i in range(len(matrix)):
-            known = _product(graph, matrix[i : i + 1, :i], rows[:i].T)[0]
-            rows[i] = each(graph, "sub", rows[i], known)
-            if not eqn.params["unit_diagonal"]:
-                rows[i] = _divided(graph, rows[i], matrix[i, i])
-    return x[..., ::order, :] if left else x[..., ::order, :].mT
+        matrix, right = a[index], x[index].copy()
+        factor = None if unit else _lower_half(matrix if lower else matrix.T)
+        # The second half of a Cholesky solve starts again, from the matrix that was factored.
+        whole, first = graph.memo.get(("factor", factor)), graph.memo.get((factor, right.tobytes()))
+        if lower or whole is None or first is None:
+            x[index] = _substituted(graph, matrix, right, lower, unit)
+        else:
+            x[index] = _sparse_solve(graph, whole, first)
+        if lower:
+            graph.memo[factor, x[index].tobytes()] = right
+    return x if left else x.mT
+
+
+def _sparse_solve(graph: Graph, matrix: Ids, right: Ids) -> Ids:
+    """Solves a positive definite system, eliminating first the rows with the fewest entries.
+
+    A robot's mass matrix has its root's rows first. In that order, its factor has no zeros.
+    """
+    matrix = np.where(np.tri(len(matrix), dtype=bool), matrix, matrix.T)
+    linked, order = matrix != graph.const(0, "float"), []
+    for _ in matrix:
+        row = min((i for i in range(len(matrix)) if i not in order), key=lambda i: linked[i].sum())
+        linked |= np.outer(linked[row], linked[row])
+        linked[:, row] = False
+        order.append(row)
+    factor = _factor(graph, matrix[np.ix_(order, order)])
+    halfway = _substituted(graph, factor, right[order], lower=True)
+    return _substituted(graph, factor.T, halfway, lower=False)[np.argsort(order)]
+
+
+def _substituted(graph: Graph, matrix: Ids, right: Ids, lower: bool, unit: bool = False) -> Ids:
+    """The `x` of `matrix @ x = right`, for a triangular matrix, maybe with a `unit` diagonal."""
+    order = 1 if lower else -1
+    matrix, rows = matrix[::order, ::order], right[::order].copy()
+    for i in range(len(matrix)):
+        known = _product(graph, matrix[i : i + 1, :i], rows[:i].T)[0]
+        rows[i] = each(graph, "sub", rows[i], known)
+        if not unit:
+            rows[i] = _divided(graph, rows[i], matrix[i, i])
+    return rows[::order]
+
+
+def _lower_half(matrix: Ids) -> bytes:
+    return np.tril(matrix).astype(np.int32).tobytes()
 
 
 def _divided(graph: Graph, ids: Ids, divisor: int) -> Ids:

@@ -6,41 +6,91 @@ concatenating only rearrange ids, and leave nothing in the kernel.
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from ppo_freeze.sim.fused import control, indexing, linalg
-from ppo_freeze.sim.fused.arrays import Ids, JaxprEqn, bind, constants, each, reduce, values
+from ppo_freeze.sim.fused import control, indexing, integers, linalg
+from ppo_freeze.sim.fused.arrays import (
+    Ids,
+    JaxprEqn,
+    bind,
+    constants,
+    each,
+    placeholders,
+    reduce,
+    values,
+)
+from ppo_freeze.sim.fused.engines import engine_p
 from ppo_freeze.sim.fused.graph import OPERATIONS, FusionError, Graph, kind_of
 
 
-def lower(graph: Graph, closed: Any, args: Sequence[Ids]) -> list[Ids]:
-    """Adds a closed jaxpr's operations on `args` to `graph`, and returns its outputs."""
-    jaxpr = closed.jaxpr
-    known = dict(zip(jaxpr.invars, args, strict=True))
-    consts = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+class Scope:
+    """The ids of one jaxpr's variables, which `run` fills in an equation at a time.
 
-    def read(var: Any) -> Ids:
-        dtype = var.aval.dtype
+    In a `trial`, the engine's functions are left out, and give new inputs.
+    """
+
+    def __init__(self, graph: Graph, consts: Mapping[Any, Any], trial: bool = False) -> None:
+        self.graph, self._consts, self._trial = graph, consts, trial
+        self.known: dict[Any, Ids] = {}
+
+    def read(self, var: Any) -> Ids:
+        """A variable that is neither computed nor constant is an input."""
         if isinstance(var, Literal):
-            return constants(graph, np.asarray(var.val, dtype))
-        if var not in known:
-            known[var] = constants(graph, np.asarray(consts[var], dtype))
-        return known[var]
+            return constants(self.graph, np.asarray(var.val, var.aval.dtype))  # type: ignore[attr-defined]
+        if var in self.known:
+            return self.known[var]
+        if var in self._consts:
+            ids = constants(self.graph, np.asarray(self._consts[var], var.aval.dtype))
+        else:
+            ids = placeholders(self.graph, var.aval)
+        return self.known.setdefault(var, ids)
 
-    for eqn in _live_equations(jaxpr):
+    def run(self, eqn: JaxprEqn) -> None:
+        """Adds the equation's operations to the graph."""
         try:
-            results = _lower_equation(graph, eqn, [read(var) for var in eqn.invars])
+            results = self._results(eqn, [self.read(var) for var in eqn.invars])
+            results = results if eqn.primitive.multiple_results else [results]
+            for var, ids in zip(eqn.outvars, results, strict=True):
+                self.known[var] = np.asarray(ids, np.int32).reshape(var.aval.shape)
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:  # XLA can do it
             raise FusionError(f"this use of `{eqn.primitive.name}` has no rule: {error}") from error
-        results = results if eqn.primitive.multiple_results else [results]
-        for var, ids in zip(eqn.outvars, results, strict=True):
-            known[var] = np.asarray(ids, np.int32).reshape(var.aval.shape)
-    return [read(var) for var in jaxpr.outvars]
+
+    def _call(self, closed: Any, args: Sequence[Ids]) -> list[Ids]:
+        jaxpr = closed.jaxpr
+        consts = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+        inner = Scope(self.graph, consts, self._trial)
+        inner.known.update(zip(jaxpr.invars, map(np.asarray, args), strict=True))
+        for eqn in _live_equations(jaxpr):
+            inner.run(eqn)
+        return [inner.read(var) for var in jaxpr.outvars]
+
+    def _results(self, eqn: JaxprEqn, args: list[Ids]) -> Any:
+        graph, name = self.graph, eqn.primitive.name
+        if eqn.primitive is engine_p and self._trial:
+            return [placeholders(graph, var.aval) for var in eqn.outvars]
+        if eqn.primitive is engine_p:
+            graph.reorders = True  # never in the env's own code, which may count on its order
+            results = self._call(eqn.params["call"].jaxpr(eqn.invars), args)
+            graph.reorders = False
+            return results
+        if name in _MOVES:
+            return _MOVES[name](*args, **eqn.params)
+        if name in ("dot_general", "pow"):  # the two whose operands may be of different types
+            kind = kind_of(eqn.outvars[0].aval.dtype)
+            args = [each(graph, "convert", ids, kind=kind) for ids in args]
+        if name in _RULES:
+            return _RULES[name](graph, eqn, *args)
+        if name in OPERATIONS:
+            return each(graph, name, *args)
+        if name in _TRACING_RULES:
+            return _TRACING_RULES[name](self._call, graph, eqn, *args)
+        results = bind(eqn, *(values(graph, ids, f"`{name}`") for ids in args))
+        return jax.tree.map(functools.partial(constants, graph), results)
 
 
 def _live_equations(jaxpr: Any) -> list[JaxprEqn]:
@@ -51,23 +101,6 @@ def _live_equations(jaxpr: Any) -> list[JaxprEqn]:
             needed.update(id(var) for var in eqn.invars)
             live.append(eqn)
     return live[::-1]
-
-
-def _lower_equation(graph: Graph, eqn: JaxprEqn, args: list[Ids]) -> Any:
-    name = eqn.primitive.name
-    if name in _MOVES:
-        return _MOVES[name](*args, **eqn.params)
-    if name in ("dot_general", "pow"):  # the two whose operands may be of different types
-        kind = kind_of(eqn.outvars[0].aval.dtype)
-        args = [each(graph, "convert", ids, kind=kind) for ids in args]
-    if name in OPERATIONS:
-        return each(graph, name, *args)
-    if name in _RULES:
-        return _RULES[name](graph, eqn, *args)
-    if name in control.RULES:
-        return control.RULES[name](functools.partial(lower, graph), graph, eqn, *args)
-    results = bind(eqn, *(values(graph, ids, f"`{name}`") for ids in args))
-    return jax.tree.map(functools.partial(constants, graph), results)
 
 
 def _reduction(graph: Graph, eqn: JaxprEqn, x: Ids) -> Ids:
@@ -94,6 +127,17 @@ def _integer_pow(graph: Graph, eqn: JaxprEqn, x: Ids) -> Ids:
     exponent = eqn.params["y"]
     power = functools.reduce(functools.partial(each, graph, "mul"), [x] * abs(exponent), one)
     return power if exponent >= 0 else each(graph, "div", one, power)
+
+
+def _round(graph: Graph, eqn: JaxprEqn, x: Ids) -> Ids:
+    if eqn.params["rounding_method"] != jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+        raise FusionError("the step rounds halves away from zero")
+    return each(graph, "rint", x)
+
+
+def _iota(graph: Graph, eqn: JaxprEqn) -> Ids:
+    counts = np.indices(eqn.params["shape"], eqn.params["dtype"])
+    return constants(graph, counts[eqn.params["dimension"]])
 
 
 def _broadcast_in_dim(x: Ids, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Ids:
@@ -132,13 +176,17 @@ _REDUCTIONS = {  # JAX refuses the least or the greatest of nothing, so those ne
 }
 _RULES: dict[str, Callable[..., Any]] = {
     **indexing.RULES,
+    **integers.RULES,
     **linalg.RULES,
     **dict.fromkeys(_REDUCTIONS, _reduction),
     "cumsum": _cumsum,
+    "iota": _iota,
+    "round": _round,
     "select_n": control.select_n,
     "platform_index": _platform_index,
     "integer_pow": _integer_pow,
     "pad": lambda graph, eqn, x, fill: bind(eqn, x, fill),
+    "add_any": lambda graph, eqn, a, b: each(graph, "add", a, b),
     "gt": lambda graph, eqn, a, b: each(graph, "lt", b, a),
     "ge": lambda graph, eqn, a, b: each(graph, "le", b, a),
     "square": lambda graph, eqn, x: each(graph, "mul", x, x),
@@ -147,3 +195,4 @@ _RULES: dict[str, Callable[..., Any]] = {
         graph, "convert", x, kind=kind_of(eqn.params["new_dtype"])
     ),
 }
+_TRACING_RULES: dict[str, Callable[..., Any]] = {**control.RULES, **integers.TRACING_RULES}

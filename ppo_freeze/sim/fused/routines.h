@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "simd.h"
+#include "threefry.h"
 
 template <size_t kSize> using Table = std::array<int, kSize>;
 
@@ -24,6 +25,12 @@ static void carry(F* m, const Table<kSize>& from, const Table<kSize>& to, I goin
   F* const carried = memory.data();
   for (size_t i = 0; i < kSize; ++i) carried[i] = op_select(going, m[from[i]], m[to[i]]);
   for (size_t i = 0; i < kSize; ++i) m[to[i]] = carried[i];
+}
+
+static __attribute__((noinline)) void threefry(F* m, const Table<4>& from, const Table<2>& to) {
+  U first = (U)m[from[2]], second = (U)m[from[3]];
+  encrypt((U)m[from[0]], (U)m[from[1]], first, second);
+  m[to[0]] = (F)first, m[to[1]] = (F)second;
 }
 
 // Some rows times some columns, with all the sums in registers.

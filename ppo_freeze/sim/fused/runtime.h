@@ -1,4 +1,4 @@
-// Steps one block of envs, a lane each. The generated file defines the tables and the stages.
+// Steps one block of envs, a lane each. The generated file defines the tables and `compute`.
 #pragma once
 #include <algorithm>
 #include <vector>
@@ -20,10 +20,11 @@ class FlushDenormals {
   uint64_t saved_;
 };
 
+// Each array is [env, element], of 32-bit words that are only copied here, whatever they mean.
 struct Batch {
-  std::array<const float*, kArgSizes.size()> args;  // each [env, element]; the state comes first
-  std::array<float*, kResultSizes.size()> results;
-  int64_t size;
+  std::array<const int32_t*, kArgSizes.size()> args;
+  std::array<int32_t*, kResultSizes.size()> results;
+  int64_t size = 0;
 };
 
 static void step_block(const Batch& batch, int64_t first) {
@@ -31,34 +32,26 @@ static void step_block(const Batch& batch, int64_t first) {
   F* const m = memory.data();
   const int used = std::min<int64_t>(kLanes, batch.size - first);
   FlushDenormals flush;
+  typedef int32_t Slot[kLanes] __attribute__((may_alias));
 
-  // The graph folds x * 0 to 0, so a NaN could vanish in it. An env that arrives with one
-  // leaves with nothing else. Only the state must be finite: a model's limits may be infinite.
-  I broken = {};
-  F* slot = m;
+  Slot* slot = (Slot*)m;
   for (size_t a = 0; a < kArgSizes.size(); ++a) {
     const int size = kArgSizes[a];
     for (int lane = 0; lane < kLanes; ++lane) {
-      const float* row = batch.args[a] + (first + std::min(lane, used - 1)) * size;
+      const int32_t* row = batch.args[a] + (first + std::min(lane, used - 1)) * size;
       for (int e = 0; e < size; ++e) slot[e][lane] = row[e];
     }
-    for (int e = 0; e < size; ++e, ++slot)
-      broken |= a < kResultSizes.size() ? ~op_is_finite(*slot) : *slot != *slot;
+    slot += size;
   }
 
-  before(m);
-  for (int repeat = 1; repeat <= kRepeats; ++repeat) {
-    body(m);
-    if (repeat < kRepeats) carry(m, kCarryFrom, kCarryTo, integers(-1));
-  }
-  after(m);
+  compute(m);
 
   const int* source = kResultSlots.data();
   for (size_t r = 0; r < kResultSizes.size(); ++r) {
     const int size = kResultSizes[r];
     for (int lane = 0; lane < used; ++lane) {
-      float* row = batch.results[r] + (first + lane) * size;
-      for (int e = 0; e < size; ++e) row[e] = broken[lane] ? NAN : m[source[e]][lane];
+      int32_t* row = batch.results[r] + (first + lane) * size;
+      for (int e = 0; e < size; ++e) row[e] = ((Slot*)m)[source[e]][lane];
     }
     source += size;
   }

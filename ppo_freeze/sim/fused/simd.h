@@ -22,6 +22,7 @@ constexpr int kLanes = 4;  // SSE and NEON
 
 typedef float F __attribute__((vector_size(4 * kLanes)));
 typedef int32_t I __attribute__((vector_size(4 * kLanes)));  // as a truth value: -1 or 0
+typedef uint32_t U __attribute__((vector_size(4 * kLanes)));
 
 #define INLINE static inline __attribute__((always_inline))
 #define SHARED static __attribute__((noinline, unused))  // long enough to keep one copy of
@@ -30,19 +31,28 @@ typedef int32_t I __attribute__((vector_size(4 * kLanes)));  // as a truth value
 
 INLINE F floats(float x) { return x - F{}; }
 INLINE I integers(int32_t x) { return x - I{}; }
+INLINE U words(uint32_t x) { return x - U{}; }
 
 INLINE I op_select(I which, I a, I b) { return (which & a) | (~which & b); }
 INLINE F op_select(I which, F a, F b) { return (F)op_select(which, (I)a, (I)b); }
+INLINE U op_select(I which, U a, U b) { return (U)op_select(which, (I)a, (I)b); }
 
 template <class V> INLINE V op_neg(V x) { return -x; }
-INLINE I op_not(I x) { return ~x; }
+template <class V> INLINE V op_not(V x) { return ~x; }
 
 INLINE F op_int_to_float(I x) { return __builtin_convertvector(x, F); }
-INLINE I op_float_to_int(F x) { return __builtin_convertvector(x, I); }
+INLINE I op_float_to_int(F x) {  // as in XLA, it saturates, and a NaN gives 0
+  const I within = __builtin_convertvector(x, I) & (x == x);
+  return op_select(x >= 0x1p31f, integers(INT32_MAX), within);
+}
 INLINE F op_bool_to_float(I x) { return (F)(x & (I)floats(1)); }
 INLINE I op_bool_to_int(I x) { return -x; }
 INLINE I op_float_to_bool(F x) { return x != 0; }
 INLINE I op_int_to_bool(I x) { return x != 0; }
+INLINE U op_int_to_uint(I x) { return (U)x; }
+INLINE I op_uint_to_int(U x) { return (I)x; }
+INLINE F op_uint_to_float(U x) { return __builtin_convertvector(x, F); }
+template <class V> INLINE F op_bits_as_float(V x) { return (F)x; }
 
 INLINE I sign_bit(F x) { return (I)x & INT32_MIN; }
 INLINE F op_abs(F x) { return (F)((I)x & INT32_MAX); }
@@ -51,6 +61,7 @@ INLINE I op_is_finite(F x) { return op_abs(x) < INFINITY; }
 INLINE F op_sign(F x) { return op_select(op_abs(x) > 0, (F)(sign_bit(x) | (I)floats(1)), x); }
 INLINE I op_sign(I x) { return (x < 0) - (x > 0); }
 INLINE I op_rem(I a, I b) { return a % b; }
+INLINE U op_rem(U a, U b) { return a % b; }
 
 // As in XLA, a NaN on either side comes through.
 template <class V> INLINE V op_min(V a, V b) { return op_select((a < b) | (a != a), a, b); }
@@ -109,5 +120,7 @@ SHARED F op_pow(F a, F b) BY_LANE(powf(a[i], b[i]))
 SHARED F op_rem(F a, F b) BY_LANE(fmodf(a[i], b[i]))
 SHARED F op_exp(F x) BY_LANE(expf(x[i]))
 SHARED F op_log(F x) BY_LANE(logf(x[i]))
+SHARED F op_log1p(F x) BY_LANE(log1pf(x[i]))
 SHARED F op_tanh(F x) BY_LANE(tanhf(x[i]))
 SHARED F op_floor(F x) BY_LANE(floorf(x[i]))
+SHARED F op_rint(F x) BY_LANE(rintf(x[i]))

@@ -3,7 +3,7 @@
 from ppo_freeze.sim.fused.graph import Graph
 
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
-INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "shl": "<<", "shr": ">>"}
 
 
 def float_literal(value: float) -> str:
@@ -17,6 +17,8 @@ def operation(graph: Graph, node: int, args: list[str]) -> str:
     op, kind, arg_nodes, _ = graph.nodes[node]
     if op in INFIX:
         return f"{args[0]} {INFIX[op]} {args[1]}"
+    if op == "convert" and graph.nodes[arg_nodes[0]].kind == kind:
+        return args[0]
     if op == "convert":
         op = f"{graph.nodes[arg_nodes[0]].kind}_to_{kind}"
     elif op in ("min", "max") and arg_nodes[1] in graph.values:

@@ -1,0 +1,62 @@
+"""Deciding from an MJX model alone, before any tracing, whether to build its kernels."""
+
+from typing import Any
+
+from mujoco import mjx
+from mujoco.mjx._src import collision_driver
+
+from ppo_freeze.sim.fused.graph import MOST_NODES, FusionError
+from ppo_freeze.sim.fused.indexing import MOST_CASES
+
+_BEARABLE = 250_000  # operations in a substep: two cores then build the kernels in a few minutes
+_FEW_FREEDOMS = 3  # degrees of freedom
+# Operations for a pair of geoms, by the first of these that it has, as counted on Playground's.
+_PAIR_COSTS = {
+    ("PLANE",): 500,
+    ("BOX", "BOX"): 12_000,
+    ("BOX",): 2_500,
+    ("CYLINDER",): 5_000,
+    ("ELLIPSOID",): 5_000,
+    (): 300,
+}
+
+
+def check_model(model: mjx.Model, worthwhile: bool) -> None:
+    """Raises `FusionError` if its kernels can't be built or, with `worthwhile`, wouldn't pay."""
+    groups = _colliding(model)
+    shapes = {name for names, _ in groups for name in names}
+    if "HFIELD" in shapes and (worthwhile or model.hfield_data.size > MOST_CASES):
+        raise FusionError("the model collides with a height field, which kernels can't index")
+    operations = _operations(model, groups)
+    size = f"a step of this model takes about {round(operations, -4):,} operations"
+    if operations > 2 * MOST_NODES:
+        raise FusionError(f"{size}, too many for a kernel")
+    if not worthwhile:
+        return
+    if "MESH" in shapes:
+        raise FusionError("the model collides meshes, whose kernel needs `fused_physics` on")
+    if operations > _BEARABLE:
+        raise FusionError(f"{size}, so its kernel is slow to build, and needs `fused_physics` on")
+    if model.nv <= _FEW_FREEDOMS:  # XLA steps these over half as fast
+        raise FusionError("a model this small gains little, so its kernel needs `fused_physics` on")
+
+
+def _colliding(model: Any) -> list[tuple[list[str], int]]:
+    """The shapes of each kind of pair that MJX tests for contact, and the number of pairs."""
+    if model.opt.disableflags & mjx.DisableBit.CONTACT:
+        return []
+    groups = collision_driver._geom_groups(model).items()
+    return [([mjx.GeomType(x).name for x in key.types], len(pairs)) for key, pairs in groups]
+
+
+def _operations(model: Any, groups: list[tuple[list[str], int]]) -> int:
+    """Of one substep. On Playground's models it is right to within a factor of two."""
+    most_pairs = collision_driver._numeric(model, "max_geom_pairs")
+    total = 0
+    for names, count in groups:
+        if 0 <= most_pairs < count and "PLANE" not in names:  # they are ranked by distance first
+            total, count = total + 4 * count**2, most_pairs
+        fitting = (x for x in _PAIR_COSTS if all(names.count(n) >= x.count(n) for n in x))
+        total += count * _PAIR_COSTS[next(fitting)]
+    rows = collision_driver.make_condim(model).sum() + model.nv  # of the constraints
+    return int(total + 25 * model.nv * rows + 500 * model.nbody)

@@ -1,0 +1,114 @@
+"""Dividing an env's jaxpr between kernels and XLA.
+
+Each call of the engine, or loop around one, gets a kernel, which also takes as much of the env's
+own code as it can. For most envs that is the whole step. The rest, such as a renderer or a large
+network, stays with XLA.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from ppo_freeze.sim.fused import cache
+from ppo_freeze.sim.fused.digest import canonical, digest
+from ppo_freeze.sim.fused.engines import count_calls, engine_p, opaque_engines
+from ppo_freeze.sim.fused.graph import MOST_NODES, FusionError, Graph
+from ppo_freeze.sim.fused.lower import Scope
+from ppo_freeze.sim.fused.program import Region, variables
+from ppo_freeze.sim.fused.regions import calling, region_equation, with_inner
+
+_MOST_OPERATIONS = 10_000  # in one equation of the env's own, beyond which XLA does as well
+_MOST_ELEMENTS = 100_000
+
+
+def as_kernels(function: Callable[..., Any], name: str, *args: Any) -> Any:
+    """Traces `function(*args)` with one `region_p` in place of each kernel's equations."""
+    with opaque_engines():
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    # A randomized model's fields are tracers, and so become arguments of the kernels.
+    closed_over = zip(closed.jaxpr.constvars, closed.consts, strict=True)
+    constants = {var: x for var, x in closed_over if not isinstance(x, jax.core.Tracer)}
+    jaxpr = _partitioned(closed.jaxpr, constants, name)
+    results = jax.core.eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _partitioned(jaxpr: Any, constants: Mapping[Any, Any], name: str) -> Any:
+    if not any(map(count_calls, jaxpr.eqns)):
+        return jaxpr
+    code = canonical(jaxpr.eqns, [*jaxpr.constvars, *jaxpr.invars], ())
+    key = digest(code, [constants.get(var) for var in jaxpr.constvars])
+    unfit = set(cache.remembered(key, lambda: list(_unfit(jaxpr.eqns, constants))))
+    stages: dict[int, list[Any]] = {}
+    for eqn, stage in zip(jaxpr.eqns, _stages(jaxpr.eqns, unfit), strict=True):
+        stages.setdefault(stage, []).append(eqn)
+
+    result: list[Any] = []
+    for stage, eqns in sorted(stages.items()):
+        if stage % 2 == 0:
+            result += [_left_to_xla(eqn, name) for eqn in eqns]
+            continue
+        later = [eqn.invars for number in stages if number > stage for eqn in stages[number]]
+        read = {var for atoms in (*later, jaxpr.outvars) for var in variables(atoms)}
+        outputs = [var for eqn in eqns for var in eqn.outvars if var in read]
+        result.append(region_equation(Region.of(name, eqns, constants, outputs)))
+    return jaxpr.replace(eqns=result)
+
+
+def _left_to_xla(eqn: Any, name: str) -> Any:
+    """The equation, with kernels for any physics inside it."""
+    if eqn.primitive is not engine_p:
+        return with_inner(eqn, lambda inner: _partitioned(inner, {}, name))
+    call, axes = eqn.params["call"].mapped  # the env has its own `vmap`
+    row = functools.partial(as_kernels, functools.partial(engine_p.bind, call=call), name)
+    return calling(jax.vmap(row, axes), eqn)
+
+
+def _unfit(eqns: Sequence[Any], constants: Mapping[Any, Any]) -> Iterator[int]:
+    """The positions of the equations that no kernel can hold, found by trying each."""
+    scope = Scope(Graph(), constants, trial=True)
+    for position, eqn in enumerate(eqns):
+        calls, sizes = count_calls(eqn), [var.aval.size for var in (*eqn.invars, *eqn.outvars)]
+        if eqn.effects or calls > 1 or (not calls and max(sizes, default=0) > _MOST_ELEMENTS):
+            yield position
+            continue
+        room = MOST_NODES if calls else _MOST_OPERATIONS + sum(sizes[: len(eqn.invars)])
+        scope.graph.limit = len(scope.graph.nodes) + room
+        try:
+            scope.run(eqn)
+        except FusionError:
+            if eqn.primitive is engine_p:  # its state holds a type that kernels lack
+                raise
+            yield position
+
+
+def _stages(eqns: Sequence[Any], unfit: set[int]) -> list[int]:
+    """When each equation runs. Odd stages are kernels, and the even ones between them are XLA's."""
+    parents = _parents(eqns)
+    physics = [i for i, eqn in enumerate(eqns) if i not in unfit and count_calls(eqn)]
+    stages: list[int] = []
+    for i in range(len(eqns)):  # each as early as it can
+        earliest = max((stages[parent] for parent in parents[i]), default=0)
+        if i in physics:
+            earliest = 2 * physics.index(i) + 1
+        stages.append(earliest + (i in unfit and earliest % 2))
+    stuck = set(unfit)
+    for i in reversed(range(len(eqns))):  # and from XLA on into the next kernel, if it can
+        if stages[i] % 2 == 0 and i not in stuck and stages[i] < 2 * len(physics):
+            stages[i] += 1
+        elif stages[i] % 2 == 0:
+            stuck.update(parent for parent in parents[i] if stages[parent] == stages[i])
+    return stages
+
+
+def _parents(eqns: Sequence[Any]) -> list[set[int]]:
+    """The equations that each must follow: those that it reads, and the last with an effect."""
+    makers: dict[Any, int] = {}
+    parents = []
+    for position, eqn in enumerate(eqns):
+        effect = ["effect"] * bool(eqn.effects)
+        parents.append({makers[x] for x in (*variables(eqn.invars), *effect) if x in makers})
+        makers |= dict.fromkeys((*eqn.outvars, *effect), position)
+    return parents
