@@ -68,13 +68,16 @@ def _recipe(chosen: Values) -> Values:
     general = dict(recipes.GENERAL)
     if own.get("network_factory"):
         general = {name: x for name, x in general.items() if name not in ARCHITECTURE}
-    recipe = general | own
+    recipe = general | own | recipes.machine_recipe(chosen)
     if chosen.get("base") or _inits_whole(chosen):
         users_own = own if ":" in chosen["env"] else {}  # ours and Playground's are for scratch
-        recipe |= recipes.fine_tuning_recipe(chosen, recipe) | users_own
+        given = {name: x for name, x in users_own.items() if name != "network_factory"} | chosen
+        recipe |= recipes.fine_tuning_recipe(given, recipe) | users_own
     dropped: set[str] = set()
     if chosen.get("base"):
         dropped = {"network_factory", "distribution_type", "init_from", "freeze"}
+        if ":" not in chosen["env"]:  # the base and the env say what is read
+            dropped |= {"policy_obs_key", "value_obs_key"}
     elif chosen.get("network_factory") not in (None, own.get("network_factory")):
         dropped = {*ARCHITECTURE, "init_from", "freeze"}
     elif _loads_whole(chosen) and not own.get("network_factory"):

@@ -68,39 +68,101 @@ BRAX: dict[str, dict[str, Any]] = {
 }
 
 
+# Playground's recipes for its robots are made for a GPU. These sizes take a laptop minutes.
+_LAPTOP = {
+    "num_timesteps": 5_000_000,
+    "num_evals": 6,
+    "num_resets_per_eval": 0,
+    "num_envs": 512,
+    "batch_size": 64,
+    "num_minibatches": 8,
+    "unroll_length": 16,
+    "num_updates_per_batch": 4,
+    "learning_rate": 1e-3,
+    "clipping_epsilon": 0.2,
+}
+_SMALL_NETWORKS = {f"{x}_hidden_layer_sizes": (128, 128) for x in ("policy", "value")}
+_NAMING_LAYERS: tuple[str, ...] = ("init_from", "freeze", "unfreeze", "module_learning_rates")
+_NAMING_LAYERS += ("optimizer", "post_update_fn")  # by their labels
+
+# A policy that works is kept near where it starts. One whose robot has changed must move.
+_CAUTIOUS = {"critic_warmup_iterations": 10, "learning_rate": 1e-4}
+_CAUTIOUS_KL = {"pretrained_kl_cost": 0.1, "max_kl": 0.03}
+_REPAIR = {"num_timesteps": 1_500_000, "num_evals": 5, "critic_warmup_iterations": 3}
+_REPAIR_NOISE, _REPAIR_RATES = 0.2, (1e-3, 1e-4)
+_TUNED_REPAIRS: dict[str, dict[str, Any]] = {  # what differs for the bundled tasks' robots
+    "ant": {
+        "init_noise_std": 0.4,  # its base has little left to lose
+        "discounting": 0.96,
+        "critic_warmup_iterations": 0,
+    },
+    "humanoid": _LONG_UNROLLS
+    | {"num_envs": 128, "num_timesteps": 500_000, "learning_rate": 3e-4}
+    | {"init_noise_std": 0.1, "critic_warmup_iterations": 5},
+}
+
+
+def machine_recipe(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """What changes in the recipe of one of Playground's robots on a CPU."""
+    if _suite(chosen["env"]) not in ("locomotion", "manipulation"):
+        return {}
+    import jax
+
+    if jax.default_backend() != "cpu":
+        return {}
+    # Options that name the layers of Playground's networks need those networks.
+    named = any(chosen.get(name) for name in _NAMING_LAYERS) and not chosen.get("base")
+    return _laptop_sizes(chosen) | ({} if named else _SMALL_NETWORKS)
+
+
 def fine_tuning_recipe(chosen: Mapping[str, Any], scratch: Mapping[str, Any]) -> dict[str, Any]:
     """What changes in an env's recipe when the run starts from a trained policy."""
-    recipe: dict[str, Any] = {"entropy_cost": 0.0}
-    if chosen["env"] in BRAX:
-        recipe |= {"num_timesteps": 1_500_000, "num_evals": 5}
-    repair = chosen["env"] if chosen.get("base") and chosen.get("env_shift") else None
-    if repair == "ant":  # its base has little left to lose
-        recipe |= {"init_noise_std": 0.4, "discounting": 0.96}
-        steps = chosen.get("num_timesteps", recipe["num_timesteps"])
-        if steps and not (chosen.get("optimizer") or chosen.get("learning_rate_schedule")):
-            recipe["learning_rate"] = ((steps // 3, 1e-3), (steps, 1e-4))
-        return recipe
     # A network of the user's may have no such noise, and no KL. A base replaces the recipe's.
     built_in = not (chosen if chosen.get("base") else {**scratch, **chosen}).get("network_factory")
+    recipe: dict[str, Any] = {"entropy_cost": 0.0}
+    if chosen.get("base") and chosen.get("env_shift"):
+        return recipe | _repair_recipe(chosen, built_in)
+    if chosen["env"] in BRAX:
+        recipe |= {"num_timesteps": 1_500_000, "num_evals": 5}
     if built_in and chosen.get("base"):
         recipe["init_noise_std"] = 0.1
-    if repair == "humanoid":
-        recipe |= _LONG_UNROLLS | {"num_envs": 128, "num_timesteps": 500_000, "learning_rate": 3e-4}
-        return recipe | {"critic_warmup_iterations": 5}
-    recipe |= {"critic_warmup_iterations": 10, "learning_rate": 1e-4}
-    return recipe | ({"pretrained_kl_cost": 0.1, "max_kl": 0.03} if built_in else {})
+    return recipe | _CAUTIOUS | (_CAUTIOUS_KL if built_in else {})
+
+
+def _repair_recipe(chosen: Mapping[str, Any], built_in: bool) -> dict[str, Any]:
+    """For a base in a shifted env. Its rate falls over the last two thirds of the run."""
+    suite, tuned = _suite(chosen["env"]), _TUNED_REPAIRS.get(chosen["env"], {})
+    # A repair is too short for Playground's large batches, on a GPU too.
+    recipe: dict[str, Any] = _laptop_sizes(chosen) | _SMALL_NETWORKS if suite else {}
+    recipe |= _REPAIR | {"init_noise_std": _REPAIR_NOISE, "learning_rate": _REPAIR_RATES[0]}
+    if suite == "locomotion":  # its rewards are multiplied by the time step
+        recipe["reward_scaling"] = 10.0
+    steps = {**recipe, **tuned, **chosen}["num_timesteps"]
+    if steps and not (chosen.get("optimizer") or chosen.get("learning_rate_schedule")):
+        recipe["learning_rate"] = tuple(zip((steps // 3, steps), _REPAIR_RATES, strict=True))
+    return {name: x for name, x in (recipe | tuned).items() if built_in or name != "init_noise_std"}
+
+
+def _laptop_sizes(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """A `batch_size` of the user's keeps Playground's minibatches, which it may be meant to fit."""
+    kept = {"num_minibatches"} if "batch_size" in chosen else set()
+    return {name: x for name, x in _LAPTOP.items() if name not in kept}
+
+
+def _suite(env: str) -> str | None:
+    with quietly():
+        from ppo_freeze.sim.load import playground_suite
+
+    return playground_suite(env)
 
 
 def recipe_for(env: str) -> tuple[dict[str, Any], Path]:
     """What differs from `GENERAL`, and the folder that paths in it are relative to."""
-    with quietly():
-        from ppo_freeze.sim.load import playground_suite
-
     if ":" in env:
         source = load_object(env, "env")
         recipe = getattr(source, "recipe", {})
         return dict(recipe), Path(inspect.getfile(source)).parent if recipe else Path()
-    suite = playground_suite(env)
+    suite = _suite(env)
     return _playground_recipe(env, suite) if suite else BRAX.get(env, {}), Path()
 
 

@@ -2,7 +2,8 @@
 
 With no --env, it repairs the bundled ant: a residual on a pretrained base, one leg at 20% strength.
 With --env, it trains on that env's tuned recipe, which replaces some of the defaults below.
-From --base or --init-from, it starts with caution: a warm-up, a low rate and limits on the KL.
+With --base and --env-shift, it repairs the base. Otherwise, from --base or --init-from, it starts
+with caution: a warm-up, a low rate and limits on the KL.
 Numbers may be typed as 2M or 50k, and `none` unsets an option.
 """
 
