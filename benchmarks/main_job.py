@@ -27,8 +27,8 @@ def timed(*arguments: str) -> tuple[float, float]:
     return time.perf_counter() - began, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
 
 
-def score(policy: str, episodes: int = 256) -> float:
-    command = [sys.executable, "-m", "ppo_freeze", "eval", policy, "--fused-physics", "off"]
+def score(policy: str, *flags: str, episodes: int = 256) -> float:
+    command = [sys.executable, "-m", "ppo_freeze", "eval", policy, *flags]
     output = subprocess.check_output(
         [*command, "--episodes", str(episodes), "--seed", "1000"], text=True
     )
@@ -48,8 +48,8 @@ if __name__ == "__main__":
                 f"return {summary['initial_return']:.0f} to {summary['final_return']:.0f}",
                 flush=True,
             )
-        healthy = score("ant")
+        healthy = score("ant", "--fused-physics=off")
         print(f"on XLA's physics: the base on the healthy ant {healthy:.0f}", flush=True)
         for seed, run in enumerate(runs):
-            repaired = score(run)
+            repaired = score(run, "--fused-physics=off")
             print(f"  seed {seed}: {repaired:.0f}, {repaired / healthy:.1%}", flush=True)

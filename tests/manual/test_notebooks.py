@@ -3,11 +3,12 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import onnx_files
 import pytest
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
-RUNS = [  # each takes a minute, so the ordinary run has only the main job's
-    pytest.param(path, marks=() if path.stem == "repair_the_ant" else pytest.mark.slow)
+RUNS = [  # each takes a minute or two, so the ordinary run has only the two repairs
+    pytest.param(path, marks=() if path.stem.startswith("repair") else pytest.mark.slow)
     for path in NOTEBOOKS
 ]
 
@@ -16,6 +17,9 @@ RUNS = [  # each takes a minute, so the ordinary run has only the main job's
 def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch, request):
     if "--video" in path.read_text():
         request.getfixturevalue("working_gl")
+    if "MENAGERIE_ROOT" in path.read_text():
+        monkeypatch.setenv("MENAGERIE_ROOT", str(request.getfixturevalue("menagerie")))
+        onnx_files.save(onnx_files.playground_policy(48, 12), tmp_path / "go1_policy.onnx")
     monkeypatch.setenv("NOTEBOOK_BUDGET", "0.005")
     notebook = nbformat.read(path, as_version=4)
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
