@@ -37,7 +37,7 @@ def check_model(model: mjx.Model, worthwhile: bool) -> None:
         raise FusionError("the model collides meshes, whose kernel needs `fused_physics` on")
     if operations > _BEARABLE:
         raise FusionError(f"{size}, so its kernel is slow to build, and needs `fused_physics` on")
-    if model.nv <= _FEW_FREEDOMS:  # XLA steps these over half as fast
+    if model.nv <= _FEW_FREEDOMS:  # XLA steps these in a few microseconds
         raise FusionError("a model this small gains little, so its kernel needs `fused_physics` on")
 
 
@@ -50,7 +50,7 @@ def _colliding(model: Any) -> list[tuple[list[str], int]]:
 
 
 def _operations(model: Any, groups: list[tuple[list[str], int]]) -> int:
-    """Of one substep. On Playground's models it is right to within a factor of two."""
+    """Of one substep. It is rough, and too low for dozens of boxes."""
     most_pairs = collision_driver._numeric(model, "max_geom_pairs")
     total = 0
     for names, count in groups:
