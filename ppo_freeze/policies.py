@@ -162,25 +162,32 @@ def _arranging(saved: SavedPolicy, networks: Any, variables: Tree) -> Callable[[
             return rows.reshape(*rows.shape[:-1], *shapes)
         if isinstance(shapes, Mapping) and not isinstance(obs, Mapping):
             key, *others = keys_read() if len(shapes) > 1 else shapes
-            if others:
+            if others or isinstance(shapes.get(key, shapes), Mapping):
                 raise UsageError(f"the policy takes a dict of observations: {', '.join(shapes)}")
             obs = _checked_observations(obs, shapes[key])
-            leading = obs.shape[: -len(shapes[key])]
-            return {k: obs if k == key else jnp.zeros(leading + x) for k, x in shapes.items()}
+            leading = obs.shape[: obs.ndim - len(shapes[key])]
+            blank = jax.tree.map(lambda x: jnp.zeros(leading + x), shapes, is_leaf=_is_shape)
+            return blank | {key: obs}
         return _checked_observations(obs, shapes)
 
     return arranged
 
 
+def _is_shape(node: Any) -> bool:
+    return isinstance(node, tuple)
+
+
 def _checked_observations(obs: Any, shapes: Any) -> Any:
     """A wrong width would otherwise be broadcast."""
     if isinstance(shapes, Mapping):
+        if not isinstance(obs, Mapping):
+            raise UsageError(f"the policy takes a dict of observations: {', '.join(shapes)}")
         return {
             k: _checked_observations(x, shapes[k]) if k in shapes else x for k, x in obs.items()
         }
     if isinstance(obs, Mapping):
         raise UsageError(f"the policy takes one array of shape {shapes}, not a dict")
     obs = jnp.asarray(obs)
-    if obs.shape[-len(shapes) :] != shapes:
+    if obs.shape[obs.ndim - len(shapes) :] != shapes:
         raise UsageError(f"the policy takes observations of shape {shapes}, got {obs.shape}")
     return obs

@@ -72,7 +72,6 @@ BRAX: dict[str, dict[str, Any]] = {
 _LAPTOP = {
     "num_timesteps": 5_000_000,
     "num_evals": 6,
-    "num_resets_per_eval": 0,
     "num_envs": 512,
     "batch_size": 64,
     "num_minibatches": 8,
@@ -171,5 +170,7 @@ def _playground_recipe(env: str, suite: str) -> dict[str, Any]:
     tuned = importlib.import_module(f"mujoco_playground.config.{suite}_params")
     recipe = tuned.brax_ppo_config(env, "jax").to_dict()
     network = recipe.pop("network_factory", {})
+    # It makes up for Brax's wrapper, whose episodes all start from the env's first state.
+    recipe.pop("num_resets_per_eval", None)
     brax = {name: OPTIONS[name].default if name in OPTIONS else None for name in GENERAL}
     return brax | {"deterministic_eval": True} | recipe | network

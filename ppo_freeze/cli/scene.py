@@ -81,26 +81,28 @@ def _fitted(saved: Any, obs_shapes: Any, action_size: int) -> Any:
     """Returns the policy as it runs in this env. An imported graph finds the keys that fit."""
     import jax
 
-    if not saved.description.graph:
-        _check_sizes(saved.description, obs_shapes, action_size)
-        return saved
     shapes = jax.tree.map(lambda x: x.shape, obs_shapes)
+    if not saved.description.graph:
+        _check_sizes(saved.description, shapes, action_size)
+        return saved
     checked("env", lambda graph: graph.fitted(shapes, action_size), saved.description.graph)
     description = dataclasses.replace(saved.description, observation_size=shapes)
     return dataclasses.replace(saved, description=description)
 
 
-def _check_sizes(description: Any, obs_shapes: Any, action_size: int) -> None:
-    """Where one has a dict of observations and the other an array, the policy's key must fit."""
+def _check_sizes(description: Any, shapes: Any, action_size: int) -> None:
+    """The key that the policy reads must fit, or all its keys if that isn't known."""
     key = description.options.get("policy_obs_key") or "state"
-    ours, theirs = description.observation_size, obs_shapes
-    ours = ours.get(key) if isinstance(ours, dict) else ours
-    theirs = theirs.get(key) if isinstance(theirs, dict) else theirs
-    if (ours, description.action_size) != (getattr(theirs, "shape", None), action_size):
+    ours, theirs = description.observation_size, shapes
+    if isinstance(ours, dict) and isinstance(theirs, dict) and key not in ours:
+        theirs = {name: theirs.get(name) for name in ours}
+    else:
+        ours = ours.get(key) if isinstance(ours, dict) else ours
+        theirs = theirs.get(key, f"no {key!r}") if isinstance(theirs, dict) else theirs
+    if (ours, description.action_size) != (theirs, action_size):
         raise UsageError(
             f"`env`: the policy takes observations of shape {ours} and gives "
-            f"{description.action_size} actions, but the env has "
-            f"{getattr(theirs, 'shape', f'no {key!r}')} and {action_size}"
+            f"{description.action_size} actions, but the env has {theirs} and {action_size}"
         )
 
 

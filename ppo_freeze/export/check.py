@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict
 
 from ppo_freeze.errors import RunError
 from ppo_freeze.export.controller import Controller, Named
@@ -60,7 +61,10 @@ def _statistics(saved: SavedPolicy, name: str) -> tuple[Any, Any]:
     mean, std = saved.weights.normalizer.mean, saved.weights.normalizer.std
     keyed = isinstance(mean, Mapping)
     if keyed:
-        mean, std = mean.get(name, 0), std.get(name, 1)
+        mean, std = (
+            flatten_dict(mean, sep="/").get(name, 0),
+            flatten_dict(std, sep="/").get(name, 1),
+        )
     unused = np.all(mean == 0) and np.all(std == 1)
     base = saved.description.options.get("spec")
     if unused and base and (not keyed or name == base["obs_key"]):

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.export.program import trace
@@ -19,7 +20,8 @@ class Controller:
     """Raw observations to actions. Inputs are float32, and have names even if there is one.
 
     Attributes:
-        inputs: the shape of one observation, for each key that the action depends on.
+        inputs: the shape of one observation, for each key that the action depends on. The keys of
+            nested dicts are joined by slashes.
         output: the action's name.
         program: the computation for a batch of one.
     """
@@ -27,7 +29,9 @@ class Controller:
     def __init__(self, networks: Any, normalizer: Any, variables: Tree, obs_shapes: Any) -> None:
         self._networks, self._weights = networks, (normalizer, variables)
         self.takes_dict = isinstance(obs_shapes, Mapping)
-        self._shapes = dict(obs_shapes) if self.takes_dict else {_LONE_INPUT: obs_shapes}
+        nested = obs_shapes if self.takes_dict else {_LONE_INPUT: obs_shapes}
+        self._paths = {"/".join(path): path for path in flatten_dict(nested)}
+        self._shapes = flatten_dict(nested, sep="/")
         one = {key: jax.ShapeDtypeStruct((1, *x), jnp.float32) for key, x in self._shapes.items()}
         try:
             self.program = trace(self.act, one)
@@ -56,8 +60,9 @@ class Controller:
 
     def as_argument(self, obs: Named) -> Any:
         """As the env gives observations: a dict, or one array."""
-        return dict(obs) if self.takes_dict else obs[_LONE_INPUT]
+        nested = unflatten_dict({self._paths[name]: x for name, x in obs.items()})
+        return nested if self.takes_dict else nested[_LONE_INPUT]
 
     def as_named(self, argument: Any) -> Named:
         """The inverse of `as_argument`."""
-        return argument if self.takes_dict else {_LONE_INPUT: argument}
+        return flatten_dict(argument, sep="/") if self.takes_dict else {_LONE_INPUT: argument}

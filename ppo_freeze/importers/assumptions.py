@@ -1,6 +1,6 @@
 """What other tools' files don't record, and the `assume` option that supplies it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ def assumptions(assume: Any) -> dict[str, Any]:
         raise UsageError(f"`assume`: {str(error).removeprefix('`activation`: ')}") from None
 
 
-def warn_of_idle(assume: Mapping[str, Any], used: Collection[str], path: Path) -> None:
+def warn_of_idle(assume: Collection[str], used: Collection[str], path: Path) -> None:
     """Only warns, since one `assume` serves all the files that a run reads."""
-    for name in sorted(assume.keys() - set(used)):
-        warn(f"`assume`: {name} has no effect on {path}, which takes {', '.join(used)}")
+    for name in sorted(set(assume) - set(used)):
+        warn(f"`assume`: {name} has no effect on {path}, which takes {', '.join(used) or 'none'}")

@@ -17,6 +17,7 @@ from ppo_freeze.store.arrays import DamagedError
 from ppo_freeze.store.weights import Weights
 
 PPO_CONFIG, _BC_CONFIG = "ppo_network_config.json", "bc_network_config.json"
+OUR_KEY = "ppo_freeze_network"  # in a config that we wrote
 
 # What weights can't show, and what is assumed of it.
 _DEFAULTS = {
@@ -38,15 +39,21 @@ def describe_saved(
     recorded = dict(config.get("network_factory_kwargs", {}))
     if config:
         recorded["normalize_observations"] = config["normalize_observations"]
-    if (path / PPO_CONFIG).exists():
-        recorded["tanh_squash"] = True  # PPO has no such choice
+    shape = mlp_options(weights.policy, weights.value)
+    if OUR_KEY in config:
+        ours = Description(**config[OUR_KEY])
+        # A user's own factory often only wraps Brax's, so weights that look like that may be tried.
+        if ours.kind != "custom" or not (shape and ours.options.items() <= shape.items()):
+            warn_of_idle(assume.keys() & _DEFAULTS.keys(), {}, path)
+            return ours, {}
+    if OUR_KEY in config or ((path / PPO_CONFIG).exists() and "activation" in recorded):
+        recorded["tanh_squash"] = True  # Brax's own PPO networks have no other choice
     for name in assume.keys() & recorded.keys():
         if assume[name] != KINDS[name](recorded[name]):
             warn(f"`assume`: {path} records {name}={recorded[name]}, so that is used")
 
     sizes = config.get("observation_size") or weights.normalizer.mean
     observation_size = _shapes(sizes)
-    shape = mlp_options(weights.policy, weights.value)
     needed = ["normalize_observations"]
     if shape:
         needed += ["activation"]
@@ -54,7 +61,7 @@ def describe_saved(
     defaults = dict(_DEFAULTS)
     if shape and isinstance(observation_size, Mapping):
         for name, width in shape["input_sizes"].items():
-            fitting = [key for key, size in observation_size.items() if size[-1] == width]
+            fitting = [key for key, size in observation_size.items() if size == (width,)]
             defaults[name] = "state" if "state" in fitting else next(iter(fitting), "state")
             needed.append(name)
     assumed = {name: assume.get(name, defaults[name]) for name in needed if name not in recorded}

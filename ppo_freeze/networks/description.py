@@ -15,7 +15,7 @@ from brax.training.agents.ppo.networks_vision import make_ppo_networks_vision
 from ppo_freeze.errors import UsageError, UsageTypeError, brief, unknown
 from ppo_freeze.networks.graph.spec import GraphSpec
 from ppo_freeze.networks.modules import spec_of
-from ppo_freeze.networks.residual import BaseNetworks, make_base_networks
+from ppo_freeze.networks.residual import BaseNetworks, make_base_networks, shapes_of
 
 Factory = Callable[..., Any]
 
@@ -41,17 +41,13 @@ class Description:
 
     kind: str
     options: dict[str, Any]
-    observation_size: Any  # a shape, or a dict of shapes
+    observation_size: Any  # a shape, or a dict of those to any depth
     action_size: int
     normalize_observations: bool
 
     def __post_init__(self) -> None:
         # JSON turns tuples into lists. Shapes go back, and options are kept as JSON has them.
-        sizes = self.observation_size
-        sizes = (
-            {k: tuple(x) for k, x in sizes.items()} if isinstance(sizes, Mapping) else tuple(sizes)
-        )
-        object.__setattr__(self, "observation_size", sizes)
+        object.__setattr__(self, "observation_size", shapes_of(self.observation_size))
         object.__setattr__(self, "options", json.loads(json.dumps(self.options)))
 
     @property
@@ -99,6 +95,11 @@ def build(factory: Factory, observation_size: Any, action_size: int, normalize: 
         ) from error
     except TypeError as error:
         raise UsageTypeError(f"`network_factory`: {brief(error)}") from error
+    except IndexError as error:
+        raise UsageError(
+            f"`network_factory`: it fails on observations of shape {observation_size} "
+            f"({brief(error)}). Give a scalar that a network reads the shape (1,)"
+        ) from error
     if not hasattr(made, "policy_network"):
         raise UsageTypeError(
             f"`network_factory`: it returned a {type(made).__name__}, not PPONetworks"
@@ -121,7 +122,16 @@ def describe(factory: Factory, made: Any) -> tuple[str, dict[str, Any]]:
                 return kind, plain_options({**defaults, **given})
             except UsageError:  # an activation that has no name
                 break
-    return "custom", {}
+    return "custom", {"distribution_type": _distribution_type(made.parametric_action_distribution)}
+
+
+def _distribution_type(given: Any) -> str:
+    """Returns Brax's name for one of its distributions as it makes them, and otherwise "custom"."""
+    form = type(given), type(getattr(given, "_postprocessor", None))
+    return {
+        (distribution.NormalTanhDistribution, distribution.TanhBijector): "tanh_normal",
+        (distribution.NormalDistribution, distribution.IdentityPostprocessor): "normal",
+    }.get(form, "custom")
 
 
 def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def make_base_networks(
     value_obs_key: str | None = None,
 ) -> BaseNetworks:
     """The base that `spec` describes, under a residual if it has `policy_hidden_layer_sizes`."""
-    shapes = _shapes(observation_size)
+    shapes = shapes_of(observation_size)
     base = _fitted(spec_of(spec), shapes, action_size)
     base_keys = (base.obs_keys if isinstance(base, GraphSpec) else None) or [base.obs_key]
     policy_key, value_key = policy_obs_key or base.obs_key, value_obs_key or base.obs_key
@@ -130,10 +130,10 @@ def _fitted(base: Spec, shapes: Any, action_size: int) -> Spec:
     return base
 
 
-def _shapes(observation_size: types.ObservationSize) -> Any:
-    """Brax gives a number where an observation is flat."""
+def shapes_of(observation_size: Any) -> Any:
+    """Returns each array's shape as a tuple. Brax gives a number for a flat one, and JSON lists."""
     if isinstance(observation_size, Mapping):
-        return {key: _shapes(size) for key, size in observation_size.items()}
+        return {key: shapes_of(size) for key, size in observation_size.items()}
     return tuple(np.ravel(observation_size).tolist())
 
 
@@ -142,4 +142,6 @@ def _shape(shapes: Any, key: str) -> tuple[int, ...]:
         return shapes
     if key not in shapes:
         raise UsageError(f"in this env, {unknown('observation', key, shapes)}")
+    if isinstance(shapes[key], Mapping):
+        raise UsageError(f"a base and its residual read arrays, and observation {key!r} is a dict")
     return shapes[key]

@@ -14,7 +14,7 @@ from ppo_freeze.ppo.timetable import Timetable
 from ppo_freeze.sim.episodes import Episodes
 
 
-def check_options(config: Config, start: Start, obs_shapes: Any) -> None:
+def check_options(config: Config, start: Start, obs_shapes: Any, resumed: bool) -> None:
     if config.objective.residual_scale is not None and not has_residual(start.params.policy):
         raise UsageError("`residual_scale`: the policy has no residual")
     keys = obs_shapes if isinstance(obs_shapes, Mapping) else ()
@@ -35,6 +35,10 @@ def check_options(config: Config, start: Start, obs_shapes: Any) -> None:
         _check_anchor(start, obs_shapes)
     if config.networks.matmul_precision == "bfloat16":
         _check_bfloat16(start, obs_shapes)
+    for mistake in _mistakes(config, start, obs_shapes):
+        if not resumed:
+            raise UsageError(mistake)
+        warn(f"{mistake}. The run goes on as it was saved")
     _check_steps(config)
     for name, reason in _idle_options(config):
         if config.values()[name] != OPTIONS[name].default:
@@ -47,6 +51,21 @@ def check_episodes(config: Config, episodes: Episodes) -> None:
             "`bootstrap_on_timeout` has no effect: the env sets no info['time_out']. "
             "Episodes that reach `episode_length` are bootstrapped anyway."
         )
+
+
+def _mistakes(config: Config, start: Start, obs_shapes: Any) -> Iterator[str]:
+    """Yields what a new run is refused for, but a saved run may hold."""
+    options = config.optimization
+    low, high = options.learning_rate_schedule_min_lr, options.learning_rate_schedule_max_lr
+    if options.adaptive and low > high:
+        yield (
+            f"`learning_rate_schedule_min_lr` {low:g} is above "
+            f"`learning_rate_schedule_max_lr` {high:g}"
+        )
+    for name in () if isinstance(obs_shapes, Mapping) else ("policy_obs_key", "value_obs_key"):
+        key = start.description.options.get(name)
+        if key and key not in ("state", *start.loaded_obs_keys):
+            yield f"`{name}` is {key!r}, but the env's observation is one array, with no keys"
 
 
 def _check_anchor(start: Start, obs_shapes: Any) -> None:
@@ -90,6 +109,11 @@ def _check_steps(config: Config) -> None:
     for name, step in (config.networks.unfreeze or {}).items():
         if step > last_start:
             warn(f"`unfreeze`: {name} stays frozen, since {ends}")
+    if timetable.restarts < timetable.restarts_asked:
+        warn(
+            f"`num_resets_per_eval`: envs restart {timetable.restarts} times in this run, not "
+            f"{timetable.restarts_asked}, which would leave no time for whole episodes"
+        )
     if timetable.warmup_steps > last_start:
         warn(f"`critic_warmup_iterations`: only the critic learns, since {ends}")
     if config.pruning.sparsity and config.pruning.pruning_steps[1] > timetable.last_step:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from ppo_freeze.errors import RunError
+from ppo_freeze.memory import check_program_fits
 from ppo_freeze.ppo import normalizer
 from ppo_freeze.ppo.state import Orders
 from ppo_freeze.ppo.trainer import Trainer
@@ -38,7 +39,7 @@ class Cohort:
 
     def wait(self) -> None:
         """Until the iteration is compiled."""
-        self._program.result()
+        check_program_fits(self._program.result())
 
     def unfreeze(self) -> bool:
         """Moves on to a later stage if its step has come, and says so. That compiles once more."""
@@ -64,9 +65,8 @@ class Cohort:
         return [({k: float(x) for k, x in metrics.items()}, tally) for metrics, tally in results]
 
     def prime_normalizer(self) -> None:
-        """Gives a normalizer that has seen nothing one batch, so that learning starts on scale."""
-        statistics, held = self.lead.weights().normalizer, self.lead.plan.held
-        if normalizer.count_of(statistics) == 0 and normalizer.keys_of(statistics) - held:
+        """Gives statistics that have seen nothing one batch, so that learning starts on scale."""
+        if normalizer.needs_priming(self.lead.state.observation_counts, self.lead.plan.held):
             self.iterate(self.orders()._replace(epochs=np.int32(0), warming_up=np.False_))
             for trainer in self.trainers:
                 trainer.history.priming_steps += trainer.timetable.stride

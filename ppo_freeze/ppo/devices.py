@@ -1,7 +1,6 @@
 """The devices that a run uses, on one host or several, as a mesh with one axis."""
 
 import functools
-import os
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ppo_freeze.errors import UsageError
+from ppo_freeze.memory import bytes_of, check_fits, device_memory
 from ppo_freeze.params.tree import is_key
 from ppo_freeze.ppo.config import Config, nearest_multiple
 from ppo_freeze.ppo.iteration import iterate_seeds
@@ -17,7 +17,7 @@ from ppo_freeze.ppo.state import AXIS, Orders, Plan, TrainState
 from ppo_freeze.sim.episodes import Episodes
 
 _SAME, _SPLIT = PartitionSpec(), PartitionSpec(AXIS)
-_LAYOUT: Any = TrainState._make([_SAME, _SAME, _SAME, _SPLIT, _SAME])
+_LAYOUT: Any = TrainState._make([_SAME, _SAME, _SAME, _SPLIT, _SAME, _SAME])
 
 
 class Devices:
@@ -91,31 +91,18 @@ class Devices:
         """Refuses sizes at which the envs or the batch alone would overfill a device."""
         sizes = self._config.sizes
         steps = sizes.batch_size * sizes.num_minibatches * sizes.unroll_length // self.count
-        a_step = _bytes(episodes.obs_shapes) + 4 * (3 * episodes.action_size + 5)
-        an_env = _bytes(episodes.shapes) / episodes.size
+        a_step = bytes_of(episodes.obs_shapes) + 4 * (3 * episodes.action_size + 5)
+        an_env = bytes_of(episodes.shapes) / episodes.size
         needs = {
             "`num_envs`": 2 * an_env * episodes.size,
             "`num_eval_envs`": an_env * evaluation_envs,
             "`batch_size`, `num_minibatches` or `unroll_length`": 2 * a_step * steps,
         }
         a_seed = sum(needs.values())
-        if a_seed * sizes.num_seeds > _memory():
-            culprit = max(needs, key=needs.__getitem__) if a_seed > _memory() else "`num_seeds`"
-            raise UsageError(
-                f"this run needs at least {a_seed * sizes.num_seeds / 2**30:,.1f} GiB on a device "
-                f"that has {_memory() / 2**30:,.1f}: lower {culprit}"
-            )
+        culprit = max(needs, key=needs.__getitem__) if a_seed > device_memory() else "`num_seeds`"
+        check_fits(a_seed * sizes.num_seeds, f"lower {culprit}")
 
 
 def local_copy(tree: Any) -> Any:
     """Replicated arrays as plain ones on this host, which outlive the state that they are from."""
     return jax.tree.map(lambda x: jax.device_put(np.array(x)), tree)
-
-
-def _bytes(shapes: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
-
-
-def _memory() -> int:
-    statistics = jax.local_devices()[0].memory_stats() or {}
-    return statistics.get("bytes_limit") or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Mapping
 
+from ppo_freeze.errors import warn
 from ppo_freeze.ppo.config import Config
 from ppo_freeze.rollout.collect import Tally
 
 _MOST, _PATIENCE = 0.5, 3  # a run stops once over this share is lost, this many iterations running
+_OFF_SCALE = 1e4  # deviations
 
 
 class Health:
@@ -16,6 +18,7 @@ class Health:
         an_episode = (config.envs.episode_length or 0) * sizes.num_envs / config.steps_per_iteration
         self._window = max(math.ceil(an_episode), _PATIENCE)
         self._iterations = self._broken = self._finished = 0
+        self._warned_of_scale = False
         self._troubles: list[str] = []  # of the latest iterations, if each had one
 
     @property
@@ -25,6 +28,7 @@ class Health:
 
     def check(self, metrics: Mapping[str, float], tally: Tally) -> str | None:
         """Takes in an iteration. Returns why the run must stop, if it must."""
+        self._check_scale(metrics.get("max_normalized_observation", 0))
         trouble = self._trouble(metrics, tally)
         self._troubles = [*self._troubles, trouble] if trouble else []
         if len(self._troubles) >= _PATIENCE:
@@ -41,6 +45,15 @@ class Health:
                     f"the env went first: {broken} of {ended} episodes ended in a NaN or infinity"
                 )
         return None
+
+    def _check_scale(self, farthest: float) -> None:
+        if farthest > _OFF_SCALE and not self._warned_of_scale:
+            self._warned_of_scale = True
+            warn(
+                f"an observation is {farthest:.0e} deviations from its mean, which can stall "
+                "learning. If the normalizer is held or stopped, it was made where that entry "
+                "hardly varied: see `hold_normalizer` and `normalize_until_count`"
+            )
 
     def _trouble(self, metrics: Mapping[str, float], tally: Tally) -> str | None:
         lost = metrics["lost_fraction"]

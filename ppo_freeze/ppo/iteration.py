@@ -1,5 +1,6 @@
 """One iteration of PPO, as a pure function of one state. This is what runs on each device."""
 
+import math
 import operator
 from typing import Any
 
@@ -14,6 +15,7 @@ from ppo_freeze.ppo.learning import Lesson, learn
 from ppo_freeze.ppo.loss import Metrics
 from ppo_freeze.ppo.state import AXIS, Learner, Orders, Plan, TrainState
 from ppo_freeze.rollout.collect import Batch, Tally
+from ppo_freeze.sim.episodes import where
 from ppo_freeze.sim.packing import pack, unpack
 
 _SAMPLE = 256  # observations that the residual's size is measured on
@@ -28,14 +30,14 @@ def iterate(state: TrainState, orders: Orders, plan: Plan) -> tuple[TrainState, 
     fleet = fleet._replace(running=fleet.running & ~orders.restart)
 
     fleet, batch, tally = plan.collect(state.normalizer, learner.params, fleet, collect_key)
+    # The loss sees observations exactly as the acting policy did, so these apply only afterwards.
+    statistics, counts, batch = update_normalizer(state, batch, orders, plan)
     batch = with_anchor_logits(batch, state.anchor, plan)
     lesson = Lesson(state.normalizer, orders, masks, plan)
     learner, metrics = learn(learner, batch, learn_key, lesson)
     metrics |= measure(learner.params, state.normalizer, batch, plan)
-    # Last, so that the loss sees observations exactly as the acting policy did.
-    statistics = update_normalizer(state.normalizer, batch, orders, plan)
 
-    state = TrainState(learner, statistics, key, pack(fleet), state.anchor)
+    state = TrainState(learner, statistics, key, pack(fleet), counts, state.anchor)
     return state, jax.lax.pmean(metrics, AXIS), jax.lax.psum(tally, AXIS)
 
 
@@ -71,21 +73,39 @@ def with_anchor_logits(batch: Batch, anchor: Any, plan: Plan) -> Batch:
     return batch._replace(anchor_logits=act(batch.inputs.obs))
 
 
-def update_normalizer(old: Any, batch: Batch, orders: Orders, plan: Plan) -> Any:
-    """Not during the critic's warm-up, since it would change what the policy does."""
-    until = plan.config.normalization.normalize_until_count
-    new = normalizer.update(old, batch.inputs.obs, batch.sound, plan.held, until, AXIS)
-    return jax.tree.map(lambda a, b: jnp.where(orders.warming_up, a, b), old, new)
+def update_normalizer(
+    state: TrainState, batch: Batch, orders: Orders, plan: Plan
+) -> tuple[Any, Any, Batch]:
+    """Returns the next statistics and counts, and the batch without what the old ones misjudged.
+
+    An entry that starts to vary can come out a million deviations from its mean, and one gradient
+    of that size stalls Adam for thousands of steps.
+    """
+    old = state.normalizer, state.observation_counts
+    if normalizer.keys_of(state.normalizer) <= plan.held:
+        return *old, batch
+    limit = plan.config.normalization.normalize_until_count
+    most = math.inf if limit is None else float(limit)
+    until = jnp.where(orders.epochs == 0, min(most, 1.0), most)  # priming is for fresh ones alone
+    new = normalizer.update(*old, batch.inputs.obs, batch.sound, plan.held, until, AXIS)
+    seen = jax.tree.map(lambda x, y: jnp.hstack([x, y[:, None]]), batch.inputs.obs, batch.last.obs)
+    blank = jax.tree.map(jnp.zeros_like, batch)._replace(sound=batch.sound)
+    batch = where(normalizer.off_scale(old[0], *new, seen), blank, batch)
+    # They stay during the critic's warm-up, since they would change what the policy does.
+    return *jax.tree.map(lambda a, b: jnp.where(orders.warming_up, a, b), old, new), batch
 
 
 def measure(params: PPONetworkParams, statistics: Any, batch: Batch, plan: Plan) -> Metrics:
     metrics = {"lost_fraction": 1 - batch.sound.mean(), **pruning.measure(params, plan.pruned)}
+    if plan.config.normalization.normalize_observations:
+        farthest = normalizer.farthest(statistics, batch.last.obs, batch.valid.any(axis=1))
+        metrics["max_normalized_observation"] = jax.lax.pmax(farthest, AXIS)
     if has_residual(params.policy):
-        obs, sound = jax.tree.map(lambda x: x[:_SAMPLE], (batch.last.obs, batch.sound))
+        obs, sound = jax.tree.map(lambda x: x[:_SAMPLE], (batch.last.obs, batch.valid.any(axis=1)))
         whole, base = (
             plan.collect.agent.actor.apply(statistics, policy, obs)[0]
             for policy in (params.policy, with_residual_scale(params.policy, 0.0))
         )
         for name, x in (("residual_size", whole - base), ("base_action_size", base)):
-            metrics[name] = jnp.sqrt(jnp.mean(x**2, where=sound[:, None]))
+            metrics[name] = jnp.sqrt(jnp.mean(x**2, where=sound[:, None] | ~sound.any()))
     return metrics

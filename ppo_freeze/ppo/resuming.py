@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ppo_freeze.errors import UsageError
 from ppo_freeze.networks.description import Description
 from ppo_freeze.optim.stages import Stage
+from ppo_freeze.ppo.normalizer import counts_of
 from ppo_freeze.ppo.state import Plan, TrainState
 from ppo_freeze.sim.packing import STATES
 from ppo_freeze.store.config_file import CHECKPOINTS
@@ -110,11 +111,14 @@ def restored(
     parts = fresh._asdict()
     new_episodes = bool(changes.keys() & {"device count", "env"})
     left_fresh = {"fleets": new_episodes, "anchor": fresh.anchor is None}
+    left_fresh["observation_counts"] = "observation_counts" not in saved.parts
     for part in (part for part in parts if not left_fresh.get(part)):
         try:
             parts[part] = saved.restore(part, parts[part])
         except UsageError as error:
             raise _misfit(f"in the {_PARTS.get(part, part)}, {error}") from None
+    if left_fresh["observation_counts"]:  # format 1 has only the normalizer's own
+        parts["observation_counts"] = counts_of(parts["normalizer"])
     note = f"from step {checkpoint.history.env_steps:,}"
     if changes:
         how = "with fresh episodes" if new_episodes else "with other rounding"

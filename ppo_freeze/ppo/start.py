@@ -1,7 +1,7 @@
 """Where a run starts from: its networks, and the weights that are loaded into them."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,9 @@ from brax.training.agents.ppo.networks import make_ppo_networks
 
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.kinds import split_modules
+from ppo_freeze.memory import check_weights_fit
 from ppo_freeze.networks.description import Description, build, describe
+from ppo_freeze.networks.outputs import check_outputs
 from ppo_freeze.networks.residual import BASE_MODULES
 from ppo_freeze.options import checked
 from ppo_freeze.params.load import load_into
@@ -39,9 +41,11 @@ class Start:
     description: Description
     params: PPONetworkParams
     normalizer: RunningStatisticsState
+    observation_counts: Any
     origins: dict[str, str]  # for each leaf that isn't fresh, where it came from
     normalizer_origins: dict[normalizer.Key, str]
     notes: list[str]
+    loaded_obs_keys: set[str] = dataclasses.field(default_factory=set)  # that saved policies read
 
 
 def read_sources(options: Networks) -> list[Source]:
@@ -92,12 +96,21 @@ def begin(config: Config, sources: list[Source], obs_shapes: Any, action_size: i
         policy = networks.policy_network.init(policy_key)
         return PPONetworkParams(policy, networks.value_network.init(value_key))
 
-    params = init(jax.random.split(jax.random.PRNGKey(config.sizes.seed))[0])
+    key = jax.random.split(jax.random.PRNGKey(config.sizes.seed))[0]
     statistics = normalizer.fresh(obs_shapes, config.normalization)
-    start = Start(networks, description, params, statistics, {}, {}, notes)
+    shapes, counts = init.eval_shape(key), normalizer.counts_of(statistics)
+    check_weights_fit(shapes)
+    check_outputs(networks, statistics, shapes, obs_shapes, action_size)
+    params = init(key)
+    start = Start(networks, description, params, statistics, counts, {}, {}, notes)
     if getattr(networks, "pretrained", False):
         base = [leaf.name for leaf in leaves_of(params) if leaf.path[1] in BASE_MODULES]
         start.origins = dict.fromkeys(base, "the base")
+    for options in (
+        description.options.get("spec", {}),
+        whole.description.options if whole else {},
+    ):
+        start.loaded_obs_keys |= {x for name, x in options.items() if name.endswith("obs_key")}
     for source in sources:
         try:
             _load(start, source, config.networks.restore_value_fn)
@@ -145,34 +158,43 @@ def _differences(ours: Description, source: Source, names: frozenset[str]) -> It
 def _load_normalizer(start: Start, source: Source) -> Iterator[str]:
     """Takes each key that fits, unless the source gives only some modules and the key is taken."""
     ours, theirs = start.normalizer, source.weights.normalizer
-    if not normalizer.count_of(theirs) > 0:
+    unscaled = all(np.all(x == 1) for x in jax.tree.leaves(theirs.std))
+    if unscaled and normalizer.count_of(theirs) == 0:
         return
-    fields = {name: _by_key(getattr(ours, name)) for name in ("mean", "std", "summed_variance")}
+    fields, saved = (
+        [normalizer.by_key(x) for x in (each.mean, each.std, each.summed_variance, counts)]
+        for each, counts in (
+            (ours, start.observation_counts),
+            (theirs, normalizer.counts_of(theirs)),
+        )
+    )
     reads = source.saved and source.saved.description.options.get("policy_obs_key")
-    first = not start.normalizer_origins
-    for key, mean in fields["mean"].items():
-        saved = _by_key(theirs.mean)
+    first, means = not start.normalizer_origins, saved[0]
+    for key, mean in fields[0].items():
         # Between an array and a dict, the array is what the policy reads.
-        lone = None in saved and key == (start.description.options.get("policy_obs_key") or "state")
-        match = None if lone else (reads or "state") if key is None and None not in saved else key
-        if match not in saved or np.shape(saved[match]) != mean.shape:
+        lone = None in means and key == (start.description.options.get("policy_obs_key") or "state")
+        match = None if lone else (reads or "state") if key is None and None not in means else key
+        if match not in means or _shapes(means[match]) != _shapes(mean):
             if start.description.normalize_observations and not source.modules:
                 yield f"the normalizer of {source.label} doesn't fit {key or 'this env'}"
         elif source.modules and key in start.normalizer_origins:
-            if start.description.normalize_observations and not np.array_equal(saved[match], mean):
+            same = jax.tree.all(jax.tree.map(np.array_equal, means[match], mean))
+            if start.description.normalize_observations and not same:
                 yield (
                     f"{source.label} was trained behind another normalizer than "
                     f"{start.normalizer_origins[key]}, whose is used"
                 )
         else:
-            for name, values in fields.items():
-                values[key] = np.asarray(_by_key(getattr(theirs, name))[match], mean.dtype)
+            for field, values in zip(fields, saved, strict=True):
+                field[key] = jax.tree.map(
+                    lambda x, like: np.asarray(x, like.dtype), values[match], field[key]
+                )
             start.normalizer_origins[key] = source.label
     if source.label in start.normalizer_origins.values():
-        trees = {name: values.get(None, values) for name, values in fields.items()}
+        mean, std, sums, start.observation_counts = (field.get(None, field) for field in fields)
         count = theirs.count if first or not source.modules else ours.count
-        start.normalizer = ours.replace(**trees, count=count)
+        start.normalizer = ours.replace(mean=mean, std=std, summed_variance=sums, count=count)
 
 
-def _by_key(statistic: Any) -> dict[normalizer.Key, Any]:
-    return dict(statistic) if isinstance(statistic, Mapping) else {None: statistic}
+def _shapes(tree: Any) -> Any:
+    return jax.tree.map(np.shape, tree)

@@ -31,6 +31,7 @@ class TrainState(NamedTuple):
     normalizer: Any
     key: jax.Array
     fleets: Packed
+    observation_counts: Any  # how many observations each array of the normalizer has seen
     anchor: Any  # under a KL penalty, the normalizer and policy that the run started with
 
 

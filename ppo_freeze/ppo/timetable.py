@@ -20,6 +20,11 @@ class Timetable:
         self.last_step = done + self.iterations * self.stride
         self.warmup_steps = config.optimization.critic_warmup_iterations * self.stride
         self._evaluations = max(config.evaluation.num_evals - 1, 1)
+        # Restarts lie two episodes apart, or some env would never run a whole one between them.
+        episode = (config.envs.episode_length or 1) * config.sizes.num_envs
+        most = self.last_step // self.stride // -(-2 * episode // self.stride)
+        self.restarts_asked = self._evaluations * config.envs.num_resets_per_eval
+        self.restarts = min(self.restarts_asked, most)
 
     def reports_at(self, step: int) -> bool:
         """Whether the iteration that ends at `step` is followed by callbacks and an evaluation."""
@@ -27,7 +32,6 @@ class Timetable:
 
     def orders(self, step: int) -> Orders:
         """For the iteration that begins at `step`."""
-        restarts = self._evaluations * self._config.envs.num_resets_per_eval
         options, values = self._config.values(), []
         for name in Coefficients._fields:
             value = options[name]
@@ -36,7 +40,7 @@ class Timetable:
                 value = np.float32(checked(name, kind, value_at(value, step)))
             values.append(value)
         epochs = np.int32(self._config.sizes.num_updates_per_batch)
-        restart = step == 0 or self._passes(step, restarts)  # at 0, to undo priming's episodes
+        restart = step == 0 or self._passes(step, self.restarts)  # at 0, to undo priming's episodes
         warming_up = np.bool_(step < self.warmup_steps)
         paces = {name: np.float32(x) for name, x in self._paces(step).items()}
         sparsity = np.float32(self._sparsity(step))

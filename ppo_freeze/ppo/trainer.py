@@ -52,7 +52,7 @@ class Trainer:
         size = config.sizes.num_envs // self.devices.count
         obs_shapes = simulation.observation_shapes(env, size)
         self.start = begin(config, sources, obs_shapes, int(env.action_size))
-        checks.check_options(config, self.start, obs_shapes)
+        checks.check_options(config, self.start, obs_shapes, resumed=bool(checkpoint))
         rate, record = plan.reference_rate(config), checkpoint and checkpoint.state.record
         if record and callable(config.optimization.learning_rate):
             rate = record["reference_rate"]  # a function's peak depends on the budget
@@ -102,7 +102,8 @@ class Trainer:
         anchor = (
             (statistics, learner.params.policy) if config.objective.pretrained_kl_cost else None
         )
-        self.state = self.devices.put(TrainState(learner, statistics, key, fleets, anchor))
+        counts = self.start.observation_counts
+        self.state = self.devices.put(TrainState(learner, statistics, key, fleets, counts, anchor))
         if checkpoint:
             self._restore(checkpoint)
 

@@ -1,11 +1,12 @@
 """Writing checkpoints as Brax does, for `save_checkpoint_path`."""
 
+import dataclasses
 import itertools
 import json
 from pathlib import Path
 
 from ppo_freeze.errors import UsageError, warn
-from ppo_freeze.importers.brax_config import PPO_CONFIG
+from ppo_freeze.importers.brax_config import OUR_KEY, PPO_CONFIG
 from ppo_freeze.networks.description import Description
 from ppo_freeze.store import arrays, files
 from ppo_freeze.store.policy import SavedPolicy
@@ -40,5 +41,6 @@ def _config_for_brax(description: Description) -> str:
             "network_factory_kwargs": description.options if "brax" in description.kind else {},
             "normalize_observations": description.normalize_observations,
             "observation_size": description.observation_size,
+            OUR_KEY: dataclasses.asdict(description),  # Brax's keys can't describe every network
         }
     )

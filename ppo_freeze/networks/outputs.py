@@ -1,0 +1,48 @@
+"""Checking that a pair of networks gives one continuous action and one value for each env."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax.errors import FlaxError
+
+from ppo_freeze.errors import UsageError, brief
+from ppo_freeze.params.tree import PPONetworkParams
+
+_ROWS = 7  # unlike any usual width, so that a misplaced axis shows
+
+
+def check_outputs(
+    networks: Any, normalizer: Any, params: PPONetworkParams, obs_shapes: Any, action_size: int
+) -> None:
+    """Traces the networks on a batch, so `params` may be only shapes."""
+    distribution = networks.parametric_action_distribution
+
+    def outputs(params: PPONetworkParams, obs: Any) -> tuple[jax.Array, jax.Array]:
+        logits = networks.policy_network.apply(normalizer, params.policy, obs)
+        value = networks.value_network.apply(normalizer, params.value, obs)
+        drawn = distribution.sample_no_postprocessing(logits, jax.random.PRNGKey(0))
+        return distribution.postprocess(drawn), value[0] if isinstance(value, tuple) else value
+
+    obs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((_ROWS, *x.shape), x.dtype), obs_shapes)
+    shapes = jax.tree.map(lambda x: x.shape, obs_shapes)
+    try:
+        action, value = jax.eval_shape(outputs, params, obs)
+    except UsageError:
+        raise
+    except (TypeError, ValueError, LookupError, AttributeError, FlaxError) as error:
+        raise UsageError(
+            f"`network_factory`: its networks fail on observations of shape {shapes}: "
+            f"{brief(error)}"
+        ) from error
+    if not jnp.issubdtype(action.dtype, jnp.floating):
+        raise UsageError(
+            f"`network_factory`: its distribution draws {action.dtype} actions, and only "
+            "continuous ones are supported"
+        )
+    if (action.shape, value.shape) != ((_ROWS, action_size), (_ROWS,)):
+        raise UsageError(
+            f"`network_factory`: for an observation of shape {shapes}, the networks give an action "
+            f"of shape {action.shape[1:]} and a value of shape {value.shape[1:]}, not "
+            f"({action_size},) and (). Actions are continuous, and Brax's MLPs read one flat array"
+        )
