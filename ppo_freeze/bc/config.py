@@ -13,7 +13,7 @@ from ppo_freeze.options import Options, option
 class Cloning(Options):
     """Cloning"""
 
-    demos: str | None = option(None, text, "an npz, HDF5 or CSV file, or a Minari folder")
+    demos: str | None = option(None, text, "an npz, HDF5 or CSV file, or a folder of episodes")
     out: str | None = option(None, text, "a new folder for the clone")
     obs_key: str = option("state", text, "which of several observations it reads; a,b joins two")
     sample_weights: str = option(

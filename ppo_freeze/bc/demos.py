@@ -1,31 +1,31 @@
 """Demonstrations from a file's columns: a row for each step, with its episode and its weight."""
 
 import math
-from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import h5py
 import numpy as np
 
 from ppo_freeze import kinds
 from ppo_freeze.bc.columns import (
-    ACTIONS,
-    ENDS,
-    EPISODES,
     OBSERVATIONS,
     WEIGHTS,
     Column,
     Columns,
+    action_names,
     check_size,
     in_order,
     listing,
+    needed,
+    one_of,
+    per_step,
 )
-from ppo_freeze.bc.readers.csv import open_csv
-from ppo_freeze.bc.readers.hdf5 import open_hdf5
-from ppo_freeze.bc.readers.npz import open_npz
-from ppo_freeze.errors import UsageError, brief, suggestion
+from ppo_freeze.bc.marks import episodes_of, has_marks
+from ppo_freeze.bc.readers.formats import open_columns
+from ppo_freeze.errors import UsageError, brief, suggestion, warn
+
+_MAX_MISSING = 2**20  # a small HDF5 array may be left at its fill value on purpose
 
 
 class Demos(NamedTuple):
@@ -35,15 +35,17 @@ class Demos(NamedTuple):
     weights: np.ndarray | None  # [step]
     obs_keys: tuple[str, ...]  # what `observations` joins, in order
     weights_name: str | None
+    obs_shape: tuple[int, ...]  # of one step's observation, before it was flattened
+    action_keys: tuple[str, ...]  # what `actions` joins, in order
 
 
 def read_demos(source: str, obs_key: str = "state", sample_weights: str = "auto") -> Demos:
-    """Reads an npz, HDF5 or CSV file, or a Minari folder. The rest is as in `Cloning`."""
+    """Reads an npz, HDF5 or CSV file, or a folder of episodes. The rest is as in `Cloning`."""
     path, keys = Path(source).expanduser(), kinds.listed(kinds.text)(obs_key)
     if not keys or len({key.lower() for key in keys}) < len(keys):
         raise UsageError(f"`obs_key`: expected names, each once, got {obs_key!r}")
     try:
-        with _open(path) as columns:
+        with open_columns(path) as columns:
             return _demos(columns, keys, sample_weights)
     except UsageError as error:
         cause = str(error)
@@ -54,37 +56,24 @@ def read_demos(source: str, obs_key: str = "state", sample_weights: str = "auto"
     raise UsageError(f"`demos`: {path}: {cause}")
 
 
-def _open(path: Path) -> AbstractContextManager[Columns]:
-    if path.is_dir():
-        for inner in (path / "data/main_data.hdf5", path / "main_data.hdf5"):
-            if inner.is_file():
-                return open_hdf5(inner)
-        raise UsageError("it is a folder, and has no data/main_data.hdf5 as a Minari dataset does")
-    if path.exists() and not path.is_file():
-        raise UsageError("it is a pipe or a device; save the data to a file")
-    with path.open("rb") as file:
-        zipped = file.read(4) == b"PK\x03\x04"
-    suffix = path.suffix.lower()
-    if not zipped and (h5py.is_hdf5(path) or suffix in (".h5", ".hdf5")):
-        return open_hdf5(path)
-    return open_npz(path) if zipped or suffix in (".npz", ".npy") else open_csv(path)
-
-
 def _demos(columns: Columns, keys: Sequence[str], sample_weights: str) -> Demos:
-    parts, actions = _observations(columns, keys), _needed(columns, ACTIONS)
+    parts = _observations(columns, keys)
+    seen, actions = list(parts.values()), [columns[name] for name in action_names(columns)]
     weights = _weights_column(columns, sample_weights)
-    rows = _rows(list(parts.values()), actions)
-    steps = math.prod(rows)
-    # By the shapes, before anything is read: float32 values, and an int64 episode for each step.
-    check_size(4 * sum(math.prod(part.shape) for part in [*parts.values(), actions]) + 8 * steps)
-    seen = [part.read().reshape(steps, -1) for part in parts.values()]
+    rows = _rows(columns, seen, actions)
+    _check_declared([*seen, *actions], math.prod(rows))
+    episodes = episodes_of(columns, rows)
+    observations = _side_by_side([_observed(part, actions[0], rows, episodes) for part in seen])
+    step_shape = seen[0].shape[len(rows) :] if len(seen) == 1 else ()
     return Demos(
-        np.hstack(seen) if len(seen) > 1 else seen[0],
-        actions.read().reshape(steps, -1),
-        _episodes(columns, rows),
-        _weights(weights, steps) if weights else None,
+        observations,
+        _side_by_side([_taken(part, len(episodes)) for part in actions]),
+        episodes,
+        _weights(weights, len(episodes)) if weights else None,
         tuple(parts),
         weights.name if weights else None,
+        step_shape or observations.shape[1:],
+        tuple(part.name for part in actions),
     )
 
 
@@ -100,11 +89,11 @@ def _observations(columns: Columns, keys: Sequence[str]) -> dict[str, Column]:
 
     def find(key: str) -> Column:
         plain = OBSERVATIONS if key == "state" else (key.lower(),)
-        keyed = _one_of(columns, [prefix + key.lower() for prefix in prefixes])
-        if found := keyed or _one_of(columns, plain):
+        keyed = one_of(columns, [prefix + key.lower() for prefix in prefixes])
+        if found := keyed or one_of(columns, plain):
             return found
         if not entries:
-            return _needed(columns, plain)
+            return columns[needed(columns, plain)]
         cause = f"it has no observation named {key!r}.{suggestion(key, entries)}"
         sizes = (f"{name} ({_size(entry)})" for name, entry in entries.items())
         raise UsageError(
@@ -113,77 +102,106 @@ def _observations(columns: Columns, keys: Sequence[str]) -> dict[str, Column]:
         )
 
     lone = len(entries) == 1 and "/" in next(iter(entries.values())).name
-    if lone and tuple(keys) == ("state",) and not _one_of(columns, OBSERVATIONS):
+    if lone and tuple(keys) == ("state",) and not one_of(columns, OBSERVATIONS):
         return entries
     return {key: find(key) for key in keys}
 
 
 def _size(column: Column) -> str:
     try:
-        return str(column.shape[-1] if len(column.shape) > 1 else 1)
+        return " x ".join(map(str, column.shape[1:])) or "1"
     except UsageError:
         return "unreadable"
 
 
-def _rows(parts: list[Column], actions: Column) -> tuple[int, ...]:
-    """The leading axes that all share: [step], or [episode, time]."""
-    lead = max(parts, key=lambda part: len(part.shape))
-    rows = lead.shape[:-1] or lead.shape
-    for other in [actions, *parts]:
-        fits = other.shape[: len(rows)] == rows and len(other.shape) <= len(rows) + 1
-        if not (fits and len(rows) in (1, 2)):
+def _rows(columns: Columns, seen: list[Column], actions: list[Column]) -> tuple[int, ...]:
+    """Returns the leading axes of the actions: [step], or [episode, time]."""
+    first, lead = actions[0], max(seen, key=lambda part: len(part.shape))
+    shape = min((part.shape for part in actions), key=len)
+    rows = shape[:2] if len(shape) > 2 else shape[:1]
+    # [N, A] beside [N, H, size] is steps with a history, or episodes with one action a step.
+    unclear = len(shape) == 2 < len(lead.shape) and lead.shape[0] == shape[0]
+    if unclear and lead.shape[1] - shape[1] in (0, 1) and not has_marks(columns, shape[0]):
+        if lead.shape[1] != shape[1] and not has_marks(columns, math.prod(shape)):
             raise UsageError(
-                f"expected {lead.name} and {other.name} with a row for each step, "
-                f"got shapes {lead.shape} and {other.shape}"
+                f"{lead.name} {lead.shape} and {first.name} {shape} may be steps or episodes. "
+                "For steps, add an array `episode`; for episodes, give the actions a third axis"
             )
+        rows = shape
+    for other in [*actions, *seen]:
+        ours = other.shape[: len(rows)]
+        fits = ours == rows or (other in seen and ours[:-1] == rows[:-1] and ours > rows)
+        if not (fits and rows) or len(shape) > 3 or len(rows) == 2 == len(lead.shape):
+            raise UsageError(_mismatch(lead if other is first else other, first))
         if 0 in other.shape:
             raise UsageError("it holds no steps" if 0 in rows else f"{other.name} is empty")
     return rows
 
 
-def _episodes(columns: Columns, rows: tuple[int, ...]) -> np.ndarray:
-    steps = math.prod(rows)
-    if numbers := _one_of(columns, EPISODES):
-        return np.unique(_per_step(numbers, steps).ravel(), return_inverse=True)[1]
-    ends = np.arange(1, steps + 1) % rows[-1] == 0
-    for name in (name for name in columns if name.lower() in ENDS):
-        ends |= _per_step(columns[name], steps).ravel() != 0
-    return np.cumsum(ends) - ends
+def _mismatch(part: Column, actions: Column) -> str:
+    return (
+        f"expected {part.name} and {actions.name} with a row for each step, "
+        f"got shapes {part.shape} and {actions.shape}"
+    )
+
+
+def _check_declared(parts: list[Column], steps: int) -> None:
+    """Refuses by the shapes alone what is too large, or larger than the file has data for."""
+    # The values become float32, and each step gets an int64 episode.
+    check_size(4 * sum(math.prod(part.shape) for part in parts) + 8 * steps)
+    for part in parts:
+        if part.missing > _MAX_MISSING:
+            raise UsageError(
+                f"{part.name} declares shape {part.shape}, but {part.missing:,} of its values "
+                "were never written"
+            )
+
+
+def _observed(
+    part: Column, actions: Column, rows: tuple[int, ...], episodes: np.ndarray
+) -> np.ndarray:
+    """Returns a row for each step, without the final observation that episodes may end with."""
+    steps, count = len(episodes), math.prod(part.shape[: len(rows)])
+    if count == steps:
+        return part.read().reshape(steps, -1)
+    blocks = episodes if len(rows) == 1 else np.arange(steps) // rows[1]
+    finals_before = np.cumsum(np.diff(blocks, prepend=blocks[0]) != 0)
+    if count != steps + finals_before[-1] + 1:
+        raise UsageError(
+            f"{_mismatch(part, actions)}. A final observation for each episode would be dropped, "
+            f"but that makes {finals_before[-1] + 1:,} more rows, not {count - steps:,}"
+        )
+    return part.read().reshape(count, -1)[np.arange(steps) + finals_before]
+
+
+def _taken(part: Column, steps: int) -> np.ndarray:
+    actions = part.read().reshape(steps, -1)
+    if actions.min() < actions.max() and np.array_equal(actions, actions.round()):
+        warn(
+            f"`demos`: {part.name} holds only integers, as discrete actions do. They are cloned "
+            "as continuous, so the policy will give values in between"
+        )
+    return actions
+
+
+def _side_by_side(arrays: list[np.ndarray]) -> np.ndarray:
+    return np.hstack(arrays) if len(arrays) > 1 else arrays[0]
 
 
 def _weights_column(columns: Columns, choice: str) -> Column | None:
     if choice == "none":
         return None
-    return _one_of(columns, WEIGHTS) if choice == "auto" else _needed(columns, [choice.lower()])
+    return (
+        one_of(columns, WEIGHTS) if choice == "auto" else columns[needed(columns, [choice.lower()])]
+    )
 
 
 def _weights(column: Column, steps: int) -> np.ndarray:
     try:
-        weights = _per_step(column, steps)
+        weights = per_step(column, steps)
         column.require(weights, weights >= 0, "a weight of 0 or more")
         if not weights.any():
             raise UsageError(f"{column.name} is 0 for every step, which leaves nothing to learn")
     except UsageError as error:
         raise UsageError(f"{error}. To clone without weights: `sample_weights` none") from None
     return weights.ravel()
-
-
-def _per_step(column: Column, steps: int) -> np.ndarray:
-    if math.prod(column.shape) != steps:
-        raise UsageError(f"{column.name} has shape {column.shape}, but there are {steps} steps")
-    return column.read(float)
-
-
-def _one_of(columns: Columns, spellings: Collection[str]) -> Column | None:
-    found = [name for name in columns if name.lower() in spellings]
-    if len(found) > 1:
-        raise UsageError(f"it has both {found[0]} and {found[1]}, and either could be meant")
-    return columns[found[0]] if found else None
-
-
-def _needed(columns: Columns, spellings: Sequence[str]) -> Column:
-    if column := _one_of(columns, spellings):
-        return column
-    raise UsageError(
-        f"it has none of the arrays {', '.join(spellings)}. It has: {listing(columns)}"
-    )

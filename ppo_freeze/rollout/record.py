@@ -1,6 +1,5 @@
 """Recording a policy's episodes as demonstrations."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -36,11 +35,10 @@ def record(
     kept = (np.cumsum(outcome.ended, axis=1) == outcome.ended) & ~outcome.broken
     timeouts = outcome.out_of_time | outcome.cut
     columns = {
-        **(
-            {f"observations/{k}": x for k, x in obs.items()}
-            if isinstance(obs, Mapping)
-            else {"observations": obs}
-        ),
+        **{
+            jax.tree_util.keystr(path, simple=True, separator="/"): x
+            for path, x in jax.tree.leaves_with_path({"observations": obs})
+        },
         "actions": actions,
         "rewards": outcome.reward,
         "terminals": outcome.ended & ~timeouts,

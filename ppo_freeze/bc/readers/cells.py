@@ -23,8 +23,8 @@ class Cells:
         decimal_comma: whether some comma can't be a thousands separator.
     """
 
-    def __init__(self, title: str, dtype: Any, may_be_labels: bool = False) -> None:
-        self.title, self._dtype, self._may_be_labels = title, dtype, may_be_labels
+    def __init__(self, title: str, dtype: Any, labels: bool = False) -> None:
+        self.title, self._dtype, self._are_labels = title, dtype, labels
         self.blocks: list[np.ndarray] = []
         self.problem = ""
         self.marks: dict[str, str] = {}
@@ -39,7 +39,7 @@ class Cells:
         """Appends a block. `lines` has each cell's line in the file."""
         if self.problem:
             return
-        if self._labels or (self._may_be_labels and not self.blocks and _number(cells[0]) is None):
+        if self._are_labels:
             values: Any = [self._label(cell.strip()) for cell in cells]
         else:
             values = self._numbers(cells, lines)

@@ -88,7 +88,7 @@ class _Table:
             name, number = _parse_title(title)
             if name:  # an index column often has none
                 dtype = float if number is None else np.float32
-                self._cells[position] = Cells(title, dtype, may_be_labels=name in EPISODES)
+                self._cells[position] = Cells(title, dtype, labels=name in EPISODES)
                 self.groups.setdefault(name, []).append((number, self._cells[position]))
 
     @functools.cached_property
