@@ -30,12 +30,14 @@ class Cloner:
 
     def __init__(self, options: Cloning, optimizer: Any = None) -> None:
         self._options = options
+        self.best: dict[str, Any] = {}  # the loss, epoch and gradient steps of `variables`
         demos = read_demos(options.demos or "", options.obs_key, options.sample_weights)
         self._account, self._demos = _account(demos), _without_weightless(demos)
         del demos  # it may be a second copy of the data
         self._training, self._validation = _split(self._demos.episodes, options)
         self._batch_size = min(options.batch_size, len(self._training))
         self.spec, self.variables = _starting_point(self._demos, self._training, options)
+        self._first = self.variables
         optimizer = AtLearningRate(optax.adam) if optimizer is None else optimizer
         if isinstance(optimizer, AtLearningRate):
             steps = options.epochs * (len(self._training) // self._batch_size)
@@ -47,9 +49,9 @@ class Cloner:
             paths = ", ".join(self._step.frozen)
             warn(f"{paths}: frozen without `init_from`, so the initial weights stay")
 
-    def fit(self, console: Console, log: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
-        """Leaves the weights of the best epoch in `variables`, and returns a summary."""
-        options, first = self._options, self.variables
+    def fit(self, console: Console, log: Callable[[dict[str, Any]], None]) -> None:
+        """Trains, with the best epoch so far in `variables` whenever `log` is called."""
+        options, first = self._options, self._first
         console.say(self._account)
         console.say(
             f"cloning {len(self._training):,} steps, with {len(self._validation):,} held out; "
@@ -59,7 +61,7 @@ class Cloner:
         data = jax.device_put((self._demos.observations, self._demos.actions, weights))
         one_epoch, judge = jax.jit(self._epoch), jax.jit(self._mean_loss)
         variables, state = first, self._step.init(first)
-        order, best = np.random.default_rng(options.seed), {"loss": np.inf, "epoch": 0}
+        order = np.random.default_rng(options.seed)
         with Progress(console, options.epochs) as progress:
             for epoch in range(1, options.epochs + 1):
                 rows = order.permutation(self._training)
@@ -72,30 +74,34 @@ class Cloner:
                     raise RunError("most updates were NaN or infinite; try a lower `learning_rate`")
                 if len(self._validation):
                     row["validation_loss"] = float(judge(variables, data, self._validation))
-                log({"epoch": epoch, **row})
                 loss = row.get("validation_loss", row["loss"])
+                if loss < self.best.get("loss", np.inf) or not len(self._validation):
+                    best = {"loss": loss, "epoch": epoch, "gradient_steps": int(state.steps)}
+                    self.variables, self.best = variables, best
+                log({"epoch": epoch, **row})
                 progress.update(epoch, f"epoch {epoch}  loss {loss:.3g}")
-                if loss < best["loss"] or not len(self._validation):
-                    self.variables, best = (
-                        variables,
-                        {"loss": loss, "epoch": epoch, "gradient_steps": int(state.steps)},
-                    )
-                elif epoch - best["epoch"] >= options.patience:
+                if epoch - self.best.get("epoch", 0) >= options.patience:
                     break
+        if not self.best:
+            raise RunError("the validation loss was never finite; look for outliers in `demos`")
         kind = "validation" if len(self._validation) else "training"
         kind = kind if weights is None else f"weighted {kind}"
         console.say(
-            f"kept epoch {best['epoch']} of {epoch}: {kind} mean squared error {best['loss']:.3g}"
+            f"kept epoch {self.best['epoch']} of {epoch}: "
+            f"{kind} mean squared error {self.best['loss']:.3g}"
         )
-        return best | {
+
+    def summary(self) -> dict[str, Any]:
+        """Returns what `summary.json` says of the best epoch."""
+        return self.best | {
             "sample_weights": self._demos.weights_name,
             "frozen": self._step.frozen,
-            "moved": movement(first, self.variables),
+            "moved": movement(self._first, self.variables),
         }
 
     def policy(self, task: dict[str, Any] | None = None) -> SavedPolicy:
         """The base as a policy that PPO can take up: with noise to explore by, and no critic."""
-        sizes = (self.spec.observation_size,), self.spec.action_size
+        sizes = self._demos.obs_shape, self.spec.action_size
         networks = make_base_networks(
             *sizes, spec=dataclasses.asdict(self.spec), weights=self.variables
         )
@@ -126,9 +132,11 @@ class Cloner:
 def _account(demos: Demos) -> str:
     """How the file was understood, so that a column missed or mistaken shows at once."""
     keys = "" if demos.obs_keys == ("state",) else f" ({', '.join(demos.obs_keys)})"
+    parts = f" ({', '.join(demos.action_keys)})" * (len(demos.action_keys) > 1)
     account = (
         f"read {len(demos.actions):,} steps; episodes: {demos.episodes.max() + 1:,}; "
-        f"observations: {demos.observations.shape[1]}{keys}; actions: {demos.actions.shape[1]}, "
+        f"observations: {demos.observations.shape[1]}{keys}; "
+        f"actions: {demos.actions.shape[1]}{parts}, "
         f"from {demos.actions.min():.3g} to {demos.actions.max():.3g}"
     )
     if demos.weights is None:

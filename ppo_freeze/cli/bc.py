@@ -3,6 +3,8 @@
 No env is needed. Given one, it checks the sizes and reports the clone's return.
 """
 
+import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,11 @@ from ppo_freeze.errors import UsageError
 from ppo_freeze.imports import quietly
 from ppo_freeze.optim.rate import AtLearningRate
 from ppo_freeze.options import fields_of
+from ppo_freeze.ppo import signals
+from ppo_freeze.store.config_file import CONFIG
 
 GROUPS = [Cloning, Task]
+_SECONDS_BETWEEN_SAVES = 5
 
 
 def run(flags: dict[str, Any]) -> None:
@@ -27,7 +32,6 @@ def run(flags: dict[str, Any]) -> None:
     with quietly():
         from ppo_freeze.bc.clone import Cloner
         from ppo_freeze.ppo.typed import typed_value
-        from ppo_freeze.report.curve import write_curve
         from ppo_freeze.sim.load import made_from
         from ppo_freeze.store.run_folder import RunFolder, check_unused
 
@@ -37,15 +41,51 @@ def run(flags: dict[str, Any]) -> None:
     if "learning_rate" in flags and not isinstance(optimizer, AtLearningRate | None):
         raise UsageError("`learning_rate` can't be chosen, since `optimizer` has a rate of its own")
     out, console = Path(options.out or "").expanduser(), Console()
+    if os.path.lexists(out / CONFIG):
+        raise UsageError(f"`out`: {out} is not empty: it holds a run. Choose a new folder.")
     check_unused(out)
     cloner = Cloner(options, optimizer)
     scene = scene_of(cloner.policy(), task) if task else None
-    with RunFolder(out, new=True) as folder:
+    with RunFolder(out, new=True, keep=1) as folder:
         folder.write_config({name: x for name, x in vars(options).items() if name != "out"} | task)
-        summary = cloner.fit(console, folder.log)
-        saved = cloner.policy(made_from(scene.env) if scene else {})
-        folder.save(summary["gradient_steps"], saved)
-        folder.write_summary(summary)
-        write_curve(out)
-    facts = score(scene._replace(policy=saved.weights.policy)) if scene else {}
+        _fit_and_save(cloner, folder, made_from(scene.env) if scene else {}, console)
+    facts = score(scene._replace(policy=cloner.policy().weights.policy)) if scene else {}
     console.facts(facts | {"saved": f"{out}, for train --base"})
+
+
+def _fit_and_save(cloner: Any, folder: Any, task: dict[str, Any], console: Console) -> None:
+    """Trains, and saves the best epoch so far: every few seconds, and however training ends."""
+    with quietly():
+        from ppo_freeze.report.curve import write_curve
+
+    saved_step, saved_at, finished = -1, time.monotonic(), False
+
+    def save() -> None:
+        nonlocal saved_step, saved_at
+        if (step := cloner.best.get("gradient_steps", -1)) > saved_step:
+            folder.save(step, cloner.policy(task))
+            saved_step, saved_at = step, time.monotonic()
+
+    def after_epoch(row: dict[str, Any]) -> None:
+        folder.log(row)
+        if request.number:
+            signals.stop(request.number)
+        if time.monotonic() - saved_at >= _SECONDS_BETWEEN_SAVES:
+            save()
+
+    with signals.StopRequest(True) as request:
+        try:
+            cloner.fit(console, after_epoch)
+            finished = True
+        finally:
+            if cloner.best:
+                save()
+                folder.write_summary(cloner.summary())
+                if not finished:
+                    console.note(
+                        f"stopped. Epoch {cloner.best['epoch']}, the best so far, is saved. To go "
+                        f"on from it, clone with `init_from` {folder.path} into a new `out`"
+                    )
+    if request.number:
+        signals.stop(request.number)
+    write_curve(folder.path)

@@ -55,6 +55,8 @@ def run(flags: dict[str, Any]) -> None:
         with partial.open("wb") as file:
             np.savez(file, allow_pickle=False, **columns)
     mean = amount(columns["rewards"].sum() / episodes)
+    kind = f"stochastic, with action noise {options.noise:g}" if options.noise else "deterministic"
     Console().say(
-        f"{out}: {len(columns['actions']):,} steps of {episodes} episodes, mean return {mean}"
+        f"{out}: {len(columns['actions']):,} steps of {episodes} episodes, "
+        f"mean return {mean} ({kind})"
     )

@@ -1,4 +1,5 @@
 import json
+import signal
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import ppo_freeze
 from ppo_freeze.bc.clone import _split
 from ppo_freeze.bc.config import Cloning
 from ppo_freeze.bc.demos import read_demos
+from ppo_freeze.cli import bc
+from ppo_freeze.store.run_folder import RunFolder
 
 OBS = np.random.default_rng(0).normal(size=(600, 3)).astype(np.float32) * [1, 100, 0] + 7
 ACTIONS = np.tanh((OBS[:, :2] - 7) / [1, 100])
@@ -133,3 +136,52 @@ def test_actions_beyond_the_bounds_of_the_starting_policy_are_warned_of(cli):
     assert "warning" not in clone(cli, "a", "--epochs", 2, *QUICK, obs=OBS, actions=ACTIONS)
     flags = "--init-from", "a", "--epochs", 2, *QUICK[2:]
     assert "keeps its bounds, -1 to 1" in clone(cli, "b", *flags, obs=OBS, actions=3 * ACTIONS)
+
+
+@pytest.mark.parametrize("signals", [[signal.SIGINT], [signal.SIGINT] * 2, [signal.SIGTERM]])
+def test_an_interrupted_clone_keeps_its_best_epoch(cli, tmp_path, monkeypatch, signals):
+    log = RunFolder.log
+
+    def log_and_interrupt(folder, row):
+        log(folder, row)
+        for number in signals * (row["epoch"] == 4):
+            assert signal.getsignal(number) != signal.SIG_DFL  # which would end the tests
+            signal.raise_signal(number)
+
+    monkeypatch.setattr(RunFolder, "log", log_and_interrupt)
+    noise = np.random.default_rng(1).uniform(-1, 1, (600, 2))
+    np.savez("demos.npz", obs=OBS, actions=noise)
+    command = "bc", "--demos", "demos.npz", "--out", "a", *QUICK
+    try:
+        status, said, _ = cli(*command)
+        assert "--init-from a" in said
+    except SystemExit as stop:
+        status = stop.code
+    assert status == 128 + signals[0]
+    losses = [row["validation_loss"] for row in toy.rows(tmp_path / "a")]
+    error = np.mean((ppo_freeze.load_policy("a")(OBS[540:]) - noise[540:]) ** 2)
+    assert len(losses) == 4
+    assert error == pytest.approx(min(losses), rel=1e-4)
+    status, _, refusal = cli(*command)
+    assert status == 2
+    assert "resume" not in refusal
+
+
+def test_a_clone_is_on_disk_while_it_trains(cli, tmp_path, monkeypatch):
+    log, found = RunFolder.log, []
+
+    def look_and_log(folder, row):
+        folder.wait()
+        found.append(len(list(tmp_path.glob("a/checkpoints/0*"))))
+        log(folder, row)
+
+    monkeypatch.setattr(RunFolder, "log", look_and_log)
+    monkeypatch.setattr(bc, "_SECONDS_BETWEEN_SAVES", 0)
+    clone(cli, "a", "--epochs", 3, *QUICK, obs=OBS, actions=ACTIONS)
+    assert found == [0, 1, 1]
+
+
+def test_a_clone_takes_a_history_in_the_shape_that_it_was_recorded_in(cli):
+    history = np.stack([OBS, OBS], axis=1)
+    clone(cli, "a", "--epochs", 2, *QUICK, obs=history, actions=ACTIONS, episode=EPISODES)
+    assert ppo_freeze.load_policy("a")(history).shape == ACTIONS.shape
