@@ -1,6 +1,7 @@
 """A saved policy back in its env, for the commands that only run it."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 from ppo_freeze import kinds
@@ -81,11 +82,21 @@ def _fitted(saved: Any, obs_shapes: Any, action_size: int) -> Any:
     """Returns the policy as it runs in this env. An imported graph finds the keys that fit."""
     import jax
 
+    from ppo_freeze.networks.residual import entries
+
     shapes = jax.tree.map(lambda x: x.shape, obs_shapes)
-    if not saved.description.graph:
-        _check_sizes(saved.description, shapes, action_size)
-        return saved
-    checked("env", lambda graph: graph.fitted(shapes, action_size), saved.description.graph)
+    ours = saved.description
+    if ours.graph:
+        checked("env", lambda graph: graph.fitted(shapes, action_size), ours.graph)
+    else:
+        key = ours.options.get("policy_obs_key")
+        read = entries(shapes).get(key) if isinstance(shapes, dict) else shapes
+        # A clone flattens the one array that it reads, so only that array's size must fit.
+        clone = ours.kind == "base" and not isinstance(ours.observation_size, dict)
+        sizes = None if read is None else (math.prod(read), action_size)
+        if not (clone and sizes == (math.prod(ours.observation_size), ours.action_size)):
+            _check_sizes(ours, shapes, action_size)
+            return saved
     description = dataclasses.replace(saved.description, observation_size=shapes)
     return dataclasses.replace(saved, description=description)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from brax.training import distribution, networks, types
 from brax.training.agents.ppo.networks import PPONetworks
-from flax import struct
+from flax import struct, traverse_util
 
 from ppo_freeze.errors import UsageError, unknown
 from ppo_freeze.networks.graph.spec import GraphSpec
@@ -69,9 +69,10 @@ def make_base_networks(
     def rows(obs: Any, key: str, normalizer: Any = None, *, raw: bool = False) -> jax.Array:
         """Returns one key's observations, flat. As in Brax, pixels are not normalized."""
         if isinstance(obs, Mapping):
-            obs, raw = obs[key], raw or key.startswith("pixels/")
+            obs, raw = entries(obs)[key], raw or key.startswith("pixels/")
         if not raw and normalizer and isinstance(normalizer.mean, Mapping):
-            normalizer = networks.normalizer_select(normalizer, key)
+            for name in [key] if key in normalizer.mean else key.split("/"):
+                normalizer = networks.normalizer_select(normalizer, name)
         obs = obs if raw else preprocess_observations_fn(obs, normalizer)
         return jax.lax.collapse(jnp.asarray(obs), obs.ndim - len(_shape(shapes, key)))
 
@@ -137,11 +138,14 @@ def shapes_of(observation_size: Any) -> Any:
     return tuple(np.ravel(observation_size).tolist())
 
 
+def entries(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the arrays or shapes of nested dicts by their paths, such as `arm/angle`."""
+    return traverse_util.flatten_dict(dict(tree), sep="/")
+
+
 def _shape(shapes: Any, key: str) -> tuple[int, ...]:
     if not isinstance(shapes, Mapping):
         return shapes
-    if key not in shapes:
+    if key not in (shapes := entries(shapes)):
         raise UsageError(f"in this env, {unknown('observation', key, shapes)}")
-    if isinstance(shapes[key], Mapping):
-        raise UsageError(f"a base and its residual read arrays, and observation {key!r} is a dict")
     return shapes[key]
