@@ -3,6 +3,8 @@
 import inspect
 from typing import Any
 
+from ppo_freeze.errors import refusing_bad_paths, warn
+from ppo_freeze.options import empty_entries
 from ppo_freeze.ppo.config import OPTIONS, Config, Output
 from ppo_freeze.ppo.run import Result, run
 from ppo_freeze.ppo.timetable import Timetable
@@ -22,8 +24,11 @@ def train(environment: Any, num_timesteps: int, **options: Any) -> Result:
         environment: an env with `reset`, `step` and `action_size`, unwrapped. It is not changed.
     """
     given = {"num_timesteps": num_timesteps, **options}
-    output = Output.pick(given)
-    saved = resumed_options(output.resume, output.out, {"env", *given})
+    with refusing_bad_paths():
+        output = Output.pick(given)
+        saved = resumed_options(output.resume, output.out, {"env", *given})
+    for message in empty_entries(given, OPTIONS):
+        warn(message)
     if not saved:
         given.pop("resume", None)
     typed = {name: x for name, x in saved.items() if name not in given}

@@ -3,9 +3,13 @@
 Messages put an option's name in backticks; the command line shows it as the flag.
 """
 
+import contextlib
 import difflib
+import errno
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+_BAD_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
 
 
 class UsageError(ValueError):
@@ -26,6 +30,19 @@ class RunError(RuntimeError):
 
 def warn(message: str) -> None:
     warnings.warn(message, UsageWarning, stacklevel=2)
+
+
+@contextlib.contextmanager
+def refusing_bad_paths() -> Iterator[None]:
+    """Turns the error of a path that can't be entered, or is too long, into a `UsageError`."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        # `Path.resolve` raises a RuntimeError in place of the OSError for a loop of links.
+        cause = error.__context__ if type(error) is RuntimeError else error
+        if not (isinstance(cause, OSError) and cause.errno in _BAD_PATH and cause.filename):
+            raise
+        raise UsageError(f"cannot use {cause.filename!s:.300}: {cause.strerror}") from error
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:

@@ -7,6 +7,7 @@ the code uses. It raises `UsageError` with what it expected.
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,10 @@ def _number(value: Any, expected: str) -> float:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise UsageTypeError(f"expected {expected}, got {shown(value)}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise UsageError(f"expected {expected}, got a number that is far too large") from None
 
 
 def shown(value: Any) -> str:
@@ -79,7 +83,19 @@ def text(value: Any) -> str:
         raise UsageTypeError(f"expected a string, got {shown(value)}")
     if value == "":
         raise UsageError("it is empty. Give a value, or leave the option out")
-    return str(os.fspath(value))
+    value = str(os.fspath(value))
+    if is_url(value):
+        raise UsageError(f"{value} is a URL. Only local paths work: copy it here, or mount it")
+    if "\0" in value:
+        raise UsageError(f"{value!r} holds a null character")
+    if value.startswith("~") and os.path.expanduser(value) == value:
+        raise UsageError(f"there is no home folder {value.partition('/')[0]}")
+    return value
+
+
+def is_url(value: str) -> bool:
+    """Returns whether it starts with a scheme. `Path` leaves only one of the two slashes."""
+    return bool(re.match(r"(?i)[a-z][a-z\d+.-]+://|(gs|s3|az|hdfs|https?):/", value))
 
 
 def choice(*choices: str) -> Kind:
@@ -97,11 +113,11 @@ def choice(*choices: str) -> Kind:
 
 
 def listed(item: Kind) -> Kind:
-    """A sequence, or a string with commas."""
+    """A sequence, or a string with commas. An empty one is typed as `[]`."""
 
     def convert(value: Any) -> tuple[Any, ...]:
         if isinstance(value, str):
-            value = [part.strip() for part in value.split(",") if part.strip()]
+            value = [part.strip() for part in value.split(",") if part.strip() not in ("", "[]")]
         if not isinstance(value, Iterable) or isinstance(value, Mapping):
             raise UsageTypeError(f"expected a list, got {shown(value)}")
         return tuple(item(each) for each in value)

@@ -1,11 +1,17 @@
 """Options, declared once as dataclass fields, for Python, flags and config files alike."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from ppo_freeze import kinds
 from ppo_freeze.errors import UsageError
 from ppo_freeze.kinds import Kind
+
+_EMPTY_ENTRY = re.compile(r"(^|[,:=+])\s*($|[,=])")  # as in "", "a,,b", "a=" and "mass:=2"
+_LISTS_AS_TEXT = ("env_shift", "obs_key")
 
 
 def option(default: Any, kind: Kind, help: str) -> Any:
@@ -33,6 +39,32 @@ def checked(name: str, kind: Kind, value: Any) -> Any:
         return kind(value)
     except UsageError as error:
         raise type(error)(f"`{name}`: {error}") from None
+
+
+def empty_entries(
+    values: Mapping[str, Any], fields: Mapping[str, dataclasses.Field[Any]]
+) -> Iterator[str]:
+    """Yields a message for each list, given as text, that is empty or has an empty entry."""
+    for name in sorted(values.keys() & fields.keys()):
+        field, value = fields[name], values[name]
+        kind = field.metadata["kind"]
+        if name == "init_from":  # only what follows the path is a list
+            specs = [
+                x for x in (value if isinstance(value, list) else [value]) if isinstance(x, str)
+            ]
+            lists = [x.rpartition(":")[2] for x in specs if ":" in x and not os.path.exists(x)]
+        elif kind in (kinds.text, kinds.repeated, kinds.function, kinds.optimizer):
+            lists = [value] if name in _LISTS_AS_TEXT and value else []
+        else:
+            lists = [value]
+        if any(isinstance(x, str) and _EMPTY_ENTRY.search(x) for x in lists):
+            hint = f" To {'freeze' if name == 'freeze' else 'give'} nothing, use `{name}` none."
+            if name.endswith("_sizes"):
+                hint = f" For no layers, use `{name}` []."
+            elif field.default not in (None, ()):
+                hint = ""
+            cause = "has an empty entry" if str(value).strip() else "is empty"
+            yield f"`{name}`: {value!r} {cause}, as from an unset shell variable.{hint}"
 
 
 @dataclasses.dataclass(frozen=True)

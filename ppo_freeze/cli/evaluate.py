@@ -66,10 +66,12 @@ def score(scene: Scene, stochastic: bool = False) -> dict[str, str]:
     evaluator = Evaluator(scene.simulation, scene.env, scene.networks, episodes, seed)
     metrics = evaluator(scene.normalizer, scene.policy, not stochastic)
     mean, spread = metrics["eval/episode_reward"], metrics["eval/episode_reward_std"]
+    kind = "stochastic" if stochastic else "deterministic"
+    detail = f"standard deviation {amount(spread)}, {episodes} episodes"
     facts = {
         "env": scene.label,
         "physics": evaluator.physics,
-        "return": f"{amount(mean)} (standard deviation {amount(spread)}, {episodes} episodes)",
+        "return": f"{amount(mean)} ({detail}), {kind}",
         "length": f"{metrics['eval/avg_episode_length']:,.0f} steps on average",
     }
     if broken := metrics["eval/broken_episodes"]:

@@ -2,12 +2,15 @@
 
 import argparse
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ppo_freeze import kinds
-from ppo_freeze.errors import UsageError, suggestion
-from ppo_freeze.options import checked, convert, fields_of
+from ppo_freeze.errors import UsageError, suggestion, warn
+from ppo_freeze.options import checked, convert, empty_entries, fields_of
+from ppo_freeze.store.config_file import is_resumable
 
 _ALIASES = {"network_factory": ["--network"]}
 _IMPORTED = (kinds.function, kinds.optimizer)  # these stay text until JAX is loaded
@@ -44,7 +47,18 @@ def parse(name: str, command: Any, arguments: Sequence[str]) -> dict[str, Any]:
         if not word.startswith("-"):
             parser.error(f"{word!r} belongs to no flag. Lists take commas and no spaces")
         parser.error(f"there is no flag {word}.{suggestion(word, parser._option_string_actions)}")
+    refuse_empty_entries(vars(parsed), fields_of(command.GROUPS), vars(parsed).get("resume"))
     return checked_values(vars(parsed), fields_of(command.GROUPS))
+
+
+def refuse_empty_entries(
+    values: Mapping[str, Any], fields: Mapping[str, dataclasses.Field[Any]], resume: Any
+) -> None:
+    """Refuses an empty list or entry. It only warns if a run is resumed, which may have had one."""
+    for message in empty_entries(values, fields):
+        if not (isinstance(resume, str) and is_resumable(Path(os.path.expanduser(resume)))):
+            raise UsageError(message)
+        warn(message)
 
 
 def checked_values(
@@ -86,7 +100,7 @@ class _Joined(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         earlier = getattr(namespace, self.dest, None)
-        setattr(namespace, self.dest, f"{earlier},{values}" if earlier else values)
+        setattr(namespace, self.dest, values if earlier is None else f"{earlier},{values}")
 
 
 def _dashed(argument: str) -> str:

@@ -35,7 +35,7 @@ def run(flags: dict[str, Any]) -> None:
         "actions": str(description.action_size or "not recorded"),
         "normalizer": seen if description.normalize_observations else "off",
         "env": _listed(saved.task),
-        "return": "" if saved.score is None else amount(saved.score),
+        "return": "" if saved.score is None else f"{amount(saved.score)} (deterministic)",
     }
     if graph := description.graph:
         facts |= _imported(graph)

@@ -8,11 +8,11 @@ from typing import Any
 from ppo_freeze.cli import recipes
 from ppo_freeze.cli.architecture import ARCHITECTURE, Architecture
 from ppo_freeze.cli.cluster import Cluster
-from ppo_freeze.cli.flags import checked_values
+from ppo_freeze.cli.flags import checked_values, refuse_empty_entries
 from ppo_freeze.cli.task import Task
 from ppo_freeze.errors import UsageError, suggestion
 from ppo_freeze.imports import anchored_spec
-from ppo_freeze.kinds import split_modules
+from ppo_freeze.kinds import python_object, split_modules
 from ppo_freeze.options import fields_of
 from ppo_freeze.ppo.config import GROUPS, nearest_multiple, steps_per_iteration
 from ppo_freeze.pretrained import BUNDLED, bundled
@@ -114,7 +114,11 @@ def _from_file(path: Path, given: Values) -> Values:
                 f"`config`: that run got `{name}` as a Python object, which the file can't hold. "
                 f"Give it here, or take it out of the file's {PYTHON_OBJECTS} to go without."
             )
-    return _checked(values, path.parent, "config")
+    for name in values.keys() & _FIELDS.keys():
+        if _FIELDS[name].metadata["kind"] is python_object and values[name] != "none":
+            raise UsageError(f"`config`: {name} is a Python object, which no file can hold")
+    refuse_empty_entries(values, _FIELDS, (values | given).get("resume"))
+    return _checked(values, path.parent if path.is_file() else Path(), "config")
 
 
 def _checked(values: Values, folder: Path, option: str) -> Values:

@@ -9,12 +9,11 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import platformdirs
-
 from ppo_freeze.cli import bc, collect, evaluate, export, inspect, report, train
+from ppo_freeze.cli.compilations import cached_compilations
 from ppo_freeze.cli.flags import parse
 from ppo_freeze.console import FLAGS, as_written
-from ppo_freeze.errors import RunError, UsageError, UsageWarning, unknown
+from ppo_freeze.errors import RunError, UsageError, UsageWarning, refusing_bad_paths, unknown
 from ppo_freeze.options import fields_of
 
 COMMANDS: dict[str, Any] = {
@@ -45,11 +44,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = COMMANDS[name]
     token = FLAGS.set(fields_of(command.GROUPS).keys() - {"run"})
     try:
-        with _own_warnings_only():
+        with _own_warnings_only(), refusing_bad_paths():
             flags = parse(name, command, arguments)
-            _cache_compilations()
             gc.set_threshold(500_000)  # importing and tracing make many objects, and few cycles
-            command.run(flags)
+            with cached_compilations():
+                command.run(flags)
     except (UsageError, RunError) as error:
         print(f"error: {as_written(str(error)).removeprefix('`run`: ')}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
@@ -72,11 +71,3 @@ def _own_warnings_only() -> Iterator[None]:
         warnings.simplefilter("default", UsageWarning)
         warnings.showwarning = show
         yield
-
-
-def _cache_compilations() -> None:
-    """JAX reads these when it is imported. A user's own settings win."""
-    cache = platformdirs.user_cache_path("ppo_freeze") / "jax"
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
-    # Making an env compiles dozens of tiny programs, which add up to a second.
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

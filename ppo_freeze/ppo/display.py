@@ -65,7 +65,7 @@ def show_summary(console: Console, summary: Mapping[str, Any]) -> None:
     console.table(("module", "moved by", ""), rows)
     facts = {"steps": f"{summary['env_steps']:,}, at {summary['steps_per_second']:,.0f} a second"}
     if summary["final_return"] is not None:
-        facts = {"return": _returns([summary]), **facts}
+        facts = {"return": f"{_returns([summary])} (deterministic)", **facts}
     console.facts(facts | _losses([summary]))
 
 
@@ -76,7 +76,7 @@ def show_seeds(console: Console, summaries: Mapping[int, Mapping[str, Any]]) -> 
         if summary["final_return"] is not None:
             facts[f"seed {seed}"] = _returns([summary])
     if facts:
-        facts["return"] = f"{_returns(each)} (mean ± standard deviation)"
+        facts["return"] = f"{_returns(each)} (deterministic; mean ± standard deviation)"
     rate = np.mean([summary["steps_per_second"] for summary in each])
     facts["steps"] = f"{each[0]['env_steps']:,} a seed, at {rate:,.0f} a second"
     console.say()

@@ -30,12 +30,13 @@ class Journal:
         brax_path = self._output.save_checkpoint_path if trainer.devices.leads else None
         self._brax_folder = BraxFolder(brax_path) if brax_path else None
         self._boards: list[Board] = []
-        self._before = PPONetworkParams(*trainer.weights()[1:])
+        self._earlier_summary: dict[str, Any] = {}  # of a run that had ended already
         self._since_report, self._since_log = Totals(), Totals()
         self._score: float | None = None  # the deterministic return of the current weights
         self.health = Health(trainer.config)
         self.saved_step = self._history.env_steps if resumed else -1
         self.latest_return: float | None = None
+        self.latest_kind = ""  # how the actions behind that return were chosen
         self.reported: Metrics = {}
 
     def open(self, stack: contextlib.ExitStack) -> None:
@@ -49,7 +50,8 @@ class Journal:
         if not folder:
             return
         if output.resume:
-            folder.rewind(self.saved_step)
+            finished = not self._timetable.iterations
+            self._earlier_summary = folder.rewind(self.saved_step, finished=finished)
         else:
             stack.enter_context(folder)
         folder.write_config(self.settings)
@@ -60,7 +62,7 @@ class Journal:
     def begin(self) -> Metrics:
         """Step 0, before anything has changed. Returns what the caller is told of it."""
         first = self._options.num_evals > 1
-        metrics = self._evaluate(for_caller=first, for_summary=True)
+        metrics = self._evaluate(for_caller=first or bool(self.folder), for_summary=True)
         self._history.initial_return = self._score
         self._log(metrics, weights=True)
         self.save()
@@ -85,7 +87,7 @@ class Journal:
         self._since_log.add(stride, seconds, metrics, tally)
         row = this.training_metrics() | this.episode_metrics()
         if not self.trainer.evaluator and this.finished:
-            self.latest_return = row["episode/sum_reward"]
+            self.latest_return, self.latest_kind = row["episode/sum_reward"], "stochastic"
         cause = self.health.check(metrics, tally)
         due = not cause and self._timetable.reports_at(history.env_steps)
         self._log(row | self._report() if due else row, weights=due)
@@ -113,6 +115,7 @@ class Journal:
         trainer, history = self.trainer, self._history
         if not self._timetable.iterations:  # resumed at its end
             self.reported = self._evaluate(for_caller=True, for_summary=True)
+        moved = movement(trainer.first_params, PPONetworkParams(*trainer.weights()[1:]))
         summary: dict[str, Any] = {
             "env_steps": history.env_steps,
             "initial_return": history.initial_return,
@@ -121,7 +124,7 @@ class Journal:
             "fused_physics": trainer.fused,
             "matmul_precision": trainer.facts["precision"],
             "frozen": trainer.plan.step.frozen,
-            "moved": movement(self._before, PPONetworkParams(*trainer.weights()[1:])),
+            "moved": self._earlier_summary.get("moved", moved),
             "priming_steps": history.priming_steps,
             "broken_episodes": history.broken_episodes,
             "skipped_updates": int(trainer.state.learner.optimizer.skipped),
@@ -156,6 +159,7 @@ class Journal:
         if metrics:
             sampled = metrics["eval/episode_reward"]
             self.latest_return = sampled if self._score is None else self._score
+            self.latest_kind = "stochastic" if self._score is None else "deterministic"
         return metrics
 
     def _log(self, metrics: Metrics, *, weights: bool) -> None:

@@ -47,6 +47,8 @@ class Loop:
             if history.env_steps < last:
                 cohort.wait()
                 cohort.prime_normalizer()
+            for folder in filter(None, (journal.folder for journal in self._journals)):
+                folder.wait()  # so that a run with metrics past step 0 has had a checkpoint
             progress = stack.enter_context(Progress(self._console, last, history.env_steps))
             if fresh:
                 progress.update(0, self._status(), news=True)
@@ -106,7 +108,8 @@ class Loop:
         history = self._history
         returns = [x for journal in self._journals if (x := journal.latest_return) is not None]
         parts = [f"{history.env_steps:>{len(f'{self._timetable.last_step:,}')},} steps"]
-        parts += [f"return {display.spread(returns):>6}"] if returns else []
+        kind = max(journal.latest_kind for journal in self._journals)
+        parts += [f"return {display.spread(returns):>6} ({kind})"] if returns else []
         if history.seconds:
             each = " a seed" * (self._count > 1)
             parts.append(f"{history.env_steps / history.seconds:,.0f} steps/s{each}")

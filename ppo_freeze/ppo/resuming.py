@@ -5,14 +5,17 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ppo_freeze.errors import UsageError
+from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks.description import Description
 from ppo_freeze.optim.stages import Stage
+from ppo_freeze.ppo.config import Config
 from ppo_freeze.ppo.state import Plan, TrainState
+from ppo_freeze.sim.load import made_from
 from ppo_freeze.sim.packing import STATES
 from ppo_freeze.store.config_file import CHECKPOINTS
-from ppo_freeze.store.policy import SavedPolicy, first_sound, read_one, step_folders
+from ppo_freeze.store.policy import SavedPolicy, first_sound, read_one, step_folders, task_changes
 from ppo_freeze.store.resume import ResumeState, flatten, read_resume
+from ppo_freeze.store.run_folder import check_unstarted
 
 _PARTS = {"fleets": "envs", "anchor": "policy that `pretrained_kl_cost` stays near"}
 
@@ -41,6 +44,7 @@ def latest_checkpoint(run: Path) -> Checkpoint | None:
     """The newest that isn't damaged, or None if the run was stopped before its first."""
     steps = step_folders(run / CHECKPOINTS)
     if not steps:
+        check_unstarted(run)
         return None
     try:
         return first_sound(
@@ -51,7 +55,7 @@ def latest_checkpoint(run: Path) -> Checkpoint | None:
 
 
 def resume_state(
-    state: TrainState, history: History, plan: Plan, setting: dict[str, Any]
+    state: TrainState, first_params: Any, history: History, plan: Plan, setting: dict[str, Any]
 ) -> ResumeState:
     """`setting` is what going on exactly depends on: the number of devices, and the physics."""
     record = {
@@ -62,7 +66,43 @@ def resume_state(
         "num_envs": plan.config.sizes.num_envs,
         "setting": setting,
     }
-    return ResumeState({part: flatten(x) for part, x in state._asdict().items()}, record)
+    parts = state._asdict() | {"first_params": first_params}
+    return ResumeState({part: flatten(x) for part, x in parts.items()}, record)
+
+
+def first_params(checkpoint: Checkpoint, params: Any) -> Any:
+    """Returns the weights at step 0, or `params` if the checkpoint doesn't hold them."""
+    state = checkpoint.state
+    return state.restore("first_params", params) if "first_params" in state.parts else params
+
+
+def traits_of(env: Any, config: Config) -> dict[str, Any]:
+    """Returns what tells this run's envs from others, beyond the `task` that it trains on.
+
+    Of an env that `load_env` didn't make, that is its class and the numbers that it holds.
+    """
+    other = config.evaluation.eval_env
+    traits = {"randomization_fn": getattr(config.envs.randomization_fn, "__name__", None)}
+    traits |= {f"eval_env.{name}": x for name, x in made_from(other).items() if name != "env"}
+    for option, each in {"environment": env, "eval_env": other}.items():
+        core = getattr(each, "unwrapped", each)
+        traits[option] = None if each is None else type(core).__name__
+        attributes = {} if made_from(each) else getattr(core, "__dict__", {})
+        traits |= {f"{option}.{k}": x for k, x in attributes.items() if isinstance(x, int | float)}
+    return traits
+
+
+def task_changed(checkpoint: Checkpoint, task: dict[str, Any], done: bool) -> bool:
+    """Returns whether the env is not the checkpoint's. It warns, or refuses if all is `done`."""
+    changes = ", ".join(task_changes(checkpoint.policy.task | checkpoint.policy.traits, task))
+    if changes and done:
+        raise _misfit(f"{changes}, and no steps are left to train")
+    if changes:
+        warn(
+            f"`resume`: the env has changed: {changes}. Returns after step "
+            f"{checkpoint.history.env_steps:,} are not compared with those before"
+        )
+    return bool(changes)
 
 
 def stage_of(checkpoint: Checkpoint, stages: list[Stage]) -> int:
@@ -91,7 +131,11 @@ def check_fit(
 
 
 def restored(
-    checkpoint: Checkpoint, fresh: TrainState, setting: dict[str, Any], dropped: Collection[str]
+    checkpoint: Checkpoint,
+    fresh: TrainState,
+    setting: dict[str, Any],
+    dropped: Collection[str],
+    other_task: bool,
 ) -> tuple[TrainState, str]:
     """The saved state, and a note on how exact it is.
 
@@ -106,6 +150,8 @@ def restored(
     # XLA keeps some fields that a kernel knows to have no effect, so there zeros will do.
     if unsaved and "fused physics" not in changes:
         changes["env"] = f"the env now reads {min(unsaved).partition('/')[2]}"
+    if other_task and flatten(fresh.fleets.models):  # the saved ones are of the old env
+        changes["env"] = "the env has changed"
     saved = checkpoint.state._replace(parts=checkpoint.state.parts | {"fleets": unsaved | envs})
     parts = fresh._asdict()
     new_episodes = bool(changes.keys() & {"device count", "env"})

@@ -88,7 +88,7 @@ def _claim(output: Output, stack: contextlib.ExitStack) -> RunFolder | None:
     folder = RunFolder(output.folder, new=not output.resume, keep=output.keep_checkpoints)
     if output.resume:
         return stack.enter_context(folder)
-    check_unused(folder.path)
+    check_unused(folder.path, can_resume=True)
     return folder
 
 

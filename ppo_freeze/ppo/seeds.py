@@ -9,7 +9,7 @@ import numpy as np
 from ppo_freeze.errors import UsageError
 from ppo_freeze.ppo.config import Config
 from ppo_freeze.ppo.trainer import Trainer
-from ppo_freeze.store.config_file import CONFIG, read_config, seed_folder
+from ppo_freeze.store.config_file import CONFIG, has_checkpoint, read_config, seed_folder
 
 _PATHS = ("out", "resume", "save_checkpoint_path")
 
@@ -26,12 +26,13 @@ def own_options(config: Config) -> list[dict[str, Any]]:
 
 
 def check_resumed(config: Config) -> None:
-    """Which seeds there are decides a folder's layout, so it can't change."""
+    """Refuses other seeds, since they decide a folder's layout and all that it holds."""
     folder, now = config.output.folder, vars(config.sizes)
     if not (folder and config.output.resume and (folder / CONFIG).is_file()):
         return
     then = {"num_seeds": 1, "seed": 0} | read_config(folder / CONFIG, "resume")
-    for name in ("num_seeds", "seed") if now["num_seeds"] > 1 else ("num_seeds",):
+    settled = now["num_seeds"] > 1 or has_checkpoint(folder)
+    for name in ("num_seeds", "seed") if settled else ("num_seeds",):
         if then[name] != now[name]:
             raise UsageError(f"`resume`: `{name}` was {then[name]}, and can't become {now[name]}")
 

@@ -13,6 +13,7 @@ from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError
 from ppo_freeze.networks.precision import at_precision, name_of
 from ppo_freeze.optim.stages import carried_over
+from ppo_freeze.params.tree import PPONetworkParams
 from ppo_freeze.ppo import checks, normalizer, plan, resuming
 from ppo_freeze.ppo.config import Config
 from ppo_freeze.ppo.devices import Devices, local_copy
@@ -47,6 +48,12 @@ class Trainer:
         self.history = checkpoint.history if checkpoint else History()
         self.timetable = Timetable(config, self.history.env_steps)
         self.timetable.orders(self.history.env_steps)  # a schedule may be out of range
+        self._task = {
+            **made_from(env),
+            "episode_length": config.envs.episode_length,
+            "action_repeat": config.envs.action_repeat,
+        }
+        self._traits = resuming.traits_of(env, config)
         if checkpoint:
             simulation = simulation.resuming(checkpoint.state.record["setting"]["fused physics"])
         size = config.sizes.num_envs // self.devices.count
@@ -92,11 +99,6 @@ class Trainer:
         precision = name_of(config.networks.matmul_precision)
         self.facts = {"physics": physics, "device": str(self.devices), "precision": precision}
         self._setting = {"device count": self.devices.count, "fused physics": self.fused}
-        self._task = {
-            **made_from(env),
-            "episode_length": config.envs.episode_length,
-            "action_repeat": config.envs.action_repeat,
-        }
         learner = Learner(self.start.params, step.init(self.start.params), np.float32(rate))
         fleets, statistics = unstarted(episodes, self.devices.count), self.start.normalizer
         anchor = (
@@ -105,6 +107,9 @@ class Trainer:
         self.state = self.devices.put(TrainState(learner, statistics, key, fleets, anchor))
         if checkpoint:
             self._restore(checkpoint)
+        self.first_params = PPONetworkParams(*self.weights()[1:])
+        if checkpoint:
+            self.first_params = resuming.first_params(checkpoint, self.first_params)
 
     def _make_evaluator(self, simulation: Simulation, env: Any, obs_shapes: Any) -> Evaluator:
         other, size = self.config.evaluation.eval_env, self.config.evaluation.num_eval_envs
@@ -124,7 +129,12 @@ class Trainer:
     def _restore(self, checkpoint: Checkpoint) -> None:
         fresh = self.devices.gather(self.state)
         dropped = dropped_names(self.plan.collect.episodes)
-        state, self.facts["resumed"] = resuming.restored(checkpoint, fresh, self._setting, dropped)
+        task, done = self._task | self._traits, not self.timetable.iterations
+        if changed := resuming.task_changed(checkpoint, task, done):
+            self.history.initial_return = None
+        state, self.facts["resumed"] = resuming.restored(
+            checkpoint, fresh, self._setting, dropped, changed
+        )
         self.state = self.devices.put(state)
         keys = normalizer.keys_of(state.normalizer)
         self.start.normalizer_origins = dict.fromkeys(keys, "the checkpoint")
@@ -154,13 +164,15 @@ class Trainer:
         return local_copy(Weights(self.state.normalizer, params.policy, params.value))
 
     def policy(self, score: float | None = None) -> SavedPolicy:
-        return SavedPolicy(self.weights(), self.start.description, self._task, score)
+        return SavedPolicy(
+            self.weights(), self.start.description, self._task, score, traits=self._traits
+        )
 
     def resume_state(self) -> ResumeState:
         """All hosts must call this together."""
         state = self.devices.gather(self.state)
         return resuming.resume_state(
-            state, dataclasses.replace(self.history), self.plan, self._setting
+            state, self.first_params, dataclasses.replace(self.history), self.plan, self._setting
         )
 
 

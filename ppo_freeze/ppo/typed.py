@@ -36,8 +36,9 @@ def _optimizer(spec: str) -> Any:
 
     A `learning_rate` parameter that is left out gets the run's.
     """
-    name, bracket, rest = spec.partition("(")
-    name = name.strip()
+    file, dot_py, call_text = spec.rpartition(".py:")  # a folder's name may hold a bracket
+    name, bracket, rest = call_text.partition("(")
+    name = (file + dot_py + name).strip()
     make = load_object(name, "optimizer") if ":" in name else _from_optax(name)
     if not callable(make):
         return make

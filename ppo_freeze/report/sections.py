@@ -88,10 +88,12 @@ def learning_curve(group: Group) -> Plot:
             _line(group, "validation_loss", "held out", 1),
         ]
         return Plot(f"{group.name}: mean squared error", EPOCH, _drawn(lines), True, _WIDE)
-    training = dataclasses.replace(_line(group, TRAINING, "training episodes", 1), faint=True)
-    lines = _drawn([training, _line(group, EVALUATION, "evaluation", 0)])
+    training = _line(group, TRAINING, "training episodes (stochastic)", 1)
+    kind = "deterministic" if group.settings.get("deterministic_eval") else "stochastic"
+    evaluation = _line(group, EVALUATION, f"evaluation ({kind})", 0)
+    lines = _drawn([dataclasses.replace(training, faint=True), evaluation])
     if group.base_return is not None:
-        lines.append(Line("base", group.base_return, 7, "--"))
+        lines.append(Line("base (deterministic)", group.base_return, 7, "--"))
     return Plot(f"{group.name}: return", STEPS, lines, size=_WIDE)
 
 
@@ -141,11 +143,12 @@ def _sampling_note(groups: Sequence[Group]) -> str:
         for group in groups
         if group.settings.get("deterministic_eval") is False and group.keys_under(EVALUATION)
     ]
-    if not sampled:
+    if not any(group.keys_under(key) for group in groups for key in (EVALUATION, TRAINING)):
         return ""
+    others = f", and so are the evaluations of {'; '.join(sampled)}" if sampled else ""
     return (
-        f"The evaluations of {'; '.join(sampled)} sample their actions. "
-        "The returns in the table, and a base's, are deterministic."
+        f"Training episodes are stochastic{others}: they sample their actions. "
+        "Other evaluations, the returns in the table and a base's are deterministic."
     )
 
 

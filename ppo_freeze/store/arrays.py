@@ -1,8 +1,12 @@
 """A folder of arrays in Orbax's format, with a JSON record of what they are."""
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Mapping
+import logging
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,26 +18,33 @@ from brax.training.types import UInt64
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.store.version import FORMAT_VERSION, check_version
 
+# Orbax takes other paths for patterns or URLs, and TensorStore rewrites or refuses some.
+_PLAIN_PATH = re.compile(r"(?!.*\.__lock)[\w ./+=,@-]*")
+
 
 class DamagedError(UsageError):
     """A checkpoint is not as it was written."""
 
 
 def write_arrays(folder: Path, tree: Any) -> None:
-    _checkpointer().save(folder.absolute(), _on_host(tree))
+    """Writes through a link, so that Orbax neither sees the parent's name nor makes it again."""
+    folder.parent.mkdir(exist_ok=True)
+    with _linked({"parent": folder.parent}) as links, _without_logged_tracebacks():
+        _checkpointer().save(links / "parent" / folder.name, _on_host(tree))
     for note in folder.glob("commit_success.txt"):
         note.write_text("Checkpoint commit was successful\n")  # Orbax adds the absolute path
 
 
 def read_arrays(folder: Path) -> Any:
     """Dicts and lists of NumPy arrays, whatever devices they were saved from."""
-    checkpointer, folder = _checkpointer(), folder.absolute()
-    try:
-        layout = checkpointer.metadata(folder).item_metadata
-        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), layout)
-        return checkpointer.restore(folder, ocp.args.PyTreeRestore(restore_args=as_numpy))
-    except Exception as error:  # TensorStore raises plain Exception
-        raise DamagedError(f"{folder} is damaged: {brief(error)}") from error
+    checkpointer = _checkpointer()
+    with _readable(folder.resolve()) as path:
+        try:
+            layout = checkpointer.metadata(path).item_metadata
+            as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), layout)
+            return checkpointer.restore(path, ocp.args.PyTreeRestore(restore_args=as_numpy))
+        except Exception as error:  # TensorStore raises plain Exception
+            raise DamagedError(f"{folder} is damaged: {brief(error)}") from error
 
 
 def write_recorded(record_file: Path, tree: Any, record: Mapping[str, Any]) -> None:
@@ -63,6 +74,41 @@ def read_recorded(record_file: Path) -> tuple[Any, dict[str, Any]]:
         if not (folder / name).is_file() or _digest(folder / name) != digest:
             raise DamagedError(f"{folder} is damaged: {name} is missing or has changed")
     return read_arrays(folder), record
+
+
+def _readable(folder: Path) -> contextlib.AbstractContextManager[Path]:
+    """Returns a context with the folder, or with links to its files if Orbax would misread it.
+
+    Where Orbax wrote under a name like `a[1]`, the arrays are only in its process's subfolder.
+    """
+    unmerged = [] if (folder / "manifest.ocdbt").exists() else [*folder.glob("ocdbt.process_0/*")]
+    if not unmerged and _PLAIN_PATH.fullmatch(str(folder)):
+        return contextlib.nullcontext(folder)
+    return _linked({path.name: path for path in [*folder.iterdir(), *unmerged]})
+
+
+@contextlib.contextmanager
+def _linked(targets: Mapping[str, Path]) -> Iterator[Path]:
+    """Gives a temporary folder with a plain path, which holds a link to each target."""
+    parent = None if _PLAIN_PATH.fullmatch(tempfile.gettempdir()) else "/tmp"
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        for name, target in targets.items():
+            Path(folder, name).symlink_to(target.absolute())
+        yield Path(folder)
+
+
+@contextlib.contextmanager
+def _without_logged_tracebacks() -> Iterator[None]:
+    """Hides the traceback that Orbax logs for an error that it then raises."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return not (record.exc_info and "orbax" in record.pathname)
+
+    logging.getLogger("absl").addFilter(keep)
+    try:
+        yield
+    finally:
+        logging.getLogger("absl").removeFilter(keep)
 
 
 def _on_host(tree: Any) -> Any:

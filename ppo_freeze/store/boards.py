@@ -1,6 +1,7 @@
 """Copies of a run's metrics, and histograms of its weights, for TensorBoard and W&B."""
 
 import sys
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,6 +13,8 @@ from ppo_freeze.options import is_plain
 from ppo_freeze.params.tree import Tree, by_module, weights_of
 from ppo_freeze.store.files import writing
 
+_SECONDS_BETWEEN_FLUSHES = 10
+
 
 class Board(Protocol):
     def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
@@ -20,26 +23,42 @@ class Board(Protocol):
 
 
 class TensorBoard:
-    """Events past `step`, which an earlier process wrote before it was stopped, are hidden."""
+    """Events past `step`, which an earlier process wrote before it was stopped, are hidden.
+
+    It writes in the caller's thread, since `SummaryWriter` hangs once a write fails in its own.
+    """
 
     def __init__(self, folder: Path, step: int) -> None:
-        import tensorboardX
+        from tensorboardX import event_file_writer, summary
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
 
+        self._folder, self._summary, self._event, self._flushed_at = folder, summary, Event, 0.0
         with writing(folder):
-            self._writer = tensorboardX.SummaryWriter(
-                str(folder.absolute()), purge_step=step + 1, flush_secs=10
-            )
+            folder.mkdir(exist_ok=True)
+            self._writer = event_file_writer.EventsWriter(str(folder.absolute() / "events"))
+        self._write(step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        for name, value in metrics.items():
-            self._writer.add_scalar(name, value, step)
+        values = [self._summary.scalar(name, x).value[0] for name, x in metrics.items()]
+        self._write(step, summary={"value": values})
 
     def log_weights(self, step: int, params: Tree) -> None:
-        for name, values in _by_module(params).items():
-            self._writer.add_histogram(name, values, step, bins=64)
+        modules = _by_module(params).items()
+        values = [self._summary.histogram(name, x, bins=64).value[0] for name, x in modules]
+        self._flushed_at = 0.0  # an evaluation shows at once
+        self._write(step, summary={"value": values})
 
     def close(self) -> None:
-        self._writer.close()
+        with writing(self._folder):
+            self._writer.close()
+
+    def _write(self, step: int, **content: Any) -> None:
+        now = time.time()
+        with writing(self._folder):
+            self._writer.write_event(self._event(wall_time=now, step=step, **content))
+            if now - self._flushed_at > _SECONDS_BETWEEN_FLUSHES:
+                self._writer.flush()
+                self._flushed_at = now
 
 
 class WeightsAndBiases:

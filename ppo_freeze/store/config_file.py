@@ -1,6 +1,8 @@
 """A run's options as a TOML file."""
 
+import contextlib
 import os
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -8,12 +10,15 @@ from typing import Any
 
 import tomli_w
 
-from ppo_freeze.errors import UsageError
+from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.kinds import is_url
 from ppo_freeze.options import is_plain
 from ppo_freeze.store.version import FORMAT_VERSION, check_version
 
 CONFIG, CHECKPOINTS = "config.toml", "checkpoints"  # in a run folder
-MAX_BYTES = 2**20
+MAX_BYTES, MAX_DEPTH = 2**20, 32
+# A key of many parts takes the parser quadratic time and memory, so it is looked for first.
+_DEEP_KEY = re.compile(rf"""(?:\.[ \t]*[\w"'-]+[ \t]*){{{MAX_DEPTH}}}""")
 PYTHON_OBJECTS = "python_objects"  # the options that were given as objects, which no file can hold
 # What a run's own file leaves out was off in that run, so no recipe may fill it in.
 _UNSET_BY_A_RUN = {
@@ -27,9 +32,7 @@ _UNSET_BY_A_RUN = {
 def read_config(path: Path, option: str) -> dict[str, Any]:
     """Keys may be spelled as flags are, and in any letter case."""
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = _table(path)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UsageError(f"`{option}`: cannot read {path} as TOML in UTF-8: {cause}") from None
@@ -42,7 +45,34 @@ def read_config(path: Path, option: str) -> dict[str, Any]:
     if "format_version" in values and "demos" not in values:
         values = _UNSET_BY_A_RUN | values
     check_version(values.pop("format_version", FORMAT_VERSION), path)
+    objects = values.get(PYTHON_OBJECTS, [])
+    if not isinstance(objects, list) or not all(isinstance(name, str) for name in objects):
+        raise UsageError(f"`{option}`: in {path}, {PYTHON_OBJECTS} must be a list of names")
     return values
+
+
+def _table(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)  # a pipe or a device has no size to ask for
+    if len(content) > MAX_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
+    text = re.sub(r"\r\n?", "\n", content.decode("utf-8-sig"))
+    with contextlib.suppress(RecursionError):
+        if not _DEEP_KEY.search(text) and _depth(table := tomllib.loads(text)) <= MAX_DEPTH:
+            return table
+    raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+
+
+def _depth(value: Any) -> int:
+    items = list(value.values()) if isinstance(value, dict) else value
+    return 1 + max(map(_depth, items), default=0) if isinstance(items, list) else 0
+
+
+def is_resumable(run: Path) -> bool:
+    """Returns whether the folder holds a run of PPO, and not a clone or something else."""
+    with contextlib.suppress(UsageError):
+        return os.path.isfile(run / CONFIG) and "demos" not in read_config(run / CONFIG, "resume")
+    return False
 
 
 def resumed_options(resume: str | None, out: str | None, given: Collection[str]) -> dict[str, Any]:
@@ -50,9 +80,16 @@ def resumed_options(resume: str | None, out: str | None, given: Collection[str])
 
     `out` and `resume` together mean: start in this folder, or go on if a run is there.
     """
-    if not resume or (out and not (Path(out).expanduser() / CONFIG).exists()):
+    if not resume:
         return {}
     run = Path(resume).expanduser()
+    if out and Path(out).expanduser().resolve() != run.resolve():
+        raise UsageError(
+            "`resume` goes on in the run's own folder, so `out` can't be another. "
+            "Resume a copy of the folder, or start from its weights with `init_from`."
+        )
+    if out and not (run / CONFIG).exists():
+        return {}
     if not (run / CONFIG).is_file():
         cause = f"it has no {CONFIG}" if run.exists() else "it doesn't exist"
         raise UsageError(f"`resume`: {run} is no run folder: {cause}")
@@ -64,6 +101,9 @@ def resumed_options(resume: str | None, out: str | None, given: Collection[str])
     for name in values.pop(PYTHON_OBJECTS, ()):
         if name not in (*given, *settled):
             raise UsageError(f"`resume`: the run got `{name}` as a Python object, so give it again")
+    for name in [name for name, x in values.items() if isinstance(x, str) and is_url(x)]:
+        values[name] = os.path.abspath(values[name])
+        warn(f"`{name}`: the run took a URL for the local path {values[name]}, and goes on with it")
     return values
 
 

@@ -1,6 +1,7 @@
 """A saved policy: finding it from any path that a user may give, reading it and writing it."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,6 +28,7 @@ class SavedPolicy:
     score: float | None = None  # its evaluation, if it had one
     path: Path | None = None
     assumed: dict[str, Any] = dataclasses.field(default_factory=dict)  # what no file recorded
+    traits: dict[str, Any] = dataclasses.field(default_factory=dict)  # of its env, beyond `task`
 
     @property
     def is_graph_file(self) -> bool:
@@ -39,9 +41,10 @@ class SavedPolicy:
 
 
 def write_policy(folder: Path, saved: SavedPolicy) -> None:
-    record = {"network": dataclasses.asdict(saved.description), "task": saved.task}
+    record: dict[str, Any] = {"network": dataclasses.asdict(saved.description), "task": saved.task}
     parts = tuple(part for part in saved.weights if part is not None)
-    arrays.write_recorded(folder / RECORD, parts, {**record, "return": saved.score})
+    record |= {"traits": saved.traits, "return": saved.score}
+    arrays.write_recorded(folder / RECORD, parts, record)
 
 
 def read_policy(source: Any, option: str, *, best: bool = False, assume: Any = None) -> SavedPolicy:
@@ -90,11 +93,38 @@ def first_sound(paths: Iterable[Path], read: Callable[[Path], T]) -> T:
     raise damage[0]
 
 
-def score_of(folder: Path) -> float | None:
-    try:
-        return arrays.read_record(folder / RECORD).get("return")
-    except arrays.DamagedError:
-        return None
+def task_changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Returns a phrase for each way in which two envs, each a `task` with its `traits`, differ.
+
+    What only one of them records is no difference, and nor is the place of an env's file.
+    """
+
+    def plain(name: str, value: Any) -> Any:
+        if name == "env":
+            return value.rpartition(":")[2]
+        return None if value in ("", {}) else json.loads(json.dumps(value), parse_constant=str)
+
+    pairs = {
+        name: (plain(name, then[name]), plain(name, x)) for name, x in now.items() if name in then
+    }
+    return [f"{name} was {old} and is {new}" for name, (old, new) in pairs.items() if old != new]
+
+
+def rankings(policies: Iterable[Path]) -> list[list[Path]]:
+    """Returns, for each task in the order met, its policies that have a return, the best first."""
+    groups: list[tuple[dict[str, Any], dict[Path, float]]] = []
+    for path in policies:
+        try:
+            record = arrays.read_record(path / RECORD)
+        except arrays.DamagedError:
+            continue
+        task = record.get("task", {}) | record.get("traits", {})
+        group = next((each for each in groups if not task_changes(each[0], task)), None)
+        if not group:
+            groups.append(group := (task, {}))
+        if record.get("return") is not None:
+            group[1][path] = record["return"]
+    return [sorted(scores, key=scores.__getitem__, reverse=True) for _, scores in groups]
 
 
 def _candidates(path: Path) -> list[Path]:
@@ -114,10 +144,12 @@ def _candidates(path: Path) -> list[Path]:
 
 
 def _best_first(paths: list[Path]) -> list[Path]:
-    scores = {path: score for path in paths if (score := score_of(path)) is not None}
-    if not scores:
+    ranked = [each for each in rankings(paths) if each]
+    if not ranked:
         raise UsageError("no checkpoint there records a return, so none is the best")
-    return sorted(scores, key=scores.__getitem__, reverse=True)
+    if len(ranked) > 1:
+        warn("`best`: the run's env changed on the way, so this is the best in its last env")
+    return ranked[0]
 
 
 def read_one(path: Path, assume: Mapping[str, Any] | None = None) -> SavedPolicy:
@@ -126,6 +158,7 @@ def read_one(path: Path, assume: Mapping[str, Any] | None = None) -> SavedPolicy
         if assume:
             warn(f"`assume`: {path} records its whole network, so nothing is assumed of it")
         description = Description(**record["network"])
-        return SavedPolicy(as_weights(tree), description, record["task"], record["return"], path)
+        task, score, traits = record["task"], record["return"], record.get("traits", {})
+        return SavedPolicy(as_weights(tree), description, task, score, path, traits=traits)
     weights, description, assumed = import_policy(path, assume or {})
     return SavedPolicy(weights, description, path=path, assumed=assumed)

@@ -1,19 +1,21 @@
 """The run folder: one process's config, metrics, checkpoints and summary."""
 
+import contextlib
 import json
 import math
+import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
 import filelock
 
-from ppo_freeze.errors import UsageError
-from ppo_freeze.store import files
-from ppo_freeze.store.config_file import CHECKPOINTS, CONFIG, config_text
-from ppo_freeze.store.policy import SavedPolicy, score_of, step_folders, write_policy
+from ppo_freeze.errors import RunError, UsageError, refusing_bad_paths, warn
+from ppo_freeze.store import arrays, files
+from ppo_freeze.store.config_file import CHECKPOINTS, CONFIG, config_text, is_resumable
+from ppo_freeze.store.policy import SavedPolicy, rankings, step_folders, write_policy
 from ppo_freeze.store.resume import ResumeState, write_resume
 from ppo_freeze.store.version import FORMAT_VERSION
 
@@ -21,13 +23,24 @@ METRICS, SUMMARY = "metrics.jsonl", "summary.json"
 _LOCK = ".lock"
 
 
-def check_unused(path: Path) -> None:
+@refusing_bad_paths()
+def check_unused(path: Path, *, can_resume: bool = False) -> None:
     """Refuses a folder that holds anything, so that a run never overwrites another."""
     if path.is_file():
         raise UsageError(f"`out`: {path} is a file, not a folder")
     if any(each.name != _LOCK and each.suffix != ".partial" for each in path.glob("*")):
-        hint = ", or go on with that run by `resume`" if (path / CONFIG).exists() else ""
+        hint = ", or go on with that run by `resume`" * (can_resume and is_resumable(path))
         raise UsageError(f"`out`: {path} is not empty. Choose a new folder{hint}.")
+
+
+def check_unstarted(path: Path) -> None:
+    """Refuses to start a run without checkpoints again, unless it never had one."""
+    last = max((_step_of(line) or 0 for line in _lines(path)), default=0)
+    if last and not any((path / CHECKPOINTS).glob(f".{0:012d}.*.partial")):
+        raise UsageError(
+            f"`resume`: {path} has metrics up to step {last:,}, but no checkpoint in "
+            f"{path / CHECKPOINTS}. Put them back, or start a new run from its {CONFIG}."
+        )
 
 
 class RunFolder:
@@ -54,6 +67,7 @@ class RunFolder:
             except UsageError:
                 self._lock.release()
                 raise
+        self._descriptor = os.open(self.path, os.O_RDONLY)  # to notice if the folder is moved
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -61,6 +75,7 @@ class RunFolder:
             self.wait()
         finally:
             self._writer.shutdown()
+            os.close(self._descriptor)
             self._lock.release()
 
     def write_config(self, values: Mapping[str, Any]) -> None:
@@ -72,7 +87,7 @@ class RunFolder:
         self._write(SUMMARY, json.dumps(whole, indent=2) + "\n")
 
     def log(self, row: Mapping[str, Any]) -> None:
-        with files.writing(self.path / METRICS), (self.path / METRICS).open("a") as file:
+        with self._writing(self.path / METRICS), (self.path / METRICS).open("a") as file:
             file.write(json.dumps(_finite(row)) + "\n")
 
     def save(self, step: int, policy: SavedPolicy, state: ResumeState | None = None) -> None:
@@ -85,52 +100,84 @@ class RunFolder:
         if saving:
             saving.result()
 
-    def rewind(self, step: int) -> None:
-        """Takes the folder back to its checkpoint at `step`, or with -1 to before the first."""
-        checkpoints, metrics = self.path / CHECKPOINTS, self.path / METRICS
-        with files.writing(self.path):
+    def rewind(self, step: int, *, finished: bool = False) -> dict[str, Any]:
+        """Takes the folder back to its checkpoint at `step`, or with -1 to before the first.
+
+        If the run is `finished` and has a summary of that step, this stays and is returned.
+        """
+        checkpoints, lines = self.path / CHECKPOINTS, _lines(self.path)
+        rows = [(line, _step_of(line)) for line in lines]
+        kept = [line.rstrip(b"\n") + b"\n" for line, at in rows if at is not None and at <= step]
+        # A last line without an end was cut short by a kill, which is not worth a warning.
+        if damaged := sum(at is None and line.endswith(b"\n") for line, at in rows):
+            warn(f"{self.path / METRICS}: dropped {damaged:,} damaged lines, and kept the rest")
+        with self._writing(self.path):
+            if kept != lines:
+                files.write_whole(self.path / METRICS, b"".join(kept))
             for partial in [*self.path.glob(".*.partial"), *checkpoints.glob(".*.partial")]:
                 files.remove(partial)
             for later in (each for each in step_folders(checkpoints) if int(each.name) > step):
                 shutil.rmtree(later.with_suffix(".damaged"), ignore_errors=True)
                 later.rename(later.with_suffix(".damaged"))
-            (self.path / SUMMARY).unlink(missing_ok=True)
-            with metrics.open("a+b") as file:
-                file.seek(0)
-                size = 0
-                for line in file:
-                    if not _logged_by(line, step):
-                        break
-                    size += len(line)
-                file.truncate(size)
+            summary = self.path / SUMMARY
+            if finished and summary.exists() and _step_of(text := summary.read_bytes()) == step:
+                return json.loads(text)
+            summary.unlink(missing_ok=True)
+        return {}
 
     def _save(self, step: int, policy: SavedPolicy, state: ResumeState | None) -> None:
         folder = self.path / CHECKPOINTS / f"{step:012d}"
-        with files.writing(folder):
+        with self._writing(folder):
+            folder.parent.mkdir(exist_ok=True)
             with files.arriving(folder) as partial:
-                partial.mkdir(parents=True)
+                partial.mkdir()
                 write_policy(partial / "policy", policy)
                 if state:
                     write_resume(partial / "resume", state)
+                for part in partial.iterdir():  # no older one is deleted for one that won't open
+                    arrays.read_arrays(part)
             saved = step_folders(folder.parent)
-            scores = {each: x for each in saved if (x := score_of(each / "policy")) is not None}
-            best = max(scores, key=scores.__getitem__, default=None)
+            best = {each[0].parent for each in rankings(x / "policy" for x in saved) if each}
             # An imported policy's file may go, and then only step 0 has its weights.
             first = folder.with_name(f"{0:012d}") if policy.description.graph else None
-            for old in set(saved[self._keep :]) - {best, first}:
+            for old in set(saved[self._keep :]) - {*best, first}:
                 # Renamed first, so that half a checkpoint is never seen under a step's name.
                 shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))
 
     def _write(self, name: str, text: str) -> None:
-        with files.writing(self.path / name), files.arriving(self.path / name) as partial:
+        with self._writing(self.path / name), files.arriving(self.path / name) as partial:
             partial.write_text(text, encoding="utf-8")
 
+    @contextlib.contextmanager
+    def _writing(self, path: Path) -> Iterator[None]:
+        """Stops the run if its folder has moved, so that no part of it lands in another."""
+        self._check_in_place()
+        try:
+            with files.writing(path):
+                yield
+        finally:
+            self._check_in_place()
 
-def _logged_by(line: bytes, step: int) -> bool:
+    def _check_in_place(self) -> None:
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(self._descriptor), self.path.stat()):
+                return
+        raise RunError(
+            f"{self.path} was moved or deleted during the run. "
+            "If it was moved, what was saved before is whole in its new place."
+        )
+
+
+def _lines(run: Path) -> list[bytes]:
+    return (run / METRICS).read_bytes().splitlines(True) if (run / METRICS).is_file() else []
+
+
+def _step_of(text: bytes) -> int | None:
+    """Returns the `env_steps` of a row or a summary, or None if it is damaged."""
     try:
-        return line.endswith(b"\n") and json.loads(line)["env_steps"] <= step
-    except (ValueError, KeyError):  # cut short when the process was killed
-        return False
+        return int(json.loads(text)["env_steps"])
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        return None
 
 
 def _finite(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from brax.training.agents.ppo.networks import make_ppo_networks
 from toy import STRIDE
 
 import ppo_freeze
-from ppo_freeze.errors import RunError
+from ppo_freeze.errors import RunError, UsageWarning
 from ppo_freeze.store import arrays
-from ppo_freeze.store.policy import read_policy
+from ppo_freeze.store.policy import read_policy, task_changes
 from ppo_freeze.store.run_folder import RunFolder
 
 
@@ -80,7 +80,7 @@ def test_the_best_checkpoint_outlives_later_ones(straight, tmp_path):
 @pytest.mark.parametrize(
     ("number", "exit"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
-def test_a_signal_saves_and_stops(straight, tmp_path, number, exit):
+def test_a_signal_saves_and_stops(straight, tmp_path, capsys, number, exit):
     def interrupt(step, _):
         if step == 2 * STRIDE:
             os.kill(os.getpid(), number)
@@ -91,8 +91,10 @@ def test_a_signal_saves_and_stops(straight, tmp_path, number, exit):
     assert (steps(tmp_path), signal.getsignal(number)) == ([0, 2], before)
     # The saved options are enough.
     _, params, _ = ppo_freeze.train(toy.Point(), 6 * STRIDE, resume=tmp_path)
+    assert "after (deterministic)" in capsys.readouterr().out
     assert toy.same(params, straight[1])
     assert losses(tmp_path) == losses(straight[0])
+    assert toy.summary(tmp_path)["moved"] == toy.summary(straight[0])["moved"]
 
 
 @pytest.mark.parametrize("part", ["policy", "resume"])
@@ -108,21 +110,94 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(straight, copy
     assert losses(copy) == losses(straight[0])
 
 
-def test_a_run_that_died_before_its_first_checkpoint_starts_again(straight, copy):
+@pytest.mark.parametrize("during_the_save", [False, True])
+def test_a_run_that_died_before_its_first_checkpoint_starts_again(straight, copy, during_the_save):
     shutil.rmtree(copy / "checkpoints")
-    assert toy.same(toy.train(6, resume=copy)[1], straight[1])
-    assert losses(copy) == losses(straight[0])
+    if during_the_save:
+        (copy / f"checkpoints/.{0:012d}.abc.partial").mkdir(parents=True)
+    else:
+        (copy / "metrics.jsonl").write_text('{"env_steps": 0}\n')
+    toy.train(0, resume=copy, run_evals=False)
+    assert (steps(copy), losses(copy)) == ([0], [(0, None)])
 
 
-def test_resuming_a_finished_run_changes_nothing(straight, copy):
+def test_a_run_whose_checkpoints_are_gone_is_refused_and_keeps_its_metrics(straight, copy):
+    shutil.rmtree(copy / "checkpoints")
+    with pytest.raises(ValueError, match=f"metrics up to step {6 * STRIDE}, but no checkpoint"):
+        toy.train(6, resume=copy)
+    assert (toy.rows(copy), toy.summary(copy)) == (toy.rows(straight[0]), toy.summary(straight[0]))
+
+
+@pytest.mark.parametrize("line", [b'{"env_st', b"[1]", b'{"env_steps": null}', b"\0\xff", b""])
+def test_a_damaged_row_costs_no_other(tmp_path, line):
+    rows = [b'{"env_steps": 0}', line, b'{"env_steps": 1}', b'{"env_steps": 2}']
+    (tmp_path / "metrics.jsonl").write_bytes(b"\n".join(rows))
+    with RunFolder(tmp_path, new=False) as folder, pytest.warns(UserWarning, match="1 damaged"):
+        folder.rewind(1)
+    assert toy.rows(tmp_path) == [{"env_steps": 0}, {"env_steps": 1}]
+
+
+def test_resuming_a_finished_run_changes_nothing(straight, copy, recwarn):
     assert toy.same(toy.train(6, resume=copy, out=copy)[1], straight[1])
     assert losses(copy) == losses(straight[0])
-    assert toy.summary(copy)["final_return"] == toy.summary(straight[0])["final_return"]
+    assert toy.summary(copy) == toy.summary(straight[0])
+    assert not [each for each in recwarn if each.category is UsageWarning]
+
+
+def test_a_finished_run_of_format_1_keeps_how_far_it_moved(root, tmp_path):
+    run = shutil.copytree(root / "tests/data/format_1", tmp_path / "run")
+    before = toy.summary(run)
+    ppo_freeze.train(toy.Point(), before["env_steps"], resume=run, run_evals=False)
+    assert toy.summary(run)["moved"] == before["moved"]
+
+
+def test_another_env_is_named_and_its_returns_are_ranked_apart(copy):
+    with pytest.raises(ValueError, match=r"gain was 0.3 and is 0.0, and no steps are left"):
+        toy.train(6, toy.Point(gain=0.0), resume=copy)
+    with pytest.warns(UserWarning, match="episode_length was 10 and is 2"):
+        toy.train(7, resume=copy, episode_length=2)
+    with pytest.warns(UserWarning, match="the best in its last env"):
+        best = read_policy(copy, "run", best=True)
+    assert int(best.path.parent.name) == 7 * STRIDE
+    assert toy.summary(copy)["initial_return"] is None
+
+
+def test_an_env_is_the_same_wherever_its_file_lies():
+    then = {"env": "/old/arm.py:Arm", "env_args": {"sizes": [1, 2]}, "env_shift": None}
+    now = {"env": "/new/arm.py:Arm", "env_args": {"sizes": (1, 2)}, "env_shift": "", "new": 1}
+    assert task_changes(then, now) == []
+    for name, value in {"env": "arm.py:Leg", "env_args": {}, "env_shift": "mass=2"}.items():
+        assert [x.split()[0] for x in task_changes(then, now | {name: value})] == [name]
+
+
+def test_no_checkpoint_is_deleted_for_one_that_does_not_open(straight, copy, monkeypatch):
+    saved = read_policy(copy, "run")
+    monkeypatch.setattr(arrays, "write_arrays", lambda folder, tree: folder.mkdir())
+    with pytest.raises(RunError, match="damaged"), RunFolder(copy, new=False, keep=2) as folder:
+        folder.save(7 * STRIDE, saved)
+    assert steps(copy) == steps(straight[0])
+
+
+@pytest.mark.parametrize("when", ["write_arrays", "_on_host", "read_arrays"])
+def test_a_folder_that_is_renamed_during_a_save_stays_in_one_piece(copy, monkeypatch, when):
+    saved, original, before = read_policy(copy, "run"), getattr(arrays, when), steps(copy)
+
+    def rename_first(*args):
+        monkeypatch.undo()
+        copy.rename(copy.with_name("moved"))
+        return original(*args)
+
+    monkeypatch.setattr(arrays, when, rename_first)
+    with pytest.raises(RunError, match="was moved"), RunFolder(copy, new=False) as folder:
+        folder.save(7 * STRIDE, saved)
+    assert os.listdir(copy.parent) == ["moved"]
+    assert steps(copy.with_name("moved")) == before
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        ({"seed": 1}, "`seed` was 0, and can't become 1"),
         ({"num_envs": 8}, "num_envs was 16, and is now 8"),
         ({"freeze": "policy/hidden_0"}, r"frozen was \[\]"),
         ({"optimizer": optax.sgd(1e-2), "learning_rate": 1e-4}, "optimizer/.* but absent"),

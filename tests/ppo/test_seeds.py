@@ -70,6 +70,8 @@ def test_a_seed_that_is_behind_catches_up_before_callbacks_go_on(both, tmp_path,
     for seed, count in {4: 2, 5: kept}.items():
         for checkpoint in sorted((run / f"seed-{seed}/checkpoints").glob("0*"))[count:]:
             shutil.rmtree(checkpoint)
+    if not kept:
+        (run / "seed-5/metrics.jsonl").unlink()
     assert has_checkpoint(run) == bool(kept)
     toy.train(4, resume=run, policy_params_fn=lambda step, _, params: told.append((step, params)))
     ((step, params),) = told

@@ -1,3 +1,4 @@
+import os
 import struct
 import sys
 
@@ -7,6 +8,9 @@ import pytest
 import toy
 from tensorboardX.proto.event_pb2 import Event
 from toy import STRIDE
+
+from ppo_freeze.errors import RunError
+from ppo_freeze.store.boards import TensorBoard
 
 
 def events(folder):
@@ -33,6 +37,13 @@ def test_tensorboard_gets_the_curves_and_a_histogram_for_each_module(tmp_path):
     assert histogram.sum == pytest.approx(np.sum(layer["kernel"]) + np.sum(layer["bias"]), abs=1e-4)
     assert [event.step for event in seen if event.HasField("session_log")] == [0, 2 * STRIDE + 1]
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_tensorboard_names_a_full_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr("tensorboardX.record_writer.open_file", lambda _: open("/dev/full", "wb"))  # noqa: SIM115
+    with pytest.raises(RunError, match="No space left"):
+        TensorBoard(tmp_path, 0)
 
 
 def test_wandb_gets_the_config_metrics_and_histograms_offline(tmp_path, monkeypatch):

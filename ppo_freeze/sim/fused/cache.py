@@ -1,6 +1,7 @@
 """Where kernels are kept between runs, with what was learned in building them."""
 
 import contextlib
+import hashlib
 import json
 import uuid
 from collections.abc import Callable, Iterator
@@ -21,11 +22,28 @@ def path_of(key: str, suffix: str) -> Path:
 
 def keep(content: bytes, destination: Path) -> None:
     """Puts a file in the cache in one move. A read-only cache only costs the next run time."""
+    arriving = destination.with_suffix(f".{uuid.uuid4().hex}.tmp")
     with contextlib.suppress(OSError):
         destination.parent.mkdir(parents=True, exist_ok=True)
-        arriving = destination.with_suffix(f".{uuid.uuid4().hex}.tmp")
-        arriving.write_bytes(content)
-        arriving.replace(destination)
+        try:
+            arriving.write_bytes(content)
+            arriving.replace(destination)
+        finally:
+            arriving.unlink(missing_ok=True)
+
+
+def keep_library(key: str, content: bytes) -> None:
+    """Puts a kernel in the cache, with a digest of its bytes."""
+    keep(content, path_of(key, ".so"))
+    keep(hashlib.sha256(content).digest(), path_of(key, ".sha256"))
+
+
+def library(key: str) -> Path:
+    """Returns a kernel's file, or raises `OSError` unless it is whole: loading a part crashes."""
+    path = path_of(key, ".so")
+    if hashlib.sha256(path.read_bytes()).digest() != path_of(key, ".sha256").read_bytes():
+        raise OSError(f"{path} is damaged")
+    return path
 
 
 def remembered(key: str, compute: Callable[[], Any]) -> Any:

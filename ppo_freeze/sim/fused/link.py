@@ -51,7 +51,7 @@ def link(jaxprs: Sequence[Any], prepare_check: Callable[[], Callable[[Linker], N
 def _is_ready(name: str, target: build.Target) -> bool:
     with contextlib.suppress(OSError):  # it is not in the cache, or is damaged there
         if name not in _checked:
-            _register(cache.path_of(name, ".so"), name, target)
+            _register(cache.library(name), name, target)
             _checked.add(name)
     return name in _checked
 
@@ -72,7 +72,7 @@ def _built(kernels: dict[str, Kernel], target: build.Target) -> Iterator[Callabl
 
                 yield wait
             for name, library in libraries.items():
-                cache.keep(library.read_bytes(), cache.path_of(name, ".so"))
+                cache.keep_library(name, library.read_bytes())
                 _checked.add(name)
     except OSError as error:
         raise FusionError(f"the kernel could not be built: {error}") from error
