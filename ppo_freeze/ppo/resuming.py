@@ -1,6 +1,7 @@
 """What a checkpoint keeps so that a run can go on exactly, and putting it back."""
 
 import dataclasses
+import inspect
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -79,7 +80,7 @@ def first_params(checkpoint: Checkpoint, params: Any) -> Any:
 def traits_of(env: Any, config: Config) -> dict[str, Any]:
     """Returns what tells this run's envs from others, beyond the `task` that it trains on.
 
-    Of an env that `load_env` didn't make, that is its class and the numbers that it holds.
+    Of an env that `load_env` didn't make, that is its class and the arguments that it has kept.
     """
     other = config.evaluation.eval_env
     traits = {"randomization_fn": getattr(config.envs.randomization_fn, "__name__", None)}
@@ -87,9 +88,17 @@ def traits_of(env: Any, config: Config) -> dict[str, Any]:
     for option, each in {"environment": env, "eval_env": other}.items():
         core = getattr(each, "unwrapped", each)
         traits[option] = None if each is None else type(core).__name__
-        attributes = {} if made_from(each) else getattr(core, "__dict__", {})
-        traits |= {f"{option}.{k}": x for k, x in attributes.items() if isinstance(x, int | float)}
+        if not made_from(each):
+            traits |= {f"{option}.{name}": x for name, x in _arguments(core).items()}
     return traits
+
+
+def _arguments(env: Any) -> dict[str, Any]:
+    """Returns the numbers and words, but no paths, that it holds under its constructor's names."""
+    names = inspect.signature(type(env).__init__).parameters
+    held = {name.lstrip("_"): x for name, x in getattr(env, "__dict__", {}).items()}
+    plain = {name: x for name, x in held.items() if isinstance(x, int | float | str)}
+    return {name: x for name, x in plain.items() if name in names and "/" not in str(x)}
 
 
 def task_changed(checkpoint: Checkpoint, task: dict[str, Any], done: bool) -> bool:
@@ -150,7 +159,7 @@ def restored(
     # XLA keeps some fields that a kernel knows to have no effect, so there zeros will do.
     if unsaved and "fused physics" not in changes:
         changes["env"] = f"the env now reads {min(unsaved).partition('/')[2]}"
-    if other_task and flatten(fresh.fleets.models):  # the saved ones are of the old env
+    if other_task and any(k.startswith("models/") for k in envs):  # drawn from the old env
         changes["env"] = "the env has changed"
     saved = checkpoint.state._replace(parts=checkpoint.state.parts | {"fleets": unsaved | envs})
     parts = fresh._asdict()
