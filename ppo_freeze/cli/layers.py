@@ -33,6 +33,7 @@ def resolve(flags: Mapping[str, Any], config_file: str | None) -> tuple[Values, 
     layers.append(
         _anchored(given, Path()) | {k: given[k] for k in given.keys() & {"out", "resume"}}
     )
+    layers = [{k: x for k, x in each.items() if (k, x) != ("env", None)} for each in layers]
     chosen = _merged(layers)
     if saved := resumed_options(chosen.get("resume"), chosen.get("out"), chosen):
         layers.insert(0, _checked(saved, Path(chosen["resume"]), "resume"))

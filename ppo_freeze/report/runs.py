@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,8 @@ def _check_folder(path: Path) -> None:
             raise UsageError(f"there is no folder {str(path)!r}.{near}")
         if is_run(path):
             return
+        if path.is_dir():
+            os.listdir(path)  # raises for a folder that can't be entered, as `glob` doesn't
         around = next(filter(is_run, path.absolute().parents[:3]), None)
         inside = any(map(is_run, path.glob("*")))
     except OSError as error:

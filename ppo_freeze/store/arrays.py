@@ -1,10 +1,12 @@
 """A folder of arrays in Orbax's format, with a JSON record of what they are."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
 import re
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -29,7 +31,8 @@ class DamagedError(UsageError):
 def write_arrays(folder: Path, tree: Any) -> None:
     """Writes through a link, so that Orbax neither sees the parent's name nor makes it again."""
     folder.parent.mkdir(exist_ok=True)
-    with _linked({"parent": folder.parent}) as links, _without_logged_tracebacks():
+    _hide_repeated_errors()
+    with _linked({"parent": folder.parent}) as links:
         _checkpointer().save(links / "parent" / folder.name, _on_host(tree))
     for note in folder.glob("commit_success.txt"):
         note.write_text("Checkpoint commit was successful\n")  # Orbax adds the absolute path
@@ -97,18 +100,20 @@ def _linked(targets: Mapping[str, Path]) -> Iterator[Path]:
         yield Path(folder)
 
 
-@contextlib.contextmanager
-def _without_logged_tracebacks() -> Iterator[None]:
-    """Hides the traceback that Orbax logs for an error that it then raises."""
+@functools.cache
+def _hide_repeated_errors() -> None:
+    """Hides the tracebacks that background threads print for a failed write, which also raises.
 
-    def keep(record: logging.LogRecord) -> bool:
-        return not (record.exc_info and "orbax" in record.pathname)
+    Orbax logs one, and each of TensorStore's other writes finds its event loop closed, even later.
+    """
+    report = sys.unraisablehook
 
-    logging.getLogger("absl").addFilter(keep)
-    try:
-        yield
-    finally:
-        logging.getLogger("absl").removeFilter(keep)
+    def report_others(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            report(unraisable)
+
+    sys.unraisablehook = report_others
+    logging.getLogger("absl").addFilter(lambda x: not (x.exc_info and "orbax" in x.pathname))
 
 
 def _on_host(tree: Any) -> Any:

@@ -59,11 +59,13 @@ def _table(path: Path) -> dict[str, Any]:
     text = re.sub(r"\r\n?", "\n", content.decode("utf-8-sig"))
     with contextlib.suppress(RecursionError):
         if not _DEEP_KEY.search(text) and _depth(table := tomllib.loads(text)) <= MAX_DEPTH:
+            repr(table)  # raises for a number with too many digits to show in a message
             return table
     raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
 
 
 def _depth(value: Any) -> int:
+    """Returns how deep its tables and lists are nested."""
     items = list(value.values()) if isinstance(value, dict) else value
     return 1 + max(map(_depth, items), default=0) if isinstance(items, list) else 0
 

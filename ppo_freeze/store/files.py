@@ -1,8 +1,8 @@
 """Writing files whole or not at all. Nothing slow is imported, so that checks can come first."""
 
 import contextlib
+import errno
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -10,12 +10,16 @@ from pathlib import Path
 
 from ppo_freeze.errors import RunError, UsageError, brief
 
+_WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
+
 
 def check_destination(path: Path, option: str, *, may_exist: bool = False) -> None:
     """Refuses a path that can't be written, or where something would be lost."""
     try:
-        if os.path.lexists(path) and not may_exist:
-            raise UsageError(f"`{option}`: {path} exists; name a new file")
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            path.lstat()
+            if not may_exist:
+                raise UsageError(f"`{option}`: {path} exists; name a new file")
         folder = next(each for each in path.absolute().parents if each.exists())
     except OSError as error:
         raise UsageError(f"`{option}`: cannot write {path}: {error.strerror}") from None
@@ -55,8 +59,8 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:  # TensorStore reports the system's errors as ValueError
-        found = re.search(r"\[OS error \d+: (?:E[A-Z]+ )?(.*?)\]", str(error))
-        cause = getattr(error, "strerror", None) or (found[1] if found else brief(error))
+        named = (x for x in map(os.strerror, _WRITE_ERRORS) if x in str(error))
+        cause = getattr(error, "strerror", None) or next(named, brief(error))
         raise RunError(f"cannot write {path}: {cause}. Earlier files are unharmed.") from error
 
 

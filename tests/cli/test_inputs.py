@@ -68,6 +68,14 @@ def test_a_path_that_is_too_long_or_a_loop_takes_a_line(cli, tmp_path, flag):
     assert "loop" in refused(cli, f"{flag} loop/a")
 
 
+def test_a_file_name_that_is_too_long_is_refused_before_the_work(cli):
+    assert "too long" in refused(cli, f"export ant --out {'a' * 300}.onnx")
+
+
+def test_an_env_that_is_unset_is_the_default():
+    assert layers.resolve({"env": None}, None)[0]["env"] == "ant"
+
+
 def test_none_and_an_empty_list_can_be_typed():
     flags = parse("train", COMMANDS["train"], ["--freeze=none", "--value-hidden-layer-sizes=[]"])
     assert flags == {"freeze": (), "value_hidden_layer_sizes": ()}

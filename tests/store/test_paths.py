@@ -6,6 +6,7 @@ import tempfile
 import numpy as np
 import pytest
 
+from ppo_freeze.errors import RunError
 from ppo_freeze.store import arrays, files
 
 ARRAYS = [np.arange(3.0), np.arange(5000.0) ** 0.5]
@@ -35,10 +36,11 @@ def test_what_orbax_left_unmerged_under_brackets_opens_there_and_elsewhere(tmp_p
 
 def test_a_failed_write_logs_no_traceback(tmp_path, monkeypatch, caplog):
     def full(*_, **__):
-        raise OSError("No space left on device")
+        raise ValueError("RESOURCE_EXHAUSTED: Failed to write: No space left on device [..]")
 
     monkeypatch.setattr("tensorstore.open", full)
-    with caplog.at_level(logging.ERROR, "absl"), pytest.raises(OSError, match="No space"):
+    caplog.set_level(logging.ERROR, "absl")
+    with pytest.raises(RunError, match=r"disk: No space left on device\."), files.writing("disk"):
         arrays.write_arrays(tmp_path / "policy", ARRAYS)
     assert "Traceback" not in caplog.text
 
