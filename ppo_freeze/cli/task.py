@@ -38,10 +38,12 @@ class Task(Options):
     )
     env_args: dict[str, Any] | None = option(None, _arguments, "NAME=VALUE,... for its constructor")
 
-    def make(self) -> Any:
-        from ppo_freeze import load_env
+    def make(self, saved: bool = False) -> Any:
+        """Makes the env. What a new run would be refused, a `saved` one is only warned of."""
+        with quietly():
+            from ppo_freeze.sim.load import make_env
 
-        return load_env(self.env or "", self.backend, self.env_shift, **self.env_args or {})
+        return make_env(self.env or "", self.backend, self.env_shift, self.env_args or {}, saved)
 
 
 @dataclasses.dataclass(frozen=True)

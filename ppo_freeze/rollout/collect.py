@@ -33,10 +33,11 @@ class Batch(NamedTuple):
 class Tally(NamedTuple):
     """Sums over the episodes that ended during a batch."""
 
-    finished: jax.Array  # how many, not counting the broken
+    finished: jax.Array  # how many, not counting the broken or the staggered
     totals: dict[str, jax.Array]
     broken: jax.Array
     bad_actions: jax.Array  # how many actions were not finite, though their observations were
+    staggered: jax.Array  # how many had a head start, and did not break
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,11 +123,13 @@ def _finite(obs: Any) -> Any:
 
 
 def _tally(outcome: Outcome, bad_actions: jax.Array) -> Tally:
-    finished = outcome.ended & ~outcome.broken
+    ended = outcome.ended & ~outcome.broken
+    # Even one that ends before its early limit is left out, since only short episodes can.
+    finished, staggered = ended & ~outcome.staggered, ended & outcome.staggered
     totals = {
         name: jnp.sum(jnp.where(finished, x, 0)) for name, x in per_episode(outcome.totals).items()
     }
-    return Tally(finished.sum(), totals, outcome.broken.sum(), bad_actions.sum())
+    return Tally(finished.sum(), totals, outcome.broken.sum(), bad_actions.sum(), staggered.sum())
 
 
 def per_episode(totals: dict[str, Any]) -> dict[str, Any]:

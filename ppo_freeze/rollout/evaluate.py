@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppo_freeze.rollout.collect import per_episode
-from ppo_freeze.sim.episodes import Fleet, where
+from ppo_freeze.sim.episodes import RENAMED, Fleet, where
 from ppo_freeze.sim.simulation import Simulation
 
 _APART = 2  # training takes the first two keys of a seed
@@ -41,6 +41,7 @@ class Evaluator:
         seconds = time.perf_counter() - began
         self._walltime += seconds
         lengths, totals["reward"] = totals.pop("length"), totals.pop("sum_reward")
+        totals |= {name: totals.pop(key) for name, key in RENAMED.items() if key in totals}
         metrics = {
             "walltime": self._walltime,
             **{f"episode_{name}": x.mean() for name, x in totals.items()},

@@ -10,7 +10,7 @@ from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.batched import Vectorized
 from ppo_freeze.sim.dynamics import pose_of
 from ppo_freeze.sim.episodes import Fleet
-from ppo_freeze.sim.layers import core_of
+from ppo_freeze.sim.layers import core_of, mujoco_model_of
 from ppo_freeze.sim.simulation import Simulation
 
 Pose = dict[str, Any]  # fields of MuJoCo's data
@@ -73,12 +73,10 @@ class PoseRecorder:
 
 
 def _mujoco_model(env: Any) -> mujoco.MjModel:
-    core = core_of(env)
-    for owner in (core, getattr(core, "sys", None)):
-        if isinstance(model := getattr(owner, "mj_model", None), mujoco.MjModel):
-            return model
+    if (model := mujoco_model_of(env)) is not None:
+        return model
     raise UsageError(
-        f"`video`: {type(core).__name__} has no MuJoCo model to draw: expected one in "
+        f"`video`: {type(core_of(env)).__name__} has no MuJoCo model to draw: expected one in "
         "`.mj_model`, or a Brax env whose `.sys` was loaded from MJCF"
     )
 

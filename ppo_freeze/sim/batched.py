@@ -1,7 +1,7 @@
 """An env as two functions of a batch, `reset` and `step`: through our `vmap` or the user's."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,6 +10,8 @@ import numpy as np
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.params.tree import merge
 from ppo_freeze.sim.layers import model_of, with_model
+from ppo_freeze.sim.reach import check_reach
+from ppo_freeze.sim.shift import shift_of
 
 Models = list[Any]  # the fields of the model that differ by env, each [env, ...]
 
@@ -21,9 +23,7 @@ class Vectorized:
         self.env = env
         self.models: Models = []
         if randomization_fn:
-            self._shared, varying = _randomize(
-                model_of(env, "randomization_fn"), randomization_fn, keys
-            )
+            self._shared, varying = _randomize(env, randomization_fn, keys)
             self.models, self._varying = jax.tree.flatten(varying)
 
     def reset(self, models: Models, keys: jax.Array) -> Any:
@@ -33,6 +33,11 @@ class Vectorized:
     def step(self, models: Models, state: Any, action: jax.Array) -> Any:
         with _full_precision():
             return jax.vmap(lambda model, *args: self._on(model).step(*args))(models, state, action)
+
+    def check_reach(self, saved: bool) -> None:
+        """Refuses an env that reads none of the fields that differ by env."""
+        part = jax.tree.unflatten(self._varying, [field[0] for field in self.models])
+        check_reach(self.env, part, self._shared, "randomization_fn", saved)
 
     def _on(self, model: Models) -> Any:
         if not self.models:
@@ -63,7 +68,28 @@ def _full_precision() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if on_cpu else jax.default_matmul_precision("highest")
 
 
-def _randomize(model: Any, randomization_fn: Callable[..., Any], keys: Any) -> tuple[Any, Any]:
+def draw(model: Any, *, env: Any, randomization_fn: Callable[..., Any], rng: Any) -> Any:
+    """Returns `(models, in_axes)`, drawn around the unshifted model and then shifted."""
+    shift = shift_of(env)
+    result = randomization_fn(shift.undo(model), rng=rng)
+    with _expecting_models():
+        models, in_axes = result
+        if shift.changes:
+            models = jax.vmap(shift.apply, (in_axes,), in_axes)(models)
+    return models, in_axes
+
+
+@contextlib.contextmanager
+def _expecting_models() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"`randomization_fn`: expected it to return (model, in_axes): {brief(error)}"
+        ) from error
+
+
+def _randomize(env: Any, randomization_fn: Callable[..., Any], keys: Any) -> tuple[Any, Any]:
     """The randomized model, and the same tree with None for each field that all envs share."""
 
     def by_env(axis: int | None, field: Any) -> Any:
@@ -73,14 +99,10 @@ def _randomize(model: Any, randomization_fn: Callable[..., Any], keys: Any) -> t
             else jax.tree.map(lambda x: np.moveaxis(np.asarray(x), axis, 0), field)
         )
 
-    result = randomization_fn(model, rng=keys)
-    try:
-        models, in_axes = result
+    model = model_of(env, "randomization_fn")
+    models, in_axes = draw(model, env=env, randomization_fn=randomization_fn, rng=keys)
+    with _expecting_models():
         varying = jax.tree.map(by_env, in_axes, models, is_leaf=lambda axis: axis is None)
-    except (TypeError, ValueError) as error:
-        raise UsageError(
-            f"`randomization_fn`: expected it to return (model, in_axes): {brief(error)}"
-        ) from error
     sizes = {len(field) for field in jax.tree.leaves(varying)}
     if sizes != {len(keys)}:
         found = f"has {sorted(sizes)} values" if sizes else "marks no field in in_axes"

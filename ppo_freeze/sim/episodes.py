@@ -6,10 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_batching import custom_vmap
 
 from ppo_freeze.sim.batched import Models, Vectorized
 from ppo_freeze.sim.dynamics import Dynamics
+
+# The keys in `totals` of an env's metrics that have the same names as our own two.
+RENAMED = {name: f"metrics/{name}" for name in ("sum_reward", "length")}
 
 
 class Fleet(NamedTuple):
@@ -21,6 +25,7 @@ class Fleet(NamedTuple):
     spare: Any  # a start that no episode has used
     has_spare: jax.Array
     totals: dict[str, jax.Array]  # of the episode so far: `sum_reward`, `length`, the env's metrics
+    head_start: jax.Array  # the steps by which this episode's time limit comes early
 
 
 class Outcome(NamedTuple):
@@ -32,6 +37,7 @@ class Outcome(NamedTuple):
     cut: jax.Array  # truncated by the env's own wrappers, which have replaced that observation
     time_out: jax.Array  # the env's `info["time_out"]`
     broken: jax.Array  # an observation or the reward was not finite
+    staggered: jax.Array  # the episode had a head start, so its totals are not a fair sample
     totals: dict[str, jax.Array]
 
 
@@ -50,17 +56,28 @@ class Episodes:
         self._ours = isinstance(self.env, Vectorized)
         state, shape = dynamics.state, (self.size,)
         names = [name for name, x in state.metrics.items() if getattr(x, "shape", 0) == shape]
+        self._metrics = {RENAMED.get(name, name): name for name in names if name != "reward"}
         per_env: Any = dynamics.per_env
-        totals = dict.fromkeys({"sum_reward", "length", *names} - {"reward"}, per_env)
+        totals = dict.fromkeys(["sum_reward", "length", *self._metrics], per_env)
         flag: Any = jax.ShapeDtypeStruct(shape, bool)
-        self.shapes = Fleet(dynamics.models, state, flag, state, flag, totals)
+        self.shapes = Fleet(dynamics.models, state, flag, state, flag, totals, per_env)
         self.reports_time_out = "time_out" in state.info
 
     def start(self, models: Models, key: jax.Array) -> Fleet:
         """A fleet for one episode each: it has no spares, so it can't be restarted."""
         totals = jax.tree.map(jnp.zeros_like, self.shapes.totals)
-        running = jnp.ones(self.size, bool)
-        return Fleet(models, self._draw(models, key), running, None, ~running, totals)
+        running, zeros = jnp.ones(self.size, bool), totals["length"]
+        return Fleet(models, self._draw(models, key), running, None, ~running, totals, zeros)
+
+    def interrupt(self, fleet: Fleet, now: jax.Array) -> Fleet:
+        """Ends every episode if `now`, and spreads the next ones' time limits evenly.
+
+        Envs that began together would otherwise always run out of time together.
+        """
+        limit = (self.episode_length or 0) if self._ours else 0
+        spread = (np.arange(self.size) * limit // self.size).astype(fleet.head_start.dtype)
+        head_start = jnp.where(now, spread, fleet.head_start)
+        return fleet._replace(running=fleet.running & ~now, head_start=head_start)
 
     def restart(self, fleet: Fleet, key: jax.Array) -> Fleet:
         """Gives each env that isn't running a new episode, `info` and all."""
@@ -76,38 +93,45 @@ class Episodes:
 
     def step(self, fleet: Fleet, action: jax.Array) -> tuple[Fleet, Outcome]:
         """One action for each env. An env that ends stays as it ended, until `restart`."""
-        state, reward, cut = self._repeat(fleet, action)
+        state, gains, cut = self._repeat(fleet, action)
+        reward = gains["sum_reward"]
         broken = ~all_finite((fleet.state.obs, state.obs, reward))
-        gains = {**state.metrics, "sum_reward": reward, "length": self.action_repeat}
         totals = {
             name: total + jnp.where(broken, 0, gains[name]) for name, total in fleet.totals.items()
         }
         done = (state.done > 0) & ~broken
         out_of_time = jnp.zeros_like(done)
         if self._ours and self.episode_length:
-            out_of_time = (totals["length"] >= self.episode_length) & ~done & ~broken
+            going = ~done & ~broken
+            out_of_time = (totals["length"] + fleet.head_start >= self.episode_length) & going
         ended = done | out_of_time | broken
         time_out = done & (state.info["time_out"] > 0 if self.reports_time_out else False)
         reward = jnp.where(broken, 0.0, reward)
-        outcome = Outcome(reward, ended, out_of_time, done & cut, time_out, broken, totals)
+        cut, staggered = done & cut, fleet.head_start > 0
+        outcome = Outcome(reward, ended, out_of_time, cut, time_out, broken, staggered, totals)
         fleet = fleet._replace(
             state=state,
             running=~(ended if self._ours else broken),
             totals=jax.tree.map(lambda total: jnp.where(ended, 0, total), totals),
+            head_start=jnp.where(ended, 0, fleet.head_start),
         )
         return fleet, outcome
 
     def _draw(self, models: Models, key: jax.Array) -> Any:
         return self.dynamics.reset(models, jax.random.split(key, self.size))
 
-    def _repeat(self, fleet: Fleet, action: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
-        def once(state: Any, _: None) -> tuple[Any, tuple[jax.Array, jax.Array]]:
+    def _repeat(self, fleet: Fleet, action: jax.Array) -> tuple[Any, dict[str, Any], jax.Array]:
+        """Returns the last state, what the repeats add to each total, and whether it was cut."""
+
+        def once(state: Any, _: None) -> tuple[Any, Any]:
             state, cut = self.dynamics.step(state, fleet.models, action, fleet.totals["length"])
-            return state, (state.reward, cut)
+            metrics = {key: state.metrics[name] for key, name in self._metrics.items()}
+            return state, ({**metrics, "sum_reward": state.reward}, cut)
 
         repeats = self.action_repeat if self._ours else 1
-        state, (rewards, cuts) = jax.lax.scan(once, fleet.state, length=repeats)
-        return state, rewards.sum(axis=0), cuts[-1]
+        state, (gains, cuts) = jax.lax.scan(once, fleet.state, length=repeats)
+        sums = {name: x.sum(axis=0) for name, x in gains.items()}
+        return state, {**sums, "length": self.action_repeat}, cuts[-1]
 
 
 def where(condition: jax.Array, yes: Any, no: Any) -> Any:

@@ -8,11 +8,13 @@ from typing import Any
 import mujoco
 from brax import envs as brax_envs
 
-from ppo_freeze.errors import UsageError, brief, unknown
+from ppo_freeze.errors import UsageError, brief, unknown, warn
 from ppo_freeze.imports import anchored_spec, load_object, quietly
 from ppo_freeze.options import is_plain
 from ppo_freeze.sim import BACKENDS, playground
-from ppo_freeze.sim.shift import shifted
+from ppo_freeze.sim.layers import model_of
+from ppo_freeze.sim.reach import check_reach
+from ppo_freeze.sim.shift import shift_of, shifted
 
 _BAD_ARGUMENTS = (TypeError, ValueError, LookupError, AttributeError, NotImplementedError, OSError)
 
@@ -26,19 +28,32 @@ def load_env(name: str, backend: str | None = None, shift: str | None = None, **
         shift: changes to the physics, such as `strength:hip_1+ankle_1=0.2,delay=2`.
         **args: for the env's constructor, or for Playground the overrides of its config.
     """
+    return make_env(name, backend, shift, args)
+
+
+def make_env(
+    name: str, backend: str | None, shift: str | None, args: dict[str, Any], saved: bool = False
+) -> Any:
+    """Does what `load_env` does, for `args` of any name. A `saved` run's shift is not refused."""
+    if backend and args.get("backend", backend) != backend:
+        warn(f"the backend is {args['backend']}, as `env_args` says, and not {backend}")
+        backend = None
     if backend not in (None, *BACKENDS):
         raise UsageError(f"`backend`: {unknown('backend', str(backend), BACKENDS)}")
     make, keywords = _constructor(name), {"backend": backend} if backend else {}
     try:
         with quietly(), _mujoco_quiet():
-            env = make(**keywords, **args)
+            env = make(**keywords | args)
     except UsageError:
         raise
     except _BAD_ARGUMENTS as error:
         given = ", ".join(f"{key}={value!r}" for key, value in (keywords | args).items())
         raise UsageError(f"`env`: cannot make {name}({given}): {brief(error)}") from error
     check_env(env, "env")
-    env = shifted(env, shift or "")
+    env = shifted(env, shift or "", saved)
+    if ":" in name and shift_of(env).fields:  # the libraries' envs are spared a trace
+        model = model_of(env, "env_shift")
+        check_reach(env, shift_of(env).part_of(model), model, "env_shift", saved)
     # A run keeps this, so that `eval` and `collect` can make the env again.
     if is_plain(args):
         env.made_from = {

@@ -15,6 +15,7 @@ from ppo_freeze.sim.episodes import Episodes, Fleet
 
 Packed = dict[str, Any]
 STATES = ("state/", "spare/")  # how the names of the envs' own fields begin
+ADDED = ("head_start", "totals/metrics/")  # older checkpoints lack these, and zeros will do
 
 
 def pack(fleet: Fleet) -> Packed:

@@ -27,7 +27,7 @@ def suites() -> dict[str, str]:
     return {env: suite for suite in names for env in getattr(mujoco_playground, suite).ALL_ENVS}
 
 
-def make(name: str, backend: str = "mjx", **overrides: Any) -> Any:
+def make(name: str, /, backend: str = "mjx", **overrides: Any) -> Any:
     from mujoco_playground import registry
 
     if backend != "mjx":

@@ -1,8 +1,9 @@
 """Changing an env's physics from a line of text, such as `strength:hip_1+ankle_1=0.2,delay=2`."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,10 @@ from brax.base import System
 from brax.envs.base import Wrapper
 
 from ppo_freeze import kinds
-from ppo_freeze.errors import UsageError, unknown
-from ppo_freeze.sim.layers import core_of, model_of, with_model
+from ppo_freeze.errors import UsageError, brief, unknown
+from ppo_freeze.sim.copying import attributes
+from ppo_freeze.sim.layers import core_of, model_of, mujoco_model_of, with_model
+from ppo_freeze.sim.reach import refuse
 
 _VALUES = {
     "strength": kinds.real(0, 1e3),
@@ -20,16 +23,58 @@ _VALUES = {
     "friction": kinds.real(0, 1e3),
     "delay": kinds.integer(0, 1000),
 }
+Change = Callable[[Any], Any]  # from a model to a model
 
 
-def shifted(env: Any, shift: str) -> Any:
-    """A copy of the env with each `KIND[:TARGET+TARGET]=VALUE` of `shift` applied."""
-    for entry in kinds.listed(kinds.text)(shift):
+class Shift(NamedTuple):
+    """What was done to an env's model, kept so that it can be done again to a randomized one."""
+
+    changes: tuple[Change, ...] = ()
+    fields: tuple[tuple[Any, Any], ...] = ()  # each that changed: as it is now, and as it was
+
+    def apply(self, model: Any) -> Any:
+        return functools.reduce(lambda model, change: change(model), self.changes, model)
+
+    def undo(self, model: Any) -> Any:
+        before = {id(now): was for now, was in self.fields}
+        return jax.tree.map(lambda x: before.get(id(x), x), model) if before else model
+
+    def part_of(self, model: Any) -> Any:
+        """Returns the model with None for each field that the shift left alone."""
+        changed = {id(now) for now, _ in self.fields}
+        return jax.tree.map(lambda x: x if id(x) in changed else None, model)
+
+
+def shift_of(env: Any) -> Shift:
+    return attributes(core_of(env)).get("_env_shift", Shift())
+
+
+def shifted(env: Any, shift: str, saved: bool = False) -> Any:
+    """Returns a copy of the env with each `KIND[:TARGET+TARGET]=VALUE` of `shift` applied.
+
+    If it is that of a `saved` run, an entry that was surely not meant is only warned of.
+    """
+    entries = kinds.listed(kinds.text)(shift)
+    for doubt in filter(None, map(_doubt, entries or [shift])):
+        refuse(f"`env_shift`: {doubt}", saved)
+    for entry in entries:
         try:
             env = _apply(env, entry)
         except UsageError as error:
             raise UsageError(f"`env_shift`: {str(error).removeprefix('`env_shift`: ')}") from None
     return env
+
+
+def _doubt(entry: str) -> str | None:
+    """Returns why an entry that can be applied is surely not what was meant, if it isn't."""
+    head, _, value = (part.strip() for part in entry.partition("="))
+    if value.startswith(("+", "-")) and head != "delay":
+        return f"{entry!r} has a sign, but a shift multiplies: 1.5 is half as much again"
+    if head.endswith(":"):
+        return f"{entry!r} names no target. For all of them, leave out the colon"
+    if entry and not entry.strip(", "):
+        return f"{entry!r} holds no shift"
+    return None
 
 
 def _apply(env: Any, entry: str) -> Any:
@@ -44,16 +89,31 @@ def _apply(env: Any, entry: str) -> Any:
     amount = _VALUES[kind](value.strip())
     if kind == "delay":
         return ActionDelay(env, amount) if amount else env
-    model = model_of(env, "env_shift")
+    model, earlier = model_of(env, "env_shift"), shift_of(env)
+    try:
+        change = _change(core_of(env), kind, targets, amount)
+        new = change(model)
+    except AttributeError as error:
+        raise UsageError(f"the env's model has no {kind} to change: {brief(error)}") from None
+    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(earlier.undo(model)), strict=True)
+    fields = tuple((now, was) for now, was in pairs if now is not was)
+    env = with_model(env, new)
+    vars(core_of(env))["_env_shift"] = Shift((*earlier.changes, change), fields)
+    return env
+
+
+def _change(core: Any, kind: str, targets: str, amount: float) -> Change:
     if kind == "friction":
-        return with_model(env, _scale_friction(model, amount))
-    mj_model = model.mj_model if isinstance(model, System) else core_of(env).mj_model
+        return functools.partial(_scale_friction, factor=amount)
+    mj_model = mujoco_model_of(core)
+    if mj_model is None:
+        raise UsageError(f"{type(core).__name__} holds no `mujoco.MjModel` to take names from")
     if kind == "strength":
         factors = _factors("actuator", _actuator_names(mj_model), targets, amount)
-        return with_model(env, _scale_strength(model, factors))
+        return functools.partial(_scale_strength, factors=factors)
     bodies = [mj_model.body(i).name or str(i - 1) for i in range(1, mj_model.nbody)]
     factors = _factors("body", bodies, targets, amount)
-    return with_model(env, _scale_mass(model, factors, getattr(env, "backend", "mjx")))
+    return functools.partial(_scale_mass, factors=factors, backend=getattr(core, "backend", "mjx"))
 
 
 def _actuator_names(mj_model: Any) -> list[str]:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.batched import Vectorized, Wrapped
+from ppo_freeze.sim.batched import Vectorized, Wrapped, draw
 from ppo_freeze.sim.dynamics import Dynamics, observation_shapes
 from ppo_freeze.sim.episodes import Episodes
 from ppo_freeze.sim.fused import FusionError, announcing, fuse, opaque_engines
 from ppo_freeze.sim.kernels import on_kernels
-from ppo_freeze.sim.layers import with_core
+from ppo_freeze.sim.layers import copied
 
 
 class Running(NamedTuple):
@@ -34,11 +34,13 @@ class Simulation:
     wrap_env_fn: Callable[..., Any] | None = None
     announce: Callable[[str], None] = lambda message: None
     was_fused: bool | None = None  # in the run that is resumed, whose physics `auto` keeps
+    saved: bool = False  # whether the options are a saved run's, and so not to be refused
     _made: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def resuming(self, was_fused: bool) -> "Simulation":
         """The same simulation, for going on with a run that had this physics."""
-        return self._made.setdefault(was_fused, dataclasses.replace(self, was_fused=was_fused))
+        resumed = dataclasses.replace(self, was_fused=was_fused, saved=True)
+        return self._made.setdefault(was_fused, resumed)
 
     def observation_shapes(self, env: Any, size: int) -> Any:
         """One env's. This is quick, since it builds no physics."""
@@ -58,11 +60,25 @@ class Simulation:
         return self._made[name][1]
 
     def _observation_shapes(self, env: Any, size: int) -> Any:
-        plain = dataclasses.replace(self, randomization_fn=None)
-        batched = plain._batched(with_core(env), size, jax.random.PRNGKey(0), 1)
-        with opaque_engines():
-            start = jax.eval_shape(batched.reset, [], jax.ShapeDtypeStruct((size, 2), "uint32"))
-        return observation_shapes(start, size)
+        def shapes(wrap_env: bool) -> Any:
+            plain = dataclasses.replace(self, randomization_fn=None, wrap_env=wrap_env)
+            batched = plain._batched(copied(env), size, jax.random.PRNGKey(0), 1)
+            with opaque_engines():
+                start = jax.eval_shape(batched.reset, [], jax.ShapeDtypeStruct((size, 2), "uint32"))
+            return observation_shapes(start, size)
+
+        try:
+            return shapes(self.wrap_env)
+        except Exception as error:
+            try:
+                shapes(not self.wrap_env)
+            except Exception:
+                raise error from error.__cause__
+        raise UsageError(
+            f"`wrap_env` is true, but {type(env).__name__} is batched already. Set it to false"
+            if self.wrap_env
+            else f"`wrap_env` is false, but {type(env).__name__} is not batched. Leave it true"
+        )
 
     def _run(self, env: Any, size: int, num_devices: int, key: jax.Array) -> Running:
         def batched(env: Any) -> Vectorized | Wrapped:
@@ -72,25 +88,28 @@ class Simulation:
             episodes = Episodes(dynamics, self.episode_length, self.action_repeat)
             return Running(episodes, fused, physics)
 
+        plain = functools.cache(lambda: batched(copied(env)))
+        if self.randomization_fn and isinstance(each := plain(), Vectorized):
+            each.check_reach(self.saved)
         reason = "as asked"
         if self.fused_physics == "auto" and self.was_fused is False:
             reason = "as in the run that is resumed"
         elif self.fused_physics != "off":
             free = self.fused_physics == "auto" and not self.was_fused
             try:
-                fused = with_core(env, lambda core: fuse(core, worthwhile=free))
+                fused = fuse(env, worthwhile=free)
                 if free and jax.default_backend() != "cpu":
                     raise FusionError(
                         "on a GPU the kernel is untried, and needs `fused_physics` on"
                     )
                 with announcing(self.announce):
-                    dynamics = on_kernels(batched(fused), lambda: batched(with_core(env)), size)
+                    dynamics = on_kernels(batched(fused), plain, size)
                 return running(dynamics, True, "fused into one native kernel")
             except FusionError as error:
                 if self.fused_physics == "on":
                     raise UsageError(f"`fused_physics` is on, but {error}") from None
                 reason = f"so slower: {error}"
-        dynamics = Dynamics(batched(with_core(env)), size)
+        dynamics = Dynamics(plain(), size)
         return running(dynamics, False, f"through XLA, not fused, {reason}")
 
     def _batched(
@@ -100,11 +119,12 @@ class Simulation:
             return Wrapped(env)
         if self.wrap_env_fn:
             keys, randomize = jax.random.split(key, size), self.randomization_fn
+            drawn = functools.partial(draw, env=env, randomization_fn=randomize, rng=keys)
             wrapped = self.wrap_env_fn(
                 env,
                 episode_length=self.episode_length,
                 action_repeat=self.action_repeat,
-                randomization_fn=functools.partial(randomize, rng=keys) if randomize else None,
+                randomization_fn=drawn if randomize else None,
             )
             return Wrapped(wrapped)
         keys = jax.random.split(key, size * num_devices) if self.randomization_fn else key

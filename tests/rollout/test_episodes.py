@@ -5,7 +5,12 @@ import pytest
 import toy
 from brax import envs
 from brax.envs.base import Wrapper
+from brax.envs.wrappers import training
 
+import ppo_freeze
+from ppo_freeze.cli.task import Task
+from ppo_freeze.errors import UsageError
+from ppo_freeze.ppo.resuming import Checkpoint, restored
 from ppo_freeze.sim.packing import unpack
 from ppo_freeze.sim.simulation import Simulation
 
@@ -30,10 +35,11 @@ class Counting(toy.Point):
         return state.replace(obs=state.obs.at[3].set(count), done=done, info=info)
 
 
-def collected(env, **options):
+def collected(env, interrupted=False, **options):
     trainer = toy.trainer(env, normalize_observations=False, unroll_length=12, **options)
     collect, start = trainer.plan.collect, trainer.start
     fleet = unpack(jax.device_get(trainer.state.fleets), collect.episodes)
+    fleet = collect.episodes.interrupt(fleet, np.bool_(interrupted))
     _, batch, tally = jax.jit(collect)(start.normalizer, start.params, fleet, jax.random.PRNGKey(0))
     return (
         batch,
@@ -104,3 +110,79 @@ class Forgetful(toy.Point):
 def test_an_env_whose_step_changes_its_state_is_told_how():
     with pytest.raises(ValueError, match="same metrics keys, and differ in speed"):
         toy.trainer(Forgetful())
+
+
+def test_after_an_interruption_time_limits_are_spread_and_only_whole_episodes_count():
+    batch, tally, value = collected(Counting(), interrupted=True, episode_length=4)
+    assert (batch.ended.sum(axis=0) == 16 / 4).all()
+    counts = batch.inputs.obs[..., 3]
+    assert (counts[:, 0] == 0).all()
+    last = value(batch.inputs.obs.at[..., 3].add(1))
+    np.testing.assert_allclose(batch.final_value, np.where(batch.ended, last, 0), atol=1e-5)
+    assert (tally.finished, tally.staggered, tally.totals["length"]) == (36, 12, 36 * 4)
+
+
+def test_an_episode_that_fails_before_its_early_limit_ends_the_head_start():
+    batch, tally, _ = collected(Counting(fail_at=3), interrupted=True, episode_length=4)
+    lengths = [np.diff(np.flatnonzero(row)) for row in batch.ended]
+    assert (np.concatenate(lengths) == 3).all()
+    assert (tally.staggered, tally.totals["length"]) == (12, 3 * tally.finished)
+
+
+class Measured(toy.Point):
+    def reset(self, rng):
+        names = "length", "sum_reward", "paid", "speed_per_step"
+        return super().reset(rng).replace(metrics=dict.fromkeys(names, 0.0))
+
+    def step(self, state, action):
+        metrics = {"length": 3.0, "sum_reward": 5.0, "paid": 1.0, "speed_per_step": 7.0}
+        return super().step(state, action).replace(reward=jnp.ones(()), metrics=metrics)
+
+
+def test_metrics_of_any_name_add_up_over_repeated_actions(tmp_path):
+    options = {"episode_length": 20, "action_repeat": 2, "out": tmp_path}
+    metrics = toy.train(6, Measured(), **options)[2]
+    expected = {"reward": 20, "paid": 20, "length": 60, "sum_reward": 100, "speed_per_step": 7}
+    assert {name: metrics[f"eval/episode_{name}"] for name in expected} == expected
+    assert metrics["eval/avg_episode_length"] == 20
+    expected = {"sum_reward": 20, "length": 20, "paid": 20, "metrics/length": 60}
+    row = toy.rows(tmp_path)[-1]
+    assert {name: row[f"episode/{name}"] for name in expected} == expected
+
+
+def test_a_checkpoint_from_before_head_starts_keeps_its_episodes():
+    trainer = toy.trainer(Measured())
+    saved = trainer.resume_state()
+    fleets = saved.parts["fleets"]
+    for name in ("head_start", "totals/metrics/length", "totals/metrics/sum_reward"):
+        del fleets[name]
+    fleets["totals/length"] += 4
+    fresh, setting = jax.device_get(trainer.state), saved.record["setting"]
+    state, note = restored(Checkpoint(trainer.policy(), saved), fresh, setting, ())
+    assert note == "from step 0"
+    assert (state.fleets["totals/length"] == 4).all()
+    assert not state.fleets["head_start"].any()
+
+
+@pytest.mark.parametrize(
+    ("env", "wrap_env", "message"),
+    [
+        (toy.Point(), False, "Point is not batched"),
+        (training.wrap(toy.Point()), True, "is batched already"),
+    ],
+)
+def test_a_wrong_wrap_env_is_named(env, wrap_env, message):
+    with pytest.raises(UsageError, match=message):
+        toy.trainer(env, wrap_env=wrap_env)
+
+
+class Named(toy.Point):
+    def __init__(self, **given):
+        super().__init__()
+        self.given = given
+
+
+def test_an_envs_arguments_may_have_the_names_of_our_own():
+    spec, given = f"{__file__}:Named", {"name": "foo", "shift": 2, "backend": "x", "saved": 1}
+    assert Task(env=spec, env_args=given).make().given == given
+    assert ppo_freeze.load_env(name=spec, size=1).given == {"size": 1}

@@ -78,11 +78,11 @@ def test_auto_leaves_the_smallest_mjx_models_to_xla():
     assert Simulation(10, fused_physics="on").run(env, 2, KEY).fused
 
 
-def test_an_env_whose_step_was_replaced_on_the_instance_is_left_to_xla():
+def test_an_env_whose_step_was_jitted_on_the_instance_is_fused():
     env = ppo_freeze.load_env("CartpoleBalance")
     env.step = jax.jit(env.step)
-    with pytest.raises(FusionError, match="replaced on the instance"):
-        fuse(env)
+    running = Simulation(10, fused_physics="on").run(env, 2, KEY)
+    assert "fused_" in str(running.episodes.dynamics.jaxprs[1])
 
 
 @pytest.mark.slow

@@ -5,6 +5,8 @@ import pytest
 import toy
 
 import ppo_freeze
+from ppo_freeze.cli.task import Task
+from ppo_freeze.errors import UsageWarning
 from ppo_freeze.sim.shift import shifted
 
 KEY = jax.random.PRNGKey(0)
@@ -57,8 +59,18 @@ def test_a_delayed_action_arrives_late():
         ("mass=0", "above 0"),
         ("delay=1.5", "whole number"),
         ("friction", "KIND=VALUE"),
+        ("mass:cart=+5", "has a sign, but a shift multiplies"),
+        ("strength= -0.2", "has a sign"),
+        ("mass:=5", "names no target"),
+        (",", "holds no shift"),
     ],
 )
 def test_a_wrong_shift_is_named(shift, message):
     with pytest.raises(ValueError, match=message):
         ppo_freeze.load_env("inverted_pendulum", "spring", shift)
+
+
+def test_a_saved_runs_signed_shift_still_multiplies():
+    with pytest.warns(UsageWarning, match="has a sign"):
+        signed = Task("inverted_pendulum", "spring", "mass=+5").make(saved=True)
+    np.testing.assert_allclose(signed.sys.body_mass, 5 * signed.sys.mj_model.body_mass, 1e-6)
