@@ -6,15 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Literal
 
-from ppo_freeze.params.tree import Tree
+from ppo_freeze.params.tree import Tree, leaves_of
 
 Apply = Callable[[Any, Tree, Any], Any]  # (normalizer, variables, observations)
 
 # Storing features costs memory in the rollout: allow this many times the observations' size,
 # or for small observations this many numbers.
 _GROWTH, _SMALL = 2, 1024
+_TRIAL_ROWS = 8
+_ROUNDING = 0.02  # of the largest output, which allows for bfloat16
 
 
 class _Trace:
@@ -78,13 +81,53 @@ def normalized_inputs(
     }
 
 
+def rows_interact(apply: Apply, normalizer: Any, variables: Tree, obs_shapes: Any) -> bool:
+    """Returns whether `apply` gives a batch other outputs than it gives each row alone.
+
+    It is tried on random observations, and again with a row of NaN, which shows the faintest
+    mixing. Weights that are zero are made random, since they hide what lies before them.
+    """
+    random = np.random.default_rng(0)
+
+    def nonzero(x: Any) -> Any:
+        return np.where(x == 0, random.normal(0, 0.1, np.shape(x)), x).astype(jnp.result_type(x))
+
+    def draw(x: Any) -> np.ndarray:
+        return random.uniform(0, 2, (_TRIAL_ROWS, *x.shape)).astype(x.dtype)
+
+    def spoil(x: np.ndarray) -> np.ndarray:
+        return np.insert(x[1:], _TRIAL_ROWS // 2, np.nan if x.dtype.kind == "f" else 0, axis=0)
+
+    @jax.jit
+    def agree(variables: Tree, obs: Any) -> jax.Array:
+        together = apply(normalizer, variables, obs)
+        rows = jax.tree.map(lambda x: x[:, None], obs)
+        alone = jax.vmap(lambda row: apply(normalizer, variables, row))(rows)
+        return jnp.array(jax.tree.leaves(jax.tree.map(_close, together, alone))).all()
+
+    leaves = [nonzero(x.value) if x.is_weight else x.value for x in leaves_of(variables)]
+    variables = jax.tree.unflatten(jax.tree.structure(variables), leaves)
+    obs = jax.tree.map(draw, obs_shapes)
+    return not (agree(variables, obs) and agree(variables, jax.tree.map(spoil, obs)))
+
+
+def _close(together: jax.Array, alone: jax.Array) -> jax.Array:
+    tolerance = _ROUNDING * jnp.nanmax(jnp.abs(together), initial=0)
+    return jnp.allclose(together, _squeezed(alone), atol=tolerance, equal_nan=True)
+
+
+def _squeezed(x: jax.Array) -> jax.Array:
+    """Drops the batch of one. An output that had none, such as a noise level, keeps its shape."""
+    return x[:, 0] if x.shape[1:2] == (1,) else x
+
+
 @dataclasses.dataclass(frozen=True)
 class StagedNetwork:
     """A network cut in two: what no trainable weight touches, and the rest.
 
     The first stage runs once a step, in the rollout; each update starts from its `features`.
     Where that would save nothing or store too much, the features are None and `finish` does all.
-    Both take a batch with one leading axis.
+    Both take a batch with one leading axis, and run it row by row: rows must not interact.
     """
 
     apply: Apply
@@ -108,9 +151,7 @@ class StagedNetwork:
             return self.apply(normalizer, variables, obs)
         trace = _Trace(self.apply, normalizer, variables, self.obs_shapes)
         outputs = trace.run(self._boundary(trace), features, list(trace.jaxpr.outvars))
-        # Drop the batch of one. An output that had none, such as a noise level, keeps its shape.
-        outputs = [x[:, 0] if x.shape[1:2] == (1,) else x for x in outputs]
-        return jax.tree.unflatten(trace.output_tree, outputs)
+        return jax.tree.unflatten(trace.output_tree, map(_squeezed, outputs))
 
     def _boundary(self, trace: _Trace) -> list[Any]:
         """What the second stage reads of the first."""

@@ -14,7 +14,7 @@ from brax.training.agents.ppo.networks_vision import make_ppo_networks_vision
 
 from ppo_freeze.errors import UsageError, UsageTypeError, brief, unknown
 from ppo_freeze.networks.graph.spec import GraphSpec
-from ppo_freeze.networks.modules import spec_of
+from ppo_freeze.networks.modules import spec_of, stateless
 from ppo_freeze.networks.residual import BaseNetworks, make_base_networks
 
 Factory = Callable[..., Any]
@@ -103,7 +103,7 @@ def build(factory: Factory, observation_size: Any, action_size: int, normalize: 
         raise UsageTypeError(
             f"`network_factory`: it returned a {type(made).__name__}, not PPONetworks"
         )
-    return made
+    return made if isinstance(made, BaseNetworks) else stateless(made)
 
 
 def describe(factory: Factory, made: Any) -> tuple[str, dict[str, Any]]:

@@ -1,15 +1,17 @@
 """The flax modules of a base policy and of the residual on top of it."""
 
 import dataclasses
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from brax.training.networks import ACTIVATION
+from brax.training.networks import ACTIVATION, FeedForwardNetwork
 from flax import linen as nn
 
 from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.params.tree import leaves_of
 
 CONSTANTS = "constants"  # a collection that is saved with the weights and seen by no optimizer
 
@@ -38,6 +40,28 @@ def spec_of(fields: Mapping[str, Any]) -> Spec:
         return GraphSpec(**fields)
     frozen: dict[str, Any] = {k: tuple(x) if isinstance(x, list) else x for k, x in fields.items()}
     return BaseSpec(**frozen)
+
+
+def stateless(networks: Any) -> Any:
+    """Returns the networks, made to work on a copy of their variables' containers.
+
+    An nnx module writes statistics and counts into the variables that it is merged from.
+    """
+    if "flax.nnx" not in sys.modules or not hasattr(networks, "replace"):
+        return networks
+
+    def on_copy(network: Any) -> FeedForwardNetwork:
+        def apply(normalizer: Any, variables: Any, obs: Any) -> Any:
+            leaves = [
+                x.value if x.is_weight else jnp.asarray(x.value) for x in leaves_of(variables)
+            ]
+            copy = jax.tree.unflatten(jax.tree.structure(variables), leaves)
+            return network.apply(normalizer, copy, obs)
+
+        return FeedForwardNetwork(network.init, apply)
+
+    policy, value = on_copy(networks.policy_network), on_copy(networks.value_network)
+    return networks.replace(policy_network=policy, value_network=value)
 
 
 class Encoder(nn.Module):

@@ -47,7 +47,7 @@ def make_stages(
 
 def carried_over(old: StepState, fresh: StepState) -> StepState:
     """`fresh`, with each leaf that `old` has at the same path: moments, and step counts too."""
-    left = dict(jax.tree.leaves_with_path(old))
+    left = {path: x for path, x in jax.tree.leaves_with_path(old) if np.size(x)}
 
     def leaf(path: jax.tree_util.KeyPath, x: jax.Array) -> jax.Array:
         return left.pop(path) if path in left and np.shape(left[path]) == np.shape(x) else x
@@ -59,7 +59,7 @@ def carried_over(old: StepState, fresh: StepState) -> StepState:
 
 
 def easing(updates: int) -> float:
-    """The factor on a module's updates, so many gradient steps after it was unfrozen.
+    """The factor on Adam's updates of a module, so many gradient steps after it was unfrozen.
 
     It joins an optimizer whose step count is already high, so Adam doesn't correct its empty
     second moment, and would step up to six times too far. This is that correction.

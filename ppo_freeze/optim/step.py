@@ -9,11 +9,16 @@ import optax
 
 from ppo_freeze import kinds
 from ppo_freeze.errors import UsageError, brief
-from ppo_freeze.optim.fit import as_optimizer, fit
+from ppo_freeze.optim.fit import as_optimizer, fit, states_in
 from ppo_freeze.params.select import covering_paths, outline, select
 from ppo_freeze.params.tree import Tree, by_module, keep, leaves_of, merge, weights_of
 
 Metrics = dict[str, jax.Array]
+
+# The states of the optimizers that correct a second moment, `nu`, by one shared step count.
+_ADAM_STATES = [
+    f"ScaleBy{name}State" for name in ("Adam", "Amsgrad", "Belief", "Ademamix", "RmsWithCount")
+]
 
 
 class StepState(NamedTuple):
@@ -48,6 +53,7 @@ class GradientStep:
         view: which view of the weights a label function gets, if not the tree as it is.
         fallback: the optimizer for leaves that `optimizer`'s labels don't cover.
         rate_factors: by module name, a factor on the optimizer's updates.
+        unscaled: names of modules whose updates ignore the `scale` of `apply`.
         post_update_fn: `(params, opt_state) -> params`, on the tree that the optimizer sees.
         axis_name: the mapped axis that gradients are averaged over.
 
@@ -65,6 +71,7 @@ class GradientStep:
         view: str | None = None,
         fallback: optax.GradientTransformation | None = None,
         rate_factors: Mapping[str, float] | None = None,
+        unscaled: Iterable[str] = (),
         post_update_fn: Callable[[Tree, optax.OptState], Tree] | None = None,
         axis_name: str | None = None,
     ) -> None:
@@ -78,13 +85,12 @@ class GradientStep:
         named = select(params, kinds.listed(kinds.text)(freeze), "freeze")
         trainable = frozenset(leaf.name for leaf in weights) - named
         if trainable:
-            self.view, still = fit(self._optimizer, params, trainable, view)
-            trainable -= still
+            self._fit, trainable = fit(self._optimizer, params, trainable, view)
         if not trainable:
             raise UsageError(
                 f"`freeze`: everything is frozen, so nothing would train\n{outline(params)}"
             )
-        self.trainable = trainable
+        self.trainable, self.view = trainable, self._fit.view
         self.frozen = covering_paths(weights, {leaf.name for leaf in weights} - trainable)
 
         self._leaves = [leaf._replace(value=None) for leaf in leaves_of(params)]
@@ -98,6 +104,7 @@ class GradientStep:
             for module, factor in (rate_factors or {}).items()
             for name in select(params, [module], "module_learning_rates")
         }
+        self._unscaled = select(params, unscaled, "unscaled")
 
     def init(self, params: Tree) -> StepState:
         """The state before the first step."""
@@ -115,7 +122,13 @@ class GradientStep:
         that trains `grad_norm/<module>` and `weight_norm/<module>`.
         """
         loss, gradients, metrics = self.gradients(loss_fn, params, *args)
-        params, state, more = self.apply(loss, gradients, params, state)
+        params, state, more = self.apply(
+            loss,
+            gradients,
+            params,
+            state,
+            gradients_at=lambda x: self.gradients(loss_fn, x, *args)[1],
+        )
         return params, state, {**metrics, "loss": loss, **more}
 
     def gradients(
@@ -141,29 +154,41 @@ class GradientStep:
         state: StepState,
         scale: Any = 1.0,
         paces: Mapping[str, Any] | None = None,
+        easings: Mapping[str, Any] | None = None,
+        gradients_at: Callable[[Tree], Tree] | None = None,
     ) -> tuple[Tree, StepState, Metrics]:
         """The second half: clips, updates by `scale` times what the optimizer says, and guards.
 
         `paces` are further factors by module name, which may be traced. At 0 a module stays as it
-        is, while the optimizer still sees its gradient.
+        is, while the optimizer still sees its gradient. `easings` are like them, but a leaf takes
+        only its largest, and only if Adam trains it. `gradients_at` gives the gradient at other
+        weights, which SAM asks for.
         """
         old = keep(params, self.trainable)
-        weights, grads = self._flat(old), self._flat(gradients)
-        grad_norms = self._norms(grads)
-        norm = jnp.linalg.norm(jnp.stack(list(grad_norms.values())))
-        if self._max_grad_norm is not None:
-            shrink = self._max_grad_norm / jnp.maximum(norm, self._max_grad_norm)
-            grads = jax.tree.map(lambda g: (g * shrink).astype(g.dtype), grads)
+        weights = self._flat(old)
+        grads, grad_norms, norm = self._clipped(gradients)
+
+        def as_tree(flat: list[Any]) -> Tree:
+            leaves = [x for x, weight in zip(flat, weights, strict=True) if weight is not None]
+            return jax.tree.unflatten(jax.tree.structure(old), leaves)
+
+        def grad_fn(shown: Tree, _: Any = None) -> Tree:
+            assert gradients_at, "this optimizer needs `gradients_at`"
+            elsewhere = merge(as_tree(self.view.put_back(shown, weights)), params)
+            return self.view.show(self._clipped(gradients_at(elsewhere))[0])
+
         by_leaf: dict[str, Any] = {}
+        for module, easing in (easings or {}).items():
+            eased = select(params, [module], "unfreeze") & self._under_adam(state)
+            by_leaf |= {x: jnp.maximum(easing, by_leaf.get(x, 0)) for x in sorted(eased)}
         for module, pace in (paces or {}).items():
             by_leaf |= {x: pace * by_leaf.get(x, 1) for x in select(params, [module], "paces")}
-        weights, new_state = self._update(loss, grads, weights, state, scale, by_leaf)
+        moved, new_state = self._update(loss, grads, grad_fn, weights, state, scale, by_leaf)
 
-        weight_norms = self._norms(weights)
+        weight_norms = self._norms(moved)
         sound = jnp.isfinite(loss + norm + sum(weight_norms.values()))
-        new = jax.tree.unflatten(jax.tree.structure(old), jax.tree.leaves(weights))
         new, new_state = jax.tree.map(
-            lambda a, b: jnp.where(sound, a, b), (new, new_state), (old, state)
+            lambda a, b: jnp.where(sound, a, b), (as_tree(moved), new_state), (old, state)
         )
         new_state = new_state._replace(steps=state.steps + 1, skipped=state.skipped + ~sound)
         metrics = {"grad_norm": norm, "skipped": 1.0 - sound}
@@ -171,25 +196,57 @@ class GradientStep:
         metrics |= {f"weight_norm/{module}": value for module, value in weight_norms.items()}
         return merge(new, params), new_state, metrics
 
+    def _clipped(self, gradients: Tree) -> tuple[list[Any], Metrics, jax.Array]:
+        """Returns the flat, clipped gradient, and its earlier norm by module and as a whole."""
+        grads = self._flat(gradients)
+        norms = self._norms(grads)
+        norm = jnp.linalg.norm(jnp.stack(list(norms.values())))
+        if self._max_grad_norm is not None:
+            shrink = self._max_grad_norm / jnp.maximum(norm, self._max_grad_norm)
+            grads = jax.tree.map(lambda g: (g * shrink).astype(g.dtype), grads)
+        return grads, norms, norm
+
+    def _under_adam(self, state: StepState) -> set[str]:
+        """Returns the leaves that have a second moment in one of Adam's family of optimizers."""
+        trees = self._split([leaf.name for leaf in self._leaves])
+        names = set()
+        for tree, own in zip(trees, (state.opt_state, state.fallback_state), strict=True):
+            moments = dict(
+                x
+                for adam in states_in(own, _ADAM_STATES)
+                for x in jax.tree.leaves_with_path(adam.nu)
+            )
+            names |= {
+                name
+                for path, name in jax.tree.leaves_with_path(tree)
+                if {path, ()} & moments.keys()
+            }
+        return names
+
     def _update(
         self,
         loss: jax.Array,
         grads: list[Any],
+        grad_fn: Callable[..., Tree],
         weights: list[Any],
         state: StepState,
         scale: Any,
         paces: Mapping[str, Any],
     ) -> tuple[list[Any], StepState]:
         (shown_grads, rest_grads), (shown, rest) = self._split(grads), self._split(weights)
-        shown, opt_state = self._optimizer.update(shown_grads, state.opt_state, shown, value=loss)
+        shown, opt_state = self._fit.update(shown_grads, state.opt_state, shown, loss, grad_fn)
         state = state._replace(opt_state=opt_state)
         if self._fallback and rest:
             rest, fallback_state = self._fallback.update(rest_grads, state.fallback_state, rest)
             state = state._replace(fallback_state=fallback_state)
         updates = self.view.put_back(shown, [rest.get(leaf.name) for leaf in self._leaves])
-        factors = [self._factors.get(x.name, 1.0) * paces.get(x.name, 1.0) for x in self._leaves]
+        factors = [
+            (1.0 if x.name in self._unscaled else scale)
+            * (self._factors.get(x.name, 1.0) * paces.get(x.name, 1.0))
+            for x in self._leaves
+        ]
         moved: list[Any] = [
-            None if weight is None else (weight + scale * factor * update).astype(weight.dtype)
+            None if weight is None else (weight + factor * update).astype(weight.dtype)
             for weight, factor, update in zip(weights, factors, updates, strict=True)
         ]
         if self._post_update_fn:

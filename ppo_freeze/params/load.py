@@ -8,7 +8,7 @@ import numpy as np
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.params.select import components, find, no_such_module, outline
-from ppo_freeze.params.tree import Leaf, Tree, leaves_of
+from ppo_freeze.params.tree import Leaf, Tree, is_key, leaves_of, typed_like
 
 
 class Loaded(NamedTuple):
@@ -52,7 +52,9 @@ def _renamed(leaf: Leaf, where: slice, name: str) -> Leaf:
     return leaf._replace(path=(*parent, *parts, *leaf.path[where.stop :]))
 
 
-def _fitted(saved: Leaf, target: Leaf) -> np.ndarray:
+def _fitted(saved: Leaf, target: Leaf) -> np.ndarray | jax.Array:
+    if is_key(target.value):
+        return typed_like(saved.value, target.value)
     if np.shape(saved.value) != np.shape(target.value):
         raise UsageError(
             f"{target.name} has shape {np.shape(target.value)} in the network, "

@@ -1,6 +1,7 @@
 """The names of a tree's leaves, and splitting the tree by them."""
 
 import dataclasses
+import sys
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class Leaf(NamedTuple):
     collection: str
     module_depth: int  # how much of the path names the top-level module
     value: Any
+    is_state: bool = False  # whether it is in an nnx variable other than a `Param`
 
     @property
     def name(self) -> str:
@@ -44,10 +46,10 @@ class Leaf(NamedTuple):
 
     @property
     def is_weight(self) -> bool:
-        """Whether an optimizer may see it. Statistics and integers never train."""
-        return self.collection == "params" and jnp.issubdtype(
-            jnp.result_type(self.value), jnp.inexact
-        )
+        """Whether an optimizer may see it. Statistics, random keys and integers never train."""
+        if self.collection != "params" or self.is_state or is_key(self.value):
+            return False
+        return jnp.issubdtype(jnp.result_type(self.value), jnp.inexact)
 
 
 def leaves_of(tree: Tree) -> list[Leaf]:
@@ -58,13 +60,27 @@ def leaves_of(tree: Tree) -> list[Leaf]:
     ]
     owners = {keys[: keys.index("params")] for keys, _ in flat if "params" in keys[:-1]}
     leaves = []
-    for keys, value in flat:
+    for (keys, value), is_state in zip(flat, _nnx_state(tree), strict=True):
         depth = next((d for d in range(len(keys) - 1) if keys[:d] in owners), None)
         if depth is None:
-            leaves.append(Leaf(keys, "params", 1 + isinstance(tree, PPONetworkParams), value))
+            place = keys, "params", 1 + isinstance(tree, PPONetworkParams)
         else:
-            leaves.append(Leaf(keys[:depth] + keys[depth + 1 :], keys[depth], depth + 1, value))
+            place = keys[:depth] + keys[depth + 1 :], keys[depth], depth + 1
+        leaves.append(Leaf(*place, value, is_state))
     return leaves
+
+
+def _nnx_state(tree: Tree) -> list[bool]:
+    """Returns for each leaf whether it is in an nnx variable other than a `Param`."""
+    nnx = sys.modules.get("flax.nnx")  # slow to import, and loaded if the tree holds any
+
+    def is_state(node: Any) -> bool:
+        return (
+            nnx is not None and isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param)
+        )
+
+    nodes = jax.tree.leaves(tree, is_leaf=is_state)
+    return [is_state(node) for node in nodes for _ in jax.tree.leaves(node)]
 
 
 def weights_of(tree: Tree) -> list[Leaf]:
@@ -113,3 +129,15 @@ def path_name(path: jax.tree_util.KeyPath) -> str:
 def is_key(x: Any) -> bool:
     """Whether it is, or is the shape of, an array of typed random keys."""
     return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def to_numpy(x: Any) -> np.ndarray:
+    """Returns a copy of an array on the host. Of a typed random key, it returns the bits."""
+    return np.array(jax.random.key_data(x) if is_key(x) else x)
+
+
+def typed_like(x: Any, like: Any) -> Any:
+    """Returns `x`, made a typed random key again if `like` is one. It undoes `to_numpy`."""
+    if is_key(x) or not is_key(like):
+        return x
+    return jax.random.wrap_key_data(x, dtype=like.dtype)

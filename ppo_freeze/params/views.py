@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import flax.core
 import jax
+import numpy as np
 
 from ppo_freeze.params.tree import PPONetworkParams, Tree
 
@@ -15,9 +16,17 @@ class View(NamedTuple):
 
     name: str
     positions: Tree  # that arrangement, with each leaf's position in the original tree
+    blanks: tuple[Any, ...] = ()  # by position, what is shown in place of None
 
     def show(self, leaves: list[Any]) -> Tree:
+        if self.blanks:
+            leaves = [self.blanks[i] if x is None else x for i, x in enumerate(leaves)]
         return jax.tree.map(leaves.__getitem__, self.positions)
+
+    def with_blanks(self, tree: Tree) -> "View":
+        """Returns a view that shows an empty array of the leaf's rank in place of None."""
+        shapes = [(0, *np.shape(x)[1:]) for x in jax.tree.leaves(tree)]
+        return self._replace(blanks=tuple(np.zeros(shape, np.float32) for shape in shapes))
 
     def put_back(self, shown: Tree, leaves: list[Any]) -> list[Any]:
         """`leaves`, with those that the view covers taken from `shown`."""

@@ -10,7 +10,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ppo_freeze.errors import UsageError
-from ppo_freeze.params.tree import is_key
+from ppo_freeze.params.tree import is_key, to_numpy, typed_like
 from ppo_freeze.ppo.config import Config, nearest_multiple
 from ppo_freeze.ppo.iteration import iterate_seeds
 from ppo_freeze.ppo.state import AXIS, Orders, Plan, TrainState
@@ -109,7 +109,7 @@ class Devices:
 
 def local_copy(tree: Any) -> Any:
     """Replicated arrays as plain ones on this host, which outlive the state that they are from."""
-    return jax.tree.map(lambda x: jax.device_put(np.array(x)), tree)
+    return jax.tree.map(lambda x: typed_like(jax.device_put(to_numpy(x)), x), tree)
 
 
 def _bytes(shapes: Any) -> int:

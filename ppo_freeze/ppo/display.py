@@ -7,6 +7,7 @@ import numpy as np
 
 from ppo_freeze.console import Console, amount
 from ppo_freeze.optim.pruning import is_kernel
+from ppo_freeze.optim.schedules import peak
 from ppo_freeze.params.select import covering_paths
 from ppo_freeze.params.tree import Leaf, by_module, count, weights_of
 from ppo_freeze.ppo import normalizer
@@ -140,7 +141,7 @@ def _fine_tuning(start: Start, plan: Plan) -> dict[str, str]:
 def _optimizer(plan: Plan) -> str:
     options = plan.config.optimization
     limit = "" if isinstance(options.learning_rate, float) else "up to "
-    rate = f"learning rate {limit}{plan.reference_rate:g}"
+    rate = f"learning rate {limit}{peak(options.learning_rate, plan.config.sizes.num_timesteps):g}"
     if not options.own_optimizer:
         return f"{'Adam' if options.optimizer is None else 'yours'}, {rate}"
     if not plan.step.uses_fallback:

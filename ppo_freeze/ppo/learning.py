@@ -83,14 +83,27 @@ def update(
     (params, optimizer, rate), (normalizer, orders, masks, plan) = learner, lesson
     if plan.config.envs.augment_pixels:
         minibatch = pixels.augment(minibatch, jax.random.fold_in(key, 1))
-    loss, gradients, metrics = plan.step.gradients(
-        plan.loss, params, normalizer, minibatch, orders.coefficients, key
-    )
+
+    def gradients_at(params: Tree) -> tuple[jax.Array, Tree, Metrics]:
+        loss, gradients, metrics = plan.step.gradients(
+            plan.loss, params, normalizer, minibatch, orders.coefficients, key
+        )
+        return loss, masked(gradients, masks), metrics
+
+    loss, gradients, metrics = gradients_at(params)
     if plan.config.optimization.adaptive:
         kl = jax.lax.pmean(metrics["kl_mean"], AXIS)
         rate = jnp.where(orders.warming_up, rate, adapted(rate, kl, plan.config.optimization))
+    warms_up = plan.config.optimization.critic_warmup_iterations
     params, optimizer, more = plan.step.apply(
-        loss, masked(gradients, masks), params, optimizer, rate / plan.reference_rate, orders.paces
+        loss,
+        gradients,
+        params,
+        optimizer,
+        scale=rate / plan.reference_rate,
+        paces={"policy": jnp.where(orders.warming_up, 0.0, 1.0)} if warms_up else None,
+        easings=orders.paces,
+        gradients_at=lambda params: gradients_at(params)[1],
     )
     metrics |= {"total_loss": loss, "learning_rate": rate, **more}
     return Learner(masked(params, masks), optimizer, rate), metrics

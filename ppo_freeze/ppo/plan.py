@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import jax
 import optax
 
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks.dataflow import normalized_inputs
 from ppo_freeze.networks.precision import at_precision
+from ppo_freeze.optim.fit import states_in
 from ppo_freeze.optim.pruning import is_kernel
 from ppo_freeze.optim.rate import AtLearningRate
 from ppo_freeze.optim.schedules import peak
@@ -26,13 +28,23 @@ from ppo_freeze.sim.episodes import Episodes
 
 def reference_rate(config: Config) -> float:
     """The optimizer is made once, at the highest rate, and its updates are scaled from there."""
-    return peak(config.optimization.learning_rate, config.sizes.num_timesteps) or 1.0
+    options = config.optimization
+    if options.adaptive and not options.learning_rate and not config.output.resume:
+        raise UsageError("`learning_rate`: ADAPTIVE_KL multiplies the rate, so it can't start at 0")
+    highest = peak(options.learning_rate, config.sizes.num_timesteps)
+    return highest or max((options.module_learning_rates or {}).values(), default=0) or 1.0
 
 
 def stages_of(config: Config, start: Start, rate: float) -> list[Stage]:
     options, networks = config.optimization, config.networks
     optimizer = options.optimizer if options.optimizer is not None else AtLearningRate(optax.adam)
     optimizer = optimizer.make(rate) if isinstance(optimizer, AtLearningRate) else optimizer
+    rates, fallback_rate = options.module_learning_rates or {}, rate
+    unscaled = []  # a `learning_rate` of 0 must not stop what has a rate of its own
+    if not peak(options.learning_rate, config.sizes.num_timesteps):
+        unscaled = list(rates)
+        if not (rates or options.sets_the_rate):
+            unscaled, fallback_rate = ["*"], 0.0
 
     def make_step(freeze: list[str]) -> GradientStep:
         return GradientStep(
@@ -41,15 +53,32 @@ def stages_of(config: Config, start: Start, rate: float) -> list[Stage]:
             freeze=freeze,
             max_grad_norm=options.max_grad_norm,
             view=options.optimizer_view,
-            fallback=optax.adam(rate),
-            rate_factors={k: x / rate for k, x in (options.module_learning_rates or {}).items()},
+            fallback=optax.adam(fallback_rate),
+            rate_factors={k: x / rate for k, x in rates.items()},
+            unscaled=unscaled,
             post_update_fn=options.post_update_fn,
             axis_name=AXIS,
         )
 
     stages = make_stages(make_step, start.params, networks.freeze, networks.unfreeze or {})
+    if (
+        rates
+        or networks.unfreeze
+        or options.adaptive
+        or not isinstance(options.learning_rate, float)
+    ):
+        _check_scalable(stages[-1].step, start)
     _warn_of_last_stage(config, start, stages[-1].step)
     return stages
+
+
+def _check_scalable(step: GradientStep, start: Start) -> None:
+    state = jax.eval_shape(step.init, start.params)
+    if any(sam.cache is not None for sam in states_in(state, ["SAMState"])):
+        raise UsageError(
+            "`optimizer`: sam can't undo its uphill steps when a changing `learning_rate`, "
+            "`module_learning_rates` or `unfreeze` scales them. Pass it opaque_mode=True"
+        )
 
 
 def _warn_of_last_stage(config: Config, start: Start, step: GradientStep) -> None:
@@ -126,7 +155,9 @@ def make_plan(
 ) -> Plan:
     trainable = None if config.envs.augment_pixels else step.trainable
     networks = at_precision(start.networks, config.networks.matmul_precision)
-    agent = make_agent(networks, episodes.obs_shapes, start.params, trainable)
+    # Built-in networks treat each row on its own, which saves the time of a trial.
+    trial = start.normalizer if start.description.kind == "custom" else None
+    agent = make_agent(networks, episodes.obs_shapes, start.params, trainable, trial)
     sizes = config.sizes
     unrolls = sizes.batch_size * sizes.num_minibatches // sizes.num_envs
     collect = Collector(episodes, agent, sizes.unroll_length, unrolls)

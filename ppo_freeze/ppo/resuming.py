@@ -5,9 +5,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ppo_freeze.errors import UsageError
+from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks.description import Description
 from ppo_freeze.optim.stages import Stage
+from ppo_freeze.params.tree import leaves_of
 from ppo_freeze.ppo.state import Plan, TrainState
 from ppo_freeze.sim.packing import STATES
 from ppo_freeze.store.config_file import CHECKPOINTS
@@ -106,7 +107,9 @@ def restored(
     # XLA keeps some fields that a kernel knows to have no effect, so there zeros will do.
     if unsaved and "fused physics" not in changes:
         changes["env"] = f"the env now reads {min(unsaved).partition('/')[2]}"
-    saved = checkpoint.state._replace(parts=checkpoint.state.parts | {"fleets": unsaved | envs})
+    learner = _without_moments_of_state(checkpoint.state.parts["learner"], fresh.learner)
+    kept = {"fleets": unsaved | envs, "learner": learner}
+    saved = checkpoint.state._replace(parts=checkpoint.state.parts | kept)
     parts = fresh._asdict()
     new_episodes = bool(changes.keys() & {"device count", "env"})
     left_fresh = {"fleets": new_episodes, "anchor": fresh.anchor is None}
@@ -120,6 +123,15 @@ def restored(
         how = "with fresh episodes" if new_episodes else "with other rounding"
         note += f", {how}, since {', '.join(changes.values())}"
     return TrainState(**parts), note
+
+
+def _without_moments_of_state(saved: dict[str, Any], learner: Any) -> dict[str, Any]:
+    """Drops what an optimizer kept for nnx statistics, which earlier versions trained."""
+    ends = tuple("/".join(x.path[1:]) for x in leaves_of(learner.params) if x.is_state)
+    stale = {name for name in saved if name.endswith(ends)} - flatten(learner).keys()
+    if stale:
+        warn("`resume`: this run trained its nnx statistics as weights. From now on they stay put")
+    return {name: x for name, x in saved.items() if name not in stale}
 
 
 def _misfit(cause: str) -> UsageError:

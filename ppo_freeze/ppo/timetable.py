@@ -43,12 +43,11 @@ class Timetable:
         return Orders(Coefficients(*values), epochs, np.bool_(restart), warming_up, paces, sparsity)
 
     def _paces(self, step: int) -> dict[str, float]:
+        """Returns the easing of each name in `unfreeze`, which is 0 until its step."""
         paces = {}
         for name, first in (self._config.networks.unfreeze or {}).items():
             updates = (step - first) // self.stride * self._config.updates_per_iteration
-            paces[name] = easing(updates) if 0 < first <= step else 1.0
-        if self.warmup_steps:
-            paces["policy"] = paces.get("policy", 1.0) * (step >= self.warmup_steps)
+            paces[name] = easing(updates) if 0 < first <= step else float(first == 0)
         return paces
 
     def _sparsity(self, step: int) -> float:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ppo_freeze.networks.dataflow import StagedNetwork
+from ppo_freeze.networks.dataflow import StagedNetwork, rows_interact
 from ppo_freeze.params.tree import PPONetworkParams, leaves_of
 
 
@@ -46,18 +46,27 @@ class Agent:
 
 
 def make_agent(
-    networks: Any, obs_shapes: Any, params: PPONetworkParams, trainable: Collection[str] | None
+    networks: Any,
+    obs_shapes: Any,
+    params: PPONetworkParams,
+    trainable: Collection[str] | None,
+    normalizer: Any = None,
 ) -> Agent:
-    """Cuts each network in front of its `trainable` leaves; with None, not at all."""
+    """Cuts each network in front of its `trainable` leaves; with None, not at all.
+
+    Given a `normalizer`, it first runs each network, and leaves whole one whose rows interact.
+    """
 
     def staged(root: str, network: Any) -> StagedNetwork:
         if trainable is None:
             return StagedNetwork(network.apply, obs_shapes, None)
         own = [leaf for leaf in leaves_of(params) if leaf.path[0] == root]
         positions = frozenset(i for i, leaf in enumerate(own) if leaf.name in trainable)
-        return StagedNetwork(
-            network.apply, obs_shapes, positions if len(positions) < len(own) else None
+        whole = len(positions) == len(own) or (
+            normalizer is not None
+            and rows_interact(network.apply, normalizer, getattr(params, root), obs_shapes)
         )
+        return StagedNetwork(network.apply, obs_shapes, None if whole else positions)
 
     return Agent(
         networks.parametric_action_distribution,

@@ -12,6 +12,7 @@ import orbax.checkpoint as ocp
 from brax.training.types import UInt64
 
 from ppo_freeze.errors import UsageError, brief
+from ppo_freeze.params.tree import to_numpy
 from ppo_freeze.store.version import FORMAT_VERSION, check_version
 
 
@@ -69,7 +70,7 @@ def _on_host(tree: Any) -> Any:
     """Brax's counter turns its leaves back into JAX arrays, so it goes as a plain dict."""
 
     def plain(node: Any) -> Any:
-        return jax.tree.map(np.asarray, vars(node) if isinstance(node, UInt64) else node)
+        return jax.tree.map(to_numpy, vars(node) if isinstance(node, UInt64) else node)
 
     return jax.tree.map(plain, tree, is_leaf=lambda node: isinstance(node, UInt64))
 

@@ -7,6 +7,7 @@ import optax
 import pytest
 from brax.training.agents.ppo.losses import PPONetworkParams as BraxParams
 from flax.core import FrozenDict, freeze
+from flax.traverse_util import path_aware_map
 from toy import same
 
 from ppo_freeze import GradientStep, PPONetworkParams
@@ -29,6 +30,19 @@ def loss(params, factor=1.0):
 
 def labelled(labels):
     return optax.multi_transform({"adam": optax.adamw(0.1), "zero": optax.set_to_zero()}, labels)
+
+
+def sam(**options):
+    uphill = optax.chain(optax.contrib.normalize(), optax.sgd(0.5))
+    return optax.contrib.sam(optax.sgd(0.1), uphill, **options)
+
+
+def on_plateau():
+    return optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau(0.5, 1, rtol=0.9))
+
+
+def matrices(tree):
+    return path_aware_map(lambda _, x: x.ndim > 1, tree)
 
 
 def moved(step, params):
@@ -106,6 +120,45 @@ def test_frozen_weights_survive_any_optimizer(optimizer):
     assert moved(step, weights()) == {"ResidualPolicy_0", "hidden_0"}
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "extra"),
+    [
+        (optax.MultiSteps(on_plateau(), 2), "value"),
+        (optax.MultiSteps(on_plateau(), 2).gradient_transformation(), "value"),
+        (sam(), None),
+        (optax.MultiSteps(sam(), 2), None),
+        (optax.chain(optax.clip(9.0), sam(opaque_mode=True)), "grad_fn"),
+        (optax.adamw(0.1, weight_decay=0.5, mask=matrices), None),
+    ],
+)
+def test_steps_beside_a_frozen_module_are_those_of_plain_optax(optimizer, extra):
+    head = {"kernel": jnp.array([[3.0, 4.0]]), "bias": jnp.array([1.0])}
+    params = {"Encoder_0": head, "Head_0": head}
+    step = GradientStep(optimizer, params, freeze="Encoder_0")
+
+    def plain(_, carry):
+        head, state = carry
+        extras = {"value": loss((head, params["Encoder_0"])), "grad_fn": lambda x, _: x}
+        extras = {name: x for name, x in extras.items() if name == extra}
+        updates, state = optimizer.update(jax.grad(loss)(head), state, head, **extras)
+        return optax.apply_updates(head, updates), state
+
+    wanted, its_state = jax.lax.fori_loop(0, 6, plain, (head, optimizer.init(head)))
+    new, state = jax.lax.fori_loop(
+        0, 6, lambda _, carry: step(loss, *carry)[:2], (params, step.init(params))
+    )
+    assert same(new["Encoder_0"], head)
+    assert optax.tree.allclose(new["Head_0"], wanted, rtol=1e-5)
+    assert optax.tree.size(state.opt_state) == optax.tree.size(its_state)
+
+
+def test_a_mask_function_fits_beside_labels_that_freeze():
+    decay = optax.add_decayed_weights(0.1, mask=matrices)
+    step = GradientStep(optax.chain(decay, labelled(MODULES)), weights(), fallback=optax.sgd(1))
+    assert step.frozen == FROZEN
+    assert moved(step, weights()) == {"ResidualPolicy_0", "hidden_0"}
+
+
 def test_frozen_weights_have_no_state_and_no_share_of_the_clipping_norm():
     params = {"Encoder_0": jnp.full(100, 9.0), "Head_0": jnp.array([3.0, 4.0])}
     step = GradientStep(optax.sgd(1.0, momentum=0.9), params, freeze="Encoder_0", max_grad_norm=1)
@@ -150,6 +203,11 @@ def removed_function(updates, state, params):
         (3e-4, "expected an optax"),
         (optax.masked(optax.adam(1), {k: x == "adam" for k, x in MODULES.items()}), "raw gradient"),
         (optax.GradientTransformation(lambda _: (), removed_function), "tree_map"),
+        (optax.lbfgs(), "line search"),
+        (optax.chain(optax.sgd(1), optax.scale_by_backtracking_linesearch(3)), "line search"),
+        (optax.lookahead(optax.sgd(1), 2, 0.5), "since lookahead"),
+        (optax.contrib.sophia(0.1), "since sophia"),
+        (optax.contrib.dpsgd(0.1, 1.0, 1.0, 0), "since dpsgd"),
         (optax.set_to_zero(), "everything is frozen"),
     ],
 )
