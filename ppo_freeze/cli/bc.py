@@ -3,7 +3,6 @@
 No env is needed. Given one, it checks the sizes and reports the clone's return.
 """
 
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,6 @@ from ppo_freeze.imports import quietly
 from ppo_freeze.optim.rate import AtLearningRate
 from ppo_freeze.options import fields_of
 from ppo_freeze.ppo import signals
-from ppo_freeze.store.config_file import CONFIG
 
 GROUPS = [Cloning, Task]
 _SECONDS_BETWEEN_SAVES = 5
@@ -41,8 +39,6 @@ def run(flags: dict[str, Any]) -> None:
     if "learning_rate" in flags and not isinstance(optimizer, AtLearningRate | None):
         raise UsageError("`learning_rate` can't be chosen, since `optimizer` has a rate of its own")
     out, console = Path(options.out or "").expanduser(), Console()
-    if os.path.lexists(out / CONFIG):
-        raise UsageError(f"`out`: {out} is not empty: it holds a run. Choose a new folder.")
     check_unused(out)
     cloner = Cloner(options, optimizer)
     scene = scene_of(cloner.policy(), task) if task else None
