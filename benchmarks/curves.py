@@ -5,17 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 import ppo_freeze
-from ppo_freeze.cli import layers, train
+from ppo_freeze.cli import precedence
 from ppo_freeze.cli.architecture import network_factory
+from ppo_freeze.cli.commands import train
 from ppo_freeze.cli.flags import parse
 from ppo_freeze.cli.task import Task
-from ppo_freeze.ppo.config import Config
-from ppo_freeze.ppo.run import configured
-from ppo_freeze.ppo.start import begin, read_sources
-from ppo_freeze.ppo.timetable import Timetable
-from ppo_freeze.ppo.typed import python_values
+from ppo_freeze.config.objects import python_values
+from ppo_freeze.config.train import Config
 from ppo_freeze.rollout.evaluate import Evaluator
 from ppo_freeze.sim.simulation import Simulation
+from ppo_freeze.training.run import configured
+from ppo_freeze.training.schedule import RunSchedule
+from ppo_freeze.training.start import begin, read_sources
 
 Curve = list[tuple[int, float]]
 
@@ -25,7 +26,7 @@ class _EnoughError(Exception):
 
 
 def typed_of(flags: str) -> dict[str, Any]:
-    return layers.resolve(parse("train", train, flags.split()), None)[0]
+    return precedence.resolve(parse("train", train, flags.split()), None)[0]
 
 
 def options_of(flags: str) -> dict[str, Any]:
@@ -60,7 +61,7 @@ class Job:
         enough: Callable[[Curve], bool] = lambda curve: False,
     ) -> Curve:
         """Scores after each iteration whose number is `due`, and after the last."""
-        timetable, points = Timetable(Config.of(self.options)), []
+        timetable, points = RunSchedule(Config.of(self.options)), []
 
         def note(step: int, _: Any, params: Any) -> None:
             if step in (0, timetable.last_step) or due(step // timetable.stride):

@@ -15,15 +15,15 @@ import jax
 from peer import brax_train, machine, ppo, use_cache
 
 import ppo_freeze
-from ppo_freeze.cli import layers
+from ppo_freeze.cli import precedence
 from ppo_freeze.cli.architecture import network_factory
 from ppo_freeze.cli.task import Task
+from ppo_freeze.config.objects import python_values
+from ppo_freeze.config.train import Config
 from ppo_freeze.networks.description import build
-from ppo_freeze.ppo.config import Config
-from ppo_freeze.ppo.timetable import Timetable
-from ppo_freeze.ppo.typed import python_values
 from ppo_freeze.rollout.evaluate import Evaluator
 from ppo_freeze.sim.simulation import Simulation
+from ppo_freeze.training.schedule import RunSchedule
 
 
 class OnKernels:
@@ -46,7 +46,7 @@ class OnKernels:
 
 def measure(name: str, seeds: int, peer: bool, steps: str | None, config_file: str | None) -> None:
     flags = {"env": name} | ({"num_timesteps": float(steps)} if steps else {})
-    typed, _ = layers.resolve(flags, config_file)
+    typed, _ = precedence.resolve(flags, config_file)
     env, factory = Task.pick(typed).make(), network_factory(typed)
     options = python_values(typed) | {
         "network_factory": factory,
@@ -54,7 +54,7 @@ def measure(name: str, seeds: int, peer: bool, steps: str | None, config_file: s
         "run_evals": False,
     }
     config = Config.of(options)
-    options["num_timesteps"] = Timetable(config).last_step  # so that both round alike
+    options["num_timesteps"] = RunSchedule(config).last_step  # so that both round alike
     untrained = ppo_freeze.train(env, **options | {"num_timesteps": 0, "verbose": False})[1]
 
     envs = config.envs

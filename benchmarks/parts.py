@@ -18,11 +18,11 @@ import numpy as np
 from contests import CONTESTS
 from curves import Job
 
+from ppo_freeze.config.train import Config
 from ppo_freeze.console import Console
-from ppo_freeze.ppo.cohort import Cohort
-from ppo_freeze.ppo.config import Config
-from ppo_freeze.ppo.trainer import Trainer, simulation_of
 from ppo_freeze.sim.packing import unpack
+from ppo_freeze.training.program import Cohort
+from ppo_freeze.training.setup import Trainer, simulation_of
 
 ON_CPU = jax.default_backend() == "cpu"
 
@@ -74,22 +74,22 @@ def split(flags: str) -> str:
     whole = seconds(cohort.iterate, cohort.orders()._replace(restart=np.False_))
 
     @jax.jit
-    def simulate(fleet: Any, actions: jax.Array) -> Any:
-        def step(fleet: Any, action: jax.Array) -> Any:
-            return collect.episodes.step(collect.episodes.restart(fleet, state.key), action)
+    def simulate(envs: Any, actions: jax.Array) -> Any:
+        def step(envs: Any, action: jax.Array) -> Any:
+            return collect.episodes.step(collect.episodes.restart(envs, state.key), action)
 
-        return jax.lax.scan(step, fleet, actions)
+        return jax.lax.scan(step, envs, actions)
 
     @jax.jit
-    def gather(fleet: Any, params: Any) -> Any:
-        fleet, batch, _ = collect(state.normalizer, params, fleet, state.key)
-        return fleet, batch._replace(value=None)  # these recipes never read it, so XLA drops it
+    def gather(envs: Any, params: Any) -> Any:
+        envs, batch, _ = collect(state.normalizer, params, envs, state.key)
+        return envs, batch._replace(value=None)  # these recipes never read it, so XLA drops it
 
     state = jax.device_get(trainer.state)
-    fleet, params = jax.device_put((unpack(state.fleets, collect.episodes), state.learner.params))
+    envs, params = jax.device_put((unpack(state.fleets, collect.episodes), state.learner.params))
     actions = random_actions(collect.unroll_length, config.sizes.num_envs, job.env)
-    physics = collect.num_unrolls * seconds(simulate, fleet, actions)
-    batch = seconds(gather, fleet, params)
+    physics = collect.num_unrolls * seconds(simulate, envs, actions)
+    batch = seconds(gather, envs, params)
     assert trainer.evaluator
     evaluation = trainer.evaluator(*trainer.weights()[:2])["eval/sps"]
     flops, rate, steps = learner_flops(trainer), matmul_rate(), config.steps_per_iteration

@@ -44,12 +44,12 @@ def c_mujoco(env: Any, start: Any, actions: np.ndarray) -> Callable[[], None]:
 
 
 def ours(episodes: Episodes, start: Any, actions: np.ndarray) -> Callable[[], Any]:
-    def step(fleet: Any, action: jax.Array) -> Any:
-        return episodes.step(episodes.restart(fleet, KEY), action)
+    def step(envs: Any, action: jax.Array) -> Any:
+        return episodes.step(episodes.restart(envs, KEY), action)
 
-    roll = jax.jit(lambda fleet, actions: jax.lax.scan(step, fleet, actions))
-    fleet = start._replace(spare=start.state, has_spare=start.running)
-    return lambda: jax.block_until_ready(roll(fleet, actions))
+    roll = jax.jit(lambda envs, actions: jax.lax.scan(step, envs, actions))
+    envs = start._replace(spare=start.state, has_spare=start.running)
+    return lambda: jax.block_until_ready(roll(envs, actions))
 
 
 def compare(name: str) -> None:

@@ -3,14 +3,14 @@
 import inspect
 from typing import Any
 
+from ppo_freeze.config.objects import python_values
+from ppo_freeze.config.options import empty_entries
+from ppo_freeze.config.train import OPTIONS, Config, Output
 from ppo_freeze.errors import refusing_bad_paths, warn
-from ppo_freeze.options import empty_entries
-from ppo_freeze.ppo.config import OPTIONS, Config, Output
-from ppo_freeze.ppo.run import Result, run
-from ppo_freeze.ppo.timetable import Timetable
-from ppo_freeze.ppo.typed import python_values
 from ppo_freeze.sim.load import made_from
 from ppo_freeze.store.config_file import resumed_options
+from ppo_freeze.training.run import Result, run
+from ppo_freeze.training.schedule import RunSchedule
 
 
 def train(environment: Any, num_timesteps: int, **options: Any) -> Result:
@@ -42,7 +42,7 @@ def count_gradient_steps(num_timesteps: int, **options: Any) -> int:
     A schedule inside an optimizer counts these, not env steps.
     """
     config = Config.of({"episode_length": 1, **options, "num_timesteps": num_timesteps})
-    return Timetable(config).iterations * config.updates_per_iteration
+    return RunSchedule(config).iterations * config.updates_per_iteration
 
 
 def _publish_options() -> None:

@@ -25,7 +25,7 @@ class UsageWarning(UserWarning):
 
 
 class RunError(RuntimeError):
-    """A run that began well cannot go on. Its checkpoints are sound."""
+    """A run that began well cannot go on. Its checkpoints are whole."""
 
 
 def warn(message: str) -> None:

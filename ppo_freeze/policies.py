@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from brax.training import types
 
-from ppo_freeze import kinds
+from ppo_freeze.config import kinds
+from ppo_freeze.config.options import checked
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError, unknown
 from ppo_freeze.export.controller import Controller
 from ppo_freeze.networks.description import Description, activation_name
 from ppo_freeze.networks.mlp import as_base
 from ppo_freeze.networks.residual import BaseNetworks, make_base_networks
-from ppo_freeze.options import checked
 from ppo_freeze.params.load import load_into
 from ppo_freeze.params.tree import Tree, leaves_of
 from ppo_freeze.store.policy import SavedPolicy, read_policy

@@ -12,12 +12,12 @@ from brax.training.agents.ppo.networks import PPONetworks, make_ppo_networks
 from flax import linen as nn
 
 import ppo_freeze
+from ppo_freeze.config.train import Config
 from ppo_freeze.console import Console
-from ppo_freeze.ppo.cohort import Cohort
-from ppo_freeze.ppo.config import Config
-from ppo_freeze.ppo.learning import Lesson
-from ppo_freeze.ppo.start import read_sources
-from ppo_freeze.ppo.trainer import Trainer, simulation_of
+from ppo_freeze.ppo.update import UpdateInputs
+from ppo_freeze.training.program import Cohort
+from ppo_freeze.training.setup import Trainer, simulation_of
+from ppo_freeze.training.start import read_sources
 
 SMALL = functools.partial(
     make_ppo_networks, policy_hidden_layer_sizes=(16,), value_hidden_layer_sizes=(16,)
@@ -144,7 +144,7 @@ def compiled(trainer):
 def lesson(trainer):
     """What the first iteration's gradient steps would share."""
     normalizer = jax.device_get(trainer.state.normalizer)
-    return Lesson(normalizer, trainer.timetable.orders(0), None, trainer.plan)
+    return UpdateInputs(normalizer, trainer.timetable.orders(0), None, trainer.plan)
 
 
 def same(a, b):

@@ -12,13 +12,13 @@ from brax.training.acme import running_statistics
 
 from ppo_freeze.bc.config import Cloning
 from ppo_freeze.bc.demos import Demos, read_demos
+from ppo_freeze.config.rate import AtLearningRate
 from ppo_freeze.console import Console, Progress
 from ppo_freeze.errors import RunError, UsageError, warn
 from ppo_freeze.networks.description import Description, activation_name
 from ppo_freeze.networks.mlp import as_base
-from ppo_freeze.networks.modules import CONSTANTS, Base, BaseSpec, Spec, spec_of
+from ppo_freeze.networks.modules import CONSTANTS, BasePolicy, BaseSpec, Spec, spec_of
 from ppo_freeze.networks.residual import make_base_networks
-from ppo_freeze.optim.rate import AtLearningRate
 from ppo_freeze.optim.step import GradientStep
 from ppo_freeze.params.tree import Tree, movement
 from ppo_freeze.store.policy import SavedPolicy, read_policy
@@ -112,7 +112,7 @@ class Cloner:
 
     def _loss(self, variables: Tree, data: Any, rows: jax.Array) -> jax.Array:
         observations, actions, weights = data
-        errors = (Base(self.spec).apply(variables, observations[rows]) - actions[rows]) ** 2
+        errors = (BasePolicy(self.spec).apply(variables, observations[rows]) - actions[rows]) ** 2
         return jnp.mean(errors if weights is None else weights[rows][..., None] * errors)
 
     def _mean_loss(self, variables: Tree, data: Any, rows: jax.Array) -> jax.Array:
@@ -216,7 +216,9 @@ def _starting_point(demos: Demos, rows: np.ndarray, options: Cloning) -> tuple[S
     # A policy reads one array, so keys that were joined here must come joined from the env.
     key = demos.obs_keys[0] if len(demos.obs_keys) == 1 else "state"
     spec = BaseSpec(*sizes, options.encoder_sizes, activation, squash, low, high, key)
-    variables = dict(Base(spec).init(jax.random.PRNGKey(options.seed), demos.observations[:1]))
+    variables = dict(
+        BasePolicy(spec).init(jax.random.PRNGKey(options.seed), demos.observations[:1])
+    )
     seen = demos.observations[rows]
     mean, std = seen.mean(axis=0, dtype=float), seen.std(axis=0, dtype=float)
     # A constant column is left unscaled, or any change in it later would be enormous.

@@ -50,10 +50,10 @@ class Column(abc.ABC):
         self.require(values, np.isfinite(values), "a finite number within ±3e38")
         return values
 
-    def require(self, values: np.ndarray, sound: np.ndarray, expected: str) -> None:
-        """Refuses the first of `values` that isn't `sound`."""
-        if not sound.all():
-            index = [int(i) for i in np.unravel_index(sound.argmin(), sound.shape)]
+    def require(self, values: np.ndarray, valid: np.ndarray, expected: str) -> None:
+        """Refuses the first of `values` that isn't `valid`."""
+        if not valid.all():
+            index = [int(i) for i in np.unravel_index(valid.argmin(), valid.shape)]
             raise UsageError(
                 f"{self.place(index)} is {values[tuple(index)]:g}; expected {expected}"
             )

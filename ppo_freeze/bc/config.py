@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from ppo_freeze import kinds
+from ppo_freeze.config import kinds
+from ppo_freeze.config.kinds import integer, real, text
+from ppo_freeze.config.options import Options, option
 from ppo_freeze.errors import UsageError
-from ppo_freeze.kinds import integer, real, text
-from ppo_freeze.options import Options, option
 
 
 @dataclasses.dataclass(frozen=True)

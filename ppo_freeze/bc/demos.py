@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppo_freeze import kinds
 from ppo_freeze.bc.columns import (
     OBSERVATIONS,
     WEIGHTS,
@@ -23,6 +22,7 @@ from ppo_freeze.bc.columns import (
 )
 from ppo_freeze.bc.marks import episodes_of, has_marks
 from ppo_freeze.bc.readers.formats import open_columns
+from ppo_freeze.config import kinds
 from ppo_freeze.errors import UsageError, brief, suggestion, warn
 
 _MAX_MISSING = 2**20  # a small HDF5 array may be left at its fill value on purpose

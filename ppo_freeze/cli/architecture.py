@@ -6,10 +6,10 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ppo_freeze import kinds
+from ppo_freeze.config import kinds
+from ppo_freeze.config.options import Options, fields_of, option
 from ppo_freeze.errors import UsageError
 from ppo_freeze.imports import load_object, quietly
-from ppo_freeze.options import Options, fields_of, option
 
 _sizes = kinds.listed(kinds.integer(1, 2**16))
 

@@ -6,10 +6,10 @@ import os
 import sys
 from collections.abc import Iterator
 
-from ppo_freeze import kinds
+from ppo_freeze.config import kinds
+from ppo_freeze.config.options import Options, option
 from ppo_freeze.console import as_written
 from ppo_freeze.errors import RunError, UsageError, brief
-from ppo_freeze.options import Options, option
 
 _HEARTBEAT_SECONDS = 15  # JAX's own 100 would leave the survivors of a crash hanging
 

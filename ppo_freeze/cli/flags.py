@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ppo_freeze import kinds
+from ppo_freeze.config import kinds
+from ppo_freeze.config.options import checked, convert, empty_entries, fields_of
 from ppo_freeze.errors import UsageError, suggestion, warn
-from ppo_freeze.options import checked, convert, empty_entries, fields_of
 from ppo_freeze.store.config_file import is_resumable
 
 _ALIASES = {"network_factory": ["--network"]}

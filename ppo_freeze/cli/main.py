@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ppo_freeze.cli import bc, collect, evaluate, export, inspect, report, train
+from ppo_freeze.cli.commands import bc, collect, evaluate, export, inspect, report, train
 from ppo_freeze.cli.compilations import cached_compilations
 from ppo_freeze.cli.flags import parse
+from ppo_freeze.config.options import fields_of
 from ppo_freeze.console import FLAGS, as_written
 from ppo_freeze.errors import RunError, UsageError, UsageWarning, refusing_bad_paths, unknown
-from ppo_freeze.options import fields_of
 
 COMMANDS: dict[str, Any] = {
     "train": train,

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ppo_freeze.config.train import OPTIONS
 from ppo_freeze.imports import load_object, quietly
-from ppo_freeze.ppo.config import OPTIONS
 
 # Each is named for its env, and for the bundled base that was trained there before the damage.
 BUNDLED_TASKS = {"ant": "strength:hip_1+ankle_1=0.2", "humanoid": "strength:right_knee=0.3"}

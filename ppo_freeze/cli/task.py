@@ -4,10 +4,10 @@ import ast
 import dataclasses
 from typing import Any
 
-from ppo_freeze import kinds
+from ppo_freeze.config import kinds
+from ppo_freeze.config.options import Options, option, same_as
+from ppo_freeze.config.train import OPTIONS
 from ppo_freeze.imports import quietly
-from ppo_freeze.options import Options, option, same_as
-from ppo_freeze.ppo.config import OPTIONS
 from ppo_freeze.sim import BACKENDS
 
 

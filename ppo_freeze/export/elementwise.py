@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppo_freeze.export.graph import Graph, Rows, UntranslatableError, Value, spare_axes
-from ppo_freeze.export.program import Step
+from ppo_freeze.export.graph import OnnxBuilder, Rows, UntranslatableError, Value, spare_axes
+from ppo_freeze.export.program import Equation
 
 Operand = str | np.ndarray
 
@@ -28,9 +28,9 @@ _NODES = {name: name.capitalize() for name in _NAMESAKES} | {
 }
 
 
-def _elementwise(graph: Graph, step: Step, *values: Value) -> Rows:
+def _elementwise(graph: OnnxBuilder, equation: Equation, *values: Value) -> Rows:
     """JAX's operands are scalars or have the result's rank, so ONNX broadcasts them alike."""
-    shape, name = step.result.shape, step.primitive.name
+    shape, name = equation.result.shape, equation.primitive.name
     spare = spare_axes(shape)
     operands = [
         graph.operand(x, (x.shape or (1,) * len(shape))[spare:])
@@ -38,36 +38,36 @@ def _elementwise(graph: Graph, step: Step, *values: Value) -> Rows:
         else x
         for x in values
     ]
-    if name in ("and", "or", "xor", "not") and step.result.dtype != bool:
+    if name in ("and", "or", "xor", "not") and equation.result.dtype != bool:
         raise UntranslatableError("on integers")
     if name in _NODES:
         return Rows(graph.add(_NODES[name], *operands), shape[spare:])
-    return Rows(_FORMULAS[name](graph, step, *operands), shape[spare:])
+    return Rows(_FORMULAS[name](graph, equation, *operands), shape[spare:])
 
 
-def _number(step: Step, value: float) -> np.ndarray:
-    return np.array(value, step.inputs[0].aval.dtype)
+def _number(equation: Equation, value: float) -> np.ndarray:
+    return np.array(value, equation.inputs[0].aval.dtype)
 
 
-def _select_n(graph: Graph, step: Step, which: Operand, *cases: Operand) -> str:
-    if step.inputs[0].aval.dtype != bool:
+def _select_n(graph: OnnxBuilder, equation: Equation, which: Operand, *cases: Operand) -> str:
+    if equation.inputs[0].aval.dtype != bool:
         raise UntranslatableError("by an integer")
     no, yes = cases
-    if step.result.dtype == bool:  # onnxruntime's Where takes no booleans
+    if equation.result.dtype == bool:  # onnxruntime's Where takes no booleans
         otherwise = graph.add("And", graph.add("Not", which), no)
         return graph.add("Or", graph.add("And", which, yes), otherwise)
     return graph.add("Where", which, yes, no)
 
 
-def _round(graph: Graph, step: Step, x: Operand) -> str:
-    if step.params["rounding_method"] != jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+def _round(graph: OnnxBuilder, equation: Equation, x: Operand) -> str:
+    if equation.params["rounding_method"] != jax.lax.RoundingMethod.TO_NEAREST_EVEN:
         raise UntranslatableError("away from zero")
     return graph.add("Round", x)
 
 
-def _atan2(graph: Graph, step: Step, y: Operand, x: Operand) -> str:
+def _atan2(graph: OnnxBuilder, equation: Equation, y: Operand, x: Operand) -> str:
     """From the angle within a quadrant, which is 0 where both are."""
-    zero, pi = _number(step, 0), _number(step, np.pi)
+    zero, pi = _number(equation, 0), _number(equation, np.pi)
     angle = graph.add("Atan", graph.add("Abs", graph.add("Div", y, x)))
     angle = graph.add("Where", graph.add("Equal", y, zero), zero, angle)
     angle = graph.add("Where", graph.add("Less", x, zero), graph.add("Sub", pi, angle), angle)
@@ -78,16 +78,16 @@ _FORMULAS: dict[str, Callable[..., str]] = {
     "select_n": _select_n,
     "round": _round,
     "atan2": _atan2,
-    "convert_element_type": lambda g, step, x: g.cast(x, step.result.dtype),
-    "ne": lambda g, step, a, b: g.add("Not", g.add("Equal", a, b)),
-    "rem": lambda g, step, a, b: g.add("Mod", a, b, fmod=1),
-    "clamp": lambda g, step, low, x, high: g.add("Min", g.add("Max", x, low), high),
-    "square": lambda g, step, x: g.add("Mul", x, x),
-    "integer_pow": lambda g, step, x: g.add("Pow", x, _number(step, step.params["y"])),
-    "rsqrt": lambda g, step, x: g.add("Reciprocal", g.add("Sqrt", x)),
-    "log1p": lambda g, step, x: g.add("Log", g.add("Add", x, _number(step, 1))),
-    "expm1": lambda g, step, x: g.add("Sub", g.add("Exp", x), _number(step, 1)),
-    "erfc": lambda g, step, x: g.add("Sub", _number(step, 1), g.add("Erf", x)),
-    "is_finite": lambda g, step, x: g.add("Less", g.add("Abs", x), _number(step, np.inf)),
+    "convert_element_type": lambda g, equation, x: g.cast(x, equation.result.dtype),
+    "ne": lambda g, equation, a, b: g.add("Not", g.add("Equal", a, b)),
+    "rem": lambda g, equation, a, b: g.add("Mod", a, b, fmod=1),
+    "clamp": lambda g, equation, low, x, high: g.add("Min", g.add("Max", x, low), high),
+    "square": lambda g, equation, x: g.add("Mul", x, x),
+    "integer_pow": lambda g, equation, x: g.add("Pow", x, _number(equation, equation.params["y"])),
+    "rsqrt": lambda g, equation, x: g.add("Reciprocal", g.add("Sqrt", x)),
+    "log1p": lambda g, equation, x: g.add("Log", g.add("Add", x, _number(equation, 1))),
+    "expm1": lambda g, equation, x: g.add("Sub", g.add("Exp", x), _number(equation, 1)),
+    "erfc": lambda g, equation, x: g.add("Sub", _number(equation, 1), g.add("Erf", x)),
+    "is_finite": lambda g, equation, x: g.add("Less", g.add("Abs", x), _number(equation, np.inf)),
 }
 RULES: dict[str, Callable[..., Any]] = dict.fromkeys([*_NODES, *_FORMULAS], _elementwise)

@@ -34,7 +34,7 @@ class Rows:
 Value = Rows | np.ndarray  # an array is a constant, the same for each row
 
 
-class Graph:
+class OnnxBuilder:
     """Nodes and constants. `some_input` names a tensor from which to read the batch size."""
 
     def __init__(self, some_input: str) -> None:

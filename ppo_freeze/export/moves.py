@@ -6,8 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ppo_freeze.export.graph import Graph, Rows, UntranslatableError, Value, integers, spare_axes
-from ppo_freeze.export.program import Step
+from ppo_freeze.export.graph import (
+    OnnxBuilder,
+    Rows,
+    UntranslatableError,
+    Value,
+    integers,
+    spare_axes,
+)
+from ppo_freeze.export.program import Equation
 
 # The primitives that become a Gather, and which of their operands are indices.
 _INDICES = {
@@ -19,9 +26,9 @@ _INDICES = {
 }
 
 
-def _gather(graph: Graph, step: Step, *values: Value) -> list[Rows]:
+def _gather(graph: OnnxBuilder, equation: Equation, *values: Value) -> list[Rows]:
     """Numbers the elements, and has JAX move the numbers: that tells where each comes from."""
-    indices = range(len(values))[_INDICES[step.primitive.name]]
+    indices = range(len(values))[_INDICES[equation.primitive.name]]
     if any(isinstance(values[i], Rows) for i in indices):
         raise UntranslatableError("with indices that depend on the observation")
     numbered, parts, count = list(values), [], 0
@@ -32,9 +39,9 @@ def _gather(graph: Graph, step: Step, *values: Value) -> list[Rows]:
             parts += [graph.rows(x, [size])] if size else []
             count += size
     source = graph.add("Concat", *parts, axis=1) if len(parts) > 1 else parts[0]
-    marks = {"fill_value": -1} if "fill_value" in step.params else {}
+    marks = {"fill_value": -1} if "fill_value" in equation.params else {}
     results = []
-    for origins in map(np.asarray, step.evaluate(*numbered, **marks)):
+    for origins in map(np.asarray, equation.evaluate(*numbered, **marks)):
         if (origins < 0).any():
             raise UntranslatableError("with indices out of bounds")
         origins = origins.reshape(origins.shape[spare_axes(origins.shape) :])
@@ -42,25 +49,25 @@ def _gather(graph: Graph, step: Step, *values: Value) -> list[Rows]:
     return results
 
 
-def _concatenate(graph: Graph, step: Step, *values: Value) -> Rows:
-    axis = step.params["dimension"]
-    spare = spare_axes(step.result.shape, [axis])
+def _concatenate(graph: OnnxBuilder, equation: Equation, *values: Value) -> Rows:
+    axis = equation.params["dimension"]
+    spare = spare_axes(equation.result.shape, [axis])
     parts = [graph.rows(x, x.shape[spare:]) for x in values if x.shape[axis]]
-    return Rows(graph.add("Concat", *parts, axis=axis + 1 - spare), step.result.shape[spare:])
+    return Rows(graph.add("Concat", *parts, axis=axis + 1 - spare), equation.result.shape[spare:])
 
 
-def _broadcast_in_dim(graph: Graph, step: Step, x: Rows) -> Rows:
-    shape = step.result.shape
+def _broadcast_in_dim(graph: OnnxBuilder, equation: Equation, x: Rows) -> Rows:
+    shape = equation.result.shape
     if math.prod(shape) == math.prod(x.shape):
         return x
-    sizes = dict(zip(step.params["broadcast_dimensions"], x.shape, strict=True))
+    sizes = dict(zip(equation.params["broadcast_dimensions"], x.shape, strict=True))
     spare = spare_axes(shape)
     source = graph.rows(x, [sizes.get(axis, 1) for axis in range(spare, len(shape))])
     return Rows(graph.add("Expand", source, integers([1, *shape[spare:]])), shape[spare:])
 
 
-def _reshape(graph: Graph, step: Step, x: Rows) -> Value:
-    order = step.params["dimensions"]
+def _reshape(graph: OnnxBuilder, equation: Equation, x: Rows) -> Value:
+    order = equation.params["dimensions"]
     return x if order is None else graph.transposed(x, order)
 
 
@@ -68,7 +75,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "concatenate": _concatenate,
     "broadcast_in_dim": _broadcast_in_dim,
     "reshape": _reshape,
-    "transpose": lambda graph, step, x: graph.transposed(x, step.params["permutation"]),
+    "transpose": lambda graph, equation, x: graph.transposed(x, equation.params["permutation"]),
 }
 RULES |= dict.fromkeys(_INDICES, _gather)
-RULES |= dict.fromkeys(["squeeze", "copy", "stop_gradient", "name"], lambda graph, step, x: x)
+RULES |= dict.fromkeys(["squeeze", "copy", "stop_gradient", "name"], lambda graph, equation, x: x)

@@ -10,8 +10,8 @@ from onnx import helper
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.export import elementwise, moves, reductions
 from ppo_freeze.export.controller import Controller
-from ppo_freeze.export.graph import Graph, Rows, Shape, UntranslatableError
-from ppo_freeze.export.program import Slot, Step
+from ppo_freeze.export.graph import OnnxBuilder, Rows, Shape, UntranslatableError
+from ppo_freeze.export.program import Equation, Slot
 
 # Those of ONNX 1.8, since the runtime on a robot is often years old.
 OPSET, IR_VERSION = 13, 7
@@ -24,13 +24,13 @@ _OTHER_ROUTE = "Export it in JAX's own format instead, with `out` policy.jaxexpo
 def translate(controller: Controller) -> onnx.ModelProto:
     """The model, with the weights inside."""
     program, inputs = controller.program, controller.inputs
-    graph = Graph(next(iter(inputs)))
+    graph = OnnxBuilder(next(iter(inputs)))
     values: dict[Slot, Any] = {
         program.inputs[name]: Rows(name, shape, (1, *shape)) for name, shape in inputs.items()
     }
-    for step in program.steps:
-        operands = [values.get(slot, slot.constant) for slot in step.inputs]
-        values.update(zip(step.outputs, _results(graph, step, operands), strict=True))
+    for equation in program.equations:
+        operands = [values.get(slot, slot.constant) for slot in equation.inputs]
+        values.update(zip(equation.outputs, _results(graph, equation, operands), strict=True))
     action = program.output.aval
     result = graph.rows(values[program.output], action.shape[1:])
     graph.nodes.append(helper.make_node("Identity", [result], [controller.output]))
@@ -61,18 +61,20 @@ def session_of(data: bytes) -> onnxruntime.InferenceSession:
         ) from error
 
 
-def _results(graph: Graph, step: Step, operands: list[Any]) -> list[Any]:
-    """A step's outputs: computed now if they are the same for each observation, or else nodes."""
+def _results(graph: OnnxBuilder, equation: Equation, operands: list[Any]) -> list[Any]:
+    """Returns an equation's outputs: as constants if no observation changes them, or as nodes."""
     if not any(isinstance(x, Rows) for x in operands):
-        return step.evaluate(*operands)
-    name, avals = step.primitive.name, [slot.aval for slot in step.outputs]
+        return equation.evaluate(*operands)
+    name, avals = equation.primitive.name, [slot.aval for slot in equation.outputs]
     try:
         if name not in _RULES:
             raise UntranslatableError
-        for dtype in {str(slot.aval.dtype) for slot in step.inputs + step.outputs} - _DTYPES:
+        for dtype in {
+            str(slot.aval.dtype) for slot in equation.inputs + equation.outputs
+        } - _DTYPES:
             raise UntranslatableError(f"in {dtype}")
         values = [x if isinstance(x, Rows) else np.asarray(x) for x in operands]
-        results = _RULES[name](graph, step, *values)
+        results = _RULES[name](graph, equation, *values)
     except UntranslatableError as error:
         use = f"{name!r} {error}".strip()
         raise UsageError(

@@ -1,4 +1,4 @@
-"""A function's jaxpr as one flat list of the steps that its result depends on."""
+"""A function's jaxpr as one flat list of the equations that its result depends on."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ class Slot:
     constant: Any = None
 
 
-class Step(NamedTuple):
+class Equation(NamedTuple):
     primitive: Any
     params: dict[str, Any]
     inputs: list[Slot]
@@ -46,25 +46,25 @@ class Step(NamedTuple):
 
 class Program(NamedTuple):
     inputs: Any  # the argument's structure, with None for each leaf that the result doesn't need
-    steps: list[Step]
+    equations: list[Equation]
     output: Slot
 
 
 def trace(function: Callable[[Any], jax.Array], argument: Any) -> Program:
     """The program of `function`, for an `argument` of these shapes."""
     inputs = jax.tree.map(Slot, argument)
-    steps: list[Step] = []
-    (output,) = _inline(jax.make_jaxpr(function)(argument), jax.tree.leaves(inputs), steps)
+    equations: list[Equation] = []
+    (output,) = _inline(jax.make_jaxpr(function)(argument), jax.tree.leaves(inputs), equations)
     needed, live = {output}, []
-    for step in reversed(steps):
-        if not needed.isdisjoint(step.outputs):
-            needed.update(step.inputs)
-            live.append(step)
+    for equation in reversed(equations):
+        if not needed.isdisjoint(equation.outputs):
+            needed.update(equation.inputs)
+            live.append(equation)
     return Program(jax.tree.map(lambda x: x if x in needed else None, inputs), live[::-1], output)
 
 
-def _inline(called: Any, operands: Sequence[Slot], steps: list[Step]) -> list[Slot]:
-    """Adds the equations of a jaxpr, closed or not, to `steps`, and returns its outputs."""
+def _inline(called: Any, operands: Sequence[Slot], equations: list[Equation]) -> list[Slot]:
+    """Adds the equations of a jaxpr, closed or not, to `equations`, and returns its outputs."""
     jaxpr, consts = getattr(called, "jaxpr", called), getattr(called, "consts", ())
     slots = {var: Slot(var.aval, x) for var, x in zip(jaxpr.constvars, consts, strict=True)}
     slots.update(zip(jaxpr.invars, operands, strict=True))
@@ -78,9 +78,9 @@ def _inline(called: Any, operands: Sequence[Slot], steps: list[Step]) -> list[Sl
     for eqn in jaxpr.eqns:
         inputs = [read(var) for var in eqn.invars]
         if eqn.primitive.name in _CALLS:
-            outputs = _inline(eqn.params[_CALLS[eqn.primitive.name]], inputs, steps)
+            outputs = _inline(eqn.params[_CALLS[eqn.primitive.name]], inputs, equations)
         else:
             outputs = [Slot(var.aval) for var in eqn.outvars]
-            steps.append(Step(eqn.primitive, eqn.params, inputs, outputs))
+            equations.append(Equation(eqn.primitive, eqn.params, inputs, outputs))
         slots.update(zip(eqn.outvars, outputs, strict=True))
     return [read(var) for var in jaxpr.outvars]

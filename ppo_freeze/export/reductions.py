@@ -6,8 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ppo_freeze.export.graph import Graph, Rows, UntranslatableError, Value, integers, spare_axes
-from ppo_freeze.export.program import Step
+from ppo_freeze.export.graph import (
+    OnnxBuilder,
+    Rows,
+    UntranslatableError,
+    Value,
+    integers,
+    spare_axes,
+)
+from ppo_freeze.export.program import Equation
 
 _REDUCTIONS = {
     "reduce_sum": "ReduceSum",
@@ -21,13 +28,13 @@ _REDUCTIONS = {
 }
 
 
-def _reduce(graph: Graph, step: Step, x: Rows) -> Rows:
-    op, axes = _REDUCTIONS[step.primitive.name], step.params["axes"]
+def _reduce(graph: OnnxBuilder, equation: Equation, x: Rows) -> Rows:
+    op, axes = _REDUCTIONS[equation.primitive.name], equation.params["axes"]
     if not axes:
         return x
     spare = spare_axes(x.shape, axes)
     name, axes = graph.rows(x, x.shape[spare:]), [axis + 1 - spare for axis in axes]
-    logical = step.inputs[0].aval.dtype == bool
+    logical = equation.inputs[0].aval.dtype == bool
     if logical:
         name = graph.cast(name, np.int32)
     if op == "ReduceSum":  # the only one whose axes are an input
@@ -37,18 +44,18 @@ def _reduce(graph: Graph, step: Step, x: Rows) -> Rows:
     else:
         name = graph.add(op, name, axes=axes, keepdims=0)
     if logical or op.startswith("Arg"):
-        name = graph.cast(name, step.result.dtype)
-    return Rows(name, step.result.shape[spare:])
+        name = graph.cast(name, equation.result.dtype)
+    return Rows(name, equation.result.shape[spare:])
 
 
-def _cumsum(graph: Graph, step: Step, x: Rows) -> Rows:
-    axis, reverse = np.array(step.params["axis"] + 1, np.int64), int(step.params["reverse"])
+def _cumsum(graph: OnnxBuilder, equation: Equation, x: Rows) -> Rows:
+    axis, reverse = np.array(equation.params["axis"] + 1, np.int64), int(equation.params["reverse"])
     return Rows(graph.add("CumSum", graph.rows(x, x.shape), axis, reverse=reverse), x.shape)
 
 
-def _dot_general(graph: Graph, step: Step, lhs: Value, rhs: Value) -> Rows:
+def _dot_general(graph: OnnxBuilder, equation: Equation, lhs: Value, rhs: Value) -> Rows:
     """As a product of [group, m, k] and [group, k, n]."""
-    summed, shared = step.params["dimension_numbers"]
+    summed, shared = equation.params["dimension_numbers"]
 
     def arranged(x: Value, side: int) -> tuple[Value, list[int]]:
         free = [axis for axis in range(len(x.shape)) if axis not in (*shared[side], *summed[side])]
@@ -60,14 +67,14 @@ def _dot_general(graph: Graph, step: Step, lhs: Value, rhs: Value) -> Rows:
     if left[:2] == [1, 1] and not isinstance(rhs, Rows):  # a dense layer: [batch, k] by [k, n]
         left, right = left[2:], right[1:]
     operands = [graph.operand(lhs, left), graph.operand(rhs, right)]
-    for side, slot in enumerate(step.inputs):
-        if slot.aval.dtype != step.result.dtype:
-            operands[side] = graph.cast(operands[side], step.result.dtype)
+    for side, slot in enumerate(equation.inputs):
+        if slot.aval.dtype != equation.result.dtype:
+            operands[side] = graph.cast(operands[side], equation.result.dtype)
     return Rows(graph.add("MatMul", *operands), (*left[:-1], right[-1]))
 
 
-def _convolution(graph: Graph, step: Step, images: Value, kernel: Value) -> Value:
-    params = step.params
+def _convolution(graph: OnnxBuilder, equation: Equation, images: Value, kernel: Value) -> Value:
+    params = equation.params
     if isinstance(kernel, Rows):
         raise UntranslatableError("with a kernel that depends on the observation")
     if set(params["lhs_dilation"]) != {1} or params["batch_group_count"] != 1:
@@ -85,19 +92,19 @@ def _convolution(graph: Graph, step: Step, images: Value, kernel: Value) -> Valu
         dilations=params["rhs_dilation"],
         group=params["feature_group_count"],
     )
-    shape = tuple(step.result.shape[axis] for axis in result_order)
+    shape = tuple(equation.result.shape[axis] for axis in result_order)
     result = (
         Rows(graph.reshape(name, shape), shape, shape) if several else Rows(name, shape[1:], shape)
     )
     return graph.transposed(result, np.argsort(result_order).tolist())
 
 
-def _pool(graph: Graph, step: Step, x: Rows) -> Value:
+def _pool(graph: OnnxBuilder, equation: Equation, x: Rows) -> Value:
     """The axes that the window doesn't span become channels."""
     window, strides, padding = (
-        step.params[name] for name in ("window_dimensions", "window_strides", "padding")
+        equation.params[name] for name in ("window_dimensions", "window_strides", "padding")
     )
-    if {*step.params["base_dilation"], *step.params["window_dilation"]} != {1}:
+    if {*equation.params["base_dilation"], *equation.params["window_dilation"]} != {1}:
         raise UntranslatableError("with dilation")
     axes = range(len(x.shape))
     space = [a for a in axes if (window[a], strides[a], *padding[a]) != (1, 1, 0, 0)]
@@ -111,12 +118,12 @@ def _pool(graph: Graph, step: Step, x: Rows) -> Value:
         "strides": [strides[axis] for axis in space],
         "pads": _pads([padding[axis] for axis in space]),
     }
-    if step.primitive.name == "reduce_window_max":
+    if equation.primitive.name == "reduce_window_max":
         name = graph.add("MaxPool", source, **settings)
     else:
         mean = graph.add("AveragePool", source, count_include_pad=1, **settings)
-        name = graph.add("Mul", mean, np.array(math.prod(window), step.result.dtype))
-    shape = tuple(step.result.shape[axis] for axis in order)
+        name = graph.add("Mul", mean, np.array(math.prod(window), equation.result.dtype))
+    shape = tuple(equation.result.shape[axis] for axis in order)
     result = Rows(name, (channels, *shape[len(rest) :]), shape)
     return graph.transposed(result, np.argsort(order).tolist())
 

@@ -13,7 +13,7 @@ from onnx.version_converter import convert_version
 
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.export.controller import Controller
-from ppo_freeze.export.graph import Graph, integers
+from ppo_freeze.export.graph import OnnxBuilder, integers
 from ppo_freeze.importers.onnx.file import declared, needed_for, opset_of, refusing
 from ppo_freeze.networks.graph.inputs import Port
 from ppo_freeze.networks.graph.spec import GraphSpec
@@ -77,7 +77,7 @@ def set_into_shell(
 def _connected(policy: onnx.ModelProto, base: GraphSpec, parts: Parts) -> onnx.ModelProto:
     """Returns the policy between nodes that give its inputs and its action the file's forms."""
     policy = onnx.compose.add_prefix(policy, _INNER)
-    joints, inner = Graph(""), policy.graph
+    joints, inner = OnnxBuilder(""), policy.graph
 
     def converted(name: str, now: int, wanted: int, shape: list[int], same_shape: bool) -> str:
         name = name if now == wanted else joints.add("Cast", name, to=wanted)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ppo_freeze import kinds
+from ppo_freeze.config import kinds
 from ppo_freeze.errors import UsageError, unknown, warn
 from ppo_freeze.networks.description import Description, activation_name
 from ppo_freeze.store.weights import Weights

@@ -126,7 +126,7 @@ class Noise(nn.Module):
         )
 
 
-class Base(nn.Module):
+class BasePolicy(nn.Module):
     """`Encoder_0` and `BCModel_0`: raw observations to an action. Cloning trains this."""
 
     spec: Spec

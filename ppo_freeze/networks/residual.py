@@ -12,10 +12,10 @@ from brax.training import distribution, networks, types
 from brax.training.agents.ppo.networks import PPONetworks
 from flax import struct, traverse_util
 
+from ppo_freeze.config.options import checked
 from ppo_freeze.errors import UsageError, unknown
 from ppo_freeze.networks.graph.spec import GraphSpec
 from ppo_freeze.networks.modules import CONSTANTS, Actor, Spec, spec_of
-from ppo_freeze.options import checked
 from ppo_freeze.params.tree import Tree
 
 BASE_MODULES = ("Encoder_0", "BCModel_0")

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from ppo_freeze.config.kinds import shown
 from ppo_freeze.errors import UsageError, UsageTypeError, brief
-from ppo_freeze.kinds import shown
 from ppo_freeze.params.select import covering_paths, outline
 from ppo_freeze.params.tree import PPONetworkParams, Tree, by_module, leaves_of, weights_of
 from ppo_freeze.params.views import View, views_of

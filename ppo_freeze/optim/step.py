@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ppo_freeze import kinds
+from ppo_freeze.config import kinds
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.optim.fit import as_optimizer, fit, states_in
 from ppo_freeze.params.select import covering_paths, outline, select
@@ -153,16 +153,16 @@ class GradientStep:
         params: Tree,
         state: StepState,
         scale: Any = 1.0,
-        paces: Mapping[str, Any] | None = None,
+        module_scales: Mapping[str, Any] | None = None,
         easings: Mapping[str, Any] | None = None,
         gradients_at: Callable[[Tree], Tree] | None = None,
     ) -> tuple[Tree, StepState, Metrics]:
         """The second half: clips, updates by `scale` times what the optimizer says, and guards.
 
-        `paces` are further factors by module name, which may be traced. At 0 a module stays as it
-        is, while the optimizer still sees its gradient. `easings` are like them, but a leaf takes
-        only its largest, and only if Adam trains it. `gradients_at` gives the gradient at other
-        weights, which SAM asks for.
+        `module_scales` are further factors by module name, which may be traced. At 0 a module
+        stays as it is, while the optimizer still sees its gradient. `easings` are like them, but a
+        leaf takes only its largest, and only if Adam trains it. `gradients_at` gives the gradient
+        at other weights, which SAM asks for.
         """
         old = keep(params, self.trainable)
         weights = self._flat(old)
@@ -181,17 +181,19 @@ class GradientStep:
         for module, easing in (easings or {}).items():
             eased = select(params, [module], "unfreeze") & self._under_adam(state)
             by_leaf |= {x: jnp.maximum(easing, by_leaf.get(x, 0)) for x in sorted(eased)}
-        for module, pace in (paces or {}).items():
-            by_leaf |= {x: pace * by_leaf.get(x, 1) for x in select(params, [module], "paces")}
+        for module, factor in (module_scales or {}).items():
+            by_leaf |= {
+                x: factor * by_leaf.get(x, 1) for x in select(params, [module], "module_scales")
+            }
         moved, new_state = self._update(loss, grads, grad_fn, weights, state, scale, by_leaf)
 
         weight_norms = self._norms(moved)
-        sound = jnp.isfinite(loss + norm + sum(weight_norms.values()))
+        finite = jnp.isfinite(loss + norm + sum(weight_norms.values()))
         new, new_state = jax.tree.map(
-            lambda a, b: jnp.where(sound, a, b), (as_tree(moved), new_state), (old, state)
+            lambda a, b: jnp.where(finite, a, b), (as_tree(moved), new_state), (old, state)
         )
-        new_state = new_state._replace(steps=state.steps + 1, skipped=state.skipped + ~sound)
-        metrics = {"grad_norm": norm, "skipped": 1.0 - sound}
+        new_state = new_state._replace(steps=state.steps + 1, skipped=state.skipped + ~finite)
+        metrics = {"grad_norm": norm, "skipped": 1.0 - finite}
         metrics |= {f"grad_norm/{module}": value for module, value in grad_norms.items()}
         metrics |= {f"weight_norm/{module}": value for module, value in weight_norms.items()}
         return merge(new, params), new_state, metrics
@@ -231,7 +233,7 @@ class GradientStep:
         weights: list[Any],
         state: StepState,
         scale: Any,
-        paces: Mapping[str, Any],
+        module_scales: Mapping[str, Any],
     ) -> tuple[list[Any], StepState]:
         (shown_grads, rest_grads), (shown, rest) = self._split(grads), self._split(weights)
         shown, opt_state = self._fit.update(shown_grads, state.opt_state, shown, loss, grad_fn)
@@ -242,7 +244,7 @@ class GradientStep:
         updates = self.view.put_back(shown, [rest.get(leaf.name) for leaf in self._leaves])
         factors = [
             (1.0 if x.name in self._unscaled else scale)
-            * (self._factors.get(x.name, 1.0) * paces.get(x.name, 1.0))
+            * (self._factors.get(x.name, 1.0) * module_scales.get(x.name, 1.0))
             for x in self._leaves
         ]
         moved: list[Any] = [
@@ -252,7 +254,7 @@ class GradientStep:
         if self._post_update_fn:
             moved = self._hooked(self._post_update_fn(self.view.show(moved), opt_state), moved)
         return [
-            old if old is None else jnp.where(paces.get(leaf.name, 1) == 0, old, new)
+            old if old is None else jnp.where(module_scales.get(leaf.name, 1) == 0, old, new)
             for leaf, old, new in zip(self._leaves, weights, moved, strict=True)
         ], state
 

@@ -7,43 +7,45 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ppo_freeze.networks import normalizer
 from ppo_freeze.networks.residual import has_residual, with_residual_scale
 from ppo_freeze.optim import pruning
 from ppo_freeze.params.tree import PPONetworkParams, Tree
-from ppo_freeze.ppo import normalizer
-from ppo_freeze.ppo.learning import Lesson, learn
 from ppo_freeze.ppo.loss import Metrics
-from ppo_freeze.ppo.state import AXIS, Learner, Orders, Plan, TrainState
-from ppo_freeze.rollout.collect import Batch, Tally
+from ppo_freeze.ppo.state import AXIS, Learner, Plan, ScheduledValues, TrainState
+from ppo_freeze.ppo.update import UpdateInputs, learn
+from ppo_freeze.rollout.collect import Batch, EpisodeStats
 from ppo_freeze.sim.episodes import where
 from ppo_freeze.sim.packing import pack, unpack
 
 _SAMPLE = 256  # observations that the residual's size is measured on
 
 
-def iterate(state: TrainState, orders: Orders, plan: Plan) -> tuple[TrainState, Metrics, Tally]:
+def iterate(
+    state: TrainState, orders: ScheduledValues, plan: Plan
+) -> tuple[TrainState, Metrics, EpisodeStats]:
     """Collects one batch with the current policy, then learns from it."""
     key, ours = jax.random.split(state.key)
     collect_key, learn_key = jax.random.split(jax.random.fold_in(ours, jax.lax.axis_index(AXIS)))
     learner, masks = follow_schedules(state.learner, orders, plan)
-    fleet = unpack(state.fleets, plan.collect.episodes)
-    fleet = fleet._replace(running=fleet.running & ~orders.restart)
+    envs = unpack(state.fleets, plan.collect.episodes)
+    envs = envs._replace(running=envs.running & ~orders.restart)
 
-    fleet, batch, tally = plan.collect(state.normalizer, learner.params, fleet, collect_key)
+    envs, batch, stats = plan.collect(state.normalizer, learner.params, envs, collect_key)
     # The loss sees observations exactly as the acting policy did, so these apply only afterwards.
     statistics, counts, batch = update_normalizer(state, batch, orders, plan)
     batch = with_anchor_logits(batch, state.anchor, plan)
-    lesson = Lesson(state.normalizer, orders, masks, plan)
+    lesson = UpdateInputs(state.normalizer, orders, masks, plan)
     learner, metrics = learn(learner, batch, learn_key, lesson)
     metrics |= measure(learner.params, state.normalizer, batch, plan)
 
-    state = TrainState(learner, statistics, key, pack(fleet), counts, state.anchor)
-    return state, jax.lax.pmean(metrics, AXIS), jax.lax.psum(tally, AXIS)
+    state = TrainState(learner, statistics, key, pack(envs), counts, state.anchor)
+    return state, jax.lax.pmean(metrics, AXIS), jax.lax.psum(stats, AXIS)
 
 
 def iterate_seeds(
-    states: list[TrainState], orders: Orders, plan: Plan
-) -> tuple[list[TrainState], list[tuple[Metrics, Tally]]]:
+    states: list[TrainState], orders: ScheduledValues, plan: Plan
+) -> tuple[list[TrainState], list[tuple[Metrics, EpisodeStats]]]:
     """Several seeds are one `vmap` over their states."""
     if len(states) == 1:
         results = [iterate(states[0], orders, plan)]
@@ -54,7 +56,7 @@ def iterate_seeds(
     return [each[0] for each in results], [each[1:] for each in results]
 
 
-def follow_schedules(learner: Learner, orders: Orders, plan: Plan) -> tuple[Learner, Tree]:
+def follow_schedules(learner: Learner, orders: ScheduledValues, plan: Plan) -> tuple[Learner, Tree]:
     """The learner at this step's scale, rate and sparsity, and the masks that keep it sparse."""
     params, coefficients = learner.params, orders.coefficients
     if coefficients.residual_scale is not None:
@@ -74,7 +76,7 @@ def with_anchor_logits(batch: Batch, anchor: Any, plan: Plan) -> Batch:
 
 
 def update_normalizer(
-    state: TrainState, batch: Batch, orders: Orders, plan: Plan
+    state: TrainState, batch: Batch, orders: ScheduledValues, plan: Plan
 ) -> tuple[Any, Any, Batch]:
     """Returns the next statistics and counts, and the batch without what the old ones misjudged.
 

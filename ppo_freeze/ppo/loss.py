@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from ppo_freeze.config.train import Objective
 from ppo_freeze.params.tree import PPONetworkParams
 from ppo_freeze.ppo.advantages import gae
-from ppo_freeze.ppo.config import Objective
 from ppo_freeze.rollout.agent import Agent
 from ppo_freeze.rollout.collect import Batch
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 
+from ppo_freeze.config.train import Config
+from ppo_freeze.networks import normalizer
 from ppo_freeze.optim.step import GradientStep, StepState
 from ppo_freeze.params.tree import PPONetworkParams
-from ppo_freeze.ppo import normalizer
-from ppo_freeze.ppo.config import Config
 from ppo_freeze.ppo.loss import Coefficients, Loss
 from ppo_freeze.rollout.collect import Collector
 from ppo_freeze.sim.packing import Packed
@@ -25,7 +25,7 @@ class Learner(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """Everything on the devices. Each has its own fleet, and a copy of the rest."""
+    """Everything on the devices. Each has its own envs, and a copy of the rest."""
 
     learner: Learner
     normalizer: Any
@@ -35,7 +35,7 @@ class TrainState(NamedTuple):
     anchor: Any  # under a KL penalty, the normalizer and policy that the run started with
 
 
-class Orders(NamedTuple):
+class ScheduledValues(NamedTuple):
     """What the host decides for one iteration. They are inputs, so none causes a compilation."""
 
     coefficients: Coefficients

@@ -18,7 +18,7 @@ from ppo_freeze.store.policy import SavedPolicy, read_policy
 _ADDED = ("ResidualPolicy_0", "Noise_0")  # what a run may put on a base, with no effect at first
 
 
-class Base(NamedTuple):
+class StartingWeights(NamedTuple):
     normalizer: Any
     policy: Tree
     origin: str
@@ -28,7 +28,7 @@ class NoBaseError(UsageError):
     """The run started from pretrained weights that can't be had."""
 
 
-def base_of(saved: SavedPolicy, policy: Tree) -> Base | None:
+def base_of(saved: SavedPolicy, policy: Tree) -> StartingWeights | None:
     """None for a policy that was trained from scratch, or that belongs to no run of PPO.
 
     `policy` is the variables of `saved`, in the containers that its network expects.
@@ -37,7 +37,9 @@ def base_of(saved: SavedPolicy, policy: Tree) -> Base | None:
     checkpoint = saved.path.absolute().parent
     records = Records(checkpoint.parent.parent, checkpoint)
     if has_residual(policy) and _base_stayed_frozen(records, policy):
-        return Base(saved.weights.normalizer, _bare(policy), "this policy without its residual")
+        return StartingWeights(
+            saved.weights.normalizer, _bare(policy), "this policy without its residual"
+        )
     if not (checkpoint.parent.name == CHECKPOINTS and records.resume):
         if has_residual(policy):
             raise NoBaseError("the policy lies in no run folder that would say where it began")
@@ -47,7 +49,9 @@ def base_of(saved: SavedPolicy, policy: Tree) -> Base | None:
     try:
         # Where it is still kept, this is exact, whatever has become of the files that were named.
         first = read_policy(checkpoint.with_name(f"{0:012d}"), "run").weights
-        return Base(first.normalizer, load_into(policy, first.policy).tree, "the run's step 0")
+        return StartingWeights(
+            first.normalizer, load_into(policy, first.policy).tree, "the run's step 0"
+        )
     except UsageError:
         return _named(records.config, saved, policy)
 
@@ -61,7 +65,7 @@ def _base_stayed_frozen(records: Records, policy: Tree) -> bool:
     )
 
 
-def _named(config: Mapping[str, Any], saved: SavedPolicy, policy: Tree) -> Base:
+def _named(config: Mapping[str, Any], saved: SavedPolicy, policy: Tree) -> StartingWeights:
     """From the file that the config names. Of several, the one loaded last overrode the rest."""
     sources = [(option, config.get(option)) for option in ("base", "restore_checkpoint_path")]
     sources += [("init_from", path) for path in config.get("init_from", ())]
@@ -84,7 +88,7 @@ def _named(config: Mapping[str, Any], saved: SavedPolicy, policy: Tree) -> Base:
     if missing := fresh.difference(_ADDED):
         raise NoBaseError(f"the run started from {path}, which has no {min(missing)}")
     start = _bare(loaded.tree) if fresh and has_residual(policy) else loaded.tree
-    return Base(_normalizer(saved, source), start, path)
+    return StartingWeights(_normalizer(saved, source), start, path)
 
 
 def _bare(policy: Tree) -> Tree:

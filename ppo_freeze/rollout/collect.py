@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from ppo_freeze.params.tree import PPONetworkParams
 from ppo_freeze.rollout.agent import Agent, Inputs
-from ppo_freeze.sim.episodes import Episodes, Fleet, Outcome, all_finite, where
+from ppo_freeze.sim.episodes import EnvState, Episodes, Outcome, all_finite, where
 
 
 class Batch(NamedTuple):
@@ -30,7 +30,7 @@ class Batch(NamedTuple):
     anchor_logits: Any = None  # of the policy that the run started with, if the loss needs them
 
 
-class Tally(NamedTuple):
+class EpisodeStats(NamedTuple):
     """Sums over the episodes that ended during a batch."""
 
     finished: jax.Array  # how many, not counting the broken or the staggered
@@ -48,40 +48,38 @@ class Collector:
     num_unrolls: int
 
     def __call__(
-        self, normalizer: Any, params: PPONetworkParams, fleet: Fleet, key: jax.Array
-    ) -> tuple[Fleet, Batch, Tally]:
-        def unroll(fleet: Fleet, key: Any) -> tuple[Fleet, Any]:
-            return self._unroll(normalizer, params, fleet, key)
+        self, normalizer: Any, params: PPONetworkParams, envs: EnvState, key: jax.Array
+    ) -> tuple[EnvState, Batch, EpisodeStats]:
+        def unroll(envs: EnvState, key: Any) -> tuple[EnvState, Any]:
+            return self._unroll(normalizer, params, envs, key)
 
-        fleet, (batch, tally) = jax.lax.scan(unroll, fleet, jax.random.split(key, self.num_unrolls))
+        envs, (batch, stats) = jax.lax.scan(unroll, envs, jax.random.split(key, self.num_unrolls))
         batch = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch)
-        return fleet, batch, jax.tree.map(jnp.sum, tally)
+        return envs, batch, jax.tree.map(jnp.sum, stats)
 
     def _unroll(
-        self, normalizer: Any, params: PPONetworkParams, fleet: Fleet, key: jax.Array
-    ) -> tuple[Fleet, tuple[Batch, Tally]]:
+        self, normalizer: Any, params: PPONetworkParams, envs: EnvState, key: jax.Array
+    ) -> tuple[EnvState, tuple[Batch, EpisodeStats]]:
         """One segment for each env."""
         agent, distribution = self.agent, self.agent.distribution
 
         def look(obs: Any) -> Inputs:
             return agent.inputs(normalizer, params, _finite(obs))
 
-        def step(carry: tuple[Fleet, _Finals], key: jax.Array) -> tuple[Any, Any]:
-            fleet, finals = carry
+        def step(carry: tuple[EnvState, _Finals], key: jax.Array) -> tuple[Any, Any]:
+            envs, finals = carry
             restart_key, action_key = jax.random.split(key)
-            fleet = self.episodes.restart(fleet, restart_key)
-            inputs = look(fleet.state.obs)
+            envs = self.episodes.restart(envs, restart_key)
+            inputs = look(envs.state.obs)
             logits = agent.logits(normalizer, params, inputs)
             raw_action = distribution.sample_no_postprocessing(logits, action_key)
-            fleet, outcome = self.episodes.step(fleet, distribution.postprocess(raw_action))
+            envs, outcome = self.episodes.step(envs, distribution.postprocess(raw_action))
             log_prob = distribution.log_prob(logits, raw_action)
             acted = inputs, logits, raw_action, log_prob, agent.value(normalizer, params, inputs)
-            return (fleet, finals.add(fleet.state.obs, outcome.out_of_time)), (acted, outcome)
+            return (envs, finals.add(envs.state.obs, outcome.out_of_time)), (acted, outcome)
 
-        carry = fleet, _Finals.empty(fleet.state.obs, self._most_time_limits(), self.episodes.size)
-        (fleet, finals), steps = jax.lax.scan(
-            step, carry, jax.random.split(key, self.unroll_length)
-        )
+        carry = envs, _Finals.empty(envs.state.obs, self._most_time_limits(), self.episodes.size)
+        (envs, finals), steps = jax.lax.scan(step, carry, jax.random.split(key, self.unroll_length))
         acted, outcome = jax.tree.map(lambda x: x.swapaxes(0, 1), steps)  # [env, time, ...]
 
         values = jax.vmap(lambda obs: agent.value(normalizer, params, look(obs)))(finals.obs).T
@@ -91,9 +89,9 @@ class Collector:
         sound = acted_soundly & ~outcome.broken.any(axis=1)
         # Zeros, not just a mask, since a masked infinity still makes a NaN of the gradient.
         results = outcome.reward, outcome.ended, final_value, outcome.time_out, ~outcome.cut
-        batch = Batch._make([*acted, *results, look(fleet.state.obs), sound, None])
+        batch = Batch._make([*acted, *results, look(envs.state.obs), sound, None])
         batch = where(sound, batch, jax.tree.map(jnp.zeros_like, batch))
-        return fleet, (batch, _tally(outcome, ~acted_soundly))
+        return envs, (batch, _episode_stats(outcome, ~acted_soundly))
 
     def _most_time_limits(self) -> int:
         """How often one env can run out of time in one segment."""
@@ -122,14 +120,16 @@ def _finite(obs: Any) -> Any:
     return jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), obs)
 
 
-def _tally(outcome: Outcome, bad_actions: jax.Array) -> Tally:
+def _episode_stats(outcome: Outcome, bad_actions: jax.Array) -> EpisodeStats:
     ended = outcome.ended & ~outcome.broken
     # Even one that ends before its early limit is left out, since only short episodes can.
     finished, staggered = ended & ~outcome.staggered, ended & outcome.staggered
     totals = {
         name: jnp.sum(jnp.where(finished, x, 0)) for name, x in per_episode(outcome.totals).items()
     }
-    return Tally(finished.sum(), totals, outcome.broken.sum(), bad_actions.sum(), staggered.sum())
+    return EpisodeStats(
+        finished.sum(), totals, outcome.broken.sum(), bad_actions.sum(), staggered.sum()
+    )
 
 
 def per_episode(totals: dict[str, Any]) -> dict[str, Any]:

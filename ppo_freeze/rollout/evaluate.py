@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppo_freeze.rollout.collect import per_episode
-from ppo_freeze.sim.episodes import RENAMED, Fleet, where
+from ppo_freeze.sim.episodes import RENAMED, EnvState, where
 from ppo_freeze.sim.simulation import Simulation
 
 _APART = 2  # training takes the first two keys of a seed
@@ -68,16 +68,16 @@ class Evaluator:
             steps, _, active, *_ = carry
             return active.any() & (steps < episodes.episode_length)
 
-        def step(carry: tuple[jax.Array, Fleet, jax.Array, Any]) -> tuple[Any, ...]:
-            steps, fleet, active, results = carry
-            logits = self._networks.policy_network.apply(normalizer, policy, fleet.state.obs)
+        def step(carry: tuple[jax.Array, EnvState, jax.Array, Any]) -> tuple[Any, ...]:
+            steps, envs, active, results = carry
+            logits = self._networks.policy_network.apply(normalizer, policy, envs.state.obs)
             sample = distribution.sample(logits, jax.random.fold_in(action_key, steps))
             action = jnp.where(deterministic, distribution.mode(logits), sample)
-            fleet, outcome = episodes.step(fleet, action)
+            envs, outcome = episodes.step(envs, action)
             results = where(active, (outcome.totals, outcome.broken), results)
-            return steps + episodes.action_repeat, fleet, active & ~outcome.ended, results
+            return steps + episodes.action_repeat, envs, active & ~outcome.ended, results
 
-        fleet = episodes.start(models, start_key)
-        first = jnp.array(0), fleet, fleet.running, (fleet.totals, ~fleet.running)
+        envs = episodes.start(models, start_key)
+        first = jnp.array(0), envs, envs.running, (envs.totals, ~envs.running)
         totals, broken = jax.lax.while_loop(unfinished, step, first)[-1]
         return per_episode(totals), broken

@@ -9,9 +9,9 @@ import numpy as np
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.batched import Vectorized
 from ppo_freeze.sim.dynamics import pose_of
-from ppo_freeze.sim.episodes import Fleet
-from ppo_freeze.sim.layers import core_of, mujoco_model_of
+from ppo_freeze.sim.episodes import EnvState
 from ppo_freeze.sim.simulation import Simulation
+from ppo_freeze.sim.wrappers import core_of, mujoco_model_of
 
 Pose = dict[str, Any]  # fields of MuJoCo's data
 
@@ -46,11 +46,11 @@ class PoseRecorder:
     def __call__(self, normalizer: Any, policy: Any, seconds: float) -> Clip:
         """The first `seconds` of an episode, or all of a shorter one."""
         weights = jax.device_put((normalizer, policy))
-        fleet = self._start(self._episodes.env.models, self._start_key)
-        poses, returns, interval, ended = [_on_host(fleet)], [0.0], 0.0, False
+        envs = self._start(self._episodes.env.models, self._start_key)
+        poses, returns, interval, ended = [_on_host(envs)], [0.0], 0.0, False
         while not ended and (len(poses) - 0.5) * interval <= seconds:
-            fleet, outcome = self._step(*weights, fleet, len(poses))
-            pose, ended = _on_host(fleet), bool(outcome.ended[0])
+            envs, outcome = self._step(*weights, envs, len(poses))
+            pose, ended = _on_host(envs), bool(outcome.ended[0])
             interval = interval or self._interval(poses[0], pose)
             # A user's wrapper has restarted an episode that ended, and NaNs can't be drawn.
             restarted = ended and not isinstance(self._episodes.env, Vectorized)
@@ -58,12 +58,12 @@ class PoseRecorder:
             returns.append(float(outcome.totals["sum_reward"][0]))
         return Clip(poses, returns, interval, ended)
 
-    def _act(self, normalizer: Any, policy: Any, fleet: Fleet, step: jax.Array) -> Any:
+    def _act(self, normalizer: Any, policy: Any, envs: EnvState, step: jax.Array) -> Any:
         distribution = self._networks.parametric_action_distribution
-        logits = self._networks.policy_network.apply(normalizer, policy, fleet.state.obs)
+        logits = self._networks.policy_network.apply(normalizer, policy, envs.state.obs)
         key = jax.random.fold_in(self._action_key, step)
         action = distribution.sample(logits, key) if self._stochastic else distribution.mode(logits)
-        return self._episodes.step(fleet, action)
+        return self._episodes.step(envs, action)
 
     def _interval(self, before: Pose, after: Pose) -> float:
         """By the env's `dt`, or else by MuJoCo's clock, or else as one step of the model."""
@@ -81,5 +81,5 @@ def _mujoco_model(env: Any) -> mujoco.MjModel:
     )
 
 
-def _on_host(fleet: Fleet) -> Pose:
-    return {name: np.asarray(x)[0] for name, x in pose_of(fleet.state).items()}
+def _on_host(envs: EnvState) -> Pose:
+    return {name: np.asarray(x)[0] for name, x in pose_of(envs.state).items()}

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppo_freeze.sim.episodes import Episodes, Fleet
+from ppo_freeze.sim.episodes import EnvState, Episodes
 
 
 def record(
@@ -17,12 +17,12 @@ def record(
     without it: a clone then also sees how the policy recovers from mistakes.
     """
 
-    def step(fleet: Fleet, key: jax.Array) -> tuple[Fleet, Any]:
-        obs = fleet.state.obs
+    def step(envs: EnvState, key: jax.Array) -> tuple[EnvState, Any]:
+        obs = envs.state.obs
         logits = networks.policy_network.apply(normalizer, policy, obs)
         action = networks.parametric_action_distribution.mode(logits)
-        fleet, outcome = episodes.step(fleet, action + noise * jax.random.normal(key, action.shape))
-        return fleet, (obs, action, outcome._replace(totals={}))
+        envs, outcome = episodes.step(envs, action + noise * jax.random.normal(key, action.shape))
+        return envs, (obs, action, outcome._replace(totals={}))
 
     @jax.jit
     def run(models: Any, keys: jax.Array) -> Any:

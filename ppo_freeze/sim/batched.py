@@ -9,9 +9,9 @@ import numpy as np
 
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.params.tree import merge
-from ppo_freeze.sim.layers import model_of, with_model
 from ppo_freeze.sim.reach import check_reach
 from ppo_freeze.sim.shift import shift_of
+from ppo_freeze.sim.wrappers import model_of, with_model
 
 Models = list[Any]  # the fields of the model that differ by env, each [env, ...]
 

@@ -107,7 +107,7 @@ def _parts(x: Any) -> list[Any]:
     if x is None or isinstance(x, _LEAVES):
         return []
     if isinstance(x, _JITTED | _CACHED):
-        return [x.__wrapped__]
+        return [x.__wrapped__]  # type: ignore[union-attr]
     if isinstance(x, types.MethodType):
         return [x.__func__, x.__self__]
     parts = list(attributes(x).values())

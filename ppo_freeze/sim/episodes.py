@@ -16,8 +16,8 @@ from ppo_freeze.sim.dynamics import Dynamics
 RENAMED = {name: f"metrics/{name}" for name in ("sum_reward", "length")}
 
 
-class Fleet(NamedTuple):
-    """One device's envs. Apart from `models`, all zeros is a fleet that has yet to start."""
+class EnvState(NamedTuple):
+    """One device's envs. Apart from `models`, all zeros means that they have yet to start."""
 
     models: Models
     state: Any  # the env's own, [env, ...], with None for each field that nothing reads
@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
 
     reward: jax.Array
     ended: jax.Array  # for any of the reasons below, or because the env said so
-    out_of_time: jax.Array  # at `episode_length`; the fleet still shows the last observation
+    out_of_time: jax.Array  # at `episode_length`; the state still shows the last observation
     cut: jax.Array  # truncated by the env's own wrappers, which have replaced that observation
     time_out: jax.Array  # the env's `info["time_out"]`
     broken: jax.Array  # an observation or the reward was not finite
@@ -60,76 +60,76 @@ class Episodes:
         per_env: Any = dynamics.per_env
         totals = dict.fromkeys(["sum_reward", "length", *self._metrics], per_env)
         flag: Any = jax.ShapeDtypeStruct(shape, bool)
-        self.shapes = Fleet(dynamics.models, state, flag, state, flag, totals, per_env)
+        self.shapes = EnvState(dynamics.models, state, flag, state, flag, totals, per_env)
         self.reports_time_out = "time_out" in state.info
 
-    def start(self, models: Models, key: jax.Array) -> Fleet:
-        """A fleet for one episode each: it has no spares, so it can't be restarted."""
+    def start(self, models: Models, key: jax.Array) -> EnvState:
+        """Starts one episode in each env. There are no spares, so none can be restarted."""
         totals = jax.tree.map(jnp.zeros_like, self.shapes.totals)
         running, zeros = jnp.ones(self.size, bool), totals["length"]
-        return Fleet(models, self._draw(models, key), running, None, ~running, totals, zeros)
+        return EnvState(models, self._draw(models, key), running, None, ~running, totals, zeros)
 
-    def interrupt(self, fleet: Fleet, now: jax.Array) -> Fleet:
+    def interrupt(self, envs: EnvState, now: jax.Array) -> EnvState:
         """Ends every episode if `now`, and spreads the next ones' time limits evenly.
 
         Envs that began together would otherwise always run out of time together.
         """
         limit = (self.episode_length or 0) if self._ours else 0
-        spread = (np.arange(self.size) * limit // self.size).astype(fleet.head_start.dtype)
-        head_start = jnp.where(now, spread, fleet.head_start)
-        return fleet._replace(running=fleet.running & ~now, head_start=head_start)
+        spread = (np.arange(self.size) * limit // self.size).astype(envs.head_start.dtype)
+        head_start = jnp.where(now, spread, envs.head_start)
+        return envs._replace(running=envs.running & ~now, head_start=head_start)
 
-    def restart(self, fleet: Fleet, key: jax.Array) -> Fleet:
+    def restart(self, envs: EnvState, key: jax.Array) -> EnvState:
         """Gives each env that isn't running a new episode, `info` and all."""
-        draw = jnp.any(~fleet.running & ~fleet.has_spare)
-        spare = _only_if(draw, lambda: self._draw(fleet.models, key), fleet.spare)
-        return fleet._replace(
-            state=where(fleet.running, fleet.state, spare),
-            running=jnp.ones_like(fleet.running),
+        draw = jnp.any(~envs.running & ~envs.has_spare)
+        spare = _only_if(draw, lambda: self._draw(envs.models, key), envs.spare)
+        return envs._replace(
+            state=where(envs.running, envs.state, spare),
+            running=jnp.ones_like(envs.running),
             spare=spare,
-            has_spare=(fleet.has_spare | draw) & fleet.running,
-            totals=jax.tree.map(lambda total: jnp.where(fleet.running, total, 0), fleet.totals),
+            has_spare=(envs.has_spare | draw) & envs.running,
+            totals=jax.tree.map(lambda total: jnp.where(envs.running, total, 0), envs.totals),
         )
 
-    def step(self, fleet: Fleet, action: jax.Array) -> tuple[Fleet, Outcome]:
+    def step(self, envs: EnvState, action: jax.Array) -> tuple[EnvState, Outcome]:
         """One action for each env. An env that ends stays as it ended, until `restart`."""
-        state, gains, cut = self._repeat(fleet, action)
+        state, gains, cut = self._repeat(envs, action)
         reward = gains["sum_reward"]
-        broken = ~all_finite((fleet.state.obs, state.obs, reward))
+        broken = ~all_finite((envs.state.obs, state.obs, reward))
         totals = {
-            name: total + jnp.where(broken, 0, gains[name]) for name, total in fleet.totals.items()
+            name: total + jnp.where(broken, 0, gains[name]) for name, total in envs.totals.items()
         }
         done = (state.done > 0) & ~broken
         out_of_time = jnp.zeros_like(done)
         if self._ours and self.episode_length:
             going = ~done & ~broken
-            out_of_time = (totals["length"] + fleet.head_start >= self.episode_length) & going
+            out_of_time = (totals["length"] + envs.head_start >= self.episode_length) & going
         ended = done | out_of_time | broken
         time_out = done & (state.info["time_out"] > 0 if self.reports_time_out else False)
         reward = jnp.where(broken, 0.0, reward)
-        cut, staggered = done & cut, fleet.head_start > 0
+        cut, staggered = done & cut, envs.head_start > 0
         outcome = Outcome(reward, ended, out_of_time, cut, time_out, broken, staggered, totals)
-        fleet = fleet._replace(
+        envs = envs._replace(
             state=state,
             running=~(ended if self._ours else broken),
             totals=jax.tree.map(lambda total: jnp.where(ended, 0, total), totals),
-            head_start=jnp.where(ended, 0, fleet.head_start),
+            head_start=jnp.where(ended, 0, envs.head_start),
         )
-        return fleet, outcome
+        return envs, outcome
 
     def _draw(self, models: Models, key: jax.Array) -> Any:
         return self.dynamics.reset(models, jax.random.split(key, self.size))
 
-    def _repeat(self, fleet: Fleet, action: jax.Array) -> tuple[Any, dict[str, Any], jax.Array]:
+    def _repeat(self, envs: EnvState, action: jax.Array) -> tuple[Any, dict[str, Any], jax.Array]:
         """Returns the last state, what the repeats add to each total, and whether it was cut."""
 
         def once(state: Any, _: None) -> tuple[Any, Any]:
-            state, cut = self.dynamics.step(state, fleet.models, action, fleet.totals["length"])
+            state, cut = self.dynamics.step(state, envs.models, action, envs.totals["length"])
             metrics = {key: state.metrics[name] for key, name in self._metrics.items()}
             return state, ({**metrics, "sum_reward": state.reward}, cut)
 
         repeats = self.action_repeat if self._ours else 1
-        state, (gains, cuts) = jax.lax.scan(once, fleet.state, length=repeats)
+        state, (gains, cuts) = jax.lax.scan(once, envs.state, length=repeats)
         sums = {name: x.sum(axis=0) for name, x in gains.items()}
         return state, {**sums, "length": self.action_repeat}, cuts[-1]
 

@@ -8,13 +8,13 @@ from typing import Any
 import mujoco
 from brax import envs as brax_envs
 
+from ppo_freeze.config.options import is_plain
 from ppo_freeze.errors import UsageError, brief, unknown, warn
 from ppo_freeze.imports import anchored_spec, load_object, quietly
-from ppo_freeze.options import is_plain
 from ppo_freeze.sim import BACKENDS, playground
-from ppo_freeze.sim.layers import model_of
 from ppo_freeze.sim.reach import check_reach
 from ppo_freeze.sim.shift import shift_of, shifted
+from ppo_freeze.sim.wrappers import model_of
 
 _BAD_ARGUMENTS = (TypeError, ValueError, LookupError, AttributeError, NotImplementedError, OSError)
 

@@ -1,4 +1,4 @@
-"""A fleet as plain arrays, which `shard_map` can split and a checkpoint can hold.
+"""An `EnvState` as plain arrays, which `shard_map` can split and a checkpoint can hold.
 
 Each array has a leading axis of devices, since not every leaf of a user's state has one of envs.
 Random keys become their integers. Empty arrays, which Orbax refuses, are left out.
@@ -11,23 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppo_freeze.params.tree import is_key, path_name
-from ppo_freeze.sim.episodes import Episodes, Fleet
+from ppo_freeze.sim.episodes import EnvState, Episodes
 
 Packed = dict[str, Any]
 STATES = ("state/", "spare/")  # how the names of the envs' own fields begin
 ADDED = ("head_start", "totals/metrics/")  # older checkpoints lack these, and zeros will do
 
 
-def pack(fleet: Fleet) -> Packed:
-    """One device's fleet, with a leading axis of one."""
+def pack(envs: EnvState) -> Packed:
+    """Returns one device's envs as named arrays, with a leading axis of one."""
     return {
         path_name(path): (jax.random.key_data(x) if is_key(x) else x)[None]
-        for path, x in jax.tree.leaves_with_path(fleet)
+        for path, x in jax.tree.leaves_with_path(envs)
         if x.size
     }
 
 
-def unpack(packed: Packed, episodes: Episodes) -> Fleet:
+def unpack(packed: Packed, episodes: Episodes) -> EnvState:
     def leaf(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
         if not like.size:
             return jnp.zeros(like.shape, like.dtype)
@@ -38,7 +38,7 @@ def unpack(packed: Packed, episodes: Episodes) -> Fleet:
 
 
 def unstarted(episodes: Episodes, num_devices: int) -> Packed:
-    """The fleets of all devices before their first episodes."""
+    """Returns the envs of all devices before their first episodes."""
     shapes = jax.eval_shape(pack, episodes.shapes)
     packed = {name: np.zeros((num_devices, *x.shape[1:]), x.dtype) for name, x in shapes.items()}
     for index, field in enumerate(episodes.env.models):

@@ -11,7 +11,7 @@ from mujoco import mjx
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.params.tree import merge
 from ppo_freeze.sim.fused import opaque_engines
-from ppo_freeze.sim.layers import core_of, with_model
+from ppo_freeze.sim.wrappers import core_of, with_model
 
 
 def check_reach(env: Any, part: Any, model: Any, option: str, saved: bool) -> None:

@@ -11,11 +11,11 @@ import numpy as np
 from brax.base import System
 from brax.envs.base import Wrapper
 
-from ppo_freeze import kinds
+from ppo_freeze.config import kinds
 from ppo_freeze.errors import UsageError, brief, unknown
 from ppo_freeze.sim.copying import attributes
-from ppo_freeze.sim.layers import core_of, model_of, mujoco_model_of, with_model
 from ppo_freeze.sim.reach import refuse
+from ppo_freeze.sim.wrappers import core_of, model_of, mujoco_model_of, with_model
 
 _VALUES = {
     "strength": kinds.real(0, 1e3),

@@ -11,9 +11,10 @@ from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.batched import Vectorized, Wrapped, draw
 from ppo_freeze.sim.dynamics import Dynamics, observation_shapes
 from ppo_freeze.sim.episodes import Episodes
-from ppo_freeze.sim.fused import FusionError, announcing, fuse, opaque_engines
+from ppo_freeze.sim.fused import FusionError, announcing, opaque_engines
+from ppo_freeze.sim.fusing import fuse
 from ppo_freeze.sim.kernels import on_kernels
-from ppo_freeze.sim.layers import copied
+from ppo_freeze.sim.wrappers import copied
 
 
 class Running(NamedTuple):
@@ -119,12 +120,14 @@ class Simulation:
             return Wrapped(env)
         if self.wrap_env_fn:
             keys, randomize = jax.random.split(key, size), self.randomization_fn
-            drawn = functools.partial(draw, env=env, randomization_fn=randomize, rng=keys)
+            drawn = randomize and functools.partial(
+                draw, env=env, randomization_fn=randomize, rng=keys
+            )
             wrapped = self.wrap_env_fn(
                 env,
                 episode_length=self.episode_length,
                 action_repeat=self.action_repeat,
-                randomization_fn=drawn if randomize else None,
+                randomization_fn=drawn,
             )
             return Wrapped(wrapped)
         keys = jax.random.split(key, size * num_devices) if self.randomization_fn else key

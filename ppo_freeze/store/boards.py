@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ppo_freeze.config.options import is_plain
 from ppo_freeze.errors import UsageError, brief
-from ppo_freeze.options import is_plain
 from ppo_freeze.params.tree import Tree, by_module, weights_of
 from ppo_freeze.store.files import writing
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import tomli_w
 
+from ppo_freeze.config.kinds import is_url
+from ppo_freeze.config.options import is_plain
 from ppo_freeze.errors import UsageError, warn
-from ppo_freeze.kinds import is_url
-from ppo_freeze.options import is_plain
 from ppo_freeze.store.version import FORMAT_VERSION, check_version
 
 CONFIG, CHECKPOINTS = "config.toml", "checkpoints"  # in a run folder

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ppo_freeze import kinds
+from ppo_freeze.config import kinds
 from ppo_freeze.errors import UsageError, suggestion, warn
 from ppo_freeze.importers.assumptions import assumptions
 from ppo_freeze.importers.formats import READABLE, import_policy
@@ -52,7 +52,7 @@ def read_policy(source: Any, option: str, *, best: bool = False, assume: Any = N
     assume = assumptions(assume)
     try:
         paths = _candidates(locate(kinds.text(source)))
-        return first_sound(
+        return first_readable(
             _best_first(paths) if best else paths, lambda path: read_one(path, assume)
         )
     except OSError as error:
@@ -78,7 +78,7 @@ def step_folders(parent: Path) -> list[Path]:
     return sorted(folders, key=lambda path: int(path.name), reverse=True)
 
 
-def first_sound(paths: Iterable[Path], read: Callable[[Path], T]) -> T:
+def first_readable(paths: Iterable[Path], read: Callable[[Path], T]) -> T:
     """What `read` makes of the first of `paths` that isn't damaged."""
     damage: list[arrays.DamagedError] = []
     for path in paths:

@@ -8,8 +8,8 @@ import numpy as np
 from brax.training.acme.running_statistics import RunningStatisticsState
 from brax.training.types import UInt64
 
+from ppo_freeze.config.kinds import shown
 from ppo_freeze.errors import UsageError
-from ppo_freeze.kinds import shown
 
 
 class Weights(NamedTuple):

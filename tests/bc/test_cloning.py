@@ -9,7 +9,7 @@ import ppo_freeze
 from ppo_freeze.bc.clone import _split
 from ppo_freeze.bc.config import Cloning
 from ppo_freeze.bc.demos import read_demos
-from ppo_freeze.cli import bc
+from ppo_freeze.cli.commands import bc
 from ppo_freeze.store.run_folder import RunFolder
 
 OBS = np.random.default_rng(0).normal(size=(600, 3)).astype(np.float32) * [1, 100, 0] + 7

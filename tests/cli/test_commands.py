@@ -8,11 +8,11 @@ import pytest
 import toy
 from toy import STRIDE
 
-from ppo_freeze.cli import layers
+from ppo_freeze.cli import precedence
 from ppo_freeze.cli.main import COMMANDS
-from ppo_freeze.options import fields_of
-from ppo_freeze.ppo.config import Config
-from ppo_freeze.ppo.typed import python_values
+from ppo_freeze.config.objects import python_values
+from ppo_freeze.config.options import fields_of
+from ppo_freeze.config.train import Config
 from ppo_freeze.store.policy import read_policy
 
 
@@ -76,7 +76,7 @@ def test_a_saved_config_repeats_its_run_and_flags_win(cli, point, root, tmp_path
 def test_a_config_file_as_windows_saves_it_reads_the_same(tmp_path):
     text = 'Env = "ant"\r\n\r\nNUM-ENVS = 100\r\nfreeze = "a, b"\r\nbase = "runs/x"\r\n'
     (tmp_path / "c.toml").write_bytes(text.encode("utf-8-sig"))
-    values, notes = layers.resolve({}, str(tmp_path / "c.toml"))
+    values, notes = precedence.resolve({}, str(tmp_path / "c.toml"))
     assert (values["num_envs"], values["batch_size"], values["freeze"]) == (100, 75, ("a", "b"))
     assert values["base"] == str(tmp_path / "runs/x")
     assert "`batch_size` is 75" in notes[0]
@@ -149,7 +149,9 @@ def test_help_names_every_flag_and_loads_no_jax():
 def test_playgrounds_own_recipe_is_used():
     from mujoco_playground.config.dm_control_suite_params import brax_ppo_config
 
-    config = Config.of(python_values(layers.resolve({"env": "CartpoleBalance"}, None)[0])).values()
+    config = Config.of(
+        python_values(precedence.resolve({"env": "CartpoleBalance"}, None)[0])
+    ).values()
     assert brax_ppo_config("CartpoleBalance").to_dict().items() <= config.items()
     assert config["clipping_epsilon"] == 0.3
 
@@ -164,7 +166,7 @@ def test_the_pixel_example_learns_behind_its_frozen_encoder(cli, root, tmp_path)
 
 def test_fine_tuning_starts_with_caution_but_a_bundled_task_has_its_own_recipe(point, root):
     def options(**flags):
-        return Config.of(python_values(layers.resolve(flags, None)[0])).values()
+        return Config.of(python_values(precedence.resolve(flags, None)[0])).values()
 
     cautious = {"critic_warmup_iterations": 10, "max_kl": 0.03, "pretrained_kl_cost": 0.1}
     assert cautious.items() <= options(env="hopper", base="runs/x").items()
@@ -183,7 +185,7 @@ def test_a_run_saved_without_the_kl_options_goes_on_without_them(tmp_path, resum
     file = tmp_path / "config.toml"
     file.write_text('format_version = 1\nenv = "hopper"\nbase = "ant"\n')
     given = ({"resume": str(tmp_path)}, None) if resumed else ({}, str(file))
-    values, _ = layers.resolve(*given)
+    values, _ = precedence.resolve(*given)
     names = "pretrained_kl_cost", "max_kl", "critic_warmup_iterations", "init_noise_std"
     assert not any(values[name] for name in names)
 
@@ -193,5 +195,5 @@ def test_a_folder_named_as_the_bundled_humanoid_stays_the_users(root, tmp_path, 
     assert read_policy("humanoid", "run").description.action_size == 17
     shutil.copytree(root / "tests/data/format_1", "humanoid")
     assert read_policy("humanoid", "run").description.action_size == 2
-    base = layers.resolve({"task": "humanoid"}, None)[0]["base"]
+    base = precedence.resolve({"task": "humanoid"}, None)[0]["base"]
     assert read_policy(base, "run").description.action_size == 17

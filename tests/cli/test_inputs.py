@@ -11,7 +11,7 @@ import pytest
 import toy
 
 import ppo_freeze
-from ppo_freeze.cli import layers
+from ppo_freeze.cli import precedence
 from ppo_freeze.cli.flags import parse
 from ppo_freeze.cli.main import COMMANDS
 from ppo_freeze.sim.fused import cache
@@ -73,7 +73,7 @@ def test_a_file_name_that_is_too_long_is_refused_before_the_work(cli):
 
 
 def test_an_env_that_is_unset_is_the_default():
-    assert layers.resolve({"env": None}, None)[0]["env"] == "ant"
+    assert precedence.resolve({"env": None}, None)[0]["env"] == "ant"
 
 
 def test_none_and_an_empty_list_can_be_typed():
@@ -87,7 +87,7 @@ def test_a_saved_run_goes_on_with_an_empty_freeze_and_a_url(tmp_path, monkeypatc
     with pytest.warns(UserWarning, match="is empty"):
         flags = parse("train", COMMANDS["train"], ["--freeze=", "--resume=.", "--out=."])
     with pytest.warns(UserWarning, match="took a URL"):
-        values, _ = layers.resolve(flags, None)
+        values, _ = precedence.resolve(flags, None)
     assert (values["freeze"], values["save_checkpoint_path"]) == ((), f"{tmp_path}/s3:/b/a")
 
 

@@ -6,13 +6,13 @@ from mujoco_playground._src import mjx_env
 from mujoco_playground.config.locomotion_params import brax_ppo_config
 
 import ppo_freeze
-from ppo_freeze.cli import layers
+from ppo_freeze.cli import precedence
 
 GO1 = "Go1JoystickFlatTerrain"
 
 
 def recipe(**flags):
-    return layers.resolve(flags, None)[0]
+    return precedence.resolve(flags, None)[0]
 
 
 def test_menagerie_root_gives_the_robot_and_leaves_playground_as_it_was(menagerie, monkeypatch):

@@ -4,7 +4,7 @@ import re
 import pytest
 import toy
 
-from ppo_freeze.ppo.cohort import Cohort
+from ppo_freeze.training.program import Cohort
 
 WIDE = functools.partial(toy.SMALL, policy_hidden_layer_sizes=(64,))
 

@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import ppo_freeze
-from ppo_freeze.ppo.learning import update
 from ppo_freeze.ppo.state import AXIS
+from ppo_freeze.ppo.update import update
 from ppo_freeze.sim.packing import unpack
 
 
@@ -21,8 +21,8 @@ def update_gap():
     options = {"optimizer": optax.sgd(1e-2), "learning_rate": 1e-4, "entropy_cost": 0.0}
     trainer = toy.trainer(toy.Point(nan_rate=0.2), max_devices_per_host=1, **options)
     plan, state = trainer.plan, jax.device_get(trainer.state)
-    fleet = unpack(state.fleets, plan.collect.episodes)
-    batch = jax.jit(plan.collect)(state.normalizer, state.learner.params, fleet, state.key)[1]
+    envs = unpack(state.fleets, plan.collect.episodes)
+    batch = jax.jit(plan.collect)(state.normalizer, state.learner.params, envs, state.key)[1]
     assert not batch.sound.all()  # so that the devices' shares differ
 
     # In float32, the order of the sums alone makes a gap of 1e-5 on some processors.

@@ -8,9 +8,9 @@ import toy
 from brax.training import distribution
 
 import ppo_freeze
+from ppo_freeze.config.train import Config
 from ppo_freeze.errors import UsageError, UsageWarning
-from ppo_freeze.ppo.config import Config
-from ppo_freeze.ppo.timetable import Timetable
+from ppo_freeze.training.schedule import RunSchedule
 
 
 class Categorical(distribution.NormalTanhDistribution):
@@ -75,7 +75,7 @@ def test_a_saved_run_that_holds_a_refused_option_resumes_with_a_warning(tmp_path
 def test_restarts_leave_time_for_whole_episodes():
     """Each env takes 8 steps an iteration, so two episodes of 20 take 5 iterations."""
     options = {"num_timesteps": 20 * toy.STRIDE, "episode_length": 20, "num_resets_per_eval": 20}
-    timetable = Timetable(Config.of(toy.options(**options)))
+    timetable = RunSchedule(Config.of(toy.options(**options)))
     assert [n for n in range(20) if timetable.orders(n * toy.STRIDE).restart] == [0, 5, 10, 15]
     with pytest.warns(UsageWarning, match="restart 4 times in this run, not 20"):
         toy.trainer(iterations=20, episode_length=20, num_resets_per_eval=20)

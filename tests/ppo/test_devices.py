@@ -33,7 +33,7 @@ def test_four_devices_update_as_one_does_with_envs_of_their_own_and_resume_on_on
 HOST = """
 import hashlib, sys
 from ppo_freeze.cli.main import main
-from ppo_freeze.ppo.journal import Journal
+from ppo_freeze.training.recorder import Journal
 finish = Journal.finish
 def show(self):
     import jax

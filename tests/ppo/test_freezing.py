@@ -12,8 +12,8 @@ from brax.training.acme.running_statistics import normalize
 
 import ppo_freeze
 from ppo_freeze.params.tree import keep
-from ppo_freeze.ppo.learning import update
 from ppo_freeze.ppo.state import AXIS
+from ppo_freeze.ppo.update import update
 from ppo_freeze.sim.packing import unpack
 
 BASE = ["Encoder_0", "BCModel_0"]
@@ -91,8 +91,8 @@ def update_flops(width, **how):
         trainer = toy.trainer(network_factory=factory, max_grad_norm=1.0, **how)
     plan, state = trainer.plan, jax.device_get(trainer.state)
     key, lesson = state.key, toy.lesson(trainer)
-    fleet = unpack(state.fleets, plan.collect.episodes)
-    batch = jax.eval_shape(plan.collect, state.normalizer, state.learner.params, fleet, key)[1]
+    envs = unpack(state.fleets, plan.collect.episodes)
+    batch = jax.eval_shape(plan.collect, state.normalizer, state.learner.params, envs, key)[1]
 
     def one_update(learner, batch):
         step = jax.vmap(lambda _: update(learner, batch, key, lesson), axis_name=AXIS)

@@ -60,8 +60,8 @@ def test_the_loss_equals_a_numpy_version(value_clip):
         episode_length=5,
     )
     plan, old, normalizer = trainer.plan, trainer.start.params, trainer.start.normalizer
-    fleet = unpack(jax.device_get(trainer.state.fleets), plan.collect.episodes)
-    batch = jax.device_get(jax.jit(plan.collect)(normalizer, old, fleet, jax.random.PRNGKey(0))[1])
+    envs = unpack(jax.device_get(trainer.state.fleets), plan.collect.episodes)
+    batch = jax.device_get(jax.jit(plan.collect)(normalizer, old, envs, jax.random.PRNGKey(0))[1])
     rng = np.random.default_rng(0)
     new = jax.tree.map(lambda x: np.float32(x + 0.03 * rng.normal(size=x.shape)), old)
     coefficients = trainer.timetable.orders(0).coefficients
@@ -108,8 +108,8 @@ def test_advantages_follow_an_annealed_gamma():
         state = jax.tree.map(np.array, trainer.state)
         ((metrics, _),) = cohort.iterate(trainer.timetable.orders(number * toy.STRIDE))
         key = jax.random.split(jax.random.fold_in(jax.random.split(state.key)[1], 0))[0]
-        fleet = unpack(state.fleets, trainer.plan.collect.episodes)
-        batch = jax.device_get(collect(state.normalizer, state.learner.params, fleet, key)[1])
+        envs = unpack(state.fleets, trainer.plan.collect.episodes)
+        batch = jax.device_get(collect(state.normalizer, state.learner.params, envs, key)[1])
         last = trainer.plan.collect.agent.value(state.normalizer, state.learner.params, batch.last)
         expected = numpy_gae(
             batch.reward, batch.value, np.array(last), batch.ended, batch.final_value, gamma, lam

@@ -7,9 +7,9 @@ from brax.envs.base import State
 from brax.training.acme import running_statistics
 
 import ppo_freeze
+from ppo_freeze.config.train import Normalization
 from ppo_freeze.errors import UsageWarning
-from ppo_freeze.ppo import normalizer
-from ppo_freeze.ppo.config import Normalization
+from ppo_freeze.networks import normalizer
 
 
 class Flag:

@@ -1,9 +1,9 @@
 import jax
 import numpy as np
 
-from ppo_freeze.ppo.pixels import augment
 from ppo_freeze.rollout.agent import Inputs
 from ppo_freeze.rollout.collect import Batch
+from ppo_freeze.rollout.pixels import augment
 
 
 def test_all_frames_of_a_segment_move_alike_and_segments_differently():

@@ -7,8 +7,8 @@ import pytest
 import toy
 from toy import STRIDE
 
-from ppo_freeze.ppo.learning import update
 from ppo_freeze.ppo.state import AXIS
+from ppo_freeze.ppo.update import update
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppo_freeze.errors.UsageWarning")
 LAYERS = [(root, name) for root in ("policy", "value") for name in ("hidden_0", "hidden_1")]

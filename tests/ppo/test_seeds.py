@@ -8,8 +8,8 @@ import toy
 from toy import STRIDE
 
 import ppo_freeze
-from ppo_freeze.ppo.cohort import Cohort
 from ppo_freeze.store.config_file import has_checkpoint
+from ppo_freeze.training.program import Cohort
 
 OPTIONS = {"num_evals": 3, "deterministic_eval": True}
 
@@ -81,7 +81,7 @@ def test_a_seed_that_is_behind_catches_up_before_callbacks_go_on(both, tmp_path,
 
 
 def test_seeds_share_a_wandb_group_and_an_unevaluated_return_is_null(tmp_path):
-    with mock.patch("ppo_freeze.ppo.journal.WeightsAndBiases") as board:
+    with mock.patch("ppo_freeze.training.recorder.WeightsAndBiases") as board:
         toy.train(0, num_seeds=2, out=tmp_path, run_evals=False, wandb="legs")
     assert [call.args[1] for call in board.call_args_list] == [str(tmp_path)] * 2
     assert toy.summary(tmp_path)["final_return"] is None

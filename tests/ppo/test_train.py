@@ -15,8 +15,8 @@ from brax.training.agents.ppo import train as brax_ppo
 from toy import STRIDE
 
 import ppo_freeze
-from ppo_freeze.ppo.config import Config
-from ppo_freeze.ppo.timetable import Timetable
+from ppo_freeze.config.train import Config
+from ppo_freeze.training.schedule import RunSchedule
 
 
 @pytest.fixture(scope="module")
@@ -181,7 +181,7 @@ def test_a_schedule_is_applied_and_logged(tmp_path):
 def test_steps_are_counted_past_two_to_the_31():
     schedule = optax.linear_schedule(0.0, 1.0, 2**34)
     config = Config.of(toy.options(num_timesteps=2**34 + 1, num_evals=3, discounting=schedule))
-    timetable = Timetable(config, done=2**33)
+    timetable = RunSchedule(config, done=2**33)
     assert timetable.last_step == 2**34 + STRIDE
     assert timetable.orders(2**33).coefficients.discounting == 0.5
     assert [timetable.reports_at(2**33 + n * STRIDE) for n in range(3)] == [False, True, False]
@@ -189,7 +189,7 @@ def test_steps_are_counted_past_two_to_the_31():
 
 def test_all_envs_restart_as_often_as_asked():
     config = Config.of(toy.options(num_timesteps=12 * STRIDE, num_evals=3, num_resets_per_eval=2))
-    restarts = [n for n in range(12) if Timetable(config).orders(n * STRIDE).restart]
+    restarts = [n for n in range(12) if RunSchedule(config).orders(n * STRIDE).restart]
     assert restarts == [0, 3, 6, 9]
 
 

@@ -10,9 +10,9 @@ from brax.envs.wrappers import training
 import ppo_freeze
 from ppo_freeze.cli.task import Task
 from ppo_freeze.errors import UsageError
-from ppo_freeze.ppo.resuming import Checkpoint, restored
 from ppo_freeze.sim.packing import unpack
 from ppo_freeze.sim.simulation import Simulation
+from ppo_freeze.training.resume import Checkpoint, restored
 
 
 class Counting(toy.Point):
@@ -38,21 +38,21 @@ class Counting(toy.Point):
 def collected(env, interrupted=False, **options):
     trainer = toy.trainer(env, normalize_observations=False, unroll_length=12, **options)
     collect, start = trainer.plan.collect, trainer.start
-    fleet = unpack(jax.device_get(trainer.state.fleets), collect.episodes)
-    fleet = collect.episodes.interrupt(fleet, np.bool_(interrupted))
-    _, batch, tally = jax.jit(collect)(start.normalizer, start.params, fleet, jax.random.PRNGKey(0))
+    envs = unpack(jax.device_get(trainer.state.fleets), collect.episodes)
+    envs = collect.episodes.interrupt(envs, np.bool_(interrupted))
+    _, batch, stats = jax.jit(collect)(start.normalizer, start.params, envs, jax.random.PRNGKey(0))
     return (
         batch,
-        tally,
+        stats,
         lambda obs: start.networks.value_network.apply(None, start.params.value, obs),
     )
 
 
 def test_each_episode_has_a_start_of_its_own_and_a_fresh_info():
-    batch, tally, _ = collected(Counting(), episode_length=3)
+    batch, stats, _ = collected(Counting(), episode_length=3)
     assert (batch.inputs.obs[..., 3] == np.tile([0, 1, 2], 4)).all()
     assert len(np.unique(batch.inputs.obs[:, ::3, 0])) == 16 * 4
-    assert (tally.finished, tally.totals["length"]) == (16 * 4, 16 * 12)
+    assert (stats.finished, stats.totals["length"]) == (16 * 4, 16 * 12)
 
 
 def test_a_time_limit_bootstraps_from_the_last_observation():
@@ -113,20 +113,20 @@ def test_an_env_whose_step_changes_its_state_is_told_how():
 
 
 def test_after_an_interruption_time_limits_are_spread_and_only_whole_episodes_count():
-    batch, tally, value = collected(Counting(), interrupted=True, episode_length=4)
+    batch, stats, value = collected(Counting(), interrupted=True, episode_length=4)
     assert (batch.ended.sum(axis=0) == 16 / 4).all()
     counts = batch.inputs.obs[..., 3]
     assert (counts[:, 0] == 0).all()
     last = value(batch.inputs.obs.at[..., 3].add(1))
     np.testing.assert_allclose(batch.final_value, np.where(batch.ended, last, 0), atol=1e-5)
-    assert (tally.finished, tally.staggered, tally.totals["length"]) == (36, 12, 36 * 4)
+    assert (stats.finished, stats.staggered, stats.totals["length"]) == (36, 12, 36 * 4)
 
 
 def test_an_episode_that_fails_before_its_early_limit_ends_the_head_start():
-    batch, tally, _ = collected(Counting(fail_at=3), interrupted=True, episode_length=4)
+    batch, stats, _ = collected(Counting(fail_at=3), interrupted=True, episode_length=4)
     lengths = [np.diff(np.flatnonzero(row)) for row in batch.ended]
     assert (np.concatenate(lengths) == 3).all()
-    assert (tally.staggered, tally.totals["length"]) == (12, 3 * tally.finished)
+    assert (stats.staggered, stats.totals["length"]) == (12, 3 * stats.finished)
 
 
 class Measured(toy.Point):

@@ -7,7 +7,8 @@ import toy
 from agreement import MEDIAN, WORST, differences, random_gears
 
 import ppo_freeze
-from ppo_freeze.sim.fused import FusionError, digest, fuse, spelling
+from ppo_freeze.sim.fused import FusionError, digest, spelling
+from ppo_freeze.sim.fusing import fuse
 from ppo_freeze.sim.simulation import Simulation
 
 KEY = jax.random.PRNGKey(0)

@@ -10,7 +10,8 @@ import pytest
 from mujoco import mjx
 from mujoco_playground import State, wrapper
 
-from ppo_freeze.sim.fused import FusionError, fuse
+from ppo_freeze.sim.fused import FusionError
+from ppo_freeze.sim.fusing import fuse
 from ppo_freeze.sim.simulation import Simulation
 
 KEY, ENVS, STEPS = jax.random.PRNGKey(0), 5, 7

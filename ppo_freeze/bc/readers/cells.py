@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ppo_freeze.kinds import shown
+from ppo_freeze.config.kinds import shown
 
 _WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")

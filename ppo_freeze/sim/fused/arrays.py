@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppo_freeze.sim.fused.graph import DTYPES, FusionError, Graph, kind_of
+from ppo_freeze.sim.fused.graph import DTYPES, FusionError, ScalarGraph, kind_of
 
 Ids = np.ndarray
 JaxprEqn = Any  # JAX's own type says too little of an operand to read its shape
 
 
-def constants(graph: Graph, array: np.ndarray) -> Ids:
+def constants(graph: ScalarGraph, array: np.ndarray) -> Ids:
     """The ids of an array's values."""
     kind = kind_of(array.dtype)
     distinct, places = np.unique(array, return_inverse=True)
@@ -21,7 +21,7 @@ def constants(graph: Graph, array: np.ndarray) -> Ids:
     return ids[places].reshape(array.shape)
 
 
-def placeholders(graph: Graph, aval: Any) -> Ids:
+def placeholders(graph: ScalarGraph, aval: Any) -> Ids:
     """New inputs, in an array of this shape and type."""
     if is_key(aval):
         return as_keys(graph, placeholders(graph, as_words(aval)))
@@ -42,22 +42,22 @@ def as_words(aval: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((*aval.shape, 2), np.uint32)
 
 
-def as_keys(graph: Graph, halves: Ids) -> Ids:
+def as_keys(graph: ScalarGraph, halves: Ids) -> Ids:
     """`jax.random.wrap_key_data`, on ids."""
     keys = [graph.key(*pair) for pair in halves.reshape(-1, 2).tolist()]
     return np.array(keys, np.int32).reshape(halves.shape[:-1])
 
 
-def as_halves(graph: Graph, keys: Ids) -> Ids:
+def as_halves(graph: ScalarGraph, keys: Ids) -> Ids:
     """`jax.random.key_data`, on ids."""
     return np.array([graph.nodes[key].args for key in keys.flat], np.int32).reshape(*keys.shape, 2)
 
 
-def is_constant(graph: Graph, ids: Ids) -> bool:
+def is_constant(graph: ScalarGraph, ids: Ids) -> bool:
     return all(node in graph.values for node in ids.flat)
 
 
-def values(graph: Graph, ids: Ids, what: str) -> np.ndarray:
+def values(graph: ScalarGraph, ids: Ids, what: str) -> np.ndarray:
     """The values of `ids`, for a use that only constants can have."""
     if not is_constant(graph, ids):
         raise FusionError(f"the step uses {what}, which kernels don't support")
@@ -65,7 +65,7 @@ def values(graph: Graph, ids: Ids, what: str) -> np.ndarray:
     return np.array([graph.values[node] for node in ids.flat], dtype).reshape(ids.shape)
 
 
-def each(graph: Graph, op: str, *args: Ids | int, **options: Any) -> Ids:
+def each(graph: ScalarGraph, op: str, *args: Ids | int, **options: Any) -> Ids:
     """`op`, element by element, with broadcasting."""
     arrays = np.broadcast_arrays(*args)
     rows = zip(*(array.ravel().tolist() for array in arrays), strict=True)
@@ -73,7 +73,7 @@ def each(graph: Graph, op: str, *args: Ids | int, **options: Any) -> Ids:
     return np.array(ids, np.int32).reshape(arrays[0].shape)
 
 
-def reduce(graph: Graph, op: str, ids: Ids, axes: Sequence[int], start: int) -> Ids:
+def reduce(graph: ScalarGraph, op: str, ids: Ids, axes: Sequence[int], start: int) -> Ids:
     """Folds `op` along `axes`. `start` is the result for no elements."""
     front = np.moveaxis(ids, tuple(axes), tuple(range(len(axes))))
     terms = [front[index] for index in np.ndindex(front.shape[: len(axes)])]

@@ -11,13 +11,13 @@ import numpy as np
 
 from ppo_freeze.sim.fused.arrays import Ids, JaxprEqn, each
 from ppo_freeze.sim.fused.engines import count_calls
-from ppo_freeze.sim.fused.graph import Cycle, FusionError, Graph, Repeat, kind_of
+from ppo_freeze.sim.fused.graph import Cycle, FusionError, Repeat, ScalarGraph, kind_of
 
 Lower = Callable[[Any, Sequence[Ids]], list[Ids]]
-Step = Callable[..., list[Ids]]  # one round of a loop
+LoopBody = Callable[..., list[Ids]]  # one round of a loop
 
 
-def select_n(graph: Graph, eqn: JaxprEqn, which: Ids, *cases: Ids) -> Ids:
+def select_n(graph: ScalarGraph, eqn: JaxprEqn, which: Ids, *cases: Ids) -> Ids:
     result = cases[0]
     for number, case in enumerate(cases[1:], start=1):
         chosen = which
@@ -27,7 +27,7 @@ def select_n(graph: Graph, eqn: JaxprEqn, which: Ids, *cases: Ids) -> Ids:
     return result
 
 
-def _cond(lower: Lower, graph: Graph, eqn: JaxprEqn, which: Ids, *args: Ids) -> list[Ids]:
+def _cond(lower: Lower, graph: ScalarGraph, eqn: JaxprEqn, which: Ids, *args: Ids) -> list[Ids]:
     branches = eqn.params["branches"]
     if int(which) in graph.values:
         return lower(branches[int(graph.values[int(which)])], args)
@@ -35,7 +35,7 @@ def _cond(lower: Lower, graph: Graph, eqn: JaxprEqn, which: Ids, *args: Ids) -> 
     return [select_n(graph, eqn, which, *cases) for cases in outcomes]
 
 
-def _while(lower: Lower, graph: Graph, eqn: JaxprEqn, *args: Ids) -> list[Ids]:
+def _while(lower: Lower, graph: ScalarGraph, eqn: JaxprEqn, *args: Ids) -> list[Ids]:
     first = eqn.params["cond_nconsts"]
     second = first + eqn.params["body_nconsts"]
     state = _placeholders(graph, args[second:])
@@ -44,7 +44,7 @@ def _while(lower: Lower, graph: Graph, eqn: JaxprEqn, *args: Ids) -> list[Ids]:
     return _cycle(graph, args[second:], state, int(going), following)
 
 
-def _scan(lower: Lower, graph: Graph, eqn: JaxprEqn, *args: Ids) -> list[Ids]:
+def _scan(lower: Lower, graph: ScalarGraph, eqn: JaxprEqn, *args: Ids) -> list[Ids]:
     body, length = eqn.params["jaxpr"], eqn.params["length"]
     # What is scanned over or stacked has one axis more outside the body than inside.
     xs = [x for x, aval in zip(args, body.in_avals, strict=True) if x.ndim > aval.ndim]
@@ -70,7 +70,7 @@ def _scan(lower: Lower, graph: Graph, eqn: JaxprEqn, *args: Ids) -> list[Ids]:
 
 
 def _queued(
-    graph: Graph, step: Step, start: list[Ids], xs: list[Ids], ys: list[Ids], times: int
+    graph: ScalarGraph, step: LoopBody, start: list[Ids], xs: list[Ids], ys: list[Ids], times: int
 ) -> list[Ids]:
     """A scan as a plain loop, in whose state `xs` and `ys` move up by one row each round."""
     carried, queued = len(start), len(start) + len(xs)
@@ -87,7 +87,7 @@ def _queued(
     return _repeat(graph, moved, [*start, *xs, *ys], times)
 
 
-def _repeated(graph: Graph, step: Step, start: list[Ids], times: int) -> list[Ids]:
+def _repeated(graph: ScalarGraph, step: LoopBody, start: list[Ids], times: int) -> list[Ids]:
     """Solvers spell `while` as a scan with a flag, and a step that does nothing once it is off."""
     zero, one, limit = (graph.const(x, "int") for x in (0, 1, times))
     count, *state = _placeholders(graph, [np.array(zero), *start])
@@ -105,7 +105,7 @@ def _repeated(graph: Graph, step: Step, start: list[Ids], times: int) -> list[Id
     return _repeat(graph, step, start, times)
 
 
-def _repeat(graph: Graph, step: Step, start: list[Ids], times: int) -> list[Ids]:
+def _repeat(graph: ScalarGraph, step: LoopBody, start: list[Ids], times: int) -> list[Ids]:
     """The loop carries only what a round reads, and its body is only what the next round needs."""
     if times < 2:
         return step(*start) if times else start
@@ -129,13 +129,13 @@ def _flat(arrays: Sequence[Ids]) -> tuple[int, ...]:
 
 
 def _read_from_outside(
-    graph: Graph, state: Sequence[int], inside: Sequence[int], ends: Sequence[int]
+    graph: ScalarGraph, state: Sequence[int], inside: Sequence[int], ends: Sequence[int]
 ) -> list[int]:
     """Whatever doesn't depend on a loop's state is left outside the loop, as an argument of it."""
     return sorted({*ends}.union(*map(graph.sources, inside)).difference(state, inside))
 
 
-def _placeholders(graph: Graph, arrays: Sequence[Ids]) -> list[Ids]:
+def _placeholders(graph: ScalarGraph, arrays: Sequence[Ids]) -> list[Ids]:
     if any(graph.nodes[node].op == "key" for node in _flat(arrays)):
         raise FusionError("a loop of the step carries a typed random key")
     fresh = [[graph.input(graph.nodes[node].kind) for node in x.flat] for x in arrays]
@@ -143,7 +143,11 @@ def _placeholders(graph: Graph, arrays: Sequence[Ids]) -> list[Ids]:
 
 
 def _cycle(
-    graph: Graph, start: Sequence[Ids], state: Sequence[Ids], going: int, following: Sequence[Ids]
+    graph: ScalarGraph,
+    start: Sequence[Ids],
+    state: Sequence[Ids],
+    going: int,
+    following: Sequence[Ids],
 ) -> list[Ids]:
     first, old, new = map(_flat, (start, state, following))
     graph.close_loop(min(old))
@@ -157,7 +161,7 @@ def _cycle(
     return [part.reshape(x.shape) for part, x in zip(parts, start, strict=True)]
 
 
-def _linear_solve(lower: Lower, graph: Graph, eqn: JaxprEqn, *args: Ids) -> list[Ids]:
+def _linear_solve(lower: Lower, graph: ScalarGraph, eqn: JaxprEqn, *args: Ids) -> list[Ids]:
     lengths = eqn.params["const_lengths"]
     first = lengths.matvec + lengths.vecmat
     consts, right = args[first : first + lengths.solve], args[sum(lengths) :]

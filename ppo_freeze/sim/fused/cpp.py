@@ -1,14 +1,14 @@
 """A program of scalar operations as C++, in which every scalar is a vector with a lane an env.
 
-Each piece is a function. Values that outlive their step go through one array of vectors, `m`.
+Each piece is a function. Values that outlive their piece go through one array of vectors, `m`.
 """
 
 from collections.abc import Iterable
 
-from ppo_freeze.sim.fused.graph import Cycle, Graph
+from ppo_freeze.sim.fused.graph import Cycle, ScalarGraph
+from ppo_freeze.sim.fused.instructions import Instruction, assign_slots, instructions_of
 from ppo_freeze.sim.fused.program import Program
 from ppo_freeze.sim.fused.spelling import float_literal, operation
-from ppo_freeze.sim.fused.steps import Step, assign_slots, steps_of
 
 _OPERATIONS_A_FILE = 8000  # files are compiled side by side, and each takes a few seconds
 _TYPES = {"float": "F", "int": "I", "uint": "U", "bool": "I"}  # a true lane has every bit set
@@ -18,9 +18,9 @@ Slots = dict[int, int]
 def sources(program: Program) -> dict[str, str]:
     """The kernel's source files by name. `kernel.cc` defines the FFI handler `FusedStep`."""
     graph = program.graph
-    steps = list(steps_of(graph, program.work))
-    slots = assign_slots(program, steps)
-    pieces = [step for step in steps if step.action == "piece"]
+    instructions = list(instructions_of(graph, program.work))
+    slots = assign_slots(program, instructions)
+    pieces = [instruction for instruction in instructions if instruction.action == "piece"]
     functions = [_function(graph, piece, slots) for piece in pieces]
     count = 1 + sum(len(piece.writes) for piece in pieces) // _OPERATIONS_A_FILE
     files = {
@@ -39,13 +39,13 @@ def sources(program: Program) -> dict[str, str]:
             for node, slot in slots.items()
             if node in graph.values
         ),
-        *(_statement(step, slots) for step in steps),
+        *(_statement(instruction, slots) for instruction in instructions),
         '}\n#include "runtime.h"\n#include "handler.h"\n',
     ]
     return {"kernel.cc": "\n".join(lines), **files}
 
 
-def _function(graph: Graph, piece: Step, slots: Slots) -> str:
+def _function(graph: ScalarGraph, piece: Instruction, slots: Slots) -> str:
     local = set(piece.writes)
     lines = [f"void piece{piece.writes[0]}(F* __restrict m) {{"]
     for node in piece.writes:
@@ -56,7 +56,7 @@ def _function(graph: Graph, piece: Step, slots: Slots) -> str:
     return "\n".join([*lines, "}"])
 
 
-def _load(graph: Graph, node: int, slots: Slots) -> str:
+def _load(graph: ScalarGraph, node: int, slots: Slots) -> str:
     kind = graph.nodes[node].kind
     if node not in graph.values:
         return f"m[{slots[node]}]" if kind == "float" else f"({_TYPES[kind]})m[{slots[node]}]"
@@ -68,24 +68,27 @@ def _load(graph: Graph, node: int, slots: Slots) -> str:
     )
 
 
-def _statement(step: Step, slots: Slots) -> str:
+def _statement(instruction: Instruction, slots: Slots) -> str:
     def call(name: str, reads: Iterable[int], writes: Iterable[int], more: str = "") -> str:
         tables = _table("from", (slots[n] for n in reads)), _table("to", (slots[n] for n in writes))
         return f"{{ {' '.join(tables)} {name}(m, from, to{more}); }}"
 
-    match step.action:
+    match instruction.action:
         case "piece":
-            return f"piece{step.writes[0]}(m);"
+            return f"piece{instruction.writes[0]}(m);"
         case "routine":
-            return call(step.payload, step.reads, step.writes)
+            return call(instruction.payload, instruction.reads, instruction.writes)
         case "enter":
-            return call("copy", step.reads, step.writes) + " for (int round = 1;; ++round) {"
+            return (
+                call("copy", instruction.reads, instruction.writes)
+                + " for (int round = 1;; ++round) {"
+            )
         case "check":
-            return f"if (!any((I)m[{slots[step.reads[0]]}])) break;"
+            return f"if (!any((I)m[{slots[instruction.reads[0]]}])) break;"
         case "count":
-            return f"if (round == {step.payload}) break;"
+            return f"if (round == {instruction.payload}) break;"
         case "again":
-            loop = step.payload
+            loop = instruction.payload
             going = f"(I)m[{slots[loop.going]}]" if isinstance(loop, Cycle) else "integers(-1)"
             return call("carry", loop.following, loop.state, f", {going}") + " }"
 

@@ -6,7 +6,7 @@ ordinary C++, which lets its arithmetic be tested where there is no GPU.
 
 from collections.abc import Iterator, Sequence
 
-from ppo_freeze.sim.fused.graph import Cycle, Graph, Repeat
+from ppo_freeze.sim.fused.graph import Cycle, Repeat, ScalarGraph
 from ppo_freeze.sim.fused.program import Program
 from ppo_freeze.sim.fused.spelling import float_literal, operation
 
@@ -30,13 +30,13 @@ def sources(program: Program) -> dict[str, str]:
     return {"step.h": "\n".join(lines), "kernel.cu": '#include "step.h"\n#include "launch.cuh"\n'}
 
 
-def _elements(graph: Graph, side: str, arrays: list[list[int]]) -> Iterator[tuple[int, str]]:
+def _elements(graph: ScalarGraph, side: str, arrays: list[list[int]]) -> Iterator[tuple[int, str]]:
     for array, nodes in enumerate(arrays):
         for i, node in enumerate(nodes):
             yield node, f"(({graph.nodes[node].kind}*)b.{side}[{array}])[env * {len(nodes)} + {i}]"
 
 
-def _statements(graph: Graph, nodes: Sequence[int]) -> Iterator[str]:
+def _statements(graph: ScalarGraph, nodes: Sequence[int]) -> Iterator[str]:
     for node in nodes:
         op, kind, args, _ = graph.nodes[node]
         if op in _CALLS:
@@ -46,7 +46,7 @@ def _statements(graph: Graph, nodes: Sequence[int]) -> Iterator[str]:
             yield f"const {kind} v{node} = {value};"
 
 
-def _cycle(graph: Graph, node: int) -> list[str]:
+def _cycle(graph: ScalarGraph, node: int) -> list[str]:
     cycle: Cycle = graph.nodes[node].payload
     ends = zip(graph.results[node], cycle.state, strict=True)
     return [
@@ -62,7 +62,7 @@ def _cycle(graph: Graph, node: int) -> list[str]:
     ]
 
 
-def _repeat(graph: Graph, node: int) -> list[str]:
+def _repeat(graph: ScalarGraph, node: int) -> list[str]:
     """It is a jump and not a block, so that the last round's values stay in scope."""
     repeat: Repeat = graph.nodes[node].payload
     return [
@@ -77,12 +77,12 @@ def _repeat(graph: Graph, node: int) -> list[str]:
     ]
 
 
-def _enter(graph: Graph, node: int) -> list[str]:
+def _enter(graph: ScalarGraph, node: int) -> list[str]:
     starts = zip(graph.nodes[node].payload.state, graph.nodes[node].args, strict=False)
     return [f"{graph.nodes[old].kind} v{old} = {_name(graph, first)};" for old, first in starts]
 
 
-def _carry(graph: Graph, loop: Cycle | Repeat) -> list[str]:
+def _carry(graph: ScalarGraph, loop: Cycle | Repeat) -> list[str]:
     """In two stages, since one carried value may be another's old one."""
     changes = zip(loop.state, loop.following, strict=True)
     return [
@@ -91,7 +91,7 @@ def _carry(graph: Graph, loop: Cycle | Repeat) -> list[str]:
     ]
 
 
-def _routine(graph: Graph, node: int) -> list[str]:
+def _routine(graph: ScalarGraph, node: int) -> list[str]:
     _, _, args, name = graph.nodes[node]
     results = graph.results[node]
     kind = graph.nodes[results[0]].kind
@@ -103,7 +103,7 @@ def _routine(graph: Graph, node: int) -> list[str]:
     ]
 
 
-def _name(graph: Graph, node: int) -> str:
+def _name(graph: ScalarGraph, node: int) -> str:
     if node not in graph.values:
         return f"v{node}"
     kind, value = graph.nodes[node].kind, graph.values[node].item()

@@ -7,8 +7,8 @@ import numpy as np
 
 from ppo_freeze.sim.fused.polynomials import RING, Polynomials
 
-Kind = Literal["float", "int", "uint", "bool"]
-DTYPES: dict[Kind, type] = {
+ScalarType = Literal["float", "int", "uint", "bool"]
+DTYPES: dict[ScalarType, type] = {
     "float": np.float32,
     "int": np.int32,
     "uint": np.uint32,
@@ -30,7 +30,7 @@ class Node(NamedTuple):
     """
 
     op: str
-    kind: Kind
+    kind: ScalarType
     args: tuple[int, ...] = ()
     payload: Any = None
 
@@ -107,7 +107,7 @@ _COMMUTATIVE = {"add", "mul", "min", "max", "eq", "ne", "and", "or", "xor"}
 _IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "min": np.inf, "max": -np.inf}
 
 
-def kind_of(dtype: Any) -> Kind:
+def kind_of(dtype: Any) -> ScalarType:
     """The scalar kind that holds `dtype`."""
     for kind, held in DTYPES.items():
         if np.dtype(dtype) == held:
@@ -115,14 +115,14 @@ def kind_of(dtype: Any) -> Kind:
     raise FusionError(f"the step computes in {dtype}, and kernels hold only 32-bit numbers")
 
 
-def _suits_unsigned(op: str, operand: Node, kind: Kind | None) -> bool:
+def _suits_unsigned(op: str, operand: Node, kind: ScalarType | None) -> bool:
     """Kernels do with unsigned integers what random numbers need, and only move typed keys."""
     if op == "convert":
         return (operand.kind, kind) not in (("float", "uint"), ("bool", "uint"), ("uint", "bool"))
     return operand.op != "key" and op not in ("neg", "abs", "sign")
 
 
-class Graph:
+class ScalarGraph:
     """Nodes in the order they were made, so that each comes after its arguments.
 
     Constants are folded and equal terms shared. `x * 0` folds to 0, which removes most of what
@@ -140,11 +140,11 @@ class Graph:
         self._ids: dict[Node, int] = {}
         self._polynomials = Polynomials()
 
-    def input(self, kind: Kind) -> int:
+    def input(self, kind: ScalarType) -> int:
         """A new scalar whose value arrives at run time."""
         return self._intern(Node("input", kind, payload=len(self.nodes)))
 
-    def const(self, value: Any, kind: Kind) -> int:
+    def const(self, value: Any, kind: ScalarType) -> int:
         """The node that holds `value`."""
         scalar: Any = np.asarray(value).astype(DTYPES[kind])[()]
         node = self._intern(Node("const", kind, payload=scalar.tobytes()))
@@ -153,7 +153,7 @@ class Graph:
         self.values[node] = scalar
         return node
 
-    def apply(self, op: str, *args: int, kind: Kind | None = None) -> int:
+    def apply(self, op: str, *args: int, kind: ScalarType | None = None) -> int:
         """The node for `op(*args)`. Only conversions need to be told their `kind`."""
         last = self.nodes[args[-1]]
         if "uint" in (kind, last.kind) and not _suits_unsigned(op, last, kind):
@@ -178,7 +178,9 @@ class Graph:
             self._polynomials.add(equal, value)
         return equal
 
-    def call(self, op: str, args: Sequence[int], payload: Any, kinds: Sequence[Kind]) -> list[int]:
+    def call(
+        self, op: str, args: Sequence[int], payload: Any, kinds: Sequence[ScalarType]
+    ) -> list[int]:
         """The results of a `cycle` or a `routine`."""
         node = self._intern(Node(op, "float", tuple(args), payload))
         results = [self._intern(Node("result", kind, (node,), i)) for i, kind in enumerate(kinds)]
@@ -246,7 +248,7 @@ class Graph:
             self.nodes.append(node)
         return self._ids[node]
 
-    def _simplify(self, op: str, kind: Kind, args: tuple[int, ...]) -> int | None:
+    def _simplify(self, op: str, kind: ScalarType, args: tuple[int, ...]) -> int | None:
         first = args[0]
         if op == "select":
             if first in self.values:
@@ -261,7 +263,7 @@ class Graph:
         simpler = self._drop_constant(op, kind, *args)
         return self._lift_sign(op, *args) if simpler is None else simpler
 
-    def _drop_constant(self, op: str, kind: Kind, a: int, b: int) -> int | None:
+    def _drop_constant(self, op: str, kind: ScalarType, a: int, b: int) -> int | None:
         if self.values.get(a) == 0 and op in ("sub", "div"):
             return self.apply("neg", b) if op == "sub" else a
         if b not in self.values:

@@ -19,14 +19,14 @@ from ppo_freeze.sim.fused.arrays import (
     reduce,
     values,
 )
-from ppo_freeze.sim.fused.graph import FusionError, Graph
+from ppo_freeze.sim.fused.graph import FusionError, ScalarGraph
 
 MOST_CASES = 1000
 _COMBINE = {"scatter": None, "scatter-add": "add", "scatter-mul": "mul"}
 _MODES = jax.lax.GatherScatterMode
 
 
-def _switch(graph: Graph, index: Ids, cases: range, case: Callable[[int], Ids]) -> Ids:
+def _switch(graph: ScalarGraph, index: Ids, cases: range, case: Callable[[int], Ids]) -> Ids:
     """`case(index)`, where an index outside `cases` counts as the nearest one inside."""
     index = each(graph, "convert", index, kind="int")
     if index.ndim == 0 and int(index) in graph.values:
@@ -40,7 +40,7 @@ def _switch(graph: Graph, index: Ids, cases: range, case: Callable[[int], Ids]) 
     return result
 
 
-def _gather(graph: Graph, eqn: JaxprEqn, operand: Ids, indices: Ids) -> Ids:
+def _gather(graph: ScalarGraph, eqn: JaxprEqn, operand: Ids, indices: Ids) -> Ids:
     fill = None
     if eqn.params["mode"] == _MODES.FILL_OR_DROP:
         value = np.asarray(eqn.params["fill_value"] or 0, eqn.outvars[0].aval.dtype)
@@ -50,7 +50,7 @@ def _gather(graph: Graph, eqn: JaxprEqn, operand: Ids, indices: Ids) -> Ids:
 
 
 def _looked_up(
-    graph: Graph, x: Ids, indices: Ids, numbers: Any, sizes: Sequence[int], fill: int | None
+    graph: ScalarGraph, x: Ids, indices: Ids, numbers: Any, sizes: Sequence[int], fill: int | None
 ) -> Ids:
     """`_gathered`, at indices that are nodes."""
     for column, axis in enumerate(numbers.start_index_map):
@@ -88,7 +88,7 @@ def _gathered(x: Ids, indices: Ids, numbers: Any, sizes: Sequence[int], fill: in
     return np.moveaxis(windows, range(len(batch), windows.ndim), numbers.offset_dims)
 
 
-def _dynamic_slice(graph: Graph, eqn: JaxprEqn, operand: Ids, *starts: Ids) -> Ids:
+def _dynamic_slice(graph: ScalarGraph, eqn: JaxprEqn, operand: Ids, *starts: Ids) -> Ids:
     def cut(x: Ids, axis: int, size: int) -> Ids:
         cases = range(x.shape[axis] - size + 1)
         return _switch(graph, starts[axis], cases, lambda i: x.take(range(i, i + size), axis))
@@ -98,7 +98,7 @@ def _dynamic_slice(graph: Graph, eqn: JaxprEqn, operand: Ids, *starts: Ids) -> I
     return operand
 
 
-def _scatter(graph: Graph, eqn: JaxprEqn, operand: Ids, indices: Ids, updates: Ids) -> Ids:
+def _scatter(graph: ScalarGraph, eqn: JaxprEqn, operand: Ids, indices: Ids, updates: Ids) -> Ids:
     # Gathering the operand's positions with the same indices tells where each update lands.
     numbers = eqn.params["dimension_numbers"]
     dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
@@ -122,7 +122,9 @@ def _scatter(graph: Graph, eqn: JaxprEqn, operand: Ids, indices: Ids, updates: I
     return result
 
 
-def _ordered(graph: Graph, keys: Ids, arrays: Iterable[Ids], axis: int, count: int) -> list[Ids]:
+def _ordered(
+    graph: ScalarGraph, keys: Ids, arrays: Iterable[Ids], axis: int, count: int
+) -> list[Ids]:
     """The first `count` of each array along `axis`, in a stable order of rising `keys`."""
     keys = np.moveaxis(keys, axis, -1)
     size, mine, other = keys.shape[-1], keys[..., None], keys[..., None, :]
@@ -143,23 +145,23 @@ def _ordered(graph: Graph, keys: Ids, arrays: Iterable[Ids], axis: int, count: i
     return [order(x) for x in arrays]
 
 
-def _positions(graph: Graph, x: Ids, axis: int) -> Ids:
+def _positions(graph: ScalarGraph, x: Ids, axis: int) -> Ids:
     return constants(graph, np.indices(x.shape, np.int32)[axis])
 
 
-def _sort(graph: Graph, eqn: JaxprEqn, *arrays: Ids) -> list[Ids]:
+def _sort(graph: ScalarGraph, eqn: JaxprEqn, *arrays: Ids) -> list[Ids]:
     axis = eqn.params["dimension"]
     for key in reversed(range(eqn.params["num_keys"])):
         arrays = (*_ordered(graph, arrays[key], arrays, axis, arrays[0].shape[axis]),)
     return list(arrays)
 
 
-def _top_k(graph: Graph, eqn: JaxprEqn, x: Ids) -> list[Ids]:
+def _top_k(graph: ScalarGraph, eqn: JaxprEqn, x: Ids) -> list[Ids]:
     axis, count = eqn.params["axis"], eqn.params["k"]
     return _ordered(graph, each(graph, "neg", x), [x, _positions(graph, x, axis)], axis, count)
 
 
-def _arg_extreme(graph: Graph, eqn: JaxprEqn, x: Ids) -> Ids:
+def _arg_extreme(graph: ScalarGraph, eqn: JaxprEqn, x: Ids) -> Ids:
     (axis,) = eqn.params["axes"]
     if eqn.invars[0].aval.dtype == bool:
         x = each(graph, "convert", x, kind="int")

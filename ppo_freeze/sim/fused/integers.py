@@ -20,10 +20,10 @@ from ppo_freeze.sim.fused.arrays import (
     values,
 )
 from ppo_freeze.sim.fused.control import Lower
-from ppo_freeze.sim.fused.graph import FusionError, Graph, kind_of
+from ppo_freeze.sim.fused.graph import FusionError, ScalarGraph, kind_of
 
 
-def _divide(graph: Graph, eqn: JaxprEqn, a: Ids, b: Ids) -> Ids:
+def _divide(graph: ScalarGraph, eqn: JaxprEqn, a: Ids, b: Ids) -> Ids:
     """XLA defines the two integer divisions that would crash a processor: by 0, and by -1."""
     op, kind = eqn.primitive.name, kind_of(eqn.outvars[0].aval.dtype)
     if kind == "float":
@@ -41,7 +41,7 @@ def _divide(graph: Graph, eqn: JaxprEqn, a: Ids, b: Ids) -> Ids:
     return result
 
 
-def _shift(graph: Graph, eqn: JaxprEqn, x: Ids, by: Ids) -> Ids:
+def _shift(graph: ScalarGraph, eqn: JaxprEqn, x: Ids, by: Ids) -> Ids:
     op = "shl" if eqn.primitive.name == "shift_left" else "shr"
     within = values(graph, by, "a shift by a run-time count").astype(np.uint32) < 32
     shifted = each(graph, op, *(each(graph, "convert", ids, kind="uint") for ids in (x, by)))
@@ -49,20 +49,20 @@ def _shift(graph: Graph, eqn: JaxprEqn, x: Ids, by: Ids) -> Ids:
     return each(graph, "convert", shifted, kind=kind_of(eqn.outvars[0].aval.dtype))
 
 
-def _bitcast(graph: Graph, eqn: JaxprEqn, x: Ids) -> Ids:
+def _bitcast(graph: ScalarGraph, eqn: JaxprEqn, x: Ids) -> Ids:
     old, new = kind_of(eqn.invars[0].aval.dtype), kind_of(eqn.params["new_dtype"])
     if old == "float":
         raise FusionError("the step reads the bits of a float")
     return each(graph, "bits_as_float" if new == "float" else "convert", x, kind=new)
 
 
-def _threefry(graph: Graph, eqn: JaxprEqn, *args: Ids) -> list[Ids]:
+def _threefry(graph: ScalarGraph, eqn: JaxprEqn, *args: Ids) -> list[Ids]:
     rows = np.stack(np.broadcast_arrays(*args), -1).reshape(-1, len(args)).tolist()
     pairs = [graph.call("routine", row, "threefry", ["uint"] * 2) for row in rows]
     return list(np.reshape(pairs, (-1, 2)).T)
 
 
-def _wrap(graph: Graph, eqn: JaxprEqn, halves: Ids) -> Ids:
+def _wrap(graph: ScalarGraph, eqn: JaxprEqn, halves: Ids) -> Ids:
     as_words(eqn.outvars[0].aval)  # which refuses other generators
     return as_keys(graph, halves)
 
@@ -70,7 +70,7 @@ def _wrap(graph: Graph, eqn: JaxprEqn, halves: Ids) -> Ids:
 def _per_key(name: str) -> Callable[..., Ids]:
     """A rule that traces the function of this `name` in the keys' own generator."""
 
-    def rule(lower: Lower, graph: Graph, eqn: JaxprEqn, keys: Ids, *data: Ids) -> Ids:
+    def rule(lower: Lower, graph: ScalarGraph, eqn: JaxprEqn, keys: Ids, *data: Ids) -> Ids:
         function = getattr(eqn.invars[0].aval.dtype._impl, name)
         settings = [eqn.params[each] for each in ("bit_width", "shape") if each in eqn.params]
         scalars = [np.zeros((), var.aval.dtype) for var in eqn.invars[1:]]

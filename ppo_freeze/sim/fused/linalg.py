@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from ppo_freeze.sim.fused.arrays import Ids, JaxprEqn, each
-from ppo_freeze.sim.fused.graph import Graph, Kind, kind_of
+from ppo_freeze.sim.fused.graph import ScalarGraph, ScalarType, kind_of
 
 # A product is a call, and not spelled out, if it takes this many multiplications, of which this
 # share is not by zero, in sums of more than this many terms. Short sums are mostly never read.
 _LARGE, _DENSE, _SHALLOW = 512, 0.6, 6
 
 
-def _dot_general(graph: Graph, eqn: JaxprEqn, lhs: Ids, rhs: Ids) -> Ids:
+def _dot_general(graph: ScalarGraph, eqn: JaxprEqn, lhs: Ids, rhs: Ids) -> Ids:
     contracted, batch = eqn.params["dimension_numbers"]
 
     def arrange(ids: Ids, side: int) -> Ids:  # [batch, free, contracted]
@@ -27,7 +27,7 @@ def _dot_general(graph: Graph, eqn: JaxprEqn, lhs: Ids, rhs: Ids) -> Ids:
     return np.array([_product(graph, rows, columns, kind) for rows, columns in pairs])
 
 
-def _product(graph: Graph, rows: Ids, columns: Ids, kind: Kind = "float") -> Ids:
+def _product(graph: ScalarGraph, rows: Ids, columns: Ids, kind: ScalarType = "float") -> Ids:
     """`rows @ columns.T`."""
     zero = graph.const(0, kind)
     needed = (rows != zero).sum(0) @ (columns != zero).sum(0)
@@ -46,7 +46,7 @@ def _product(graph: Graph, rows: Ids, columns: Ids, kind: Kind = "float") -> Ids
     return sums
 
 
-def _cholesky(graph: Graph, eqn: JaxprEqn, matrices: Ids) -> Ids:
+def _cholesky(graph: ScalarGraph, eqn: JaxprEqn, matrices: Ids) -> Ids:
     factors = np.empty_like(matrices)
     for index in np.ndindex(matrices.shape[:-2]):
         factors[index] = factor = _factor(graph, matrices[index])
@@ -54,7 +54,7 @@ def _cholesky(graph: Graph, eqn: JaxprEqn, matrices: Ids) -> Ids:
     return factors
 
 
-def _factor(graph: Graph, matrix: Ids) -> Ids:
+def _factor(graph: ScalarGraph, matrix: Ids) -> Ids:
     factor = np.full(matrix.shape, graph.const(0, "float"), np.int32)
     for j in range(len(matrix)):
         known = _product(graph, factor[j:, :j], factor[j : j + 1, :j])[:, 0]
@@ -64,7 +64,7 @@ def _factor(graph: Graph, matrix: Ids) -> Ids:
     return factor
 
 
-def _triangular_solve(graph: Graph, eqn: JaxprEqn, a: Ids, b: Ids) -> Ids:
+def _triangular_solve(graph: ScalarGraph, eqn: JaxprEqn, a: Ids, b: Ids) -> Ids:
     # Transposing turns each case into `a @ x = b`.
     left = eqn.params["left_side"]
     transposed = eqn.params["transpose_a"] == left
@@ -84,7 +84,7 @@ def _triangular_solve(graph: Graph, eqn: JaxprEqn, a: Ids, b: Ids) -> Ids:
     return x if left else x.mT
 
 
-def _sparse_solve(graph: Graph, matrix: Ids, right: Ids) -> Ids:
+def _sparse_solve(graph: ScalarGraph, matrix: Ids, right: Ids) -> Ids:
     """Solves a positive definite system, eliminating first the rows with the fewest entries.
 
     A robot's mass matrix has its root's rows first. In that order, its factor has no zeros.
@@ -101,7 +101,9 @@ def _sparse_solve(graph: Graph, matrix: Ids, right: Ids) -> Ids:
     return _substituted(graph, factor.T, halfway, lower=False)[np.argsort(order)]
 
 
-def _substituted(graph: Graph, matrix: Ids, right: Ids, lower: bool, unit: bool = False) -> Ids:
+def _substituted(
+    graph: ScalarGraph, matrix: Ids, right: Ids, lower: bool, unit: bool = False
+) -> Ids:
     """The `x` of `matrix @ x = right`, for a triangular matrix, maybe with a `unit` diagonal."""
     order = 1 if lower else -1
     matrix, rows = matrix[::order, ::order], right[::order].copy()
@@ -117,7 +119,7 @@ def _lower_half(matrix: Ids) -> bytes:
     return np.tril(matrix).astype(np.int32).tobytes()
 
 
-def _divided(graph: Graph, ids: Ids, divisor: int) -> Ids:
+def _divided(graph: ScalarGraph, ids: Ids, divisor: int) -> Ids:
     """Through one reciprocal, since a division takes as long as many multiplications."""
     return each(graph, "mul", ids, graph.apply("div", graph.const(1, "float"), int(divisor)))
 

@@ -25,7 +25,7 @@ from ppo_freeze.sim.fused.arrays import (
     values,
 )
 from ppo_freeze.sim.fused.engines import engine_p
-from ppo_freeze.sim.fused.graph import OPERATIONS, FusionError, Graph, kind_of
+from ppo_freeze.sim.fused.graph import OPERATIONS, FusionError, ScalarGraph, kind_of
 
 
 class Scope:
@@ -34,7 +34,7 @@ class Scope:
     In a `trial`, the engine's functions are left out, and give new inputs.
     """
 
-    def __init__(self, graph: Graph, consts: Mapping[Any, Any], trial: bool = False) -> None:
+    def __init__(self, graph: ScalarGraph, consts: Mapping[Any, Any], trial: bool = False) -> None:
         self.graph, self._consts, self._trial = graph, consts, trial
         self.known: dict[Any, Ids] = {}
 
@@ -103,39 +103,39 @@ def _live_equations(jaxpr: Any) -> list[JaxprEqn]:
     return live[::-1]
 
 
-def _reduction(graph: Graph, eqn: JaxprEqn, x: Ids) -> Ids:
+def _reduction(graph: ScalarGraph, eqn: JaxprEqn, x: Ids) -> Ids:
     op, start = _REDUCTIONS[eqn.primitive.name]
     neutral = graph.const(start, kind_of(eqn.outvars[0].aval.dtype))
     return reduce(graph, op, x, eqn.params["axes"], neutral)
 
 
-def _cumsum(graph: Graph, eqn: JaxprEqn, x: Ids) -> Ids:
+def _cumsum(graph: ScalarGraph, eqn: JaxprEqn, x: Ids) -> Ids:
     axis, order = eqn.params["axis"], -1 if eqn.params["reverse"] else 1
     terms = np.moveaxis(x, axis, 0)[::order]
     sums = list(itertools.accumulate(terms, functools.partial(each, graph, "add")))
     return np.stack(sums[::order], axis)
 
 
-def _platform_index(graph: Graph, eqn: JaxprEqn) -> int:
+def _platform_index(graph: ScalarGraph, eqn: JaxprEqn) -> int:
     """The branches mean the same on every platform, so take the default one."""
     platforms = eqn.params["platforms"]
     return graph.const(platforms.index(None) if None in platforms else 0, "int")
 
 
-def _integer_pow(graph: Graph, eqn: JaxprEqn, x: Ids) -> Ids:
+def _integer_pow(graph: ScalarGraph, eqn: JaxprEqn, x: Ids) -> Ids:
     one = constants(graph, np.ones(x.shape, eqn.outvars[0].aval.dtype))
     exponent = eqn.params["y"]
     power = functools.reduce(functools.partial(each, graph, "mul"), [x] * abs(exponent), one)
     return power if exponent >= 0 else each(graph, "div", one, power)
 
 
-def _round(graph: Graph, eqn: JaxprEqn, x: Ids) -> Ids:
+def _round(graph: ScalarGraph, eqn: JaxprEqn, x: Ids) -> Ids:
     if eqn.params["rounding_method"] != jax.lax.RoundingMethod.TO_NEAREST_EVEN:
         raise FusionError("the step rounds halves away from zero")
     return each(graph, "rint", x)
 
 
-def _iota(graph: Graph, eqn: JaxprEqn) -> Ids:
+def _iota(graph: ScalarGraph, eqn: JaxprEqn) -> Ids:
     counts = np.indices(eqn.params["shape"], eqn.params["dtype"])
     return constants(graph, counts[eqn.params["dimension"]])
 

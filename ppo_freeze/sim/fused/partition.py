@@ -14,7 +14,7 @@ import jax
 from ppo_freeze.sim.fused import cache
 from ppo_freeze.sim.fused.digest import canonical, digest
 from ppo_freeze.sim.fused.engines import count_calls, engine_p, opaque_engines
-from ppo_freeze.sim.fused.graph import MOST_NODES, FusionError, Graph
+from ppo_freeze.sim.fused.graph import MOST_NODES, FusionError, ScalarGraph
 from ppo_freeze.sim.fused.lower import Scope
 from ppo_freeze.sim.fused.program import Region, variables
 from ppo_freeze.sim.fused.regions import calling, region_equation, with_inner
@@ -68,7 +68,7 @@ def _left_to_xla(eqn: Any, name: str) -> Any:
 
 def _unfit(eqns: Sequence[Any], constants: Mapping[Any, Any]) -> Iterator[int]:
     """The positions of the equations that no kernel can hold, found by trying each."""
-    scope = Scope(Graph(), constants, trial=True)
+    scope = Scope(ScalarGraph(), constants, trial=True)
     for position, eqn in enumerate(eqns):
         calls, sizes = count_calls(eqn), [var.aval.size for var in (*eqn.invars, *eqn.outvars)]
         if eqn.effects or calls > 1 or (not calls and max(sizes, default=0) > _MOST_ELEMENTS):

@@ -20,7 +20,7 @@ from ppo_freeze.sim.fused.arrays import (
 )
 from ppo_freeze.sim.fused.digest import Keyed, canonical, digest
 from ppo_freeze.sim.fused.engines import count_calls
-from ppo_freeze.sim.fused.graph import Graph
+from ppo_freeze.sim.fused.graph import ScalarGraph
 from ppo_freeze.sim.fused.lower import Scope
 
 
@@ -50,7 +50,7 @@ class Region(Keyed):
 class Program:
     """The nodes of each argument's and each result's elements, all of them 32-bit numbers."""
 
-    graph: Graph
+    graph: ScalarGraph
     inputs: list[list[int]]
     outputs: list[list[int]]
 
@@ -80,7 +80,7 @@ class Program:
 @functools.lru_cache(maxsize=4)
 def program_of(region: Region) -> Program:
     """Traces the engine and flattens everything to scalars, which takes seconds."""
-    graph = Graph()
+    graph = ScalarGraph()
     scope = Scope(graph, region.constants)
     inputs = [placeholders(graph, as_words(var.aval)) for var in region.inputs]
     for var, ids in zip(region.inputs, inputs, strict=True):
@@ -99,7 +99,7 @@ def variables(atoms: Iterable[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
-def _as_words(graph: Graph, ids: Ids, aval: Any) -> Ids:
+def _as_words(graph: ScalarGraph, ids: Ids, aval: Any) -> Ids:
     if aval.dtype == bool:
         return each(graph, "convert", ids, kind="int")
     return as_halves(graph, ids) if is_key(aval) else ids

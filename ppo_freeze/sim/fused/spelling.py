@@ -1,6 +1,6 @@
 """What C++ for the CPU and for CUDA spell alike."""
 
-from ppo_freeze.sim.fused.graph import Graph
+from ppo_freeze.sim.fused.graph import ScalarGraph
 
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "shl": "<<", "shr": ">>"}
@@ -12,7 +12,7 @@ def float_literal(value: float) -> str:
     return special.get(value.hex(), value.hex() + "f")
 
 
-def operation(graph: Graph, node: int, args: list[str]) -> str:
+def operation(graph: ScalarGraph, node: int, args: list[str]) -> str:
     """An operator, or a call of one of the `op_` functions that each target's header defines."""
     op, kind, arg_nodes, _ = graph.nodes[node]
     if op in INFIX:

@@ -1,0 +1,103 @@
+"""Writes a saved policy as one file, for ONNX runtimes or for JAX alone.
+
+Raw observations go in and deterministic actions come out, for any batch size.
+A policy that came from an ONNX file gets that file's inputs, outputs and metadata.
+The file is written only if it gives the policy's own actions.
+"""
+
+import dataclasses
+from itertools import starmap
+from pathlib import Path
+from typing import Any
+
+from ppo_freeze.cli.architecture import network_factory
+from ppo_freeze.cli.playback import PlaybackOptions, config_of
+from ppo_freeze.cli.task import Saved
+from ppo_freeze.config import kinds
+from ppo_freeze.config.options import Options, fields_of, option, same_as
+from ppo_freeze.console import Console
+from ppo_freeze.errors import UsageError
+from ppo_freeze.imports import quietly, require
+from ppo_freeze.store.files import check_destination, write_whole
+
+_LIBRARIES = {".onnx": ["onnx", "onnxruntime"], ".jaxexport": ["flatbuffers"]}  # for each suffix
+_ONLY_ONNX = ("input_names", "output_names", "any_batch")
+_names = kinds.listed(kinds.text)
+
+
+@dataclasses.dataclass(frozen=True)
+class Exporting(Options):
+    """The export"""
+
+    out: str = option("policy.onnx", kinds.text, "a new file: .onnx, or .jaxexport for any module")
+    tolerance: float = option(
+        1e-5,
+        kinds.real(above=True),
+        "how far its actions may be from the policy's; relative, for actions larger than 1",
+    )
+    input_names: tuple[str, ...] = option((), _names, "other names for the ONNX inputs, in order")
+    output_names: tuple[str, ...] = option((), _names, "other names for its outputs, in order")
+    any_batch: bool = option(
+        False, kinds.switch, "take any batch size, though the imported file fixed one"
+    )
+    network_factory: Any = same_as(fields_of([PlaybackOptions])["network_factory"])
+
+
+GROUPS = [Saved, Exporting]
+
+
+def run(flags: dict[str, Any]) -> None:
+    options = Exporting.pick(flags | {"network_factory": None})
+    out = Path(options.out).expanduser()
+    if out.suffix not in _LIBRARIES:
+        raise UsageError(f"`out`: {out} must end in {' or '.join(_LIBRARIES)}")
+    for name in _ONLY_ONNX if out.suffix != ".onnx" else ():
+        if getattr(options, name):
+            raise UsageError(f"`{name}` is for .onnx files, and `out` is {out}")
+    check_destination(out, "out")
+    require("export", *_LIBRARIES[out.suffix])
+    saved = Saved.pick(flags).read()
+    controller = _controller_of(saved, flags)
+    from ppo_freeze.export.check import BATCH_SIZES, largest_difference
+
+    form = _in_format(out.suffix, controller, saved, options)
+    data = form.serialize()
+    difference = largest_difference(form.load(data), controller, saved, options.tolerance)
+    write_whole(out, data)
+    tensors = {name: ", ".join(starmap(_tensor, x)) for name, x in form.tensors().items() if x}
+    sizes = " and ".join(map(str, BATCH_SIZES))
+    Console().facts(
+        {
+            "file": f"{out} ({form.label}; {len(data) / 1000:,.0f} kB)",
+            **tensors,
+            "largest difference": f"{difference:.1e} from the policy, for batches of {sizes}",
+        }
+    )
+
+
+def _in_format(suffix: str, controller: Any, saved: Any, options: Exporting) -> Any:
+    """Returns an object with `serialize`, `load`, `tensors` and `label`."""
+    if suffix == ".onnx":
+        from ppo_freeze.export.deployment import Deployment
+
+        settings = {name: getattr(options, name) for name in _ONLY_ONNX}
+        return Deployment(controller, saved.description.graph, **settings)
+    from ppo_freeze.export.jax_format import JaxExport
+
+    return JaxExport(controller)
+
+
+def _controller_of(saved: Any, flags: dict[str, Any]) -> Any:
+    with quietly():
+        from ppo_freeze.export.controller import Controller
+        from ppo_freeze.policies import networks_of
+
+    values = config_of(saved) | flags
+    factory = network_factory(values) if values.get("network_factory") else None
+    networks, policy = networks_of(saved, factory)
+    shapes = saved.description.observation_size
+    return Controller(networks, saved.weights.normalizer, policy, shapes)
+
+
+def _tensor(name: str, shape: list[Any], dtype: Any) -> str:
+    return f"{name} {dtype}[{', '.join(map(str, shape))}]"

@@ -1,0 +1,87 @@
+"""Trains a policy with PPO.
+
+With no --env, it repairs the bundled ant: a residual on a pretrained base, one leg at 20% strength.
+With --env, it trains on that env's tuned recipe, which replaces some of the defaults below.
+With --base and --env-shift, it repairs the base. Otherwise, from --base or --init-from, it starts
+with caution: a warm-up, a low rate and limits on the KL.
+Numbers may be typed as 2M or 50k, and `none` unsets an option.
+"""
+
+import dataclasses
+import functools
+import re
+import secrets
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ppo_freeze.cli import cluster, precedence, recipes
+from ppo_freeze.cli.architecture import (
+    ARCHITECTURE,
+    Architecture,
+    fine_tuning_factory,
+    network_factory,
+)
+from ppo_freeze.cli.task import Task
+from ppo_freeze.config import kinds
+from ppo_freeze.config import train as config
+from ppo_freeze.config.options import Options, option
+from ppo_freeze.console import Console
+from ppo_freeze.imports import quietly
+from ppo_freeze.store.config_file import has_checkpoint
+
+
+@dataclasses.dataclass(frozen=True)
+class Presets(Options):
+    """Many options at once"""
+
+    task: str | None = option(
+        None, kinds.choice(*recipes.BUNDLED_TASKS), "a damaged robot and its base: ant or humanoid"
+    )
+    config: str | None = option(None, kinds.text, "a TOML file, such as a run's; flags win over it")
+
+
+GROUPS = [Task, Architecture, *config.GROUPS, Presets, cluster.Cluster]
+DEFAULTS = {**recipes.GENERAL, "out": "runs/ENV-DATE-TIME-ID"}
+
+
+def run(flags: dict[str, Any]) -> None:
+    with cluster.joined(cluster.Cluster.pick(flags)):
+        typed, notes = precedence.resolve(flags, flags.get("config"))
+        with quietly():
+            from ppo_freeze.config.objects import python_values
+            from ppo_freeze.training.run import run as train
+
+        values = python_values(typed)
+        if not typed.keys() & {"out", "resume"}:
+            values["out"] = _new_folder(typed["env"])
+        factory_for = None
+        if not _network_is_saved(typed, flags):
+            if typed.get("network_factory") or not (typed.get("base") or typed.get("init_from")):
+                values["network_factory"] = network_factory(typed)
+            else:
+                factory_for = functools.partial(fine_tuning_factory, typed)
+        if typed.get("base") and not (
+            typed.get("init_from") or typed.get("restore_checkpoint_path")
+        ):
+            values.pop("assume", None)  # it was for the base
+        if "learning_rate" not in flags:  # it is the recipe's, which an optimizer may overrule
+            warnings.filterwarnings("ignore", "`learning_rate` has no effect")
+        config.Config.of(values)  # before the env, which takes seconds to make
+        for note in notes:
+            Console(values.get("verbose", True)).note(note)
+        train(Task.pick(typed).make(), values, {"network_factory": None, **typed}, factory_for)
+
+
+def _network_is_saved(typed: dict[str, Any], flags: dict[str, Any]) -> bool:
+    """A resumed run takes a built-in network from its checkpoint, and so needs no base."""
+    if typed.get("network_factory") or flags.keys() & ARCHITECTURE.keys():
+        return False
+    return bool(typed.get("resume")) and has_checkpoint(Path(typed["resume"]).expanduser())
+
+
+def _new_folder(env: str) -> str:
+    """The random end keeps apart the runs of a sweep that start in the same second."""
+    name = re.sub(r"\W+", "_", env.rpartition(":")[2])
+    return f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"

@@ -1,0 +1,132 @@
+"""A saved policy back in its env, for the commands that only run it."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+from ppo_freeze.cli.architecture import network_factory
+from ppo_freeze.cli.recipes import BRAX, GENERAL
+from ppo_freeze.cli.task import Saved, Task
+from ppo_freeze.config import kinds
+from ppo_freeze.config.options import Options, checked, option, same_as
+from ppo_freeze.config.train import MAX_ENVS, OPTIONS
+from ppo_freeze.console import Console
+from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.imports import quietly
+from ppo_freeze.store.config_file import CONFIG, PYTHON_OBJECTS, read_config
+
+
+@dataclasses.dataclass(frozen=True)
+class PlaybackOptions(Options):
+    """The episodes. What isn't given, here and for the env, is as it was in the run"""
+
+    episodes: int = option(128, kinds.integer(1, MAX_ENVS), "how many, side by side")
+    seed: int = same_as(OPTIONS["seed"], help="decides the starts")
+    episode_length: int = same_as(OPTIONS["episode_length"], default=GENERAL["episode_length"])
+    action_repeat: int = same_as(OPTIONS["action_repeat"])
+    fused_physics: str = same_as(OPTIONS["fused_physics"])
+    randomization_fn: Any = same_as(OPTIONS["randomization_fn"])
+    network_factory: Any = same_as(
+        OPTIONS["network_factory"], help="the policy's, if it is your own"
+    )
+
+
+class Playback(NamedTuple):
+    env: Any
+    simulation: Any
+    networks: Any
+    normalizer: Any
+    policy: Any
+    options: PlaybackOptions
+    label: str
+    saved: Any
+
+
+def set_up(flags: dict[str, Any]) -> Playback:
+    return playback_of(Saved.pick(flags).read(), flags)
+
+
+def playback_of(saved: Any, flags: dict[str, Any]) -> Playback:
+    with quietly():
+        from ppo_freeze.config.objects import python_values
+        from ppo_freeze.policies import networks_of
+        from ppo_freeze.sim.simulation import Simulation
+
+    config = config_of(saved)
+    task = {name: x for name, x in saved.task.items() if x is not None}
+    if flags.get("env", task.get("env")) != task.get("env"):
+        task, config = {}, config | {"randomization_fn": None, "wrap_env_fn": None}
+    env = flags.get("env") or task.get("env")
+    if not env:
+        raise UsageError(f"`env`: {saved.path} doesn't say which env it is for, so name one")
+    recipe = {} if task else BRAX.get(env, {})
+    values = {"episodes": config.get("num_eval_envs", 128), **recipe, **config, **task, **flags}
+    values["fused_physics"] = flags.get("fused_physics", "auto")
+    factory = network_factory(values) if values.get("network_factory") else None
+
+    functions = python_values({k: values.get(k) for k in ("randomization_fn", "wrap_env_fn")})
+    options = PlaybackOptions.pick(values | functions | {"network_factory": factory})
+    settings = options.episode_length, options.action_repeat, options.fused_physics
+    simulation = Simulation(*settings, **functions, announce=Console().say)
+    chosen = Task.pick(values)
+    made = chosen.make()
+    saved = _fitted(saved, simulation.observation_shapes(made, 1), made.action_size)
+    networks, policy = networks_of(saved, factory)
+    label = ", ".join(filter(None, [chosen.env, chosen.backend, chosen.env_shift]))
+    return Playback(
+        made, simulation, networks, saved.weights.normalizer, policy, options, label, saved
+    )
+
+
+def _fitted(saved: Any, obs_shapes: Any, action_size: int) -> Any:
+    """Returns the policy as it runs in this env. An imported graph finds the keys that fit."""
+    import jax
+
+    from ppo_freeze.networks.residual import entries
+
+    shapes = jax.tree.map(lambda x: x.shape, obs_shapes)
+    ours = saved.description
+    if ours.graph:
+        checked("env", lambda graph: graph.fitted(shapes, action_size), ours.graph)
+    else:
+        key = ours.options.get("policy_obs_key")
+        read = entries(shapes).get(key) if isinstance(shapes, dict) else shapes
+        # A clone flattens the one array that it reads, so only that array's size must fit.
+        clone = ours.kind == "base" and not isinstance(ours.observation_size, dict)
+        sizes = None if read is None else (math.prod(read), action_size)
+        if not (clone and sizes == (math.prod(ours.observation_size), ours.action_size)):
+            _check_sizes(ours, shapes, action_size)
+            return saved
+    description = dataclasses.replace(saved.description, observation_size=shapes)
+    return dataclasses.replace(saved, description=description)
+
+
+def _check_sizes(description: Any, shapes: Any, action_size: int) -> None:
+    """The key that the policy reads must fit, or all its keys if that isn't known."""
+    key = description.options.get("policy_obs_key") or "state"
+    ours, theirs = description.observation_size, shapes
+    if isinstance(ours, dict) and isinstance(theirs, dict) and key not in ours:
+        theirs = {name: theirs.get(name) for name in ours}
+    else:
+        ours = ours.get(key) if isinstance(ours, dict) else ours
+        theirs = theirs.get(key, f"no {key!r}") if isinstance(theirs, dict) else theirs
+    if (ours, description.action_size) != (theirs, action_size):
+        raise UsageError(
+            f"`env`: the policy takes observations of shape {ours} and gives "
+            f"{description.action_size} actions, but the env has {theirs} and {action_size}"
+        )
+
+
+def config_of(saved: Any) -> dict[str, Any]:
+    """The options of the run that the policy lies in, if it does."""
+    run = saved.path.absolute().parent.parent.parent if saved.path else None
+    if not (run and saved.task and (run / CONFIG).is_file()):
+        return {}
+    config = read_config(run / CONFIG, "run")
+    for name in set(config.pop(PYTHON_OBJECTS, ())) & {
+        "randomization_fn",
+        "wrap_env_fn",
+        "eval_env",
+    }:
+        warn(f"the run got {name} as a Python object, which is not used here")
+    return {name: x for name, x in config.items() if x != "none"}

@@ -1,0 +1,353 @@
+"""Every option of `train`, with its default and help. Those that Brax has keep its defaults.
+
+This file imports nothing slow, because `--help` reads it.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from ppo_freeze.config import kinds
+from ppo_freeze.config.kinds import choice, function, integer, real, scheduled, switch, text
+from ppo_freeze.config.options import Options, fields_of, option
+from ppo_freeze.config.rate import AtLearningRate
+from ppo_freeze.errors import UsageError, UsageTypeError, suggestion
+from ppo_freeze.imports import require
+
+Function = Callable[..., Any]
+MAX_ENVS = 2**22
+MAX_STEPS_AN_ITERATION = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes(Options):
+    """How much to train, and in what batches"""
+
+    num_timesteps: int = option(0, integer(0), "env steps, rounded up to a whole iteration")
+    num_envs: int = option(1, integer(1, MAX_ENVS), "envs that run side by side, on all devices")
+    unroll_length: int = option(10, integer(1, 1e6), "steps in a segment, over which GAE runs")
+    batch_size: int = option(32, integer(1, 1e8), "segments in a minibatch")
+    num_minibatches: int = option(16, integer(1, 1e6), "minibatches in an iteration's batch")
+    num_updates_per_batch: int = option(2, integer(1, 1e4), "passes over each batch")
+    seed: int = option(0, integer(0, 2**32 - 1), "decides every random number of the run")
+    num_seeds: int = option(1, integer(1, 256), "train this many side by side, from `seed` upward")
+    max_devices_per_host: int | None = option(None, integer(), "use no more devices than this")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.seed + self.num_seeds > 2**32:
+            raise UsageError(f"`num_seeds`: seeds end at {2**32 - 1:,}; lower `seed`")
+        segments = self.batch_size * self.num_minibatches
+        if segments % self.num_envs:
+            unit = self.num_envs // math.gcd(self.num_envs, self.num_minibatches)
+            small = [d for d in range(1, math.isqrt(segments) + 1) if segments % d == 0]
+            divisors = small + [segments // d for d in small]
+            envs = min(divisors, key=lambda d: abs(d - self.num_envs))
+            raise UsageError(
+                f"`batch_size` {self.batch_size} x `num_minibatches` {self.num_minibatches} is no "
+                f"multiple of `num_envs` {self.num_envs}. The nearest that fit: `batch_size` "
+                f"{nearest_multiple(self.batch_size, unit)}, or `num_envs` {envs}"
+            )
+        if segments * self.unroll_length > MAX_STEPS_AN_ITERATION:
+            raise UsageError(
+                f"an iteration of {segments * self.unroll_length:,} steps is past the limit of "
+                f"{MAX_STEPS_AN_ITERATION:,}: lower `batch_size`, `num_minibatches` "
+                "or `unroll_length`"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Envs(Options):
+    """How envs run"""
+
+    episode_length: int | None = option(None, integer(1, 2**24), "env steps before the time limit")
+    action_repeat: int = option(1, integer(1, 1e4), "env steps that each action is held for")
+    fused_physics: str = option(
+        "auto", choice("auto", "on", "off"), "native physics kernel: auto, on (or fail), off"
+    )
+    randomization_fn: Function | None = option(
+        None, function, "(model, rng) -> (model, in_axes): a model for each env"
+    )
+    wrap_env: bool = option(True, switch, "if not, the env is already batched and restarts itself")
+    wrap_env_fn: Function | None = option(None, function, "your own wrapper, in Brax's form")
+    num_resets_per_eval: int = option(0, integer(0), "restarts of all envs between evaluations")
+    vision: bool = option(False, switch, "the env renders pixels, so `action_repeat` must be 1")
+    augment_pixels: bool = option(False, switch, "shift pixels/... observations while learning")
+    use_pmap_on_reset: bool = option(True, switch, "Brax's; there is no pmap here to switch off")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.wrap_env and self.episode_length is None:
+            raise UsageError(
+                "`episode_length`: give the number of steps in an episode, such as 1000"
+            )
+        if self.vision and self.action_repeat != 1:
+            raise UsageError("`action_repeat` would render unused frames; use the env's n_frames")
+
+
+@dataclasses.dataclass(frozen=True)
+class Networks(Options):
+    """Which networks, where their weights come from, and what is frozen"""
+
+    freeze: tuple[str, ...] = option((), kinds.listed(text), "modules that don't train, by name")
+    unfreeze: dict[str, int] | None = option(
+        None, kinds.table(integer(0), "@"), "NAME@STEP,...: modules that are frozen until that step"
+    )
+    network_factory: Function | None = option(
+        None, function, "makes the networks, as in Brax; by default Brax's MLPs"
+    )
+    init_from: tuple[str, ...] = option(
+        (), kinds.repeated, "PATH[:Module,Old=New]: weights to start from; may be repeated"
+    )
+    restore_checkpoint_path: str | None = option(None, text, "a whole checkpoint to start from")
+    restore_params: Any = option(
+        None, kinds.python_object, "(normalizer, policy, value) to start from"
+    )
+    restore_value_fn: bool = option(True, switch, "if not, the critic starts fresh")
+    assume: dict[str, Any] | None = option(
+        None, kinds.table(kinds.python_object), "NAME=VALUE,...: what imported files don't record"
+    )
+    matmul_precision: str = option(
+        "auto",
+        choice("auto", "float32", "bfloat16"),
+        "of networks, never of physics: auto (TF32 on a recent GPU), float32 or bfloat16",
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective(Options):
+    """The loss. Those marked * take a schedule in env steps, such as 0.9@0,0.99@10M"""
+
+    discounting: Any = option(0.9, scheduled(real(0, 1)), "* gamma")
+    gae_lambda: Any = option(0.95, scheduled(real(0, 1)), "* lambda of the advantage estimate")
+    entropy_cost: Any = option(1e-4, scheduled(real(-math.inf)), "* weight of the entropy bonus")
+    clipping_epsilon: Any = option(0.3, scheduled(real(above=True)), "* clip range of the ratio")
+    residual_scale: Any = option(
+        None, scheduled(real()), "* factor on the residual, if not its own"
+    )
+    pretrained_kl_cost: Any = option(
+        0.0, scheduled(real()), "* weight of the KL from the policy that the run starts with"
+    )
+    reward_scaling: float = option(1.0, real(-math.inf), "factor on rewards, in the loss only")
+    normalize_advantage: bool = option(True, switch, "standardize each minibatch's advantages")
+    vf_loss_coefficient: float = option(0.5, real(), "weight of the critic's loss")
+    clipping_epsilon_value: float | None = option(
+        None, real(above=True), "clip range of the value, or the distributional critic's kappa"
+    )
+    use_distributional_critic: bool = option(False, switch, "the critic gives quantiles")
+    bootstrap_on_timeout: bool = option(False, switch, "bootstrap where info['time_out'] is set")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.use_distributional_critic and self.clipping_epsilon_value is None:
+            raise UsageError(
+                "`use_distributional_critic` needs `clipping_epsilon_value`, as its kappa"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimization(Options):
+    """The optimizer"""
+
+    optimizer: Any = option(None, kinds.optimizer, "any optax optimizer; by default Adam")
+    learning_rate: Any = option(1e-4, scheduled(real()), "the rate; it too takes a schedule")
+    module_learning_rates: dict[str, float] | None = option(
+        None, kinds.table(real()), "NAME=RATE,...: other rates for some modules"
+    )
+    max_grad_norm: float | None = option(None, real(above=True), "clip the gradient to this norm")
+    critic_warmup_iterations: int = option(
+        0, integer(0), "first iterations, in which only the critic learns"
+    )
+    max_kl: float | None = option(
+        None, real(above=True), "end an iteration's updates once the policy has moved this far"
+    )
+    post_update_fn: Function | None = option(
+        None, function, "(params, opt_state) -> params, after each update"
+    )
+    optimizer_view: str | None = option(
+        None,
+        choice("networks", "dict", "variables", "modules"),
+        "what a label function gets: networks, dict, variables or modules",
+    )
+    learning_rate_schedule: str | None = option(
+        None, choice("NONE", "ADAPTIVE_KL"), "ADAPTIVE_KL steers the rate toward `desired_kl`"
+    )
+    desired_kl: float = option(0.01, real(above=True), "the KL that the adaptive rate aims at")
+    learning_rate_schedule_min_lr: float = option(1e-5, real(), "the adaptive rate's floor")
+    learning_rate_schedule_max_lr: float = option(1e-2, real(), "the adaptive rate's ceiling")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.adaptive and not isinstance(self.learning_rate, float):
+            raise UsageError("`learning_rate` can't follow both a schedule and ADAPTIVE_KL")
+
+    @property
+    def adaptive(self) -> bool:
+        return self.learning_rate_schedule == "ADAPTIVE_KL"
+
+    @property
+    def own_optimizer(self) -> bool:
+        """Whether the optimizer came ready-made, with a rate of its own."""
+        return self.optimizer is not None and not isinstance(self.optimizer, AtLearningRate)
+
+    @property
+    def sets_the_rate(self) -> bool:
+        """Whether `learning_rate` decides the size of the optimizer's steps."""
+        return not self.own_optimizer or self.adaptive or not isinstance(self.learning_rate, float)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pruning(Options):
+    """Gradual magnitude pruning of the policy's trainable kernels"""
+
+    sparsity: float = option(0.0, real(0, 0.999), "the share of each kernel that ends up zero")
+    pruning_steps: tuple[int, ...] = option(
+        (), kinds.listed(integer(0)), "FIRST,LAST env step; by default 10% and 60% of the way"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        steps = self.pruning_steps
+        if steps and not (len(steps) == 2 and steps[0] < steps[1]):
+            raise UsageError(f"`pruning_steps`: expected a step and a later one, got {list(steps)}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Normalization(Options):
+    """The observation normalizer"""
+
+    normalize_observations: bool = option(False, switch, "by their running mean and deviation")
+    hold_normalizer: bool | None = option(
+        None,
+        switch,
+        "keep all its statistics still, or none; by default those before frozen weights",
+    )
+    normalize_until_count: int | None = option(
+        None, integer(0), "stop after this many observations"
+    )
+    normalize_observations_std_eps: float = option(0.0, real(), "added to the variance")
+    normalize_observations_mode: str = option("welford", choice("welford", "ema"), "welford or ema")
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation(Options):
+    """Evaluation and callbacks"""
+
+    num_evals: int = option(1, integer(0, 1e7), "evaluations; with 2 or more, one is at step 0")
+    num_eval_envs: int = option(128, integer(1, MAX_ENVS), "episodes in an evaluation")
+    deterministic_eval: bool = option(False, switch, "evaluate the mode, not samples")
+    run_evals: bool = option(True, switch, "if not, callbacks get training metrics alone")
+    eval_env: Any = option(None, kinds.python_object, "another env to evaluate on")
+    progress_fn: Function | None = option(None, function, "(step, metrics), at each evaluation")
+    policy_params_fn: Function | None = option(
+        None, function, "(step, make_policy, params), at step 0 and each evaluation"
+    )
+    log_training_metrics: bool = option(
+        False, switch, "also give `progress_fn` episode/... metrics"
+    )
+    training_metrics_steps: int | None = option(
+        None, integer(), "env steps between those; by default an iteration"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Output(Options):
+    """What is saved and shown"""
+
+    out: str | None = option(None, text, "a new folder for the run's config, metrics, checkpoints")
+    resume: str | None = option(None, text, "a run folder to go on with")
+    checkpoint_seconds: float = option(600.0, real(), "save this often, besides at each evaluation")
+    keep_checkpoints: int = option(3, integer(2), "keep this many of the latest, and the best")
+    save_checkpoint_path: str | None = option(
+        None, text, "also save each evaluated policy for Brax"
+    )
+    tensorboard: bool = option(
+        False, switch, "also write metrics and histograms to OUT/tensorboard"
+    )
+    wandb: str | None = option(None, text, "also send them to this Weights & Biases project")
+    verbose: bool = option(True, switch, "print the start-up table, progress and summary")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        paths = {Path(x).expanduser().resolve() for x in (self.out, self.resume) if x}
+        if len(paths) > 1:
+            raise UsageError("`resume` goes on in the run's own folder, so `out` can't be another")
+        if self.tensorboard and not paths:
+            raise UsageError("`tensorboard` writes into the run folder, so it needs `out`")
+        if self.wandb:
+            require("wandb", "wandb")
+
+    @property
+    def folder(self) -> Path | None:
+        path = self.resume or self.out
+        return Path(path).expanduser() if path else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """All the options, in their groups."""
+
+    sizes: Sizes
+    envs: Envs
+    networks: Networks
+    objective: Objective
+    optimization: Optimization
+    pruning: Pruning
+    normalization: Normalization
+    evaluation: Evaluation
+    output: Output
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any], done: int = 0) -> Self:
+        """Sorts keywords into their groups, and checks them. `done` steps lie behind the run."""
+        for name in values.keys() - OPTIONS.keys():
+            raise UsageTypeError(f"train() has no keyword {name!r}.{suggestion(name, OPTIONS)}")
+        groups: list[Any] = [group.pick(values) for group in GROUPS]
+        config = cls(*groups)
+        if config.pruning.sparsity and not config.pruning.pruning_steps:
+            # Settled here and so saved: a run that is extended must not grow weights back.
+            warm_up = config.optimization.critic_warmup_iterations * config.steps_per_iteration
+            start = max(done, warm_up)
+            left = max(config.sizes.num_timesteps - start, 2)
+            steps = start + left // 10, start + left * 6 // 10
+            config = dataclasses.replace(config, pruning=Pruning(config.pruning.sparsity, steps))
+        if config.evaluation.run_evals and config.envs.episode_length is None:
+            raise UsageError("`episode_length`: evaluation needs it; or set `run_evals` to false")
+        return config
+
+    def values(self) -> dict[str, Any]:
+        """Every option by name."""
+        return {name: x for group in vars(self).values() for name, x in vars(group).items()}
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return steps_per_iteration(self.values())
+
+    @property
+    def updates_per_iteration(self) -> int:
+        return self.sizes.num_updates_per_batch * self.sizes.num_minibatches
+
+
+GROUPS: list[type[Options]] = [
+    Sizes,
+    Envs,
+    Networks,
+    Objective,
+    Optimization,
+    Pruning,
+    Normalization,
+    Evaluation,
+    Output,
+]
+OPTIONS = fields_of(GROUPS)
+
+
+def steps_per_iteration(values: Mapping[str, Any]) -> int:
+    factors = "batch_size", "num_minibatches", "unroll_length", "action_repeat"
+    return math.prod(values.get(name, OPTIONS[name].default) for name in factors)
+
+
+def nearest_multiple(value: int, unit: int) -> int:
+    return max(round(value / unit), 1) * unit

@@ -1,0 +1,1 @@
+"""A run around the algorithm: set-up, the host loop, metrics, checkpoints and resuming."""

@@ -1,0 +1,148 @@
+"""Refusing or warning of options that could do nothing in this run."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from ppo_freeze.config.train import OPTIONS, Config
+from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.networks.precision import WIDE, at_precision
+from ppo_freeze.networks.residual import has_residual
+from ppo_freeze.sim.episodes import Episodes
+from ppo_freeze.training.schedule import RunSchedule
+from ppo_freeze.training.start import Start
+
+
+def check_options(config: Config, start: Start, obs_shapes: Any, resumed: bool) -> None:
+    if config.objective.residual_scale is not None and not has_residual(start.params.policy):
+        raise UsageError("`residual_scale`: the policy has no residual")
+    keys = obs_shapes if isinstance(obs_shapes, Mapping) else ()
+    if config.envs.augment_pixels and not any(key.startswith("pixels/") for key in keys):
+        raise UsageError("`augment_pixels`: the env has no observation named pixels/...")
+    distributional = start.description.options.get("use_distributional_critic")
+    if (
+        distributional not in (None, config.objective.use_distributional_critic)
+        and start.description.kind != "custom"
+    ):
+        raise UsageError("`use_distributional_critic` must be the same for train and its networks")
+    if config.sizes.num_seeds > 1 and config.envs.wrap_env_fn and config.envs.randomization_fn:
+        raise UsageError(
+            "`num_seeds`: under `wrap_env_fn`, seeds can't have randomized models of their own. "
+            "Leave out the wrapper: `randomization_fn` works without it"
+        )
+    if config.objective.pretrained_kl_cost:
+        _check_anchor(start, obs_shapes)
+    if config.networks.matmul_precision == "bfloat16":
+        _check_bfloat16(start, obs_shapes)
+    for mistake in _mistakes(config, start, obs_shapes):
+        if not resumed:
+            raise UsageError(mistake)
+        warn(f"{mistake}. The run goes on as it was saved")
+    _check_steps(config)
+    for name, reason in _idle_options(config):
+        if config.values()[name] != OPTIONS[name].default:
+            warn(f"`{name}` has no effect: {reason}")
+
+
+def check_episodes(config: Config, episodes: Episodes) -> None:
+    if config.objective.bootstrap_on_timeout and not episodes.reports_time_out:
+        warn(
+            "`bootstrap_on_timeout` has no effect: the env sets no info['time_out']. "
+            "Episodes that reach `episode_length` are bootstrapped anyway."
+        )
+
+
+def _mistakes(config: Config, start: Start, obs_shapes: Any) -> Iterator[str]:
+    """Yields what a new run is refused for, but a saved run may hold."""
+    options = config.optimization
+    low, high = options.learning_rate_schedule_min_lr, options.learning_rate_schedule_max_lr
+    if options.adaptive and low > high:
+        yield (
+            f"`learning_rate_schedule_min_lr` {low:g} is above "
+            f"`learning_rate_schedule_max_lr` {high:g}"
+        )
+    for name in () if isinstance(obs_shapes, Mapping) else ("policy_obs_key", "value_obs_key"):
+        key = start.description.options.get(name)
+        if key and key not in ("state", *start.loaded_obs_keys):
+            yield f"`{name}` is {key!r}, but the env's observation is one array, with no keys"
+
+
+def _check_anchor(start: Start, obs_shapes: Any) -> None:
+    if not any(name.startswith("policy/") for name in start.origins):
+        raise UsageError("`pretrained_kl_cost`: no policy is loaded, so there is none to stay near")
+
+    def has_kl(obs: Any) -> bool:
+        logits = start.networks.policy_network.apply(start.normalizer, start.params.policy, obs)
+        distribution = start.networks.parametric_action_distribution.create_dist(logits)
+        return hasattr(distribution, "kl_divergence")
+
+    if not has_kl(_blank(obs_shapes)):
+        raise UsageError("`pretrained_kl_cost`: the policy's distribution has no kl_divergence")
+
+
+def _check_bfloat16(start: Start, obs_shapes: Any) -> None:
+    networks = at_precision(start.networks, "bfloat16")
+
+    def both(obs: Any) -> Any:
+        logits = networks.policy_network.apply(start.normalizer, start.params.policy, obs)
+        return logits, networks.value_network.apply(start.normalizer, start.params.value, obs)
+
+    if "bf16[" not in str(jax.make_jaxpr(both)(_blank(obs_shapes))):
+        raise UsageError(
+            f"`matmul_precision`: bfloat16 is for flax's Dense and Conv layers of {WIDE} or more "
+            "features, and the networks have none"
+        )
+
+
+def _blank(obs_shapes: Any) -> Any:
+    return jax.tree.map(lambda x: jax.numpy.zeros((1, *x.shape), x.dtype), obs_shapes)
+
+
+def _check_steps(config: Config) -> None:
+    """Only warnings, since the run may be extended later."""
+    timetable = RunSchedule(config)
+    last_start = timetable.last_step - timetable.stride
+    if last_start < 0:
+        return
+    ends = f"the run ends at step {timetable.last_step:,}"
+    for name, step in (config.networks.unfreeze or {}).items():
+        if step > last_start:
+            warn(f"`unfreeze`: {name} stays frozen, since {ends}")
+    if timetable.restarts < timetable.restarts_asked:
+        warn(
+            f"`num_resets_per_eval`: envs restart {timetable.restarts} times in this run, not "
+            f"{timetable.restarts_asked}, which would leave no time for whole episodes"
+        )
+    if timetable.warmup_steps > last_start:
+        warn(f"`critic_warmup_iterations`: only the critic learns, since {ends}")
+    if config.pruning.sparsity and config.pruning.pruning_steps[1] > timetable.last_step:
+        warn(f"`pruning_steps`: `sparsity` is not reached, since {ends}")
+
+
+def _idle_options(config: Config) -> Iterator[tuple[str, str]]:
+    if not config.pruning.sparsity:
+        yield "pruning_steps", "`sparsity` is 0"
+    if config.updates_per_iteration == 1:
+        yield "max_kl", "an iteration has only one update"
+    yield "use_pmap_on_reset", "resets always run in the same program as training"
+    if not config.envs.wrap_env:
+        for name in ("randomization_fn", "wrap_env_fn"):
+            yield name, "`wrap_env` is false"
+    if not config.normalization.normalize_observations:
+        for name in vars(config.normalization):
+            yield name, "`normalize_observations` is false"
+    if not config.optimization.adaptive:
+        for name in (
+            "desired_kl",
+            "learning_rate_schedule_min_lr",
+            "learning_rate_schedule_max_lr",
+        ):
+            yield name, "`learning_rate_schedule` is not ADAPTIVE_KL"
+    if not config.evaluation.log_training_metrics:
+        yield "training_metrics_steps", "`log_training_metrics` is false"
+    if not (config.evaluation.run_evals and config.evaluation.num_evals):
+        yield "eval_env", "nothing is evaluated"
+    if not config.output.folder:
+        for name in ("checkpoint_seconds", "keep_checkpoints"):
+            yield name, "there is no `out`"

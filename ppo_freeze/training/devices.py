@@ -1,0 +1,110 @@
+"""The devices that a run uses, on one host or several, as a mesh with one axis."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ppo_freeze.config.train import Config, nearest_multiple
+from ppo_freeze.errors import UsageError
+from ppo_freeze.memory import bytes_of, check_fits, device_memory
+from ppo_freeze.params.tree import is_key, to_numpy, typed_like
+from ppo_freeze.ppo.iteration import iterate_seeds
+from ppo_freeze.ppo.state import AXIS, Plan, ScheduledValues, TrainState
+from ppo_freeze.sim.episodes import Episodes
+
+_SAME, _SPLIT = PartitionSpec(), PartitionSpec(AXIS)
+_LAYOUT: Any = TrainState._make([_SAME, _SAME, _SAME, _SPLIT, _SAME, _SAME])
+
+
+class Devices:
+    def __init__(self, config: Config) -> None:
+        hosts = range(jax.process_count())
+        limit = config.sizes.max_devices_per_host
+        chosen = [x for host in hosts for x in jax.local_devices(host)[:limit]]
+        self.count, self.hosts, self.leads = len(chosen), len(hosts), jax.process_index() == 0
+        self._mesh, self._config = Mesh(np.array(chosen), (AXIS,)), config
+        for name in ("num_envs", "batch_size"):
+            size = getattr(config.sizes, name)
+            if size % self.count:
+                raise UsageError(
+                    f"`{name}`: {size} can't be shared by {self.count} devices. The nearest that "
+                    f"can is {nearest_multiple(size, self.count)}; or set `max_devices_per_host`."
+                )
+        if self.count > 1 and jax.__version_info__[:2] == (0, 11):
+            # That release's partitioner crashes on empty arrays, which MJX's models hold.
+            jax.config.update("jax_use_shardy_partitioner", False)
+
+    def __str__(self) -> str:
+        hosts = f", on {self.hosts} hosts" if self.hosts > 1 else ""
+        return f"{self.count} x {jax.local_devices()[0].device_kind}{hosts}"
+
+    def lower(
+        self, plan: Plan, states: list[TrainState], orders: ScheduledValues
+    ) -> jax.stages.Lowered:
+        """One iteration of each seed on all devices, traced. It uses up the states given to it."""
+        layout = [_LAYOUT] * len(states)
+        on_each = jax.shard_map(
+            functools.partial(iterate_seeds, plan=plan),
+            mesh=self._mesh,
+            in_specs=(layout, _SAME),
+            out_specs=(layout, _SAME),
+            check_vma=False,  # a native kernel can't say how its result varies
+        )
+        return jax.jit(on_each, donate_argnums=0).lower(states, orders)
+
+    def put(self, state: TrainState) -> TrainState:
+        """A state that every host has whole, on the devices. Nothing of the caller's is reused."""
+        parts = zip(_LAYOUT, state, strict=True)
+        return TrainState(*(self._place(spec, part) for spec, part in parts))
+
+    def replicate(self, tree: Any) -> Any:
+        """Like `put`, for a part of the state that every device has a copy of."""
+        return self._place(_SAME, tree)
+
+    def _place(self, spec: PartitionSpec, tree: Any) -> Any:
+        def place(x: Any) -> jax.Array:
+            if isinstance(x, jax.Array) and is_key(x):
+                data = place(jax.random.key_data(x))
+                return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+            x = np.array(x, jax.numpy.result_type(x))
+            return jax.make_array_from_callback(
+                x.shape, NamedSharding(self._mesh, spec), x.__getitem__
+            )
+
+        return jax.tree.map(place, tree)
+
+    def gather(self, state: TrainState) -> TrainState:
+        """The state with every host's envs in it. All hosts must call this together."""
+        if self.hosts == 1:
+            return state
+        return state._replace(fleets=multihost_utils.process_allgather(state.fleets, tiled=True))
+
+    def agree(self, *wishes: int) -> list[int]:
+        """The largest of each wish over the hosts. All must call this together."""
+        if self.hosts == 1:
+            return list(wishes)
+        return multihost_utils.process_allgather(np.array(wishes, np.int32)).max(axis=0).tolist()
+
+    def check_memory(self, episodes: Episodes, evaluation_envs: int) -> None:
+        """Refuses sizes at which the envs or the batch alone would overfill a device."""
+        sizes = self._config.sizes
+        steps = sizes.batch_size * sizes.num_minibatches * sizes.unroll_length // self.count
+        a_step = bytes_of(episodes.obs_shapes) + 4 * (3 * episodes.action_size + 5)
+        an_env = bytes_of(episodes.shapes) / episodes.size
+        needs = {
+            "`num_envs`": 2 * an_env * episodes.size,
+            "`num_eval_envs`": an_env * evaluation_envs,
+            "`batch_size`, `num_minibatches` or `unroll_length`": 2 * a_step * steps,
+        }
+        a_seed = sum(needs.values())
+        culprit = max(needs, key=needs.__getitem__) if a_seed > device_memory() else "`num_seeds`"
+        check_fits(a_seed * sizes.num_seeds, f"lower {culprit}")
+
+
+def local_copy(tree: Any) -> Any:
+    """Replicated arrays as plain ones on this host, which outlive the state that they are from."""
+    return jax.tree.map(lambda x: typed_like(jax.device_put(to_numpy(x)), x), tree)

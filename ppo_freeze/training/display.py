@@ -1,0 +1,149 @@
+"""What a run prints before it starts and after it ends."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ppo_freeze.console import Console, amount
+from ppo_freeze.networks import normalizer
+from ppo_freeze.optim.pruning import is_kernel
+from ppo_freeze.optim.schedules import peak
+from ppo_freeze.params.select import covering_paths
+from ppo_freeze.params.tree import Leaf, by_module, count, weights_of
+from ppo_freeze.ppo.state import Plan
+from ppo_freeze.training.schedule import RunSchedule
+from ppo_freeze.training.start import Start
+
+
+def show_start(
+    console: Console, start: Start, plan: Plan, timetable: RunSchedule, facts: dict[str, str]
+) -> None:
+    def state(leaves: list[Leaf]) -> str:
+        training = count(leaf for leaf in leaves if leaf.name in plan.step.trainable)
+        return {0: "frozen", count(leaves): "trained"}.get(training, f"{training:,} trained")
+
+    def origin(leaves: list[Leaf]) -> str:
+        names: dict[str, list[str]] = {}
+        for leaf in leaves:
+            source = start.origins.get(leaf.name)
+            names.setdefault(f"loaded from {source}" if source else "fresh", []).append(leaf.name)
+        if len(names) == 1:
+            return next(iter(names))
+        return "; ".join(f"{k}: {', '.join(covering_paths(leaves, x))}" for k, x in names.items())
+
+    modules = by_module(weights_of(start.params))
+    rows = [(name, f"{count(x):,}", state(x), origin(x)) for name, x in modules.items()]
+    console.table(("module", "parameters", "state", "weights"), rows)
+    asked = plan.config.sizes.num_timesteps
+    budget = f"{timetable.last_step:,} env steps"
+    budget += f" ({asked:,} rounded up)" if asked < timetable.last_step else ""
+    budget += f": {timetable.iterations:,} iterations of {timetable.stride:,} to run"
+    updates = timetable.last_step // timetable.stride * plan.config.updates_per_iteration
+    budget += f"; {updates:,} gradient steps in all"
+    if (seeds := plan.config.sizes.num_seeds) > 1:
+        first = plan.config.sizes.seed
+        budget += f"; for each of the seeds {first} to {first + seeds - 1}"
+    console.facts(
+        {
+            "normalizer": _normalizer(start, plan),
+            "optimizer": _optimizer(plan),
+            **_fine_tuning(start, plan),
+            **facts,
+            "budget": budget,
+        }
+    )
+    for note in start.notes:
+        console.note(f" {note}")
+    console.say()
+
+
+def show_summary(console: Console, summary: Mapping[str, Any]) -> None:
+    rows = [
+        (name, f"{distance:.3g}", "" if distance else "unchanged")
+        for name, distance in summary["moved"].items()
+    ]
+    console.table(("module", "moved by", ""), rows)
+    facts = {"steps": f"{summary['env_steps']:,}, at {summary['steps_per_second']:,.0f} a second"}
+    if summary["final_return"] is not None:
+        facts = {"return": f"{_returns([summary])} (deterministic)", **facts}
+    console.facts(facts | _losses([summary]))
+
+
+def show_seeds(console: Console, summaries: Mapping[int, Mapping[str, Any]]) -> None:
+    """In place of `show_summary`, for several seeds."""
+    each, facts = list(summaries.values()), {}
+    for seed, summary in summaries.items():
+        if summary["final_return"] is not None:
+            facts[f"seed {seed}"] = _returns([summary])
+    if facts:
+        facts["return"] = f"{_returns(each)} (deterministic; mean ± standard deviation)"
+    rate = np.mean([summary["steps_per_second"] for summary in each])
+    facts["steps"] = f"{each[0]['env_steps']:,} a seed, at {rate:,.0f} a second"
+    console.say()
+    console.facts(facts | _losses(each))
+
+
+def spread(values: Sequence[float]) -> str:
+    """One value, or the mean and the standard deviation of several."""
+    deviation = f" ± {amount(float(np.std(values, ddof=1)))}" if len(values) > 1 else ""
+    return f"{amount(float(np.mean(values)))}{deviation}"
+
+
+def _returns(summaries: Sequence[Mapping[str, Any]]) -> str:
+    found = {
+        word: [each[key] for each in summaries if each[key] is not None]
+        for word, key in (("before", "initial_return"), ("after", "final_return"))
+    }
+    return ", ".join(f"{spread(values)} {word}" for word, values in found.items() if values)
+
+
+def _losses(summaries: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    broken, skipped = (sum(x[k] for x in summaries) for k in ("broken_episodes", "skipped_updates"))
+    text = f"{broken:,} episodes left out, {skipped:,} updates skipped"
+    return {"not finite": text} if broken or skipped else {}
+
+
+def _normalizer(start: Start, plan: Plan) -> str:
+    options = plan.config.normalization
+    own = "; the base keeps its own statistics" if start.description.kind == "base" else ""
+    if not options.normalize_observations:
+        return f"off{own}"
+    held = (
+        "held, as asked"
+        if options.hold_normalizer
+        else "held, since frozen weights are or may be behind it"
+    )
+
+    def describe(key: normalizer.Key) -> str:
+        source = start.normalizer_origins.get(key)
+        name = "" if key is None else f"{key}: "
+        state = held if key in plan.held else "updating"
+        return f"{name}{f'from {source}' if source else 'fresh'}, {state}"
+
+    return "; ".join(map(describe, sorted(normalizer.keys_of(start.normalizer), key=str))) + own
+
+
+def _fine_tuning(start: Start, plan: Plan) -> dict[str, str]:
+    config, facts = plan.config, {}
+    if iterations := config.optimization.critic_warmup_iterations:
+        facts["warm-up"] = f"only the critic learns in the first {iterations:,} iterations"
+    if unfreeze := config.networks.unfreeze:
+        facts["unfreezing"] = ", ".join(f"{name} at step {x:,}" for name, x in unfreeze.items())
+    if plan.pruned:
+        kernels = [leaf for leaf in weights_of(start.params) if is_kernel(leaf)]
+        paths = ", ".join(covering_paths(kernels, plan.pruned))
+        steps = "from step {:,} to {:,}".format(*config.pruning.pruning_steps)
+        facts["pruning"] = f"the kernels of {paths} to {config.pruning.sparsity:.1%} zeros, {steps}"
+    return facts
+
+
+def _optimizer(plan: Plan) -> str:
+    options = plan.config.optimization
+    limit = "" if isinstance(options.learning_rate, float) else "up to "
+    rate = f"learning rate {limit}{peak(options.learning_rate, plan.config.sizes.num_timesteps):g}"
+    if not options.own_optimizer:
+        return f"{'Adam' if options.optimizer is None else 'yours'}, {rate}"
+    if not plan.step.uses_fallback:
+        return "yours, at its own rate"
+    return f"yours, at its own rate; for what its labels leave out, Adam, {rate}"

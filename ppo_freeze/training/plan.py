@@ -1,0 +1,164 @@
+"""Settling what stays the same through a run: what trains, what is held, and how."""
+
+from typing import Any
+
+import jax
+import optax
+
+from ppo_freeze.config.rate import AtLearningRate
+from ppo_freeze.config.train import OPTIONS, Config
+from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.networks import normalizer
+from ppo_freeze.networks.dataflow import normalized_inputs
+from ppo_freeze.networks.precision import at_precision
+from ppo_freeze.optim.fit import states_in
+from ppo_freeze.optim.pruning import is_kernel
+from ppo_freeze.optim.schedules import peak
+from ppo_freeze.optim.stages import Stage, make_stages
+from ppo_freeze.optim.step import GradientStep
+from ppo_freeze.params.select import covering_paths
+from ppo_freeze.params.tree import leaves_of, weights_of
+from ppo_freeze.ppo.loss import Loss
+from ppo_freeze.ppo.state import AXIS, Plan
+from ppo_freeze.rollout.agent import make_agent
+from ppo_freeze.rollout.collect import Collector
+from ppo_freeze.sim.episodes import Episodes
+from ppo_freeze.training.start import Start
+
+
+def reference_rate(config: Config) -> float:
+    """The optimizer is made once, at the highest rate, and its updates are scaled from there."""
+    options = config.optimization
+    if options.adaptive and not options.learning_rate and not config.output.resume:
+        raise UsageError("`learning_rate`: ADAPTIVE_KL multiplies the rate, so it can't start at 0")
+    highest = peak(options.learning_rate, config.sizes.num_timesteps)
+    return highest or max((options.module_learning_rates or {}).values(), default=0) or 1.0
+
+
+def stages_of(config: Config, start: Start, rate: float) -> list[Stage]:
+    options, networks = config.optimization, config.networks
+    optimizer = options.optimizer if options.optimizer is not None else AtLearningRate(optax.adam)
+    optimizer = optimizer.make(rate) if isinstance(optimizer, AtLearningRate) else optimizer
+    rates, fallback_rate = options.module_learning_rates or {}, rate
+    unscaled = []  # a `learning_rate` of 0 must not stop what has a rate of its own
+    if not peak(options.learning_rate, config.sizes.num_timesteps):
+        unscaled = list(rates)
+        if not (rates or options.sets_the_rate):
+            unscaled, fallback_rate = ["*"], 0.0
+
+    def make_step(freeze: list[str]) -> GradientStep:
+        return GradientStep(
+            optimizer,
+            start.params,
+            freeze=freeze,
+            max_grad_norm=options.max_grad_norm,
+            view=options.optimizer_view,
+            fallback=optax.adam(fallback_rate),
+            rate_factors={k: x / rate for k, x in rates.items()},
+            unscaled=unscaled,
+            post_update_fn=options.post_update_fn,
+            axis_name=AXIS,
+        )
+
+    stages = make_stages(make_step, start.params, networks.freeze, networks.unfreeze or {})
+    if (
+        rates
+        or networks.unfreeze
+        or options.adaptive
+        or not isinstance(options.learning_rate, float)
+    ):
+        _check_scalable(stages[-1].step, start)
+    _warn_of_last_stage(config, start, stages[-1].step)
+    return stages
+
+
+def _check_scalable(step: GradientStep, start: Start) -> None:
+    state = jax.eval_shape(step.init, start.params)
+    if any(sam.cache is not None for sam in states_in(state, ["SAMState"])):
+        raise UsageError(
+            "`optimizer`: sam can't undo its uphill steps when a changing `learning_rate`, "
+            "`module_learning_rates` or `unfreeze` scales them. Pass it opaque_mode=True"
+        )
+
+
+def _warn_of_last_stage(config: Config, start: Start, step: GradientStep) -> None:
+    options = config.optimization
+    idle_rate = not (options.sets_the_rate or step.uses_fallback or options.module_learning_rates)
+    if idle_rate and options.learning_rate != OPTIONS["learning_rate"].default:
+        warn("`learning_rate` has no effect: `optimizer` has a rate of its own")
+    weights = weights_of(start.params)
+    untrained = {leaf.name for leaf in weights} - step.trainable - start.origins.keys()
+    if untrained and not config.output.resume:
+        paths = ", ".join(covering_paths(weights, untrained))
+        warn(f"{paths}: frozen, but not loaded from anywhere, so the initial weights stay")
+    if not any(leaf.path[0] == "policy" and leaf.name in step.trainable for leaf in weights):
+        warn("the whole policy is frozen, so only the critic trains")
+
+
+def pruned_kernels(config: Config, start: Start, stages: list[Stage]) -> frozenset[str]:
+    """Those that train when pruning begins. One that joined later would lose most at a stroke."""
+    options = config.pruning
+    if not options.sparsity:
+        return frozenset()
+    step = [stage.step for stage in stages if stage.first_step <= options.pruning_steps[0]][-1]
+    kernels = {x.name for x in leaves_of(start.params) if x.path[0] == "policy" and is_kernel(x)}
+    if step.trainable.isdisjoint(kernels):
+        raise UsageError("`sparsity`: the policy has no kernel that trains when pruning begins")
+    return step.trainable & kernels
+
+
+def held_keys(
+    config: Config, start: Start, step: GradientStep, obs_shapes: Any
+) -> frozenset[normalizer.Key]:
+    """The keys of the normalizer that stand in front of weights which are frozen, or may be."""
+    options, every = config.normalization, frozenset(normalizer.keys_of(start.normalizer))
+    if not options.normalize_observations:
+        return every
+    if options.hold_normalizer is not None:
+        return every if options.hold_normalizer else frozenset()
+    # The proof that an update is zero can't see through every optimizer.
+    opaque = config.optimization.own_optimizer
+    held: set[normalizer.Key] = set()
+    for root in ("policy", "value"):
+        leaves = [leaf for leaf in leaves_of(start.params) if leaf.path[0] == root]
+        positions = [
+            position
+            for position, leaf in enumerate(leaves)
+            if leaf.is_weight
+            and (
+                leaf.name not in step.trainable
+                or (opaque and root == "policy" and leaf.name in start.origins)
+            )
+        ]
+        if positions:
+            apply, variables = (
+                getattr(start.networks, f"{root}_network").apply,
+                getattr(start.params, root),
+            )
+            held |= normalized_inputs(apply, start.normalizer, variables, obs_shapes, positions)
+    if held and config.networks.unfreeze and normalizer.count_of(start.normalizer) == 0:
+        warn(
+            "`unfreeze`: the normalizer is fresh, and held in front of frozen weights, so "
+            "observations stay raw for the whole run. With `hold_normalizer` false, it learns"
+        )
+    return frozenset(held)
+
+
+def make_plan(
+    config: Config,
+    start: Start,
+    step: GradientStep,
+    episodes: Episodes,
+    rate: float,
+    held: frozenset[normalizer.Key],
+    pruned: frozenset[str],
+) -> Plan:
+    trainable = None if config.envs.augment_pixels else step.trainable
+    networks = at_precision(start.networks, config.networks.matmul_precision)
+    # Built-in networks treat each row on its own, which saves the time of a trial.
+    trial = start.normalizer if start.description.kind == "custom" else None
+    agent = make_agent(networks, episodes.obs_shapes, start.params, trainable, trial)
+    sizes = config.sizes
+    unrolls = sizes.batch_size * sizes.num_minibatches // sizes.num_envs
+    collect = Collector(episodes, agent, sizes.unroll_length, unrolls)
+    return Plan(config, collect, Loss(agent, config.objective, AXIS), step, rate, held, pruned)

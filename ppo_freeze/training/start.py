@@ -1,0 +1,200 @@
+"""Where a run starts from: its networks, and the weights that are loaded into them."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from brax.training.acme.running_statistics import RunningStatisticsState
+from brax.training.agents.ppo.networks import make_ppo_networks
+
+from ppo_freeze.config.kinds import split_modules
+from ppo_freeze.config.options import checked
+from ppo_freeze.config.train import Config, Networks
+from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.memory import check_weights_fit
+from ppo_freeze.networks import normalizer
+from ppo_freeze.networks.description import Description, build, describe
+from ppo_freeze.networks.outputs import check_outputs
+from ppo_freeze.networks.residual import BASE_MODULES
+from ppo_freeze.params.load import load_into
+from ppo_freeze.params.select import covering_paths
+from ppo_freeze.params.tree import PPONetworkParams, leaves_of, weights_of
+from ppo_freeze.store.policy import SavedPolicy, read_policy
+from ppo_freeze.store.weights import Weights, as_weights
+
+
+class Source(NamedTuple):
+    """Weights to load."""
+
+    option: str
+    label: str
+    weights: Weights
+    saved: SavedPolicy | None  # None if they were given as arrays
+    modules: dict[str, str] | None = None  # from its names to the network's; None loads all
+
+
+@dataclasses.dataclass
+class Start:
+    networks: Any
+    description: Description
+    params: PPONetworkParams
+    normalizer: RunningStatisticsState
+    observation_counts: Any
+    origins: dict[str, str]  # for each leaf that isn't fresh, where it came from
+    normalizer_origins: dict[normalizer.Key, str]
+    notes: list[str]
+    loaded_obs_keys: set[str] = dataclasses.field(default_factory=set)  # that saved policies read
+
+
+def read_sources(options: Networks) -> list[Source]:
+    """In the order that they are loaded, so that a later one overrides an earlier."""
+
+    def read(option: str, path: str, modules: dict[str, str] | None = None) -> Source:
+        saved = read_policy(path, option, assume=options.assume)
+        return Source(option, path, saved.weights, saved, modules)
+
+    sources = []
+    if options.restore_checkpoint_path:
+        sources.append(read("restore_checkpoint_path", options.restore_checkpoint_path))
+    if options.restore_params is not None:
+        weights = checked("restore_params", as_weights, options.restore_params)
+        sources.append(Source("restore_params", "restore_params", weights, None))
+    sources += [read("init_from", *split_modules(spec)) for spec in options.init_from]
+    if options.assume and not any(source.saved for source in sources):
+        warn("`assume` has no effect, since no checkpoint is read")
+    return sources
+
+
+def whole_policy(sources: list[Source]) -> SavedPolicy | None:
+    """The saved policy that is loaded whole, whose network is the default one."""
+    whole = [source.saved for source in sources if source.saved and not source.modules]
+    return whole[-1] if whole else None
+
+
+def begin(config: Config, sources: list[Source], obs_shapes: Any, action_size: int) -> Start:
+    """Makes the networks, with the keys that Brax would use, and loads the sources into them."""
+    factory, whole = config.networks.network_factory, whole_policy(sources)
+    notes = []
+    if whole and whole.assumed and (whole.is_graph_file or not factory):
+        notes.append(whole.assumption_note())
+    if whole and not factory:
+        factory = whole.description.factory()
+    factory = factory or make_ppo_networks
+    sizes = jax.tree.map(lambda x: x.shape, obs_shapes), action_size
+    if whole and whole.is_graph_file:
+        source = next(each for each in sources if each.saved is whole)
+        checked(source.option, lambda graph: graph.fitted(*sizes), whole.description.graph)
+    normalized = config.normalization.normalize_observations
+    networks = build(factory, *sizes, normalized)
+    description = Description(*describe(factory, networks), *sizes, normalized)
+
+    @jax.jit
+    def init(key: jax.Array) -> PPONetworkParams:
+        policy_key, value_key = jax.random.split(key)
+        policy = networks.policy_network.init(policy_key)
+        return PPONetworkParams(policy, networks.value_network.init(value_key))
+
+    key = jax.random.split(jax.random.PRNGKey(config.sizes.seed))[0]
+    statistics = normalizer.fresh(obs_shapes, config.normalization)
+    shapes, counts = init.eval_shape(key), normalizer.counts_of(statistics)
+    check_weights_fit(shapes)
+    check_outputs(networks, statistics, shapes, obs_shapes, action_size)
+    params = init(key)
+    start = Start(networks, description, params, statistics, counts, {}, {}, notes)
+    if getattr(networks, "pretrained", False):
+        base = [leaf.name for leaf in leaves_of(params) if leaf.path[1] in BASE_MODULES]
+        start.origins = dict.fromkeys(base, "the base")
+    for options in (
+        description.options.get("spec", {}),
+        whole.description.options if whole else {},
+    ):
+        start.loaded_obs_keys |= {x for name, x in options.items() if name.endswith("obs_key")}
+    for source in sources:
+        try:
+            _load(start, source, config.networks.restore_value_fn)
+        except UsageError as error:
+            raise UsageError(f"`{source.option}`: {source.label}: {error}") from None
+    return start
+
+
+def _load(start: Start, source: Source, with_critic: bool) -> None:
+    saved = PPONetworkParams(source.weights.policy, source.weights.value if with_critic else None)
+    start.params, names, unused = load_into(start.params, saved, source.modules)
+    start.origins |= dict.fromkeys(names, source.label)
+    complaints = list(_differences(start.description, source, names))
+    if unused:
+        paths = ", ".join(covering_paths(leaves_of(saved), unused))
+        (start.notes if source.modules else complaints).append(f"unused in {source.label}: {paths}")
+    if source.option != "init_from":
+        left = {
+            x.name for x in weights_of(start.params) if x.path[0] == "policy"
+        } - start.origins.keys()
+        if left:
+            paths = ", ".join(covering_paths(weights_of(start.params), left))
+            complaints.append(f"{source.label} has no {paths}, so they start fresh")
+    if not source.saved or source.saved.description.normalize_observations or source.saved.assumed:
+        complaints += _load_normalizer(start, source)
+    for complaint in complaints:
+        warn(f"`{source.option}`: {complaint}")
+
+
+def _differences(ours: Description, source: Source, names: frozenset[str]) -> Iterator[str]:
+    """The ways in which the same weights would compute something else here."""
+    if not source.saved:
+        return
+    theirs, assumed = source.saved.description, source.saved.assumed
+    bare_base = theirs.kind == "base" and all(name.split("/")[1] in BASE_MODULES for name in names)
+    if bare_base or (theirs.kind == "base" and theirs.options["policy_hidden_layer_sizes"] is None):
+        return  # a base has its own statistics and activation
+    then = {"normalize_observations": theirs.normalize_observations, **theirs.options}
+    now = {"normalize_observations": ours.normalize_observations, **ours.options}
+    for name in ("normalize_observations", "activation", "mean_clip_scale"):
+        if name in then.keys() & now.keys() - assumed.keys() and then[name] != now[name]:
+            yield f"{source.label} was trained with {name}={then[name]}, not {now[name]}"
+
+
+def _load_normalizer(start: Start, source: Source) -> Iterator[str]:
+    """Takes each key that fits, unless the source gives only some modules and the key is taken."""
+    ours, theirs = start.normalizer, source.weights.normalizer
+    unscaled = all(np.all(x == 1) for x in jax.tree.leaves(theirs.std))
+    if unscaled and normalizer.count_of(theirs) == 0:
+        return
+    fields, saved = (
+        [normalizer.by_key(x) for x in (each.mean, each.std, each.summed_variance, counts)]
+        for each, counts in (
+            (ours, start.observation_counts),
+            (theirs, normalizer.counts_of(theirs)),
+        )
+    )
+    reads = source.saved and source.saved.description.options.get("policy_obs_key")
+    first, means = not start.normalizer_origins, saved[0]
+    for key, mean in fields[0].items():
+        # Between an array and a dict, the array is what the policy reads.
+        lone = None in means and key == (start.description.options.get("policy_obs_key") or "state")
+        match = None if lone else (reads or "state") if key is None and None not in means else key
+        if match not in means or _shapes(means[match]) != _shapes(mean):
+            if start.description.normalize_observations and not source.modules:
+                yield f"the normalizer of {source.label} doesn't fit {key or 'this env'}"
+        elif source.modules and key in start.normalizer_origins:
+            same = jax.tree.all(jax.tree.map(np.array_equal, means[match], mean))
+            if start.description.normalize_observations and not same:
+                yield (
+                    f"{source.label} was trained behind another normalizer than "
+                    f"{start.normalizer_origins[key]}, whose is used"
+                )
+        else:
+            for field, values in zip(fields, saved, strict=True):
+                field[key] = jax.tree.map(
+                    lambda x, like: np.asarray(x, like.dtype), values[match], field[key]
+                )
+            start.normalizer_origins[key] = source.label
+    if source.label in start.normalizer_origins.values():
+        mean, std, sums, start.observation_counts = (field.get(None, field) for field in fields)
+        count = theirs.count if first or not source.modules else ours.count
+        start.normalizer = ours.replace(mean=mean, std=std, summed_variance=sums, count=count)
+
+
+def _shapes(tree: Any) -> Any:
+    return jax.tree.map(np.shape, tree)
