@@ -10,8 +10,7 @@ from ppo_freeze.cli.architecture import network_factory
 from ppo_freeze.cli.commands import train
 from ppo_freeze.cli.flags import parse
 from ppo_freeze.cli.task import Task
-from ppo_freeze.config.objects import python_values
-from ppo_freeze.config.train import Config
+from ppo_freeze.config.train import Config, python_values
 from ppo_freeze.rollout.evaluate import Evaluator
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.training.run import configured

@@ -18,8 +18,7 @@ import ppo_freeze
 from ppo_freeze.cli import precedence
 from ppo_freeze.cli.architecture import network_factory
 from ppo_freeze.cli.task import Task
-from ppo_freeze.config.objects import python_values
-from ppo_freeze.config.train import Config
+from ppo_freeze.config.train import Config, python_values
 from ppo_freeze.networks.description import build
 from ppo_freeze.rollout.evaluate import Evaluator
 from ppo_freeze.sim.simulation import Simulation

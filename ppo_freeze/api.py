@@ -3,9 +3,8 @@
 import inspect
 from typing import Any
 
-from ppo_freeze.config.objects import python_values
 from ppo_freeze.config.options import empty_entries
-from ppo_freeze.config.train import OPTIONS, Config, Output
+from ppo_freeze.config.train import OPTIONS, Config, Output, python_values
 from ppo_freeze.errors import refusing_bad_paths, warn
 from ppo_freeze.sim.load import made_from
 from ppo_freeze.store.config_file import resumed_options
@@ -33,11 +32,11 @@ def train(environment: Any, num_timesteps: int, **options: Any) -> Result:
         given.pop("resume", None)
     typed = {name: x for name, x in saved.items() if name not in given}
     source = made_from(environment) or {"env": environment}
-    return run(environment, python_values(typed) | given, typed | source)
+    return run(environment, Config.of(python_values(typed) | given, typed | source))
 
 
 def count_gradient_steps(num_timesteps: int, **options: Any) -> int:
-    """How many gradient steps `train` takes with these options; with `max_kl`, at most.
+    """Returns how many gradient steps `train` takes with these options; with `max_kl`, at most.
 
     A schedule inside an optimizer counts these, not env steps.
     """

@@ -13,11 +13,16 @@ from brax.training import types
 from ppo_freeze.config import kinds
 from ppo_freeze.config.options import checked
 from ppo_freeze.console import Console
-from ppo_freeze.errors import UsageError, unknown
+from ppo_freeze.errors import UsageError
 from ppo_freeze.export.controller import Controller
-from ppo_freeze.networks.description import Description, activation_name
+from ppo_freeze.networks.bound import BoundPolicy
+from ppo_freeze.networks.built_in import BuiltInNetworks, activation_name, checked_sizes
+from ppo_freeze.networks.description import Description
+from ppo_freeze.networks.function import compare_functions
 from ppo_freeze.networks.mlp import as_base
-from ppo_freeze.networks.residual import BaseNetworks, make_base_networks
+from ppo_freeze.networks.policy import Policy
+from ppo_freeze.networks.reading import is_shape
+from ppo_freeze.networks.residual import make_base_networks
 from ppo_freeze.params.load import load_into
 from ppo_freeze.params.tree import Tree, leaves_of
 from ppo_freeze.store.policy import SavedPolicy, read_policy
@@ -29,31 +34,24 @@ def load_policy(
     *,
     best: bool = False,
     assume: Mapping[str, Any] | str | None = None,
-) -> Callable[[Any], jax.Array]:
-    """A function from raw observations, with any leading axes, to deterministic actions.
+    base: Callable[[Any], Any] | None = None,
+) -> BoundPolicy:
+    """Returns a function from raw observations, with any leading axes, to deterministic actions.
+
+    A policy with memory is not called but stepped, which any policy can be:
+    `state = policy.initial_state()`, then `action, state = policy.step(obs, state)`.
 
     Args:
-        path: a run folder, one checkpoint, an ONNX file, what Brax saved, or a bundled name.
+        path: a run folder, one checkpoint, a bundled name, or a file of ONNX, PyTorch or Brax.
         network_factory: needed only for a network of your own: the one that it was trained with.
         best: take a run's best checkpoint, not its latest.
         assume: what other tools' files may not record, such as `{"activation": "tanh"}`.
+        base: needed only if the policy's base is a function: that function.
     """
     saved = read_policy(path, "path", best=best, assume=assume)
-    networks, variables = networks_of(saved, network_factory)
-    arranged = _arranging(saved, networks, variables)
-
-    @jax.jit
-    def act(obs: Any) -> jax.Array:
-        logits = networks.policy_network.apply(saved.weights.normalizer, variables, obs)
-        return networks.parametric_action_distribution.mode(logits)
-
-    def policy(obs: Any) -> jax.Array:
-        try:
-            return act(arranged(obs))
-        except KeyError as error:
-            raise UsageError(unknown("observation", error.args[0], obs)) from None
-
-    return policy
+    networks, variables = networks_of(saved, network_factory, base)
+    shapes, arrange = saved.description.observation_size, _arranging(saved, networks, variables)
+    return BoundPolicy(Policy.of(networks), saved.weights.normalizer, variables, shapes, arrange)
 
 
 def make_residual_networks(
@@ -61,7 +59,7 @@ def make_residual_networks(
     action_size: int,
     preprocess_observations_fn: Callable[..., Any] = types.identity_observation_preprocessor,
     *,
-    base: str | PathLike[str],
+    base: str | PathLike[str] | Callable[[Any], Any],
     residual_scale: float = 1.0,
     init_noise_std: float = 0.3,
     policy_hidden_layer_sizes: Sequence[int] = (128, 128),
@@ -70,7 +68,9 @@ def make_residual_networks(
     policy_obs_key: str | None = None,
     value_obs_key: str | None = None,
     assume: Mapping[str, Any] | str | None = None,
-) -> BaseNetworks:
+    memory: str | None = None,
+    memory_size: int = 128,
+) -> BuiltInNetworks:
     """A `network_factory` for `ResidualPolicy_0` on a pretrained `Encoder_0` and `BCModel_0`.
 
     Actions are drawn from `Normal(base + residual_scale * residual, std)` and clipped to the
@@ -78,29 +78,34 @@ def make_residual_networks(
 
     Args:
         base: a cloned or imported policy or an MLP, as any path or name that `load_policy` takes.
+            Or a JAX function from one raw observation to an action, which has no weights or bounds.
         init_noise_std: the starting `std`, in the action's units.
         policy_hidden_layer_sizes: of the residual, which `activation` is for too.
         policy_obs_key: what the residual reads of dict observations; by default as the base.
         value_obs_key: the same, for the critic.
         assume: as for `load_policy`.
+        memory: "lstm" or "gru", to give the residual and the critic a memory of `memory_size`.
     """
-    saved = read_policy(base, "base", assume=assume)
-    spec, weights = as_base(saved.description, saved.weights.normalizer, saved.weights.policy)
-    if saved.assumed:
-        Console().note(saved.assumption_note())
-    sizes = kinds.listed(kinds.integer())
+    spec: Any = base
+    weights = None
+    if not callable(base):
+        saved = read_policy(base, "base", assume=assume)
+        spec, weights = as_base(saved.description, saved.weights.normalizer, saved.weights.policy)
+        if saved.assumed:
+            Console().note(saved.assumption_note())
+    elif assume:
+        raise UsageError("`assume`: `base` is a function, so nothing is assumed of it")
+    if memory is None and memory_size != 128:
+        raise UsageError("`memory_size` needs `memory`")
     return make_base_networks(
         observation_size,
         action_size,
         preprocess_observations_fn,
         spec=spec,
         weights=weights,
-        policy_hidden_layer_sizes=checked(
-            "policy_hidden_layer_sizes", sizes, policy_hidden_layer_sizes
-        ),
-        value_hidden_layer_sizes=checked(
-            "value_hidden_layer_sizes", sizes, value_hidden_layer_sizes
-        ),
+        **checked_sizes(policy_hidden_layer_sizes, value_hidden_layer_sizes),
+        memory=memory,
+        memory_size=memory_size,
         activation=activation_name(activation),
         residual_scale=checked("residual_scale", kinds.real(), residual_scale),
         init_noise_std=checked("init_noise_std", kinds.real(above=True), init_noise_std),
@@ -109,12 +114,18 @@ def make_residual_networks(
     )
 
 
-def networks_of(saved: SavedPolicy, factory: Callable[..., Any] | None) -> tuple[Any, Tree]:
-    """The networks of a saved policy, and its variables in the containers that they expect."""
+def networks_of(
+    saved: SavedPolicy, factory: Callable[..., Any] | None, base: Callable[[Any], Any] | None = None
+) -> tuple[Any, Tree]:
+    """Returns a saved policy's networks, and its variables in the containers that they expect."""
     description = saved.description
+    if base and factory:
+        raise UsageError("`base`: `network_factory` makes the whole network, so give only one")
     if factory and not description.action_size:
         description = _with_action_size(saved, factory)
-    networks = description.build(factory)
+    networks = description.build(factory or description.factory(base))
+    if isinstance(networks, BuiltInNetworks):
+        compare_functions(description.base_spec, networks.options.get("spec", {}))
     assumed = [name for name in saved.assumed if not factory or name == "normalize_observations"]
     if assumed:
         Console().note(saved.assumption_note(assumed))
@@ -133,7 +144,7 @@ def networks_of(saved: SavedPolicy, factory: Callable[..., Any] | None) -> tuple
 
 
 def _with_action_size(saved: SavedPolicy, factory: Callable[..., Any]) -> Description:
-    """A pickle doesn't record it, but some layer is as wide as the actions, or twice as wide."""
+    """Finds the action size, which a pickle lacks: some layer is that wide, or twice as wide."""
 
     def shapes(variables: Tree) -> dict[str, Any]:
         return {leaf.name: leaf.value.shape for leaf in leaves_of(variables)}
@@ -166,19 +177,15 @@ def _arranging(saved: SavedPolicy, networks: Any, variables: Tree) -> Callable[[
                 raise UsageError(f"the policy takes a dict of observations: {', '.join(shapes)}")
             obs = _checked_observations(obs, shapes[key])
             leading = obs.shape[: obs.ndim - len(shapes[key])]
-            blank = jax.tree.map(lambda x: jnp.zeros(leading + x), shapes, is_leaf=_is_shape)
+            blank = jax.tree.map(lambda x: jnp.zeros(leading + x), shapes, is_leaf=is_shape)
             return blank | {key: obs}
         return _checked_observations(obs, shapes)
 
     return arranged
 
 
-def _is_shape(node: Any) -> bool:
-    return isinstance(node, tuple)
-
-
 def _checked_observations(obs: Any, shapes: Any) -> Any:
-    """A wrong width would otherwise be broadcast."""
+    """Returns them as arrays, and refuses a wrong width, which would otherwise be broadcast."""
     if isinstance(shapes, Mapping):
         if not isinstance(obs, Mapping):
             raise UsageError(f"the policy takes a dict of observations: {', '.join(shapes)}")

@@ -12,10 +12,11 @@ from brax.training.acme import running_statistics
 
 from ppo_freeze.bc.config import Cloning
 from ppo_freeze.bc.demos import Demos, read_demos
-from ppo_freeze.config.rate import AtLearningRate
+from ppo_freeze.config.optimizers import AtLearningRate
 from ppo_freeze.console import Console, Progress
 from ppo_freeze.errors import RunError, UsageError, warn
-from ppo_freeze.networks.description import Description, activation_name
+from ppo_freeze.networks.built_in import activation_name
+from ppo_freeze.networks.description import Description
 from ppo_freeze.networks.mlp import as_base
 from ppo_freeze.networks.modules import CONSTANTS, BasePolicy, BaseSpec, Spec, spec_of
 from ppo_freeze.networks.residual import make_base_networks
@@ -193,6 +194,8 @@ def _starting_point(demos: Demos, rows: np.ndarray, options: Cloning) -> tuple[S
         saved = read_policy(options.init_from, "init_from")
         fields, variables = as_base(saved.description, *saved.weights[:2], option="init_from")
         spec = spec_of(fields)
+        if fields.get("states"):
+            raise UsageError("`init_from`: it has a memory, and cloning trains on single steps")
         if sizes != (spec.observation_size, spec.action_size):
             raise UsageError(
                 f"`init_from`: it takes {spec.observation_size} observations and gives "

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from ppo_freeze.config import kinds
+from ppo_freeze.config import kinds, references
 from ppo_freeze.config.kinds import integer, real, text
 from ppo_freeze.config.options import Options, option
 from ppo_freeze.errors import UsageError
@@ -15,7 +15,9 @@ class Cloning(Options):
 
     demos: str | None = option(None, text, "an npz, HDF5 or CSV file, or a folder of episodes")
     out: str | None = option(None, text, "a new folder for the clone")
-    obs_key: str = option("state", text, "which of several observations it reads; a,b joins two")
+    obs_key: str = option(
+        "state", kinds.text_list, "which of several observations it reads; a,b joins two"
+    )
     sample_weights: str = option(
         "auto", text, "the array or column that weights the steps, or none; auto finds `weights`"
     )
@@ -24,8 +26,12 @@ class Cloning(Options):
     )
     activation: str = option("swish", text, "swish, relu, tanh, elu, ...")
     init_from: str | None = option(None, text, "a base or an MLP to start from, with its shape")
-    freeze: tuple[str, ...] = option((), kinds.listed(text), "modules that don't train, by name")
-    optimizer: Any = option(None, kinds.optimizer, "an optax name or file.py:function; else Adam")
+    freeze: tuple[str, ...] = option(
+        (), kinds.listed(text), "modules that don't train, by name", adds=True
+    )
+    optimizer: Any = option(
+        None, references.optimizer, "an optax name or file.py:function; else Adam"
+    )
     learning_rate: float = option(3e-3, real(above=True), "at first; it decays along a cosine")
     max_grad_norm: float | None = option(None, real(above=True), "clip the gradient to this norm")
     batch_size: int = option(256, integer(), "steps in a minibatch")

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ppo_freeze.config import kinds
+from ppo_freeze.config import kinds, references
 from ppo_freeze.config.options import Options, fields_of, option
 from ppo_freeze.errors import UsageError
 from ppo_freeze.imports import load_object, quietly
@@ -16,14 +16,20 @@ _sizes = kinds.listed(kinds.integer(1, 2**16))
 
 @dataclasses.dataclass(frozen=True)
 class Architecture(Options):
-    """The network: Brax's MLPs, or a residual on --base. What isn't set is the factory's own"""
+    """The network: MLPs, a memory, or a residual on --base. What isn't set is the factory's own"""
 
     base: str | None = option(
-        None, kinds.text, "put a residual on this pretrained policy or ONNX file"
+        None, references.base, "put a residual on this policy, or on a function: file.py:name"
     )
     policy_hidden_layer_sizes: tuple[int, ...] | None = option(None, _sizes, "such as 128,128")
     value_hidden_layer_sizes: tuple[int, ...] | None = option(None, _sizes, "such as 128,128")
     activation: str | None = option(None, kinds.text, "swish, relu, tanh, elu, ...")
+    memory: str | None = option(
+        None,
+        kinds.choice("lstm", "gru"),
+        "give the policy, or the residual, and the critic an lstm or a gru",
+    )
+    memory_size: int | None = option(None, kinds.integer(1, 2**16), "its width; by default 128")
     distribution_type: str | None = option(
         None, kinds.choice("tanh_normal", "normal"), "of Brax's MLP: tanh_normal or normal"
     )
@@ -43,11 +49,12 @@ _PRIVILEGED = "privileged_state"
 
 
 def network_factory(values: Mapping[str, Any]) -> Callable[..., Any] | None:
-    """None if no option says anything of the network."""
+    """Returns the factory that the options add up to, or None if none speaks of the network."""
     with quietly():
         from brax.training.networks import ACTIVATION
 
-        from ppo_freeze.networks.description import activation_name, bind_factory
+        from ppo_freeze.networks.built_in import activation_name
+        from ppo_freeze.networks.description import bind_factory
         from ppo_freeze.policies import make_residual_networks
 
     keywords = _keywords(values)
@@ -57,15 +64,28 @@ def network_factory(values: Mapping[str, Any]) -> Callable[..., Any] | None:
         return functools.partial(
             load_object(values["network_factory"], "network_factory"), **keywords
         )
+    if "memory_size" in keywords and "memory" not in keywords:
+        raise UsageError("`memory_size` needs `memory`")
     if "base" in keywords:
         if "distribution_type" in keywords or values.get("use_distributional_critic"):
             raise UsageError("`base`: a residual has a normal distribution and a plain critic")
+        keywords["base"] = base_function(values) or keywords["base"]
         return functools.partial(make_residual_networks, assume=values.get("assume"), **keywords)
     if "init_noise_std" in keywords and keywords.get("distribution_type") != "normal":
         raise UsageError("`init_noise_std` needs `base`, or `distribution_type` normal")
+    if "memory" in keywords:
+        if values.get("use_distributional_critic"):
+            raise UsageError("`use_distributional_critic`: a critic with `memory` is a plain one")
+        return bind_factory("recurrent", keywords)
     if values.get("use_distributional_critic") and (keywords or not values.get("init_from")):
         keywords["use_distributional_critic"] = True
     return bind_factory("brax_mlp", keywords) if keywords else None
+
+
+def base_function(values: Mapping[str, Any]) -> Callable[..., Any] | None:
+    """Returns the function that `base` names, or None if it names none."""
+    base = values.get("base", "")
+    return load_object(base, "base") if references.names_code(base) else None
 
 
 def fine_tuning_factory(values: Mapping[str, Any], sources: list[Any]) -> Callable[..., Any] | None:
@@ -96,7 +116,7 @@ def fine_tuning_factory(values: Mapping[str, Any], sources: list[Any]) -> Callab
 
 
 def _graph_factory(values: Mapping[str, Any], saved: Any) -> Callable[..., Any]:
-    """Flags shape only what `saved` lacks, which for a file is the critic and the noise."""
+    """Returns an imported policy's factory. Flags shape only what it lacks: critic and noise."""
     from ppo_freeze.networks.description import bind_factory
 
     keywords, options = _keywords(values), saved.description.options

@@ -8,12 +8,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ppo_freeze.config import kinds
-from ppo_freeze.config.options import checked, convert, empty_entries, fields_of
+from ppo_freeze.config.options import checked, convert, empty_entries, fields_of, reference_of
 from ppo_freeze.errors import UsageError, suggestion, warn
 from ppo_freeze.store.config_file import is_resumable
-
-_ALIASES = {"network_factory": ["--network"]}
-_IMPORTED = (kinds.function, kinds.optimizer)  # these stay text until JAX is loaded
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,7 +19,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(name: str, command: Any, arguments: Sequence[str]) -> dict[str, Any]:
-    """The options that were typed, and no others, each checked. `run` is positional."""
+    """Returns the options that were typed, and no others, each checked. `run` is positional."""
     run = fields_of(command.GROUPS).get("run")
     several = run is not None and run.metadata["kind"] is kinds.repeated
     parser = _Parser(
@@ -65,8 +62,9 @@ def checked_values(
     values: Mapping[str, Any], fields: Mapping[str, dataclasses.Field[Any]]
 ) -> dict[str, Any]:
     def check(field: dataclasses.Field[Any], value: Any) -> Any:
-        if field.metadata["kind"] in _IMPORTED:
-            return None if value in (None, "none") else checked(field.name, kinds.text, value)
+        if (reference := reference_of(field)) and reference.load:
+            unset = value in (None, "none")
+            return None if unset else checked(field.name, reference.check_text, value)
         return convert(field, value)
 
     return {name: check(fields[name], value) for name, value in values.items()}
@@ -82,16 +80,19 @@ def _add(section: Any, field: dataclasses.Field[Any], default: Any) -> None:
     if isinstance(default, tuple):
         default = ",".join(map(str, default)) or None
     text = f"{text} (default: {str(default).lower()})".replace("`", "").replace("%", "%%")
-    names, settings = [flag, *_ALIASES.get(field.name, [])], {"help": text, "dest": field.name}
+    names, settings = (
+        filter(None, [flag, field.metadata["alias"]]),
+        {"help": text, "dest": field.name},
+    )
     if kind is kinds.switch:
         section.add_argument(*names, nargs="?", const=True, metavar="true|false", **settings)
         section.add_argument(
             f"--no-{flag[2:]}", action="store_false", **{**settings, "help": argparse.SUPPRESS}
         )
     else:
-        joined = field.name in ("freeze", "unfreeze")
-        action = "append" if kind is kinds.repeated else _Joined if joined else "store"
-        metavar = "FILE.py:NAME" if kind is kinds.function else "X"
+        repeats = getattr(kind, "check", kind) is kinds.repeated
+        action = "append" if repeats else _Joined if field.metadata["adds"] else "store"
+        metavar = getattr(kind, "metavar", "X")
         section.add_argument(*names, action=action, metavar=metavar, **settings)
 
 

@@ -4,11 +4,11 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-from ppo_freeze.cli.architecture import network_factory
+from ppo_freeze.cli.architecture import ARCHITECTURE, base_function, network_factory
 from ppo_freeze.cli.recipes import BRAX, GENERAL
 from ppo_freeze.cli.task import Saved, Task
 from ppo_freeze.config import kinds
-from ppo_freeze.config.options import Options, checked, option, same_as
+from ppo_freeze.config.options import Options, checked, fields_of, option, same_as
 from ppo_freeze.config.train import MAX_ENVS, OPTIONS
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError, warn
@@ -29,6 +29,7 @@ class PlaybackOptions(Options):
     network_factory: Any = same_as(
         OPTIONS["network_factory"], help="the policy's, if it is your own"
     )
+    base: str | None = same_as(ARCHITECTURE["base"], help="the policy's, if it is a function")
 
 
 class Playback(NamedTuple):
@@ -48,7 +49,7 @@ def set_up(flags: dict[str, Any]) -> Playback:
 
 def playback_of(saved: Any, flags: dict[str, Any]) -> Playback:
     with quietly():
-        from ppo_freeze.config.objects import python_values
+        from ppo_freeze.config.train import python_values
         from ppo_freeze.policies import networks_of
         from ppo_freeze.sim.simulation import Simulation
 
@@ -62,27 +63,38 @@ def playback_of(saved: Any, flags: dict[str, Any]) -> Playback:
     recipe = {} if task else BRAX.get(env, {})
     values = {"episodes": config.get("num_eval_envs", 128), **recipe, **config, **task, **flags}
     values["fused_physics"] = flags.get("fused_physics", "auto")
-    factory = network_factory(values) if values.get("network_factory") else None
+    factory, base = own_code(values, flags)
 
     functions = python_values({k: values.get(k) for k in ("randomization_fn", "wrap_env_fn")})
     options = PlaybackOptions.pick(values | functions | {"network_factory": factory})
     settings = options.episode_length, options.action_repeat, options.fused_physics
-    simulation = Simulation(*settings, **functions, announce=Console().say)
+    simulation = Simulation(
+        *settings, **functions, saved="randomization_fn" not in flags, announce=Console().say
+    )
     chosen = Task.pick(values)
-    made = chosen.make()
+    made = chosen.make(saved=bool(task) and not flags.keys() & fields_of([Task]))
     saved = _fitted(saved, simulation.observation_shapes(made, 1), made.action_size)
-    networks, policy = networks_of(saved, factory)
+    networks, policy = networks_of(saved, factory, base)
     label = ", ".join(filter(None, [chosen.env, chosen.backend, chosen.env_shift]))
     return Playback(
         made, simulation, networks, saved.weights.normalizer, policy, options, label, saved
     )
 
 
+def own_code(values: dict[str, Any], flags: dict[str, Any]) -> tuple[Any, Any]:
+    """Returns the user's network factory and base function, each None if there is none."""
+    if flags.get("base") and not base_function(flags):
+        raise UsageError("`base`: here it can only be a function, as in file.py:name")
+    if values.get("network_factory"):
+        return network_factory(values), base_function(flags)
+    return None, base_function(values)
+
+
 def _fitted(saved: Any, obs_shapes: Any, action_size: int) -> Any:
     """Returns the policy as it runs in this env. An imported graph finds the keys that fit."""
     import jax
 
-    from ppo_freeze.networks.residual import entries
+    from ppo_freeze.networks.reading import entries
 
     shapes = jax.tree.map(lambda x: x.shape, obs_shapes)
     ours = saved.description
@@ -102,7 +114,7 @@ def _fitted(saved: Any, obs_shapes: Any, action_size: int) -> Any:
 
 
 def _check_sizes(description: Any, shapes: Any, action_size: int) -> None:
-    """The key that the policy reads must fit, or all its keys if that isn't known."""
+    """Refuses an env that doesn't fit the key that the policy reads, or all keys if unknown."""
     key = description.options.get("policy_obs_key") or "state"
     ours, theirs = description.observation_size, shapes
     if isinstance(ours, dict) and isinstance(theirs, dict) and key not in ours:
@@ -118,7 +130,7 @@ def _check_sizes(description: Any, shapes: Any, action_size: int) -> None:
 
 
 def config_of(saved: Any) -> dict[str, Any]:
-    """The options of the run that the policy lies in, if it does."""
+    """Returns the options of the run that the policy lies in, if it does."""
     run = saved.path.absolute().parent.parent.parent if saved.path else None
     if not (run and saved.task and (run / CONFIG).is_file()):
         return {}

@@ -11,23 +11,20 @@ from ppo_freeze.cli.cluster import Cluster
 from ppo_freeze.cli.flags import checked_values, refuse_empty_entries
 from ppo_freeze.cli.task import Task
 from ppo_freeze.config.kinds import python_object, split_modules
-from ppo_freeze.config.options import fields_of
+from ppo_freeze.config.options import fields_of, reference_of
 from ppo_freeze.config.train import GROUPS, nearest_multiple, steps_per_iteration
 from ppo_freeze.errors import UsageError, suggestion
-from ppo_freeze.imports import anchored_spec
 from ppo_freeze.pretrained import BUNDLED, bundled
 from ppo_freeze.store.config_file import PYTHON_OBJECTS, read_config, resumed_options
 
 Values = dict[str, Any]
 _FIELDS = fields_of([Task, Architecture, *GROUPS])
 _ONLY_FLAGS = {"task", "config", *fields_of([Cluster])}
-_CODE = ("env", "network_factory", "randomization_fn", "wrap_env_fn", "optimizer", "post_update_fn")
 _WARM_UP = "critic_warmup_iterations"
-_PATHS = ("base", "restore_checkpoint_path", "save_checkpoint_path", "out", "resume")
 
 
 def resolve(flags: Mapping[str, Any], config_file: str | None) -> tuple[Values, list[str]]:
-    """The options, and notes on what was adjusted."""
+    """Returns the options, and notes on what was adjusted."""
     given = {name: x for name, x in flags.items() if name in _FIELDS}
     layers = [_from_file(Path(config_file).expanduser(), given)] if config_file else []
     layers.append(
@@ -63,7 +60,7 @@ def _bundled_task(name: str, chosen: Values) -> Values:
 
 
 def _recipe(chosen: Values) -> Values:
-    """Its network is left out where the user brings one."""
+    """Returns the env's recipe, without its network if the user brings one."""
     own, folder = recipes.recipe_for(chosen["env"])
     own = _checked(own, folder, "env")
     general = dict(recipes.GENERAL)
@@ -97,7 +94,7 @@ def _loads_whole(values: Values) -> bool:
 
 
 def _fit_batch(values: Values, layers: list[Values]) -> list[str]:
-    """`num_envs` alone shouldn't fail on a `batch_size` that the user never chose."""
+    """Fits a `batch_size` that the user never chose to `num_envs`, and returns a note of it."""
     rank = {name: i for i, layer in enumerate(layers) for name in layer}
     envs, minibatches = values["num_envs"], values["num_minibatches"]
     size = nearest_multiple(values["batch_size"], envs // math.gcd(envs, minibatches))
@@ -138,20 +135,9 @@ def _checked(values: Values, folder: Path, option: str) -> Values:
 
 
 def _anchored(values: Values, folder: Path) -> Values:
-    """With paths that hold from anywhere, since the saved config may be used elsewhere."""
-
-    def path(text: str) -> str:
-        return text if bundled(text, folder) else str((folder / Path(text).expanduser()).absolute())
-
-    def source(spec: str) -> str:
-        name, modules = split_modules(spec)
-        return path(name) + spec[len(name) :] if modules else path(name)
-
-    changes = {name: anchored_spec(values[name], folder) for name in _CODE if values.get(name)}
-    changes |= {name: path(values[name]) for name in _PATHS if values.get(name)}
-    if values.get("init_from"):
-        return values | changes | {"init_from": tuple(map(source, values["init_from"]))}
-    return values | changes
+    """Makes paths hold from anywhere, since the saved config may be used elsewhere."""
+    references = {name: reference_of(_FIELDS[name]) for name in values}
+    return values | {k: x.anchored(values[k], folder) for k, x in references.items() if x}
 
 
 def _merged(layers: list[Values]) -> Values:

@@ -4,7 +4,7 @@ import ast
 import dataclasses
 from typing import Any
 
-from ppo_freeze.config import kinds
+from ppo_freeze.config import kinds, references
 from ppo_freeze.config.options import Options, option, same_as
 from ppo_freeze.config.train import OPTIONS
 from ppo_freeze.imports import quietly
@@ -29,12 +29,16 @@ def _arguments(value: Any) -> dict[str, Any]:
 class Task(Options):
     """The env"""
 
-    env: str | None = option(None, kinds.text, "a name from Brax or Playground, or file.py:Class")
+    env: str | None = option(
+        None, references.env, "a name from Brax or Playground, or file.py:Class"
+    )
     backend: str | None = option(
         None, kinds.choice(*BACKENDS), f"Brax's physics: {', '.join(BACKENDS)}"
     )
     env_shift: str | None = option(
-        None, kinds.text, "changed physics: strength:hip_1+ankle_1=0.2,mass=2,friction=0.5,delay=1"
+        None,
+        kinds.text_list,
+        "changed physics: strength:hip_1+ankle_1=0.2,mass=2,friction=0.5,delay=1",
     )
     env_args: dict[str, Any] | None = option(None, _arguments, "NAME=VALUE,... for its constructor")
 

@@ -93,6 +93,11 @@ def text(value: Any) -> str:
     return value
 
 
+def text_list(value: Any) -> str:
+    """A string that holds a list, which its user parses."""
+    return text(value)
+
+
 def is_url(value: str) -> bool:
     """Returns whether it starts with a scheme. `Path` leaves only one of the two slashes."""
     return bool(re.match(r"(?i)[a-z][a-z\d+.-]+://|(gs|s3|az|hdfs|https?):/", value))
@@ -175,18 +180,6 @@ def scheduled(number: Kind) -> Kind:
     return convert
 
 
-def function(value: Any) -> Callable[..., Any]:
-    """A callable. The command line takes `file.py:name` and imports it."""
-    if not callable(value):
-        raise UsageTypeError(f"expected a function, got {shown(value)}")
-    return value
-
-
 def python_object(value: Any) -> Any:
-    """Anything. It can't be typed, so it has no flag."""
-    return value
-
-
-def optimizer(value: Any) -> Any:
-    """An optimizer, which is checked against the weights. The command line takes its name."""
+    """Any value. No text can spell it, so the option has no flag."""
     return value

@@ -6,26 +6,42 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from ppo_freeze.config import kinds
+from ppo_freeze.config import kinds, references
 from ppo_freeze.config.kinds import Kind
 from ppo_freeze.errors import UsageError
 
 _EMPTY_ENTRY = re.compile(r"(^|[,:=+])\s*($|[,=])")  # as in "", "a,,b", "a=" and "mass:=2"
-_LISTS_AS_TEXT = ("env_shift", "obs_key")
 
 
-def option(default: Any, kind: Kind, help: str) -> Any:
-    """A field of an `Options` class. One whose default is None or empty may be set to None."""
-    return dataclasses.field(default=default, metadata={"kind": kind, "help": help})
+def option(
+    default: Any,
+    kind: Kind,
+    help: str,
+    *,
+    saved: bool = True,
+    per_seed: bool = False,
+    adds: bool = False,
+    alias: str | None = None,
+) -> Any:
+    """Declares a field of an `Options` class. If its default is None or empty, it may be None.
+
+    Args:
+        saved: whether a run's config file holds it.
+        per_seed: whether it is a folder in which each seed of a run gets its own.
+        adds: whether a second flag adds to the first, and doesn't replace it.
+        alias: another flag for it.
+    """
+    traits = {"saved": saved, "per_seed": per_seed, "adds": adds, "alias": alias}
+    return dataclasses.field(default=default, metadata={"kind": kind, "help": help, **traits})
 
 
 def same_as(field: dataclasses.Field[Any], **changes: Any) -> Any:
-    """Another group's option, perhaps with another `default` or `help`."""
+    """Declares another group's option again, perhaps with another `default` or `help`."""
     return option(**{"default": field.default, **field.metadata, **changes})
 
 
 def convert(field: dataclasses.Field[Any], value: Any) -> Any:
-    """`value` as the field holds it. Flags and TOML have no None, so they spell it `none`."""
+    """Returns `value` as the field holds it. Flags and TOML spell None as `none`."""
     unset = value is None or (isinstance(value, str) and value == "none")
     unset |= field.default == () and isinstance(value, list) and value == ["none"]
     if unset and field.default in (None, ()):
@@ -34,11 +50,23 @@ def convert(field: dataclasses.Field[Any], value: Any) -> Any:
 
 
 def checked(name: str, kind: Kind, value: Any) -> Any:
-    """`kind(value)`, with the option's name in front of any complaint."""
+    """Returns `kind(value)`, with the option's name in front of any complaint."""
     try:
         return kind(value)
     except UsageError as error:
         raise type(error)(f"`{name}`: {error}") from None
+
+
+def reference_of(field: dataclasses.Field[Any]) -> references.Reference | None:
+    """Returns the option's kind, if its text refers to a file."""
+    kind = field.metadata["kind"]
+    return kind if isinstance(kind, references.Reference) else None
+
+
+def loaded(field: dataclasses.Field[Any], value: Any) -> Any:
+    """Returns the object that `value` names, if the option takes one, and otherwise `value`."""
+    reference = reference_of(field)
+    return reference.loaded(value, field.name) if reference else value
 
 
 def empty_entries(
@@ -48,13 +76,13 @@ def empty_entries(
     for name in sorted(values.keys() & fields.keys()):
         field, value = fields[name], values[name]
         kind = field.metadata["kind"]
-        if name == "init_from":  # only what follows the path is a list
+        if kind is references.sources:  # only what follows the path is a list
             specs = [
                 x for x in (value if isinstance(value, list) else [value]) if isinstance(x, str)
             ]
             lists = [x.rpartition(":")[2] for x in specs if ":" in x and not os.path.exists(x)]
-        elif kind in (kinds.text, kinds.repeated, kinds.function, kinds.optimizer):
-            lists = [value] if name in _LISTS_AS_TEXT and value else []
+        elif kind in (kinds.text, kinds.repeated) or reference_of(field):
+            lists = []
         else:
             lists = [value]
         if any(isinstance(x, str) and _EMPTY_ENTRY.search(x) for x in lists):
@@ -77,17 +105,17 @@ class Options:
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
-        """The group, made from those of `values` that belong to it."""
+        """Returns the group, made from those of `values` that belong to it."""
         return cls(**{name: values[name] for name in fields_of([cls]) if name in values})
 
 
 def fields_of(groups: Iterable[type[Options]]) -> dict[str, dataclasses.Field[Any]]:
-    """The options of several groups, by name."""
+    """Returns the options of several groups, by name."""
     return {field.name: field for group in groups for field in dataclasses.fields(group)}
 
 
 def is_plain(value: Any, inside: bool = False) -> bool:
-    """Whether TOML and JSON can both hold it."""
+    """Returns whether TOML and JSON can both hold it."""
     if type(value) is dict:
         return all(isinstance(key, str) and is_plain(x, True) for key, x in value.items())
     if type(value) in (list, tuple):

@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from ppo_freeze.config import kinds
-from ppo_freeze.config.kinds import choice, function, integer, real, scheduled, switch, text
-from ppo_freeze.config.options import Options, fields_of, option
-from ppo_freeze.config.rate import AtLearningRate
+from ppo_freeze.config import kinds, references
+from ppo_freeze.config.kinds import choice, integer, real, scheduled, switch, text
+from ppo_freeze.config.optimizers import AtLearningRate
+from ppo_freeze.config.options import Options, fields_of, loaded, option
+from ppo_freeze.config.references import function, path
 from ppo_freeze.errors import UsageError, UsageTypeError, suggestion
 from ppo_freeze.imports import require
 
@@ -91,17 +92,22 @@ class Envs(Options):
 class Networks(Options):
     """Which networks, where their weights come from, and what is frozen"""
 
-    freeze: tuple[str, ...] = option((), kinds.listed(text), "modules that don't train, by name")
+    freeze: tuple[str, ...] = option(
+        (), kinds.listed(text), "modules that don't train, by name", adds=True
+    )
     unfreeze: dict[str, int] | None = option(
-        None, kinds.table(integer(0), "@"), "NAME@STEP,...: modules that are frozen until that step"
+        None,
+        kinds.table(integer(0), "@"),
+        "NAME@STEP,...: modules that are frozen until that step",
+        adds=True,
     )
     network_factory: Function | None = option(
-        None, function, "makes the networks, as in Brax; by default Brax's MLPs"
+        None, function, "makes the networks, as in Brax; by default Brax's MLPs", alias="--network"
     )
     init_from: tuple[str, ...] = option(
-        (), kinds.repeated, "PATH[:Module,Old=New]: weights to start from; may be repeated"
+        (), references.sources, "PATH[:Module,Old=New]: weights to start from; may be repeated"
     )
-    restore_checkpoint_path: str | None = option(None, text, "a whole checkpoint to start from")
+    restore_checkpoint_path: str | None = option(None, path, "a whole checkpoint to start from")
     restore_params: Any = option(
         None, kinds.python_object, "(normalizer, policy, value) to start from"
     )
@@ -130,6 +136,9 @@ class Objective(Options):
     pretrained_kl_cost: Any = option(
         0.0, scheduled(real()), "* weight of the KL from the policy that the run starts with"
     )
+    loss_terms: dict[str, Any] | None = option(
+        None, references.named_objects, "losses of your own, each logged under its name", adds=True
+    )
     reward_scaling: float = option(1.0, real(-math.inf), "factor on rewards, in the loss only")
     normalize_advantage: bool = option(True, switch, "standardize each minibatch's advantages")
     vf_loss_coefficient: float = option(0.5, real(), "weight of the critic's loss")
@@ -151,7 +160,7 @@ class Objective(Options):
 class Optimization(Options):
     """The optimizer"""
 
-    optimizer: Any = option(None, kinds.optimizer, "any optax optimizer; by default Adam")
+    optimizer: Any = option(None, references.optimizer, "any optax optimizer; by default Adam")
     learning_rate: Any = option(1e-4, scheduled(real()), "the rate; it too takes a schedule")
     module_learning_rates: dict[str, float] | None = option(
         None, kinds.table(real()), "NAME=RATE,...: other rates for some modules"
@@ -240,9 +249,11 @@ class Evaluation(Options):
     deterministic_eval: bool = option(False, switch, "evaluate the mode, not samples")
     run_evals: bool = option(True, switch, "if not, callbacks get training metrics alone")
     eval_env: Any = option(None, kinds.python_object, "another env to evaluate on")
-    progress_fn: Function | None = option(None, function, "(step, metrics), at each evaluation")
+    progress_fn: Function | None = option(
+        None, function, "(step, metrics), at each evaluation", saved=False
+    )
     policy_params_fn: Function | None = option(
-        None, function, "(step, make_policy, params), at step 0 and each evaluation"
+        None, function, "(step, make_policy, params), at step 0 and each evaluation", saved=False
     )
     log_training_metrics: bool = option(
         False, switch, "also give `progress_fn` episode/... metrics"
@@ -256,18 +267,28 @@ class Evaluation(Options):
 class Output(Options):
     """What is saved and shown"""
 
-    out: str | None = option(None, text, "a new folder for the run's config, metrics, checkpoints")
-    resume: str | None = option(None, text, "a run folder to go on with")
+    out: str | None = option(
+        None,
+        path,
+        "a new folder for the run's config, metrics, checkpoints",
+        saved=False,
+        per_seed=True,
+    )
+    resume: str | None = option(
+        None, path, "a run folder to go on with", saved=False, per_seed=True
+    )
     checkpoint_seconds: float = option(600.0, real(), "save this often, besides at each evaluation")
     keep_checkpoints: int = option(3, integer(2), "keep this many of the latest, and the best")
     save_checkpoint_path: str | None = option(
-        None, text, "also save each evaluated policy for Brax"
+        None, path, "also save each evaluated policy for Brax", per_seed=True
     )
     tensorboard: bool = option(
         False, switch, "also write metrics and histograms to OUT/tensorboard"
     )
     wandb: str | None = option(None, text, "also send them to this Weights & Biases project")
-    verbose: bool = option(True, switch, "print the start-up table, progress and summary")
+    verbose: bool = option(
+        True, switch, "print the start-up table, progress and summary", saved=False
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -281,8 +302,8 @@ class Output(Options):
 
     @property
     def folder(self) -> Path | None:
-        path = self.resume or self.out
-        return Path(path).expanduser() if path else None
+        given = self.resume or self.out
+        return Path(given).expanduser() if given else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -298,28 +319,45 @@ class Config:
     normalization: Normalization
     evaluation: Evaluation
     output: Output
+    given: frozenset[str] = frozenset()  # the options that the caller set
+    # What a saved config holds beside the options: the env, and the text that named any object.
+    typed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, values: Mapping[str, Any], done: int = 0) -> Self:
-        """Sorts keywords into their groups, and checks them. `done` steps lie behind the run."""
+    def of(cls, values: Mapping[str, Any], typed: Mapping[str, Any] | None = None) -> Self:
+        """Sorts keywords into their groups, and checks them."""
         for name in values.keys() - OPTIONS.keys():
             raise UsageTypeError(f"train() has no keyword {name!r}.{suggestion(name, OPTIONS)}")
         groups: list[Any] = [group.pick(values) for group in GROUPS]
-        config = cls(*groups)
-        if config.pruning.sparsity and not config.pruning.pruning_steps:
-            # Settled here and so saved: a run that is extended must not grow weights back.
-            warm_up = config.optimization.critic_warmup_iterations * config.steps_per_iteration
-            start = max(done, warm_up)
-            left = max(config.sizes.num_timesteps - start, 2)
-            steps = start + left // 10, start + left * 6 // 10
-            config = dataclasses.replace(config, pruning=Pruning(config.pruning.sparsity, steps))
+        config = dataclasses.replace(cls(*groups), given=frozenset(values), typed=typed or {})
         if config.evaluation.run_evals and config.envs.episode_length is None:
             raise UsageError("`episode_length`: evaluation needs it; or set `run_evals` to false")
         return config
 
+    def replace(self, **changes: Any) -> Self:
+        """Returns the config with some options changed, and checked again."""
+        groups: dict[str, Any] = {
+            name: group.pick(vars(group) | changes)
+            for name, group in self._groups().items()
+            if changes.keys() & vars(group).keys()
+        }
+        return dataclasses.replace(self, **groups)
+
     def values(self) -> dict[str, Any]:
-        """Every option by name."""
-        return {name: x for group in vars(self).values() for name, x in vars(group).items()}
+        """Returns every option by name."""
+        return {name: x for group in self._groups().values() for name, x in vars(group).items()}
+
+    def saved_values(self) -> dict[str, Any]:
+        """Returns what a run's config file holds, with what was typed first."""
+        values = {**self.typed, **self.values(), **self.typed}
+        for name, field in OPTIONS.items():
+            no_text = field.metadata["kind"] is kinds.python_object and values[name] is None
+            if no_text or not field.metadata["saved"]:
+                del values[name]
+        return values | {"pruning_steps": self.pruning.pruning_steps}
+
+    def _groups(self) -> dict[str, Options]:
+        return {name: x for name, x in vars(self).items() if isinstance(x, Options)}
 
     @property
     def steps_per_iteration(self) -> int:
@@ -342,6 +380,11 @@ GROUPS: list[type[Options]] = [
     Output,
 ]
 OPTIONS = fields_of(GROUPS)
+
+
+def python_values(typed: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those of `typed` that are keywords of `train`, with the objects that they name."""
+    return {name: loaded(OPTIONS[name], x) for name, x in typed.items() if name in OPTIONS}
 
 
 def steps_per_iteration(values: Mapping[str, Any]) -> int:

@@ -15,27 +15,28 @@ from ppo_freeze.networks.modules import CONSTANTS
 from ppo_freeze.store.policy import SavedPolicy
 
 BATCH_SIZES = 1, 64
+STEPS = 50  # of a policy with memory, in which each of the two carries its own state on
 _WIDEST = 3  # times the spread in training, so that squashing and clipping come into play
 
 
 def largest_difference(
     exported: Callable[[Named], Any], controller: Controller, saved: SavedPolicy, tolerance: float
 ) -> float:
-    """Between the two's actions. Raises past `tolerance`, which grows with actions beyond 1."""
+    """Returns how far the two's actions are apart. `tolerance` grows with actions beyond 1."""
     generator, batches = np.random.default_rng(0), []
     for size in BATCH_SIZES:
-        obs = {
-            name: draw(saved, name, (size, *shape), generator)
-            for name, shape in controller.inputs.items()
-        }
-        batches.append((size, obs, np.asarray(jax.jit(controller.act)(obs), np.float64)))
+        obs = [
+            {k: draw(saved, k, (size, *shape), generator) for k, shape in controller.inputs.items()}
+            for _ in range(STEPS if controller.states else 1)
+        ]
+        batches.append((size, obs, _actions(jax.jit(controller.step), controller, obs)))
     # Over all batches, since a lone action may be near zero while its rounding error is not.
     scale = np.abs(np.concatenate([expected for *_, expected in batches])).max(axis=0)
     if not np.isfinite(scale).all():
         raise RunError("the policy's own actions are not finite, so nothing was written")
     largest = 0.0
     for size, obs, expected in batches:
-        difference = np.abs(np.reshape(exported(obs), expected.shape) - expected)
+        difference = np.abs(_actions(exported, controller, obs) - expected)
         if not (difference <= tolerance * np.maximum(scale, 1)).all():
             raise RunError(
                 f"the exported actions differ from the policy's by {difference.max():.1e} for a "
@@ -45,10 +46,20 @@ def largest_difference(
     return largest
 
 
+def _actions(step: Callable[[Named], Any], controller: Controller, obs: list[Any]) -> np.ndarray:
+    """Returns the actions for a sequence of batches, one batch after the other."""
+    size, actions = len(next(iter(obs[0].values()))), []
+    states = [np.zeros((size, *shape), np.float32) for shape in controller.states.values()]
+    for now in obs:
+        action, *states = step(now | dict(zip(controller.states, states, strict=True)))
+        actions.append(np.asarray(action, np.float64).reshape(size, -1))
+    return np.concatenate(actions)
+
+
 def draw(
     saved: SavedPolicy, name: str, shape: tuple[int, ...], generator: np.random.Generator
 ) -> np.ndarray:
-    """A batch of raw observations for the input `name`, spread as they were in training."""
+    """Returns a batch of raw observations for the input `name`, spread as they were in training."""
     if name.startswith("pixels/"):
         return generator.random(shape, np.float32)
     mean, std = _statistics(saved, name)
@@ -57,7 +68,7 @@ def draw(
 
 
 def _statistics(saved: SavedPolicy, name: str) -> tuple[Any, Any]:
-    """The normalizer's mean and deviation, or where that has seen nothing, the base's own."""
+    """Returns the normalizer's mean and deviation, or if it has seen nothing, the base's own."""
     mean, std = saved.weights.normalizer.mean, saved.weights.normalizer.std
     keyed = isinstance(mean, Mapping)
     if keyed:
@@ -66,8 +77,8 @@ def _statistics(saved: SavedPolicy, name: str) -> tuple[Any, Any]:
             flatten_dict(std, sep="/").get(name, 1),
         )
     unused = np.all(mean == 0) and np.all(std == 1)
-    base = saved.description.options.get("spec")
-    if unused and base and (not keyed or name == base["obs_key"]):
+    base = saved.description.base_spec
+    if unused and base and "function" not in base and (not keyed or name == base["obs_key"]):
         if graph := saved.description.graph:
             return _scaling(graph, saved.weights.policy, np.shape(mean))
         own = saved.weights.policy[CONSTANTS]["Encoder_0"]

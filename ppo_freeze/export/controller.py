@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.export.program import trace
+from ppo_freeze.networks.policy import Policy
 from ppo_freeze.params.tree import Tree
 
 Named = Mapping[str, Any]  # an array for each of a controller's inputs
@@ -22,47 +24,76 @@ class Controller:
     Attributes:
         inputs: the shape of one observation, for each key that the action depends on. The keys of
             nested dicts are joined by slashes.
-        output: the action's name.
+        states: the shape of each part of the memory, which is flat, and zeros at an episode's start.
+        base_states: for the states of an imported base, their names here by those in its file.
+        outputs: the name of the action, then of each state's next value.
         program: the computation for a batch of one.
     """
 
     def __init__(self, networks: Any, normalizer: Any, variables: Tree, obs_shapes: Any) -> None:
-        self._networks, self._weights = networks, (normalizer, variables)
+        self._policy, self._weights = Policy.of(networks), (normalizer, variables)
         self.takes_dict = isinstance(obs_shapes, Mapping)
         nested = obs_shapes if self.takes_dict else {_LONE_INPUT: obs_shapes}
         self._paths = {"/".join(path): path for path in flatten_dict(nested)}
         self._shapes = flatten_dict(nested, sep="/")
-        one = {key: jax.ShapeDtypeStruct((1, *x), jnp.float32) for key, x in self._shapes.items()}
+        self._first = jax.tree.map(np.asarray, self._policy.initial_state())
+        self.states: dict[str, tuple[int, ...]] = {}
+        self.base_states: dict[str, str] = {}
+        for number, (path, x) in enumerate(jax.tree.leaves_with_path(self._first)):
+            self.states[name := self._unused(f"state_{number}")] = (x.size,)
+            if getattr(networks, "kind", None) == "base" and path[0].key == "base":
+                self.base_states[path[1].key] = name
+        self.outputs = [self._unused(x) for x in (_OUTPUT, *(f"next_{x}" for x in self.states))]
+        shapes = self._shapes | self.states
+        one = {key: jax.ShapeDtypeStruct((1, *x), jnp.float32) for key, x in shapes.items()}
         try:
-            self.program = trace(self.act, one)
+            self.program = trace(self.step, one)
         except (KeyError, TypeError, ValueError) as error:
             raise UsageError(
                 f"the policy doesn't run on float32 observations of shapes {self._shapes}: "
                 f"{brief(error)}"
             ) from error
-        self.inputs = {key: self._shapes[key] for key, x in self.program.inputs.items() if x}
+        self.inputs = {
+            k: self._shapes[k] for k, x in self.program.inputs.items() if x and k in self._shapes
+        }
         if not self.inputs:
             raise UsageError("the policy's action depends on no observation")
-        self.output = _OUTPUT
-        while self.output in self.inputs:
-            self.output = f"next_{self.output}"
 
-    def act(self, obs: Named) -> jax.Array:
-        """The actions for a batch. A module may look at keys that it has no use for: they are 0."""
-        size = len(next(iter(obs.values())))
-        whole = {
-            key: obs[key] if key in obs else jnp.zeros((size, *shape), jnp.float32)
+    def step(self, given: Named) -> list[jax.Array]:
+        """Returns the `outputs` for a batch. Keys that a module sees but has no use for are 0."""
+        size = len(next(iter(given.values())))
+        obs = {
+            key: given[key] if key in given else jnp.zeros((size, *shape), jnp.float32)
             for key, shape in self._shapes.items()
         }
+        # A state is exported as its difference from the initial one, so that zeros start it.
+        firsts, structure = jax.tree.flatten(self._first)
+        state = [
+            _plus(given[name].reshape(size, *first.shape).astype(first.dtype), first)
+            for name, first in zip(self.states, firsts, strict=True)
+        ]
         with jax.default_matmul_precision("highest"):  # accelerators otherwise round to 3 digits
-            logits = self._networks.policy_network.apply(*self._weights, self.as_argument(whole))
-            return self._networks.parametric_action_distribution.mode(logits)
+            action, after = self._policy.act(
+                *self._weights, self.as_argument(obs), jax.tree.unflatten(structure, state)
+            )
+        pairs = zip(jax.tree.leaves(after), firsts, strict=True)
+        return [
+            action,
+            *(_plus(x.astype(jnp.float32), -1.0 * y).reshape(size, -1) for x, y in pairs),
+        ]
+
+    def _unused(self, name: str) -> str:
+        return self._unused(f"next_{name}") if name in self._shapes | self.states else name
 
     def as_argument(self, obs: Named) -> Any:
-        """As the env gives observations: a dict, or one array."""
+        """Returns observations as the env gives them: a dict, or one array."""
         nested = unflatten_dict({self._paths[name]: x for name, x in obs.items()})
         return nested if self.takes_dict else nested[_LONE_INPUT]
 
     def as_named(self, argument: Any) -> Named:
-        """The inverse of `as_argument`."""
+        """Undoes `as_argument`."""
         return flatten_dict(argument, sep="/") if self.takes_dict else {_LONE_INPUT: argument}
+
+
+def _plus(x: jax.Array, offset: np.ndarray) -> jax.Array:
+    return x + offset.astype(x.dtype) if offset.any() else x

@@ -11,7 +11,7 @@ from onnx import helper
 from ppo_freeze.errors import UsageError
 from ppo_freeze.export import onnx_format
 from ppo_freeze.export.controller import Controller, Named
-from ppo_freeze.export.shell import Parts, parts_of, set_into_shell
+from ppo_freeze.export.shell import Parts, parts_of, set_into_shell, states_of
 from ppo_freeze.importers.onnx.file import declared, opset_of, refusing
 from ppo_freeze.networks.graph.spec import GraphSpec
 
@@ -28,12 +28,17 @@ class Deployment:
         any_batch: bool = False,
     ) -> None:
         self._parts: Parts = parts_of(controller, base)
+        self._states = dict(zip(controller.states, states_of(controller, base), strict=True))
         self._model = onnx_format.translate(controller)
         if base:
-            self._model = set_into_shell(self._model, base, self._parts, any_batch)
+            states = list(self._states.values())
+            self._model = set_into_shell(self._model, base, self._parts, states, any_batch)
         graph = self._model.graph
-        action = base.output["name"] if base else controller.output
-        self._action = [each.name for each in graph.output].index(action)
+        action = base.output["name"] if base else controller.outputs[0]
+        names = [each.name for each in graph.output]
+        self._ours = [
+            names.index(x) for x in (action, *(x["output"] for x in self._states.values()))
+        ]
         self._first_names = [each.name for each in graph.input]
         _rename(graph, input_names, output_names)
 
@@ -46,42 +51,58 @@ class Deployment:
 
     def tensors(self) -> dict[str, list[tuple[str, list[Any], Any]]]:
         """Returns the name, shape and type of each input and output."""
-        others = list(self._model.graph.output)
-        action = others.pop(self._action)
+        outputs = list(self._model.graph.output)
+        action, *states = (outputs[i] for i in self._ours)
+        others = [x for i, x in enumerate(outputs) if i not in self._ours]
         groups = {
             "inputs": self._model.graph.input,
             "output": [action],
+            "next states": states,
             "as in the imported file": others,
         }
         return {k: [(x.name, declared(x), _dtype(x)) for x in each] for k, each in groups.items()}
 
     def load(self, data: bytes) -> Callable[[Named], Any]:
-        """Returns the model as onnxruntime runs it, as a function like the controller's."""
+        """Returns the model as onnxruntime runs it, in the form of the controller's `step`."""
         session = onnx_format.session_of(data)
         inputs = dict(zip(self._first_names, self._model.graph.input, strict=True))
         port = next(iter(self._parts.values()))[0]
         batch = declared(inputs[port["name"]])[0] if port["batched"] else 1
+        batch = 1 if any(x["batch_axis"] is None for x in self._states.values()) else batch
 
-        def run(obs: Named, rows: np.ndarray) -> np.ndarray:
+        def run(obs: Named, rows: np.ndarray) -> list[np.ndarray]:
             given = {}
             for key, ports in self._parts.items():
                 ends = np.cumsum([math.prod(port["shape"]) for port in ports])
                 parts = np.split(obs[key][rows].reshape(len(rows), -1), ends[:-1], axis=1)
                 for port, part in zip(ports, parts, strict=True):
                     given[port["name"]] = part.reshape([-1] * port["batched"] + port["shape"])
+            for key, state in self._states.items():
+                shape, axis = list(state["input"]["shape"]), state["batch_axis"]
+                given[state["input"]["name"]] = (
+                    obs[key][rows].reshape(shape)
+                    if axis is None
+                    else np.concatenate([x.reshape(shape) for x in obs[key][rows]], axis)
+                )
             feed = {}
             for name, value in inputs.items():  # those that the action doesn't read get zeros
                 shape = [n if isinstance(n, int) else len(rows) for n in declared(value)]
                 feed[value.name] = np.asarray(given.get(name, np.zeros(shape)), _dtype(value))
             with refusing(f"onnxruntime cannot run the export for a batch of {len(rows)}"):
-                return session.run(None, feed)[self._action].reshape(len(rows), -1)
+                results = session.run(None, feed)
+            axes = [0, *(state["batch_axis"] or 0 for state in self._states.values())]
+            pairs = zip(self._ours, axes, strict=True)
+            return [
+                np.moveaxis(np.atleast_1d(results[i]), x, 0).reshape(len(rows), -1)
+                for i, x in pairs
+            ]
 
-        def act(obs: Named) -> np.ndarray:
-            """A fixed batch is filled as often as it takes."""
+        def act(obs: Named) -> list[np.ndarray]:
+            """Runs any number of rows. A fixed batch is filled as often as it takes."""
             size = len(next(iter(obs.values())))
             step = batch if isinstance(batch, int) else size
             calls = [run(obs, np.arange(i, i + step) % size) for i in range(0, size, step)]
-            return np.concatenate(calls)[:size]
+            return [np.concatenate(each)[:size] for each in zip(*calls, strict=True)]
 
         return act
 

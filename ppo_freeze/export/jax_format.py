@@ -19,32 +19,50 @@ class JaxExport:
     label = f"jax.export, for {', '.join(PLATFORMS)}"
 
     def serialize(self) -> bytes:
-        """A function of one argument, an array or a dict, with the weights inside."""
+        """Returns a function of the observations, an array or a dict, with the weights inside.
+
+        With memory, it also takes a list of states, and returns `(action, states)`.
+        """
         controller = self.controller
 
-        def act(row: Any) -> jax.Array:
+        def act(row: Any, states: Any = None) -> Any:
+            given = {
+                **controller.as_named(row),
+                **dict(zip(controller.states, states or [], strict=True)),
+            }
             # Mapped over rows, a module sees only shapes that are numbers.
-            return controller.act(jax.tree.map(lambda x: x[None], controller.as_named(row)))[0]
+            action, *after = (x[0] for x in controller.step(jax.tree.map(lambda x: x[None], given)))
+            return (action, after) if states else action
 
         (batch,) = jax.export.symbolic_shape("batch")
-        obs = {
-            k: jax.ShapeDtypeStruct((batch, *x), jnp.float32) for k, x in controller.inputs.items()
-        }
+        shapes = controller.inputs | controller.states
+        given = {k: jax.ShapeDtypeStruct((batch, *x), jnp.float32) for k, x in shapes.items()}
         exporter = jax.export.export(jax.jit(jax.vmap(act)), platforms=PLATFORMS)
         try:
-            return bytes(exporter(controller.as_argument(obs)).serialize())
+            return bytes(exporter(*self._arguments(given)).serialize())
         except (NotImplementedError, ValueError) as error:
             raise UsageError(f"jax.export cannot serialize this policy: {brief(error)}") from error
 
-    def load(self, data: bytes) -> Callable[[Named], Any]:
-        """The function as JAX reads it back."""
+    def load(self, data: bytes) -> Callable[[Named], list[Any]]:
+        """Returns the function as JAX reads it back, in the form of the controller's `step`."""
         exported = jax.export.deserialize(bytearray(data))
-        return lambda obs: exported.call(self.controller.as_argument(obs))
+        return lambda given: jax.tree.leaves(exported.call(*self._arguments(given)))
 
     def tensors(self) -> dict[str, list[tuple[str, list[Any], Any]]]:
         """Returns the name, shape and type of each input and output."""
-        inputs, action = self.controller.inputs, self.controller.program.output.aval
+        controller = self.controller
+        inputs, results = controller.inputs | controller.states, controller.program.outputs
+        action, *states = (
+            (name, ["batch", *x.aval.shape[1:]], x.aval.dtype)
+            for name, x in zip(controller.outputs, results, strict=True)
+        )
         return {
             "inputs": [(key, ["batch", *shape], "float32") for key, shape in inputs.items()],
-            "output": [(self.controller.output, ["batch", *action.shape[1:]], action.dtype)],
+            "output": [action],
+            "next states": states,
         }
+
+    def _arguments(self, given: Named) -> list[Any]:
+        obs = self.controller.as_argument({name: given[name] for name in self.controller.inputs})
+        states = [given[name] for name in self.controller.states]
+        return [obs, states] if states else [obs]

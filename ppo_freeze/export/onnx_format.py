@@ -22,8 +22,8 @@ _OTHER_ROUTE = "Export it in JAX's own format instead, with `out` policy.jaxexpo
 
 
 def translate(controller: Controller) -> onnx.ModelProto:
-    """The model, with the weights inside."""
-    program, inputs = controller.program, controller.inputs
+    """Returns the model, with the weights inside."""
+    program, inputs = controller.program, controller.inputs | controller.states
     graph = OnnxBuilder(next(iter(inputs)))
     values: dict[Slot, Any] = {
         program.inputs[name]: Rows(name, shape, (1, *shape)) for name, shape in inputs.items()
@@ -31,16 +31,15 @@ def translate(controller: Controller) -> onnx.ModelProto:
     for equation in program.equations:
         operands = [values.get(slot, slot.constant) for slot in equation.inputs]
         values.update(zip(equation.outputs, _results(graph, equation, operands), strict=True))
-    action = program.output.aval
-    result = graph.rows(values[program.output], action.shape[1:])
-    graph.nodes.append(helper.make_node("Identity", [result], [controller.output]))
-    whole = helper.make_graph(
-        graph.nodes,
-        "policy",
-        [_declared(name, shape, np.float32) for name, shape in inputs.items()],
-        [_declared(controller.output, action.shape[1:], action.dtype)],
-        graph.constants,
-    )
+    outputs = []
+    for name, slot in zip(controller.outputs, program.outputs, strict=True):
+        value = values.get(slot, slot.constant)
+        value = value if isinstance(value, Rows) else np.asarray(value)
+        result = graph.rows(value, slot.aval.shape[1:])
+        graph.nodes.append(helper.make_node("Identity", [result], [name]))
+        outputs.append(_declared(name, slot.aval.shape[1:], slot.aval.dtype))
+    declared = [_declared(name, shape, np.float32) for name, shape in inputs.items()]
+    whole = helper.make_graph(graph.nodes, "policy", declared, outputs, graph.constants)
     opsets = [helper.make_opsetid("", OPSET)]
     return helper.make_model(
         whole, opset_imports=opsets, ir_version=IR_VERSION, producer_name="ppo-freeze"
@@ -48,7 +47,7 @@ def translate(controller: Controller) -> onnx.ModelProto:
 
 
 def session_of(data: bytes) -> onnxruntime.InferenceSession:
-    """The model as onnxruntime runs it."""
+    """Returns the model as onnxruntime runs it."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # its pool ignores the cores that a job is confined to
     options.log_severity_level = 4  # what goes wrong is raised too

@@ -1,4 +1,4 @@
-"""A function's jaxpr as one flat list of the equations that its result depends on."""
+"""A function's jaxpr as one flat list of the equations that its results depend on."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -45,22 +45,22 @@ class Equation(NamedTuple):
 
 
 class Program(NamedTuple):
-    inputs: Any  # the argument's structure, with None for each leaf that the result doesn't need
+    inputs: Any  # the argument's structure, with None for each leaf that no result needs
     equations: list[Equation]
-    output: Slot
+    outputs: list[Slot]
 
 
-def trace(function: Callable[[Any], jax.Array], argument: Any) -> Program:
-    """The program of `function`, for an `argument` of these shapes."""
+def trace(function: Callable[[Any], list[jax.Array]], argument: Any) -> Program:
+    """Returns the program of `function`, for an `argument` of these shapes."""
     inputs = jax.tree.map(Slot, argument)
     equations: list[Equation] = []
-    (output,) = _inline(jax.make_jaxpr(function)(argument), jax.tree.leaves(inputs), equations)
-    needed, live = {output}, []
+    outputs = _inline(jax.make_jaxpr(function)(argument), jax.tree.leaves(inputs), equations)
+    needed, live = set(outputs), []
     for equation in reversed(equations):
         if not needed.isdisjoint(equation.outputs):
             needed.update(equation.inputs)
             live.append(equation)
-    return Program(jax.tree.map(lambda x: x if x in needed else None, inputs), live[::-1], output)
+    return Program(jax.tree.map(lambda x: x if x in needed else None, inputs), live[::-1], outputs)
 
 
 def _inline(called: Any, operands: Sequence[Slot], equations: list[Equation]) -> list[Slot]:

@@ -13,15 +13,18 @@ from brax.training.agents.ppo.networks import make_ppo_networks
 from brax.training.agents.ppo.networks_vision import make_ppo_networks_vision
 
 from ppo_freeze.errors import UsageError, UsageTypeError, brief, unknown
+from ppo_freeze.networks.built_in import BuiltInNetworks, activation_name
 from ppo_freeze.networks.graph.spec import GraphSpec
-from ppo_freeze.networks.modules import spec_of, stateless
-from ppo_freeze.networks.residual import BaseNetworks, make_base_networks, shapes_of
+from ppo_freeze.networks.modules import stateless
+from ppo_freeze.networks.reading import shapes_of
+from ppo_freeze.networks.recurrent import make_recurrent_networks
+from ppo_freeze.networks.residual import make_base_networks
 
 Factory = Callable[..., Any]
 
 
 def _make_unsquashed_networks(*args: Any, **options: Any) -> Any:
-    """Brax's MLP as its cloning trains it under `tanh_squash=False`."""
+    """Returns Brax's MLP as its cloning trains it under `tanh_squash=False`."""
     made = make_ppo_networks(*args, **options)
     made.parametric_action_distribution._postprocessor = distribution.IdentityPostprocessor()
     return made
@@ -29,6 +32,7 @@ def _make_unsquashed_networks(*args: Any, **options: Any) -> Any:
 
 FACTORIES: dict[str, Factory] = {
     "base": make_base_networks,
+    "recurrent": make_recurrent_networks,
     "brax_mlp": make_ppo_networks,
     "brax_mlp_unsquashed": _make_unsquashed_networks,
     "brax_vision": make_ppo_networks_vision,
@@ -53,25 +57,38 @@ class Description:
     @property
     def graph(self) -> GraphSpec | None:
         """The base, if it is an imported graph."""
-        spec = spec_of(self.options["spec"]) if self.kind == "base" else None
-        return spec if isinstance(spec, GraphSpec) else None
+        return GraphSpec(**self.base_spec) if "nodes" in self.base_spec else None
 
-    def factory(self) -> Factory:
+    @property
+    def base_spec(self) -> dict[str, Any]:
+        """The fields that describe the base; none if the network has none."""
+        return self.options.get("spec", {})
+
+    def factory(self, base: Callable[[Any], Any] | None = None) -> Factory:
+        """Returns what makes the network. If its base is a function, `base` must be that."""
+        name = self.base_spec.get("function")
+        if name and not base:
+            raise UsageError(
+                f"the base of this policy is the function {name}, which a checkpoint can't hold: "
+                "give it again, as `base` or in the `network_factory`"
+            )
+        if base and not name:
+            raise UsageError("`base`: this policy's base is no function, so it needs none")
         if self.kind not in FACTORIES:
             raise UsageError(
                 "this policy has a network of the user's own, which a checkpoint can't describe: "
                 "pass the `network_factory` that it was trained with"
             )
-        return bind_factory(self.kind, self.options)
+        return bind_factory(self.kind, self.options | ({"spec": base} if base else {}))
 
     def build(self, factory: Factory | None = None) -> Any:
-        """The networks, from `factory` if given."""
+        """Returns the networks, from `factory` if given."""
         sizes = self.observation_size, self.action_size
         return build(factory or self.factory(), *sizes, self.normalize_observations)
 
 
 def bind_factory(kind: str, options: Mapping[str, Any]) -> Factory:
-    """A built-in factory with plain `options` filled in."""
+    """Returns a built-in factory with plain `options` filled in."""
     options = dict(options)
     for key in options.keys() & {"activation", "cnn_activation"}:
         name = activation_name(options[key])
@@ -104,13 +121,13 @@ def build(factory: Factory, observation_size: Any, action_size: int, normalize: 
         raise UsageTypeError(
             f"`network_factory`: it returned a {type(made).__name__}, not PPONetworks"
         )
-    return made if isinstance(made, BaseNetworks) else stateless(made)
+    return made if isinstance(made, BuiltInNetworks) else stateless(made)
 
 
 def describe(factory: Factory, made: Any) -> tuple[str, dict[str, Any]]:
-    """The kind and options of the networks that `factory` has `made`."""
-    if isinstance(made, BaseNetworks):
-        return "base", made.options
+    """Returns the kind and options of the networks that `factory` has `made`."""
+    if isinstance(made, BuiltInNetworks):
+        return made.kind, made.options
     given: dict[str, Any] = {}
     while isinstance(factory, functools.partial) and not factory.args:
         given = factory.keywords | given
@@ -135,7 +152,7 @@ def _distribution_type(given: Any) -> str:
 
 
 def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those options of Brax's factories that shape the function, as JSON can hold them."""
+    """Returns those options of Brax's factories that shape the function, as JSON can hold them."""
     plain: dict[str, Any] = {}
     for key, value in options.items():
         initializer = key.endswith(("_init_fn", "_init_kwargs", "observations_fn"))
@@ -145,13 +162,3 @@ def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
             value = value.tolist() if hasattr(value, "tolist") else value
             plain[key] = [int(x) for x in value] if isinstance(value, tuple | list) else value
     return plain
-
-
-def activation_name(activation: Any) -> str:
-    """One name for an activation given by name or as the function. Brax's table has the choices."""
-    function = networks.ACTIVATION.get(activation) if isinstance(activation, str) else activation
-    for name, known in reversed(networks.ACTIVATION.items()):  # so that silu is called swish
-        if known is function:
-            return name
-    label = getattr(activation, "__name__", str(activation))
-    raise UsageError(f"`activation`: {unknown('activation', label, networks.ACTIVATION)}")

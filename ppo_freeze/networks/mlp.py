@@ -15,7 +15,7 @@ _NOISE = {"std_param": "scalar", "std_logparam": "log", "Dense_1": None}  # None
 
 
 def mlp_options(policy: Tree, value: Tree) -> dict[str, Any] | None:
-    """What the weights show of `make_ppo_networks`' options, or None if they are not its."""
+    """Returns what the weights show of `make_ppo_networks`' options, or None if not its own."""
     layers = _policy_layers(policy)
     if not layers:
         return None
@@ -41,7 +41,7 @@ def mlp_options(policy: Tree, value: Tree) -> dict[str, Any] | None:
 def as_base(
     description: Description, normalizer: Any, policy: Tree, *, option: str = "base"
 ) -> tuple[dict[str, Any], Tree]:
-    """A saved policy as a `BaseSpec`'s fields, and the variables of `Encoder_0` and `BCModel_0`."""
+    """Returns a saved policy as a base's spec, and the variables of its two modules."""
     options = description.options
     if description.kind == "base" and not has_residual(policy):
         parts = {name: {k: x[k] for k in BASE_MODULES if k in x} for name, x in policy.items()}
@@ -94,7 +94,7 @@ def _modules(variables: Tree) -> Mapping[str, Any]:
 
 
 def _stack(modules: Mapping[str, Any]) -> list[Any]:
-    """The layers of Brax's `MLP` in order, or none if `modules` holds anything else."""
+    """Returns the layers of Brax's `MLP` in order, or none if `modules` holds anything else."""
     names = [f"hidden_{i}" for i in range(len(modules))]
     plain = all(modules.get(name, {}).keys() == {"kernel", "bias"} for name in names)
     return [modules[name] for name in names] if plain else []

@@ -1,4 +1,4 @@
-"""The flax modules of a base policy and of the residual on top of it."""
+"""The flax modules of a base policy, a residual and a memory, and the specs of their shapes."""
 
 import dataclasses
 import sys
@@ -7,10 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from brax.training.networks import ACTIVATION, FeedForwardNetwork
+import numpy as np
+from brax.training.networks import ACTIVATION
 from flax import linen as nn
 
+from ppo_freeze.config import kinds
+from ppo_freeze.config.options import checked
+from ppo_freeze.networks.function import FunctionSpec
 from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.networks.policy import with_apply
 from ppo_freeze.params.tree import leaves_of
 
 CONSTANTS = "constants"  # a collection that is saved with the weights and seen by no optimizer
@@ -42,6 +47,23 @@ def spec_of(fields: Mapping[str, Any]) -> Spec:
     return BaseSpec(**frozen)
 
 
+@dataclasses.dataclass(frozen=True)
+class MemorySpec:
+    cell: str  # "lstm" or "gru"
+    size: int
+
+    def initial_state(self) -> Any:
+        """Returns a GRU's hidden state, or an LSTM's cell and hidden states."""
+        zeros = np.zeros(self.size, np.float32)
+        return (zeros, zeros) if self.cell == "lstm" else zeros
+
+
+def memory_spec(cell: Any, size: Any) -> MemorySpec:
+    """Returns the options `memory` and `memory_size`, checked."""
+    cell = checked("memory", kinds.choice("lstm", "gru"), cell)
+    return MemorySpec(cell, checked("memory_size", kinds.integer(1, 2**16), size))
+
+
 def stateless(networks: Any) -> Any:
     """Returns the networks, made to work on a copy of their variables' containers.
 
@@ -50,15 +72,15 @@ def stateless(networks: Any) -> Any:
     if "flax.nnx" not in sys.modules or not hasattr(networks, "replace"):
         return networks
 
-    def on_copy(network: Any) -> FeedForwardNetwork:
-        def apply(normalizer: Any, variables: Any, obs: Any) -> Any:
+    def on_copy(network: Any) -> Any:
+        def apply(normalizer: Any, variables: Any, *inputs: Any) -> Any:
             leaves = [
                 x.value if x.is_weight else jnp.asarray(x.value) for x in leaves_of(variables)
             ]
             copy = jax.tree.unflatten(jax.tree.structure(variables), leaves)
-            return network.apply(normalizer, copy, obs)
+            return network.apply(normalizer, copy, *inputs)
 
-        return FeedForwardNetwork(network.init, apply)
+        return with_apply(network, apply)
 
     policy, value = on_copy(networks.policy_network), on_copy(networks.value_network)
     return networks.replace(policy_network=policy, value_network=value)
@@ -95,6 +117,18 @@ class BCModel(nn.Module):
         return (high + low) / 2 + (high - low) / 2 * squashed
 
 
+class Memory(nn.Module):
+    """One step of an LSTM or a GRU. Its input is passed on beside its output."""
+
+    spec: MemorySpec
+
+    @nn.compact
+    def __call__(self, x: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+        cell = nn.OptimizedLSTMCell if self.spec.cell == "lstm" else nn.GRUCell
+        state, output = cell(self.spec.size, name=self.spec.cell)(state, x)
+        return jnp.concatenate([x, output], axis=-1), state
+
+
 class ResidualPolicy(nn.Module):
     """A correction to the base's action, zero at first, and the noise to explore with."""
 
@@ -102,15 +136,18 @@ class ResidualPolicy(nn.Module):
     activation: str
     scale: float
     init_noise_std: float
+    memory: MemorySpec | None
 
     @nn.compact
-    def __call__(self, obs: jax.Array, base_action: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, obs: jax.Array, base_action: jax.Array, state: Any) -> tuple[Any, ...]:
         x = jnp.concatenate([obs, base_action], axis=-1)
+        if self.memory:
+            x, state = Memory(self.memory)(x, state)
         for size in self.sizes:
             x = ACTIVATION[self.activation](nn.Dense(size)(x))
         residual = nn.Dense(base_action.shape[-1], kernel_init=nn.initializers.zeros)(x)
         scale = self.variable(CONSTANTS, "scale", lambda: jnp.array(self.scale, jnp.float32))
-        return scale.value * residual, Noise(self.init_noise_std)(base_action)
+        return scale.value * residual, Noise(self.init_noise_std)(base_action), state
 
 
 class Noise(nn.Module):
@@ -133,35 +170,51 @@ class BasePolicy(nn.Module):
 
     @nn.compact
     def __call__(self, raw: jax.Array) -> jax.Array:
-        return _base_action(self, self.spec, raw)
+        return _base_action(self, self.spec, raw, {})[0]
 
 
 class Actor(nn.Module):
     """A base as a stochastic policy: with `ResidualPolicy_0`, or else with only `Noise_0`."""
 
-    spec: Spec
+    spec: Spec | FunctionSpec
     residual_sizes: Sequence[int] | None
     activation: str
     residual_scale: float
     init_noise_std: float
+    memory: MemorySpec | None  # of the residual
+
+    @nn.nowrap
+    def initial_state(self) -> dict[str, Any]:
+        """Returns one env's state, in which a part with no memory is empty."""
+        base = self.spec.initial_state() if isinstance(self.spec, GraphSpec) else {}
+        return {"base": base, "residual": self.memory.initial_state() if self.memory else {}}
 
     @nn.compact
-    def __call__(self, raw: jax.Array, normalized: jax.Array) -> tuple[jax.Array, jax.Array]:
-        action = _base_action(self, self.spec, raw)
+    def __call__(self, raw: jax.Array, normalized: jax.Array, state: Any) -> tuple[Any, Any]:
+        """Returns the actions' mean and deviation, and the next state."""
+        action, base = _base_action(self, self.spec, raw, state["base"])
         if self.residual_sizes is None:
-            return action, Noise(self.init_noise_std)(action)
-        residual, std = ResidualPolicy(
-            self.residual_sizes, self.activation, self.residual_scale, self.init_noise_std
-        )(normalized, action)
-        return action + residual, std
+            return (action, Noise(self.init_noise_std)(action)), {**state, "base": base}
+        residual, std, memory = ResidualPolicy(
+            self.residual_sizes,
+            self.activation,
+            self.residual_scale,
+            self.init_noise_std,
+            self.memory,
+        )(normalized, action, state["residual"])
+        return (action + residual, std), {"base": base, "residual": memory}
 
 
-def _base_action(parent: nn.Module, spec: Spec, raw: jax.Array) -> jax.Array:
-    """Called from `parent`, so that `Encoder_0` and `BCModel_0` are its direct children."""
+def _base_action(
+    parent: nn.Module, spec: Spec | FunctionSpec, raw: jax.Array, state: Any
+) -> tuple[jax.Array, Any]:
+    """Returns the base's action and next state. Its modules become direct children of `parent`."""
+    if isinstance(spec, FunctionSpec):  # the caller has applied it, since it reads all the keys
+        return raw, state
     if isinstance(spec, BaseSpec):
-        return BCModel(spec)(Encoder(spec.encoder_sizes, spec.activation)(raw))
+        return BCModel(spec)(Encoder(spec.encoder_sizes, spec.activation)(raw)), state
     if parent.is_initializing():
         for collection, modules in spec.blank_variables().items():
             for name, leaves in modules.items():
                 parent.put_variable(collection, name, leaves)
-    return spec.act(parent.variables, raw)
+    return spec.step(parent.variables, raw, state)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax.errors import FlaxError
 
 from ppo_freeze.errors import UsageError, brief
+from ppo_freeze.networks.policy import Network, Policy
 from ppo_freeze.params.tree import PPONetworkParams
 
 _ROWS = 7  # unlike any usual width, so that a misplaced axis shows
@@ -19,8 +20,8 @@ def check_outputs(
     distribution = networks.parametric_action_distribution
 
     def outputs(params: PPONetworkParams, obs: Any) -> tuple[jax.Array, jax.Array]:
-        logits = networks.policy_network.apply(normalizer, params.policy, obs)
-        value = networks.value_network.apply(normalizer, params.value, obs)
+        logits = _output(Policy.of(networks), normalizer, params.policy, obs)
+        value = _output(Network(networks.value_network), normalizer, params.value, obs)
         drawn = distribution.sample_no_postprocessing(logits, jax.random.PRNGKey(0))
         return distribution.postprocess(drawn), value[0] if isinstance(value, tuple) else value
 
@@ -33,7 +34,7 @@ def check_outputs(
     except (TypeError, ValueError, LookupError, AttributeError, FlaxError) as error:
         raise UsageError(
             f"`network_factory`: its networks fail on observations of shape {shapes}: "
-            f"{brief(error)}"
+            f"{brief(error)}\n  A module with memory goes in a ppo_freeze.RecurrentNetwork"
         ) from error
     if not jnp.issubdtype(action.dtype, jnp.floating):
         raise UsageError(
@@ -46,3 +47,18 @@ def check_outputs(
             f"of shape {action.shape[1:]} and a value of shape {value.shape[1:]}, not "
             f"({action_size},) and (). Actions are continuous, and Brax's MLPs read one flat array"
         )
+
+
+def _output(network: Network, normalizer: Any, variables: Any, obs: Any) -> Any:
+    """Returns the first step's output, having checked that the state keeps its form."""
+    result = network.first_step(normalizer, variables, obs)
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise UsageError("`network_factory`: a RecurrentNetwork must return (output, state)")
+    states = network.initial_state((_ROWS,)), result[1]
+    given, returned = (jax.tree.map(lambda x: f"{x.dtype}{list(x.shape[1:])}", x) for x in states)
+    if given != returned:
+        raise UsageError(
+            f"`network_factory`: a RecurrentNetwork's initial state is {given}, but it returns "
+            f"{returned}"
+        )
+    return result[0]

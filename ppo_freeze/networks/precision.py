@@ -6,15 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from brax.training.agents.ppo.networks import PPONetworks
-from brax.training.networks import FeedForwardNetwork
 from flax import linen as nn
+
+from ppo_freeze.networks.policy import with_apply
 
 # Narrower layers cost little, and among them are the last ones, whose digits matter most.
 WIDE = 64
 
 
 def at_precision(networks: Any, precision: str) -> Any:
-    """The same networks, multiplying as `matmul_precision` asks."""
+    """Returns the same networks, multiplying as `matmul_precision` asks."""
     if precision == "auto":
         return networks
 
@@ -23,7 +24,7 @@ def at_precision(networks: Any, precision: str) -> Any:
             with _context(precision):
                 return network.apply(*args)
 
-        return FeedForwardNetwork(network.init, apply)
+        return with_apply(network, apply)
 
     return PPONetworks(
         changed(networks.policy_network),
@@ -33,7 +34,7 @@ def at_precision(networks: Any, precision: str) -> Any:
 
 
 def name_of(precision: str) -> str:
-    """What `auto` comes to on these devices."""
+    """Returns what `auto` comes to on these devices."""
     if precision != "auto":
         return precision
     device = jax.local_devices()[0]
@@ -44,7 +45,7 @@ def name_of(precision: str) -> str:
 
 
 def _context(precision: str) -> contextlib.AbstractContextManager[Any]:
-    """JAX's own setting has a bfloat16 too, but XLA ignores that on a CPU."""
+    """Returns a context for tracing. XLA ignores JAX's own bfloat16 setting on a CPU."""
     if precision == "bfloat16":
         return nn.intercept_methods(_wide_layers_in_bfloat16)
     return jax.default_matmul_precision("highest")

@@ -1,1 +1,1 @@
-"""PPO: its options, advantages and loss, one iteration, and the loop around it."""
+"""The PPO algorithm, as pure functions that run on the devices. Start with `iteration.py`."""

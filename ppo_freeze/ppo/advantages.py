@@ -14,7 +14,7 @@ def gae(
     discounting: jax.Array,
     gae_lambda: jax.Array,
 ) -> jax.Array:
-    """The advantage of each step. All are [segment, time], but `last_value` is [segment].
+    """Returns each step's advantage. All are [segment, time], but `last_value` is [segment].
 
     Where an episode `ended`, what follows is worth `final_values`: zero after a failure, and the
     last state's value at a time limit. A step that isn't `valid` has no advantage to pass back.

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ppo_freeze.config.train import Objective
+from ppo_freeze.networks.policy import as_steps
 from ppo_freeze.params.tree import PPONetworkParams
 from ppo_freeze.ppo.advantages import gae
-from ppo_freeze.rollout.agent import Agent
+from ppo_freeze.ppo.terms import LossTerm, Minibatch
+from ppo_freeze.rollout.agent import Agent, Estimate
 from ppo_freeze.rollout.collect import Batch
 
 Metrics = dict[str, jax.Array]
@@ -24,17 +25,28 @@ class Coefficients(NamedTuple):
     gae_lambda: Any
     entropy_cost: Any
     clipping_epsilon: Any
-    pretrained_kl_cost: Any
     learning_rate: Any
     residual_scale: Any  # None leaves it as it is
+    term_weights: dict[str, Any]
+
+
+class LossOptions(NamedTuple):
+    """The options of `train` that have these names."""
+
+    reward_scaling: float
+    normalize_advantage: bool
+    vf_loss_coefficient: float
+    clipping_epsilon_value: float | None
+    bootstrap_on_timeout: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Loss:
-    """Averaged over the devices, it is the loss of their minibatches put together."""
+    """PPO's loss plus the `terms`. Its mean over the devices is the loss of all their steps."""
 
     agent: Agent
-    options: Objective
+    options: LossOptions
+    terms: dict[str, LossTerm]
     axis_name: str | None = None
 
     def __call__(
@@ -43,33 +55,31 @@ class Loss:
         normalizer: Any,
         batch: Batch,
         coefficients: Coefficients,
+        term_states: dict[str, Any],
         key: jax.Array,
     ) -> tuple[jax.Array, Metrics]:
-        distribution = self.agent.distribution
-        inputs, old_logits, actions, old_log_probs, old_values, valid = jax.tree.map(
-            lambda x: jax.lax.collapse(x, 0, 2),
-            (
-                batch.inputs,
-                batch.logits,
-                batch.raw_action,
-                batch.log_prob,
-                batch.value,
-                batch.valid,
-            ),
+        agent, distribution, inputs = self.agent, self.agent.policy.distribution, batch.inputs
+        old_logits, actions, old_log_probs, old_values, valid = as_steps(
+            (batch.logits, batch.raw_action, batch.log_prob, batch.value, batch.valid)
         )
         count = jnp.maximum(self._across_devices(valid.sum()), 1e-6)
 
         def mean(x: jax.Array) -> jax.Array:
             return jnp.sum(jnp.where(valid, x, 0)) / count
 
-        values, quantiles = self.agent.estimate(normalizer, params, inputs)
-        advantages = self._advantages(params, normalizer, batch, values, coefficients)
+        output, last_state = agent.critic.unroll(
+            normalizer, params.value, inputs.obs, inputs.value, batch.memory.value, batch.ended
+        )
+        values, quantiles = Estimate.of(output)
+        advantages = self._advantages(params, normalizer, batch, values, last_state, coefficients)
         targets = jax.lax.stop_gradient(values) + advantages
         if self.options.normalize_advantage:
             advantages -= self._across_devices(mean(advantages))
             advantages /= jnp.sqrt(self._across_devices(mean(advantages**2))) + 1e-8
 
-        logits = self.agent.logits(normalizer, params, inputs)
+        logits, _ = agent.actor.unroll(
+            normalizer, params.policy, inputs.obs, inputs.policy, batch.memory.policy, batch.ended
+        )
         log_ratio = distribution.log_prob(logits, actions) - old_log_probs
         ratio, epsilon = jnp.exp(jnp.where(valid, log_ratio, 0)), coefficients.clipping_epsilon
         clipped = jnp.clip(ratio, 1 - epsilon, 1 + epsilon)
@@ -80,11 +90,14 @@ class Loss:
             "entropy_loss": -coefficients.entropy_cost * mean(distribution.entropy(logits, key)),
         }
         metrics = _policy_metrics(distribution, logits, old_logits, ratio, mean)
-        if batch.anchor_logits is not None:
-            anchor = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch.anchor_logits)
-            kl = distribution.create_dist(logits).kl_divergence(distribution.create_dist(anchor))
-            metrics["pretrained_kl"] = mean(kl)
-            losses["pretrained_kl_loss"] = coefficients.pretrained_kl_cost * mean(kl)
+        seen = Minibatch(agent.policy, batch, params, normalizer, logits, values, key, advantages)
+        for name, term in self.terms.items():
+            own = {"state": term_states[name], "notes": as_steps(batch.notes.get(name))}
+            value = jnp.asarray(term.loss(dataclasses.replace(seen, **own)), values.dtype)
+            metrics[name] = (
+                mean(value.reshape(len(valid), -1).mean(axis=1)) if value.ndim else value
+            )
+            losses[f"{name}_loss"] = coefficients.term_weights[name] * metrics[name]
         return sum(losses.values(), jnp.zeros(())), {
             **losses,
             "ratio_error": jnp.max(jnp.abs(ratio - 1)),
@@ -98,17 +111,18 @@ class Loss:
         normalizer: Any,
         batch: Batch,
         values: jax.Array,
+        last_state: Any,
         coefficients: Coefficients,
     ) -> jax.Array:
-        """From the newest critic, as in Brax, whose tuned recipes count on that."""
-        params, values = jax.lax.stop_gradient((params, values.reshape(batch.reward.shape)))
+        """Returns the advantages under the newest critic. Brax's tuned recipes count on that."""
+        params, values, last_state = jax.lax.stop_gradient((params, values, last_state))
         final_values = batch.final_value
         if self.options.bootstrap_on_timeout:
             final_values = jnp.where(batch.time_out, batch.value, final_values)
         return gae(
             batch.reward * self.options.reward_scaling,
-            values,
-            self.agent.value(normalizer, params, batch.last),
+            values.reshape(batch.reward.shape),
+            self.agent.value(normalizer, params, batch.last, last_state)[0],
             batch.ended,
             final_values,
             batch.valid,

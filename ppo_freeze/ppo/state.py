@@ -1,15 +1,16 @@
-"""What an iteration is a function of: the state, the host's orders, and the plan."""
+"""What an iteration is a function of: the state, this step's scheduled values, and the plan."""
 
 import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 
-from ppo_freeze.config.train import Config
 from ppo_freeze.networks import normalizer
 from ppo_freeze.optim.step import GradientStep, StepState
 from ppo_freeze.params.tree import PPONetworkParams
-from ppo_freeze.ppo.loss import Coefficients, Loss
+from ppo_freeze.ppo.loss import Coefficients, LossOptions
+from ppo_freeze.ppo.terms import LossTerm
+from ppo_freeze.rollout.agent import Memory
 from ppo_freeze.rollout.collect import Collector
 from ppo_freeze.sim.packing import Packed
 
@@ -25,35 +26,58 @@ class Learner(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """Everything on the devices. Each has its own envs, and a copy of the rest."""
+    """Everything on the devices. Each has its own envs and their memory, and a copy of the rest."""
 
     learner: Learner
     normalizer: Any
-    key: jax.Array
-    fleets: Packed
     observation_counts: Any  # how many observations each array of the normalizer has seen
-    anchor: Any  # under a KL penalty, the normalizer and policy that the run started with
+    key: jax.Array
+    env_state: Packed
+    memory: Memory
+    terms: dict[str, Any]  # the state of each loss term, by name
 
 
 class ScheduledValues(NamedTuple):
     """What the host decides for one iteration. They are inputs, so none causes a compilation."""
 
     coefficients: Coefficients
-    epochs: Any  # 0 only collects, which primes a fresh normalizer
+    priming: Any  # whether it only collects, to give a fresh normalizer its first statistics
     restart: Any  # whether all envs begin new episodes
     warming_up: Any  # whether only the critic learns
-    paces: dict[str, Any]  # by module, a factor on its updates
+    easings: dict[str, Any]  # for each module in `unfreeze`, a factor on Adam's updates
     sparsity: Any
+
+
+class AdaptiveRate(NamedTuple):
+    desired_kl: float
+    lowest: float
+    highest: float
+
+
+class UpdateOptions(NamedTuple):
+    num_epochs: int
+    num_minibatches: int
+    max_kl: float | None
+    adaptive_rate: AdaptiveRate | None
+    reference_rate: float  # the rate that the optimizer runs at when left alone
+    has_warm_up: bool
+    augment_pixels: bool
+
+
+class NormalizerOptions(NamedTuple):
+    enabled: bool
+    held: frozenset[normalizer.Key]  # the keys whose statistics stay still
+    until_count: float
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """All that stays the same through a run, or until a module is unfrozen."""
 
-    config: Config
     collect: Collector
-    loss: Loss
-    step: GradientStep
-    reference_rate: float  # the rate that the optimizer runs at when left alone
-    held: frozenset[normalizer.Key]
+    loss: LossOptions
+    terms: dict[str, LossTerm]
+    gradient_step: GradientStep
+    update: UpdateOptions
+    normalizer: NormalizerOptions
     pruned: frozenset[str]  # the names of the kernels

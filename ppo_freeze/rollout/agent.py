@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ppo_freeze.networks.dataflow import StagedNetwork, rows_interact
+from ppo_freeze.networks.dataflow import rows_interact
+from ppo_freeze.networks.policy import Network, Policy
+from ppo_freeze.networks.staged import StagedNetwork
 from ppo_freeze.params.tree import PPONetworkParams, leaves_of
 
 
@@ -18,31 +20,61 @@ class Inputs(NamedTuple):
     value: Any
 
 
+class Memory(NamedTuple):
+    """The state of each network, for each env. A feed-forward network's is empty."""
+
+    policy: Any
+    value: Any
+
+
+class Estimate(NamedTuple):
+    value: jax.Array
+    quantiles: jax.Array | None  # of a distributional critic
+
+    @staticmethod
+    def of(output: Any) -> "Estimate":
+        """Returns a critic's output in this form."""
+        return Estimate(*output) if isinstance(output, tuple) else Estimate(output, None)
+
+
 @dataclasses.dataclass(frozen=True)
 class Agent:
     """All methods take a batch with one leading axis."""
 
-    distribution: Any
-    actor: StagedNetwork
+    policy: Policy
+    actor: StagedNetwork  # the policy, cut
     critic: StagedNetwork
 
-    def inputs(self, normalizer: Any, params: PPONetworkParams, obs: Any) -> Inputs:
-        policy = self.actor.features(normalizer, params.policy, obs)
-        return Inputs(obs, policy, self.critic.features(normalizer, params.value, obs))
+    def initial_memory(self, batch_shape: tuple[int, ...]) -> Memory:
+        return Memory(*(x.whole.initial_state(batch_shape) for x in (self.actor, self.critic)))
 
-    def logits(self, normalizer: Any, params: PPONetworkParams, inputs: Inputs) -> Any:
-        """The parameters of the action distribution."""
-        return self.actor.finish(normalizer, params.policy, inputs.obs, inputs.policy)
+    def restart(self, memory: Memory, where: jax.Array) -> Memory:
+        """Returns the memory, cleared for the envs that `where` marks."""
+        policy = self.policy.restart(memory.policy, where)
+        return Memory(policy, self.critic.whole.restart(memory.value, where))
 
-    def estimate(
-        self, normalizer: Any, params: PPONetworkParams, inputs: Inputs
+    def inputs(
+        self, normalizer: Any, params: PPONetworkParams, obs: Any, memory: Memory
+    ) -> tuple[Inputs, Memory]:
+        """Runs the frozen front of each network, which moves its part of the memory on."""
+        policy, policy_state = self.actor.features(normalizer, params.policy, obs, memory.policy)
+        value, value_state = self.critic.features(normalizer, params.value, obs, memory.value)
+        return Inputs(obs, policy, value), Memory(policy_state, value_state)
+
+    def logits(
+        self, normalizer: Any, params: PPONetworkParams, inputs: Inputs, state: Any
     ) -> tuple[Any, Any]:
-        """The value, and the quantiles of a distributional critic or else None."""
-        result = self.critic.finish(normalizer, params.value, inputs.obs, inputs.value)
-        return result if isinstance(result, tuple) else (result, None)
+        """Returns the parameters of the action distribution, and the policy's next state."""
+        return self.actor.finish(normalizer, params.policy, inputs.obs, inputs.policy, state)
 
-    def value(self, normalizer: Any, params: PPONetworkParams, inputs: Inputs) -> jax.Array:
-        return self.estimate(normalizer, params, inputs)[0]
+    def value(
+        self, normalizer: Any, params: PPONetworkParams, inputs: Inputs, state: Any
+    ) -> tuple[jax.Array, Any]:
+        """Returns the value, and the critic's next state."""
+        output, state = self.critic.finish(
+            normalizer, params.value, inputs.obs, inputs.value, state
+        )
+        return Estimate.of(output).value, state
 
 
 def make_agent(
@@ -51,25 +83,25 @@ def make_agent(
     params: PPONetworkParams,
     trainable: Collection[str] | None,
     normalizer: Any = None,
+    costly_base: bool = False,
 ) -> Agent:
     """Cuts each network in front of its `trainable` leaves; with None, not at all.
 
     Given a `normalizer`, it first runs each network, and leaves whole one whose rows interact.
+    `costly_base` says that the policy has a front with no weights, which is to be cut off too.
     """
 
-    def staged(root: str, network: Any) -> StagedNetwork:
+    def staged(root: str, network: Network, costly_front: bool = False) -> StagedNetwork:
         if trainable is None:
-            return StagedNetwork(network.apply, obs_shapes, None)
+            return StagedNetwork(network, obs_shapes, None)
         own = [leaf for leaf in leaves_of(params) if leaf.path[0] == root]
         positions = frozenset(i for i, leaf in enumerate(own) if leaf.name in trainable)
         whole = len(positions) == len(own) or (
             normalizer is not None
-            and rows_interact(network.apply, normalizer, getattr(params, root), obs_shapes)
+            and rows_interact(network, normalizer, getattr(params, root), obs_shapes)
         )
-        return StagedNetwork(network.apply, obs_shapes, None if whole else positions)
+        return StagedNetwork(network, obs_shapes, None if whole else positions, costly_front)
 
-    return Agent(
-        networks.parametric_action_distribution,
-        staged("policy", networks.policy_network),
-        staged("value", networks.value_network),
-    )
+    policy = Policy.of(networks)
+    critic = staged("value", Network(networks.value_network))
+    return Agent(policy, staged("policy", policy, costly_base), critic)

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from ppo_freeze.params.tree import PPONetworkParams
-from ppo_freeze.rollout.agent import Agent, Inputs
+from ppo_freeze.rollout.agent import Agent, Inputs, Memory
 from ppo_freeze.sim.episodes import EnvState, Episodes, Outcome, all_finite, where
 
 
 class Batch(NamedTuple):
-    """Each leaf is [segment, time, ...], except that `last` and `sound` have no time."""
+    """Each leaf is [segment, time, ...], except that `memory`, `last` and `finite` have no time."""
 
     inputs: Inputs
     logits: Any
@@ -25,9 +25,10 @@ class Batch(NamedTuple):
     final_value: jax.Array  # of the state that an episode ran out of time in; otherwise 0
     time_out: jax.Array
     valid: jax.Array  # whether the step may be learned from
+    memory: Memory  # before the segment
     last: Inputs  # after the segment
-    sound: jax.Array  # False if the env broke: the numbers before a NaN are suspect too
-    anchor_logits: Any = None  # of the policy that the run started with, if the loss needs them
+    finite: jax.Array  # False if the env broke: the numbers before a NaN are suspect too
+    notes: dict[str, Any]  # that the loss terms make, by name
 
 
 class EpisodeStats(NamedTuple):
@@ -42,78 +43,110 @@ class EpisodeStats(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Collector:
+    """Called with the weights, the envs and their memory, it collects one batch."""
+
     episodes: Episodes
     agent: Agent
     unroll_length: int
     num_unrolls: int
 
     def __call__(
-        self, normalizer: Any, params: PPONetworkParams, envs: EnvState, key: jax.Array
-    ) -> tuple[EnvState, Batch, EpisodeStats]:
-        def unroll(envs: EnvState, key: Any) -> tuple[EnvState, Any]:
-            return self._unroll(normalizer, params, envs, key)
+        self,
+        normalizer: Any,
+        params: PPONetworkParams,
+        envs: EnvState,
+        memory: Memory,
+        key: jax.Array,
+    ) -> tuple[tuple[EnvState, Memory], Batch, EpisodeStats]:
+        def unroll(carry: tuple[EnvState, Memory], key: Any) -> tuple[Any, Any]:
+            return self._unroll(normalizer, params, *carry, key)
 
-        envs, (batch, stats) = jax.lax.scan(unroll, envs, jax.random.split(key, self.num_unrolls))
+        keys = jax.random.split(key, self.num_unrolls)
+        carry, (batch, stats) = jax.lax.scan(unroll, (envs, memory), keys)
         batch = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch)
-        return envs, batch, jax.tree.map(jnp.sum, stats)
+        return carry, batch, jax.tree.map(jnp.sum, stats)
 
     def _unroll(
-        self, normalizer: Any, params: PPONetworkParams, envs: EnvState, key: jax.Array
-    ) -> tuple[EnvState, tuple[Batch, EpisodeStats]]:
-        """One segment for each env."""
-        agent, distribution = self.agent, self.agent.distribution
+        self,
+        normalizer: Any,
+        params: PPONetworkParams,
+        envs: EnvState,
+        first_memory: Memory,
+        key: jax.Array,
+    ) -> tuple[tuple[EnvState, Memory], tuple[Batch, EpisodeStats]]:
+        """Collects one segment for each env."""
+        agent, distribution = self.agent, self.agent.policy.distribution
 
-        def look(obs: Any) -> Inputs:
-            return agent.inputs(normalizer, params, _finite(obs))
+        def look(obs: Any, memory: Memory) -> tuple[Inputs, Memory]:
+            return agent.inputs(normalizer, params, _finite(obs), memory)
 
-        def step(carry: tuple[EnvState, _Finals], key: jax.Array) -> tuple[Any, Any]:
-            envs, finals = carry
+        def value_of(obs: Any, memory: Memory) -> jax.Array:
+            return agent.value(normalizer, params, look(obs, memory)[0], memory.value)[0]
+
+        def step(carry: tuple[EnvState, Memory, _Finals], key: jax.Array) -> tuple[Any, Any]:
+            envs, memory, finals = carry
             restart_key, action_key = jax.random.split(key)
             envs = self.episodes.restart(envs, restart_key)
-            inputs = look(envs.state.obs)
-            logits = agent.logits(normalizer, params, inputs)
+            inputs, memory = look(envs.state.obs, memory)
+            logits, policy_state = agent.logits(normalizer, params, inputs, memory.policy)
+            value, value_state = agent.value(normalizer, params, inputs, memory.value)
             raw_action = distribution.sample_no_postprocessing(logits, action_key)
             envs, outcome = self.episodes.step(envs, distribution.postprocess(raw_action))
-            log_prob = distribution.log_prob(logits, raw_action)
-            acted = inputs, logits, raw_action, log_prob, agent.value(normalizer, params, inputs)
-            return (envs, finals.add(envs.state.obs, outcome.out_of_time)), (acted, outcome)
+            acted = inputs, logits, raw_action, distribution.log_prob(logits, raw_action), value
+            memory = Memory(policy_state, value_state)
+            finals = finals.add((envs.state.obs, memory), outcome.out_of_time)
+            return (envs, agent.restart(memory, outcome.ended), finals), (acted, outcome)
 
-        carry = envs, _Finals.empty(envs.state.obs, self._most_time_limits(), self.episodes.size)
-        (envs, finals), steps = jax.lax.scan(step, carry, jax.random.split(key, self.unroll_length))
+        seen, keys = (envs.state.obs, first_memory), jax.random.split(key, self.unroll_length)
+        finals = _Finals.empty(seen, self._most_time_limits(), self.episodes.size)
+        (envs, memory, finals), steps = jax.lax.scan(step, (envs, first_memory, finals), keys)
         acted, outcome = jax.tree.map(lambda x: x.swapaxes(0, 1), steps)  # [env, time, ...]
+        inputs, logits, raw_action, log_prob, value = acted
 
-        values = jax.vmap(lambda obs: agent.value(normalizer, params, look(obs)))(finals.obs).T
         slot = jnp.cumsum(outcome.out_of_time, axis=1) - 1
-        final_value = jnp.where(outcome.out_of_time, jnp.take_along_axis(values, slot, 1), 0)
-        acted_soundly = all_finite(acted[1:4])
-        sound = acted_soundly & ~outcome.broken.any(axis=1)
+        values = jnp.take_along_axis(jax.vmap(value_of)(*finals.seen).T, slot, 1)
+        finite_actions = all_finite((logits, raw_action, log_prob))
+        batch = Batch(
+            inputs=inputs,
+            logits=logits,
+            raw_action=raw_action,
+            log_prob=log_prob,
+            value=value,
+            reward=outcome.reward,
+            ended=outcome.ended,
+            final_value=jnp.where(outcome.out_of_time, values, 0),
+            time_out=outcome.time_out,
+            valid=~outcome.cut,
+            memory=first_memory,
+            last=look(envs.state.obs, memory)[0],
+            finite=finite_actions & ~outcome.broken.any(axis=1),
+            notes={},
+        )
         # Zeros, not just a mask, since a masked infinity still makes a NaN of the gradient.
-        results = outcome.reward, outcome.ended, final_value, outcome.time_out, ~outcome.cut
-        batch = Batch._make([*acted, *results, look(envs.state.obs), sound, None])
-        batch = where(sound, batch, jax.tree.map(jnp.zeros_like, batch))
-        return envs, (batch, _episode_stats(outcome, ~acted_soundly))
+        batch = where(batch.finite, batch, jax.tree.map(jnp.zeros_like, batch))
+        return (envs, memory), (batch, _episode_stats(outcome, ~finite_actions))
 
     def _most_time_limits(self) -> int:
-        """How often one env can run out of time in one segment."""
+        """Returns how often one env can run out of time in one segment."""
         steps = self.unroll_length * self.episodes.action_repeat
         return min(math.ceil(steps / (self.episodes.episode_length or steps)), self.unroll_length)
 
 
 class _Finals(NamedTuple):
-    """The last observations of the episodes that ran out of time, which restarting overwrites."""
+    """The last observation and memory of episodes that ran out of time, which a restart loses."""
 
-    obs: Any  # [slot, env, ...]
+    seen: Any  # [slot, env, ...]
     used: jax.Array  # [env]
 
     @staticmethod
-    def empty(obs: Any, slots: int, size: int) -> "_Finals":
-        blank = jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), obs)
+    def empty(seen: Any, slots: int, size: int) -> "_Finals":
+        blank = jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), seen)
         return _Finals(blank, jnp.zeros(size, int))
 
-    def add(self, obs: Any, out_of_time: jax.Array) -> "_Finals":
-        slots = jnp.arange(len(jax.tree.leaves(self.obs)[0]))
-        stored = jax.vmap(lambda slot, old: where(out_of_time & (self.used == slot), obs, old))
-        return _Finals(stored(slots, self.obs), self.used + out_of_time)
+    def add(self, seen: Any, out_of_time: jax.Array) -> "_Finals":
+        slots = jnp.arange(len(jax.tree.leaves(self.seen)[0]))
+        stored = jax.vmap(lambda slot, old: where(out_of_time & (self.used == slot), seen, old))
+        return _Finals(stored(slots, self.seen), self.used + out_of_time)
 
 
 def _finite(obs: Any) -> Any:
@@ -133,6 +166,6 @@ def _episode_stats(outcome: Outcome, bad_actions: jax.Array) -> EpisodeStats:
 
 
 def per_episode(totals: dict[str, Any]) -> dict[str, Any]:
-    """As in Brax, a metric whose name ends in `per_step` is an episode's mean, not its sum."""
+    """Returns the totals, with a mean for each whose name ends in `per_step`, as in Brax."""
     length = jnp.maximum(totals["length"], 1)
     return {name: x / length if name.endswith("per_step") else x for name, x in totals.items()}

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppo_freeze.networks.policy import Policy
 from ppo_freeze.rollout.collect import per_episode
 from ppo_freeze.sim.episodes import RENAMED, EnvState, where
 from ppo_freeze.sim.simulation import Simulation
@@ -23,12 +24,12 @@ class Evaluator:
     ) -> None:
         models_key, key = jax.random.split(jax.random.fold_in(jax.random.PRNGKey(seed), _APART))
         self._episodes, _, self.physics = simulation.run(env, size, models_key)
-        self._networks, self._key = networks, np.asarray(key)
+        self._policy, self._key = Policy.of(networks), np.asarray(key)
         self.program: Callable[..., Any] = jax.jit(self._episode_totals)
         self._walltime = 0.0
 
     def lower(self, normalizer: Any, policy: Any) -> jax.stages.Lowered:
-        """Compiled, it can be the `program` of each evaluator that differs only in its seed."""
+        """Traces the evaluation. Compiled, it is the `program` of any seed's evaluator."""
         return jax.jit(self._episode_totals).lower(*self._arguments(normalizer, policy, True))
 
     def __call__(
@@ -60,7 +61,7 @@ class Evaluator:
     def _episode_totals(
         self, normalizer: Any, policy: Any, deterministic: jax.Array, models: Any, key: jax.Array
     ) -> tuple[dict[str, jax.Array], jax.Array]:
-        episodes, distribution = self._episodes, self._networks.parametric_action_distribution
+        episodes, distribution = self._episodes, self._policy.distribution
         start_key, action_key = jax.random.split(key)
         assert episodes.episode_length
 
@@ -68,16 +69,17 @@ class Evaluator:
             steps, _, active, *_ = carry
             return active.any() & (steps < episodes.episode_length)
 
-        def step(carry: tuple[jax.Array, EnvState, jax.Array, Any]) -> tuple[Any, ...]:
-            steps, envs, active, results = carry
-            logits = self._networks.policy_network.apply(normalizer, policy, envs.state.obs)
+        def step(carry: tuple[jax.Array, EnvState, jax.Array, Any, Any]) -> tuple[Any, ...]:
+            steps, envs, active, state, results = carry
+            logits, state = self._policy.step(normalizer, policy, envs.state.obs, state)
             sample = distribution.sample(logits, jax.random.fold_in(action_key, steps))
             action = jnp.where(deterministic, distribution.mode(logits), sample)
             envs, outcome = episodes.step(envs, action)
             results = where(active, (outcome.totals, outcome.broken), results)
-            return steps + episodes.action_repeat, envs, active & ~outcome.ended, results
+            return steps + episodes.action_repeat, envs, active & ~outcome.ended, state, results
 
         envs = episodes.start(models, start_key)
-        first = jnp.array(0), envs, envs.running, (envs.totals, ~envs.running)
+        state = self._policy.initial_state((episodes.size,))
+        first = jnp.array(0), envs, envs.running, state, (envs.totals, ~envs.running)
         totals, broken = jax.lax.while_loop(unfinished, step, first)[-1]
         return per_episode(totals), broken

@@ -11,14 +11,14 @@ _MOST = 4  # pixels, each way; the edge is repeated into the gap
 def augment(batch: Batch, key: jax.Array) -> Batch:
     obs, last = dict(batch.inputs.obs), dict(batch.last.obs)
     for number, name in enumerate(name for name in obs if name.startswith("pixels/")):
-        shape = (len(batch.sound), 2)
+        shape = (len(batch.finite), 2)
         offsets = jax.random.randint(jax.random.fold_in(key, number), shape, -_MOST, _MOST + 1)
         obs[name], last[name] = (jax.vmap(_move)(x[name], offsets) for x in (obs, last))
     return batch._replace(inputs=batch.inputs._replace(obs=obs), last=batch.last._replace(obs=last))
 
 
 def _move(images: jax.Array, offset: jax.Array) -> jax.Array:
-    """`images` is [..., height, width, channel]."""
+    """Shifts `images`, which are [..., height, width, channel]."""
     for axis, distance in zip((-3, -2), offset, strict=True):
         sources = jnp.clip(jnp.arange(images.shape[axis]) + distance, 0, images.shape[axis] - 1)
         images = jnp.take(images, sources, axis=axis, mode="clip")

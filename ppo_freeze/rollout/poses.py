@@ -7,6 +7,7 @@ import mujoco
 import numpy as np
 
 from ppo_freeze.errors import UsageError
+from ppo_freeze.networks.policy import Policy
 from ppo_freeze.sim.batched import Vectorized
 from ppo_freeze.sim.dynamics import pose_of
 from ppo_freeze.sim.episodes import EnvState
@@ -40,16 +41,18 @@ class PoseRecorder:
                 f"`video`: the state of {type(core_of(env)).__name__} has no pose to draw: "
                 f"expected {self.model.nq} numbers in the `q` or `qpos` of pipeline_state or data"
             )
-        self._networks, self._stochastic, self._dt = networks, stochastic, getattr(env, "dt", None)
+        self._policy, self._stochastic = Policy.of(networks), stochastic
+        self._dt = getattr(env, "dt", None)
         self._start, self._step = jax.jit(self._episodes.start), jax.jit(self._act)
 
     def __call__(self, normalizer: Any, policy: Any, seconds: float) -> Clip:
-        """The first `seconds` of an episode, or all of a shorter one."""
+        """Returns the first `seconds` of an episode, or all of a shorter one."""
         weights = jax.device_put((normalizer, policy))
         envs = self._start(self._episodes.env.models, self._start_key)
+        state = self._policy.initial_state((1,))
         poses, returns, interval, ended = [_on_host(envs)], [0.0], 0.0, False
         while not ended and (len(poses) - 0.5) * interval <= seconds:
-            envs, outcome = self._step(*weights, envs, len(poses))
+            envs, outcome, state = self._step(*weights, envs, state, len(poses))
             pose, ended = _on_host(envs), bool(outcome.ended[0])
             interval = interval or self._interval(poses[0], pose)
             # A user's wrapper has restarted an episode that ended, and NaNs can't be drawn.
@@ -58,15 +61,13 @@ class PoseRecorder:
             returns.append(float(outcome.totals["sum_reward"][0]))
         return Clip(poses, returns, interval, ended)
 
-    def _act(self, normalizer: Any, policy: Any, envs: EnvState, step: jax.Array) -> Any:
-        distribution = self._networks.parametric_action_distribution
-        logits = self._networks.policy_network.apply(normalizer, policy, envs.state.obs)
-        key = jax.random.fold_in(self._action_key, step)
-        action = distribution.sample(logits, key) if self._stochastic else distribution.mode(logits)
-        return self._episodes.step(envs, action)
+    def _act(self, normalizer: Any, policy: Any, envs: EnvState, state: Any, step: Any) -> Any:
+        key = jax.random.fold_in(self._action_key, step) if self._stochastic else None
+        action, state = self._policy.act(normalizer, policy, envs.state.obs, state, key)
+        return *self._episodes.step(envs, action), state
 
     def _interval(self, before: Pose, after: Pose) -> float:
-        """By the env's `dt`, or else by MuJoCo's clock, or else as one step of the model."""
+        """Returns the seconds of a step: by the env's `dt`, or MuJoCo's clock, or the model."""
         elapsed = 0.0 if self._dt else float(after.get("time", 0) - before.get("time", 0))
         step = float(self._dt or self.model.opt.timestep)
         return elapsed if elapsed > 0 else step * self._episodes.action_repeat

@@ -5,28 +5,32 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppo_freeze.networks.policy import Policy
 from ppo_freeze.sim.episodes import EnvState, Episodes
 
 
 def record(
     episodes: Episodes, networks: Any, normalizer: Any, policy: Any, key: jax.Array, noise: float
 ) -> dict[str, np.ndarray]:
-    """One episode for each env, one after the other, with a row a step.
+    """Returns one episode for each env, one after the other, with a row a step.
 
     The env gets the deterministic action plus Gaussian `noise`, and the row holds the action
     without it: a clone then also sees how the policy recovers from mistakes.
     """
 
-    def step(envs: EnvState, key: jax.Array) -> tuple[EnvState, Any]:
+    actor = Policy.of(networks)
+
+    def step(carry: tuple[EnvState, Any], key: jax.Array) -> tuple[Any, Any]:
+        envs, state = carry
         obs = envs.state.obs
-        logits = networks.policy_network.apply(normalizer, policy, obs)
-        action = networks.parametric_action_distribution.mode(logits)
+        action, state = actor.act(normalizer, policy, obs, state)
         envs, outcome = episodes.step(envs, action + noise * jax.random.normal(key, action.shape))
-        return envs, (obs, action, outcome._replace(totals={}))
+        return (envs, state), (obs, action, outcome._replace(totals={}))
 
     @jax.jit
     def run(models: Any, keys: jax.Array) -> Any:
-        return jax.lax.scan(step, episodes.start(models, keys[0]), keys[1:])[1]
+        first = episodes.start(models, keys[0]), actor.initial_state((episodes.size,))
+        return jax.lax.scan(step, first, keys[1:])[1]
 
     assert episodes.episode_length
     keys = jax.random.split(key, 1 + -(-episodes.episode_length // episodes.action_repeat))

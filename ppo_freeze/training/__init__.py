@@ -1,1 +1,1 @@
-"""A run around the algorithm: set-up, the host loop, metrics, checkpoints and resuming."""
+"""A run around the algorithm: setting up, the host loop, checkpoints. Start with `run.py`."""

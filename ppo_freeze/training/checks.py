@@ -7,6 +7,7 @@ import jax
 
 from ppo_freeze.config.train import OPTIONS, Config
 from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.networks.policy import Network, Policy
 from ppo_freeze.networks.precision import WIDE, at_precision
 from ppo_freeze.networks.residual import has_residual
 from ppo_freeze.sim.episodes import Episodes
@@ -32,7 +33,7 @@ def check_options(config: Config, start: Start, obs_shapes: Any, resumed: bool) 
             "Leave out the wrapper: `randomization_fn` works without it"
         )
     if config.objective.pretrained_kl_cost:
-        _check_anchor(start, obs_shapes)
+        _check_pretrained_kl(start, obs_shapes)
     if config.networks.matmul_precision == "bfloat16":
         _check_bfloat16(start, obs_shapes)
     for mistake in _mistakes(config, start, obs_shapes):
@@ -68,12 +69,13 @@ def _mistakes(config: Config, start: Start, obs_shapes: Any) -> Iterator[str]:
             yield f"`{name}` is {key!r}, but the env's observation is one array, with no keys"
 
 
-def _check_anchor(start: Start, obs_shapes: Any) -> None:
-    if not any(name.startswith("policy/") for name in start.origins):
+def _check_pretrained_kl(start: Start, obs_shapes: Any) -> None:
+    loaded = any(name.startswith("policy/") for name in start.origins)
+    if not (loaded or start.description.base_spec.get("function")):
         raise UsageError("`pretrained_kl_cost`: no policy is loaded, so there is none to stay near")
 
     def has_kl(obs: Any) -> bool:
-        logits = start.networks.policy_network.apply(start.normalizer, start.params.policy, obs)
+        logits = Policy.of(start.networks).first_step(start.normalizer, start.params.policy, obs)[0]
         distribution = start.networks.parametric_action_distribution.create_dist(logits)
         return hasattr(distribution, "kl_divergence")
 
@@ -85,8 +87,10 @@ def _check_bfloat16(start: Start, obs_shapes: Any) -> None:
     networks = at_precision(start.networks, "bfloat16")
 
     def both(obs: Any) -> Any:
-        logits = networks.policy_network.apply(start.normalizer, start.params.policy, obs)
-        return logits, networks.value_network.apply(start.normalizer, start.params.value, obs)
+        logits = Policy.of(networks).first_step(start.normalizer, start.params.policy, obs)
+        return logits, Network(networks.value_network).first_step(
+            start.normalizer, start.params.value, obs
+        )
 
     if "bf16[" not in str(jax.make_jaxpr(both)(_blank(obs_shapes))):
         raise UsageError(
@@ -100,23 +104,23 @@ def _blank(obs_shapes: Any) -> Any:
 
 
 def _check_steps(config: Config) -> None:
-    """Only warnings, since the run may be extended later."""
-    timetable = RunSchedule(config)
-    last_start = timetable.last_step - timetable.stride
+    """Warns of steps that the run doesn't reach. It may be extended later, so none is refused."""
+    schedule = RunSchedule(config)
+    last_start = schedule.last_step - schedule.steps_per_iteration
     if last_start < 0:
         return
-    ends = f"the run ends at step {timetable.last_step:,}"
+    ends = f"the run ends at step {schedule.last_step:,}"
     for name, step in (config.networks.unfreeze or {}).items():
         if step > last_start:
             warn(f"`unfreeze`: {name} stays frozen, since {ends}")
-    if timetable.restarts < timetable.restarts_asked:
+    if schedule.restarts < schedule.restarts_asked:
         warn(
-            f"`num_resets_per_eval`: envs restart {timetable.restarts} times in this run, not "
-            f"{timetable.restarts_asked}, which would leave no time for whole episodes"
+            f"`num_resets_per_eval`: envs restart {schedule.restarts} times in this run, not "
+            f"{schedule.restarts_asked}, which would leave no time for whole episodes"
         )
-    if timetable.warmup_steps > last_start:
+    if schedule.warmup_steps > last_start:
         warn(f"`critic_warmup_iterations`: only the critic learns, since {ends}")
-    if config.pruning.sparsity and config.pruning.pruning_steps[1] > timetable.last_step:
+    if config.pruning.sparsity and config.pruning.pruning_steps[1] > schedule.last_step:
         warn(f"`pruning_steps`: `sparsity` is not reached, since {ends}")
 
 

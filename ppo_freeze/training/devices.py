@@ -1,6 +1,7 @@
 """The devices that a run uses, on one host or several, as a mesh with one axis."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,15 +13,17 @@ from ppo_freeze.config.train import Config, nearest_multiple
 from ppo_freeze.errors import UsageError
 from ppo_freeze.memory import bytes_of, check_fits, device_memory
 from ppo_freeze.params.tree import is_key, to_numpy, typed_like
-from ppo_freeze.ppo.iteration import iterate_seeds
 from ppo_freeze.ppo.state import AXIS, Plan, ScheduledValues, TrainState
 from ppo_freeze.sim.episodes import Episodes
 
 _SAME, _SPLIT = PartitionSpec(), PartitionSpec(AXIS)
-_LAYOUT: Any = TrainState._make([_SAME, _SAME, _SAME, _SPLIT, _SAME, _SAME])
+_PER_ENV = ("env_state", "memory")  # the parts of the state that are split over the devices
+_LAYOUT: Any = TrainState._make(_SPLIT if x in _PER_ENV else _SAME for x in TrainState._fields)
 
 
 class Devices:
+    """Places the state on the devices, and maps the iteration over them."""
+
     def __init__(self, config: Config) -> None:
         hosts = range(jax.process_count())
         limit = config.sizes.max_devices_per_host
@@ -43,21 +46,25 @@ class Devices:
         return f"{self.count} x {jax.local_devices()[0].device_kind}{hosts}"
 
     def lower(
-        self, plan: Plan, states: list[TrainState], orders: ScheduledValues
+        self,
+        iteration: Callable[..., Any],
+        plan: Plan,
+        states: list[TrainState],
+        scheduled: ScheduledValues,
     ) -> jax.stages.Lowered:
-        """One iteration of each seed on all devices, traced. It uses up the states given to it."""
+        """Traces `iteration` on all devices. The program uses up the states given to it."""
         layout = [_LAYOUT] * len(states)
         on_each = jax.shard_map(
-            functools.partial(iterate_seeds, plan=plan),
+            functools.partial(iteration, plan=plan),
             mesh=self._mesh,
             in_specs=(layout, _SAME),
             out_specs=(layout, _SAME),
             check_vma=False,  # a native kernel can't say how its result varies
         )
-        return jax.jit(on_each, donate_argnums=0).lower(states, orders)
+        return jax.jit(on_each, donate_argnums=0).lower(states, scheduled)
 
     def put(self, state: TrainState) -> TrainState:
-        """A state that every host has whole, on the devices. Nothing of the caller's is reused."""
+        """Returns a copy on the devices of a state that every host has whole."""
         parts = zip(_LAYOUT, state, strict=True)
         return TrainState(*(self._place(spec, part) for spec, part in parts))
 
@@ -78,16 +85,17 @@ class Devices:
         return jax.tree.map(place, tree)
 
     def gather(self, state: TrainState) -> TrainState:
-        """The state with every host's envs in it. All hosts must call this together."""
+        """Returns the state with every host's envs in it. All hosts must call this together."""
         if self.hosts == 1:
             return state
-        return state._replace(fleets=multihost_utils.process_allgather(state.fleets, tiled=True))
+        parts = {name: getattr(state, name) for name in _PER_ENV}
+        return state._replace(**multihost_utils.process_allgather(parts, tiled=True))
 
-    def agree(self, *wishes: int) -> list[int]:
-        """The largest of each wish over the hosts. All must call this together."""
+    def agree(self, *flags: int) -> list[int]:
+        """Returns the maximum of each flag over all hosts, so that they stop or save together."""
         if self.hosts == 1:
-            return list(wishes)
-        return multihost_utils.process_allgather(np.array(wishes, np.int32)).max(axis=0).tolist()
+            return list(flags)
+        return multihost_utils.process_allgather(np.array(flags, np.int32)).max(axis=0).tolist()
 
     def check_memory(self, episodes: Episodes, evaluation_envs: int) -> None:
         """Refuses sizes at which the envs or the batch alone would overfill a device."""
@@ -106,5 +114,5 @@ class Devices:
 
 
 def local_copy(tree: Any) -> Any:
-    """Replicated arrays as plain ones on this host, which outlive the state that they are from."""
+    """Returns replicated arrays as plain ones on this host, which outlive their state."""
     return jax.tree.map(lambda x: typed_like(jax.device_put(to_numpy(x)), x), tree)

@@ -1,10 +1,12 @@
-"""What a run prints before it starts and after it ends."""
+"""What a run prints: before it starts, as it goes, and after it ends."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ppo_freeze.config.train import Config
 from ppo_freeze.console import Console, amount
 from ppo_freeze.networks import normalizer
 from ppo_freeze.optim.pruning import is_kernel
@@ -12,15 +14,18 @@ from ppo_freeze.optim.schedules import peak
 from ppo_freeze.params.select import covering_paths
 from ppo_freeze.params.tree import Leaf, by_module, count, weights_of
 from ppo_freeze.ppo.state import Plan
+from ppo_freeze.training.monitor import Monitor
+from ppo_freeze.training.resume import History
 from ppo_freeze.training.schedule import RunSchedule
+from ppo_freeze.training.setup import Setup
 from ppo_freeze.training.start import Start
 
 
-def show_start(
-    console: Console, start: Start, plan: Plan, timetable: RunSchedule, facts: dict[str, str]
-) -> None:
+def show_start(console: Console, setup: Setup, folder: Path | None) -> None:
+    config, start, plan = setup.config, setup.start, setup.first_plan
+
     def state(leaves: list[Leaf]) -> str:
-        training = count(leaf for leaf in leaves if leaf.name in plan.step.trainable)
+        training = count(leaf for leaf in leaves if leaf.name in plan.gradient_step.trainable)
         return {0: "frozen", count(leaves): "trained"}.get(training, f"{training:,} trained")
 
     def origin(leaves: list[Leaf]) -> str:
@@ -35,30 +40,40 @@ def show_start(
     modules = by_module(weights_of(start.params))
     rows = [(name, f"{count(x):,}", state(x), origin(x)) for name, x in modules.items()]
     console.table(("module", "parameters", "state", "weights"), rows)
-    asked = plan.config.sizes.num_timesteps
-    budget = f"{timetable.last_step:,} env steps"
-    budget += f" ({asked:,} rounded up)" if asked < timetable.last_step else ""
-    budget += f": {timetable.iterations:,} iterations of {timetable.stride:,} to run"
-    updates = timetable.last_step // timetable.stride * plan.config.updates_per_iteration
-    budget += f"; {updates:,} gradient steps in all"
-    if (seeds := plan.config.sizes.num_seeds) > 1:
-        first = plan.config.sizes.seed
-        budget += f"; for each of the seeds {first} to {first + seeds - 1}"
-    console.facts(
-        {
-            "normalizer": _normalizer(start, plan),
-            "optimizer": _optimizer(plan),
-            **_fine_tuning(start, plan),
-            **facts,
-            "budget": budget,
-        }
-    )
+    facts = {
+        "normalizer": _normalizer(config, start, plan),
+        "optimizer": _optimizer(config, plan),
+        **_fine_tuning(config, start, plan),
+        **setup.facts,
+        **({"run folder": str(folder)} if folder else {}),
+        "budget": _budget(config, setup.schedule),
+    }
+    console.facts(facts)
     for note in start.notes:
         console.note(f" {note}")
     console.say()
 
 
-def show_summary(console: Console, summary: Mapping[str, Any]) -> None:
+def status(history: History, last_step: int, monitors: Sequence[Monitor], num_seeds: int) -> str:
+    """Returns the line beside the progress bar."""
+    returns = [x for monitor in monitors if (x := monitor.latest_return) is not None]
+    parts = [f"{history.env_steps:>{len(f'{last_step:,}')},} steps"]
+    kind = max(monitor.latest_kind for monitor in monitors)
+    parts += [f"return {spread(returns):>6} ({kind})"] if returns else []
+    if history.seconds:
+        each = " a seed" * (num_seeds > 1)
+        parts.append(f"{history.env_steps / history.seconds:,.0f} steps/s{each}")
+    return "  ".join(parts)
+
+
+def show_summaries(console: Console, summaries: Mapping[int, Mapping[str, Any]]) -> None:
+    if len(summaries) == 1:
+        _show_one(console, *summaries.values())
+    else:
+        _show_several(console, summaries)
+
+
+def _show_one(console: Console, summary: Mapping[str, Any]) -> None:
     rows = [
         (name, f"{distance:.3g}", "" if distance else "unchanged")
         for name, distance in summary["moved"].items()
@@ -70,8 +85,7 @@ def show_summary(console: Console, summary: Mapping[str, Any]) -> None:
     console.facts(facts | _losses([summary]))
 
 
-def show_seeds(console: Console, summaries: Mapping[int, Mapping[str, Any]]) -> None:
-    """In place of `show_summary`, for several seeds."""
+def _show_several(console: Console, summaries: Mapping[int, Mapping[str, Any]]) -> None:
     each, facts = list(summaries.values()), {}
     for seed, summary in summaries.items():
         if summary["final_return"] is not None:
@@ -85,9 +99,20 @@ def show_seeds(console: Console, summaries: Mapping[int, Mapping[str, Any]]) -> 
 
 
 def spread(values: Sequence[float]) -> str:
-    """One value, or the mean and the standard deviation of several."""
+    """Returns one value, or the mean and the standard deviation of several."""
     deviation = f" ± {amount(float(np.std(values, ddof=1)))}" if len(values) > 1 else ""
     return f"{amount(float(np.mean(values)))}{deviation}"
+
+
+def _budget(config: Config, schedule: RunSchedule) -> str:
+    sizes, last, size = config.sizes, schedule.last_step, schedule.steps_per_iteration
+    rounded = f" ({sizes.num_timesteps:,} rounded up)" if sizes.num_timesteps < last else ""
+    seeds = f"; for each of the seeds {sizes.seed} to {sizes.seed + sizes.num_seeds - 1}"
+    return (
+        f"{last:,} env steps{rounded}: {schedule.iterations:,} iterations of {size:,} to run; "
+        f"{last // size * config.updates_per_iteration:,} gradient steps in all"
+        f"{seeds if sizes.num_seeds > 1 else ''}"
+    )
 
 
 def _returns(summaries: Sequence[Mapping[str, Any]]) -> str:
@@ -104,8 +129,8 @@ def _losses(summaries: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     return {"not finite": text} if broken or skipped else {}
 
 
-def _normalizer(start: Start, plan: Plan) -> str:
-    options = plan.config.normalization
+def _normalizer(config: Config, start: Start, plan: Plan) -> str:
+    options = config.normalization
     own = "; the base keeps its own statistics" if start.description.kind == "base" else ""
     if not options.normalize_observations:
         return f"off{own}"
@@ -118,18 +143,20 @@ def _normalizer(start: Start, plan: Plan) -> str:
     def describe(key: normalizer.Key) -> str:
         source = start.normalizer_origins.get(key)
         name = "" if key is None else f"{key}: "
-        state = held if key in plan.held else "updating"
+        state = held if key in plan.normalizer.held else "updating"
         return f"{name}{f'from {source}' if source else 'fresh'}, {state}"
 
     return "; ".join(map(describe, sorted(normalizer.keys_of(start.normalizer), key=str))) + own
 
 
-def _fine_tuning(start: Start, plan: Plan) -> dict[str, str]:
-    config, facts = plan.config, {}
+def _fine_tuning(config: Config, start: Start, plan: Plan) -> dict[str, str]:
+    facts = {}
     if iterations := config.optimization.critic_warmup_iterations:
         facts["warm-up"] = f"only the critic learns in the first {iterations:,} iterations"
     if unfreeze := config.networks.unfreeze:
         facts["unfreezing"] = ", ".join(f"{name} at step {x:,}" for name, x in unfreeze.items())
+    if config.objective.loss_terms:
+        facts["loss terms"] = ", ".join(config.objective.loss_terms)
     if plan.pruned:
         kernels = [leaf for leaf in weights_of(start.params) if is_kernel(leaf)]
         paths = ", ".join(covering_paths(kernels, plan.pruned))
@@ -138,12 +165,12 @@ def _fine_tuning(start: Start, plan: Plan) -> dict[str, str]:
     return facts
 
 
-def _optimizer(plan: Plan) -> str:
-    options = plan.config.optimization
+def _optimizer(config: Config, plan: Plan) -> str:
+    options = config.optimization
     limit = "" if isinstance(options.learning_rate, float) else "up to "
-    rate = f"learning rate {limit}{peak(options.learning_rate, plan.config.sizes.num_timesteps):g}"
+    rate = f"learning rate {limit}{peak(options.learning_rate, config.sizes.num_timesteps):g}"
     if not options.own_optimizer:
         return f"{'Adam' if options.optimizer is None else 'yours'}, {rate}"
-    if not plan.step.uses_fallback:
+    if not plan.gradient_step.uses_fallback:
         return "yours, at its own rate"
     return f"yours, at its own rate; for what its labels leave out, Adam, {rate}"

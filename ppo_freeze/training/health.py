@@ -12,6 +12,8 @@ _OFF_SCALE = 1e4  # deviations
 
 
 class Health:
+    """Watches one seed's iterations for NaNs, infinities and observations far off scale."""
+
     def __init__(self, config: Config) -> None:
         sizes = config.sizes
         self._segments = sizes.batch_size * sizes.num_minibatches
@@ -20,31 +22,31 @@ class Health:
         self._iterations = self._broken = self._finished = 0
         self._warned_of_scale = False
         self._troubles: list[str] = []  # of the latest iterations, if each had one
+        self.cause_to_stop: str | None = None
 
     @property
-    def sound(self) -> bool:
+    def healthy(self) -> bool:
         """Whether the state is fit for a checkpoint."""
         return not self._troubles
 
-    def check(self, metrics: Mapping[str, float], stats: EpisodeStats) -> str | None:
-        """Takes in an iteration. Returns why the run must stop, if it must."""
+    def add(self, metrics: Mapping[str, float], stats: EpisodeStats) -> None:
+        """Takes in an iteration, and sets `cause_to_stop` if the run can't go on."""
         self._check_scale(metrics.get("max_normalized_observation", 0))
         trouble = self._trouble(metrics, stats)
         self._troubles = [*self._troubles, trouble] if trouble else []
-        if len(self._troubles) >= _PATIENCE:
-            return self._troubles[0]
         # An env that breaks late in every episode loses few segments, but never finishes one.
         self._iterations += 1
         self._broken += int(stats.broken)
-        self._finished += int(stats.finished)
+        self._finished += int(stats.finished + stats.staggered)
         if self._iterations % self._window == 0:
             broken, ended = self._broken, self._broken + self._finished
             self._broken = self._finished = 0
             if broken > max(_MOST * ended, _PATIENCE):
-                return (
+                self.cause_to_stop = (
                     f"the env went first: {broken} of {ended} episodes ended in a NaN or infinity"
                 )
-        return None
+        if len(self._troubles) >= _PATIENCE:
+            self.cause_to_stop = self._troubles[0]
 
     def _check_scale(self, farthest: float) -> None:
         if farthest > _OFF_SCALE and not self._warned_of_scale:

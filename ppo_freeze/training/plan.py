@@ -1,15 +1,17 @@
 """Settling what stays the same through a run: what trains, what is held, and how."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import optax
 
-from ppo_freeze.config.rate import AtLearningRate
+from ppo_freeze.config.optimizers import AtLearningRate
 from ppo_freeze.config.train import OPTIONS, Config
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks import normalizer
 from ppo_freeze.networks.dataflow import normalized_inputs
+from ppo_freeze.networks.policy import Network
 from ppo_freeze.networks.precision import at_precision
 from ppo_freeze.optim.fit import states_in
 from ppo_freeze.optim.pruning import is_kernel
@@ -18,16 +20,47 @@ from ppo_freeze.optim.stages import Stage, make_stages
 from ppo_freeze.optim.step import GradientStep
 from ppo_freeze.params.select import covering_paths
 from ppo_freeze.params.tree import leaves_of, weights_of
-from ppo_freeze.ppo.loss import Loss
-from ppo_freeze.ppo.state import AXIS, Plan
+from ppo_freeze.ppo.loss import LossOptions
+from ppo_freeze.ppo.state import AXIS, AdaptiveRate, NormalizerOptions, Plan, UpdateOptions
 from ppo_freeze.rollout.agent import make_agent
 from ppo_freeze.rollout.collect import Collector
 from ppo_freeze.sim.episodes import Episodes
+from ppo_freeze.training import resume
 from ppo_freeze.training.start import Start
+from ppo_freeze.training.terms import terms_of
+
+
+class Training(NamedTuple):
+    """What learns and what stays, from the stage that is in force onward."""
+
+    stages: list[Stage]
+    reference_rate: float
+    held: frozenset[normalizer.Key]
+    pruned: frozenset[str]
+
+
+def what_trains(
+    config: Config, start: Start, obs_shapes: Any, checkpoint: resume.Checkpoint | None
+) -> Training:
+    """Settles this before any physics is built. A resumed run must fit its checkpoint."""
+    rate = reference_rate(config)
+    if checkpoint and callable(config.optimization.learning_rate):
+        rate = checkpoint.state.record["reference_rate"]  # a function's peak depends on the budget
+    stages = stages_of(config, start, rate)
+    held = held_keys(config, start, stages[0].step, obs_shapes)
+    pruned = pruned_kernels(config, start, stages)
+    if checkpoint:
+        stages = stages[resume.stage_of(checkpoint, stages) :]
+        resume.check_fit(
+            checkpoint, start.description, stages[0].step.frozen, config.sizes.num_envs
+        )
+        if config.normalization.hold_normalizer is None:
+            held = frozenset(checkpoint.state.record["held"])
+    return Training(stages, rate, held, pruned)
 
 
 def reference_rate(config: Config) -> float:
-    """The optimizer is made once, at the highest rate, and its updates are scaled from there."""
+    """Returns the highest rate. The optimizer is made at that, and its updates are scaled down."""
     options = config.optimization
     if options.adaptive and not options.learning_rate and not config.output.resume:
         raise UsageError("`learning_rate`: ADAPTIVE_KL multiplies the rate, so it can't start at 0")
@@ -96,7 +129,7 @@ def _warn_of_last_stage(config: Config, start: Start, step: GradientStep) -> Non
 
 
 def pruned_kernels(config: Config, start: Start, stages: list[Stage]) -> frozenset[str]:
-    """Those that train when pruning begins. One that joined later would lose most at a stroke."""
+    """Returns the kernels that train when pruning begins. A later one would lose most at once."""
     options = config.pruning
     if not options.sparsity:
         return frozenset()
@@ -110,7 +143,7 @@ def pruned_kernels(config: Config, start: Start, stages: list[Stage]) -> frozens
 def held_keys(
     config: Config, start: Start, step: GradientStep, obs_shapes: Any
 ) -> frozenset[normalizer.Key]:
-    """The keys of the normalizer that stand in front of weights which are frozen, or may be."""
+    """Returns the normalizer's keys that stand in front of weights which are or may be frozen."""
     options, every = config.normalization, frozenset(normalizer.keys_of(start.normalizer))
     if not options.normalize_observations:
         return every
@@ -131,11 +164,9 @@ def held_keys(
             )
         ]
         if positions:
-            apply, variables = (
-                getattr(start.networks, f"{root}_network").apply,
-                getattr(start.params, root),
-            )
-            held |= normalized_inputs(apply, start.normalizer, variables, obs_shapes, positions)
+            network = Network(getattr(start.networks, f"{root}_network"))
+            variables = getattr(start.params, root)
+            held |= normalized_inputs(network, start.normalizer, variables, obs_shapes, positions)
     if held and config.networks.unfreeze and normalizer.count_of(start.normalizer) == 0:
         warn(
             "`unfreeze`: the normalizer is fresh, and held in front of frozen weights, so "
@@ -144,21 +175,50 @@ def held_keys(
     return frozenset(held)
 
 
-def make_plan(
-    config: Config,
-    start: Start,
-    step: GradientStep,
-    episodes: Episodes,
-    rate: float,
-    held: frozenset[normalizer.Key],
-    pruned: frozenset[str],
-) -> Plan:
-    trainable = None if config.envs.augment_pixels else step.trainable
+def make_plans(
+    config: Config, start: Start, training: Training, episodes: Episodes
+) -> dict[int, Plan]:
+    """Returns the plan of each stage, by the step at which it begins."""
+    sizes, options, objective = config.sizes, config.optimization, vars(config.objective)
     networks = at_precision(start.networks, config.networks.matmul_precision)
     # Built-in networks treat each row on its own, which saves the time of a trial.
     trial = start.normalizer if start.description.kind == "custom" else None
-    agent = make_agent(networks, episodes.obs_shapes, start.params, trainable, trial)
-    sizes = config.sizes
+    function_base = "function" in start.description.base_spec
     unrolls = sizes.batch_size * sizes.num_minibatches // sizes.num_envs
-    collect = Collector(episodes, agent, sizes.unroll_length, unrolls)
-    return Plan(config, collect, Loss(agent, config.objective, AXIS), step, rate, held, pruned)
+    adaptive = AdaptiveRate(
+        desired_kl=options.desired_kl,
+        lowest=options.learning_rate_schedule_min_lr,
+        highest=options.learning_rate_schedule_max_lr,
+    )
+    update = UpdateOptions(
+        num_epochs=sizes.num_updates_per_batch,
+        num_minibatches=sizes.num_minibatches,
+        max_kl=options.max_kl,
+        adaptive_rate=adaptive if options.adaptive else None,
+        reference_rate=training.reference_rate,
+        has_warm_up=options.critic_warmup_iterations > 0,
+        augment_pixels=config.envs.augment_pixels,
+    )
+    limit = config.normalization.normalize_until_count
+    normalization = NormalizerOptions(
+        enabled=config.normalization.normalize_observations,
+        held=training.held,
+        until_count=math.inf if limit is None else float(limit),
+    )
+
+    def plan_of(step: GradientStep) -> Plan:
+        trainable = None if update.augment_pixels else step.trainable
+        agent = make_agent(
+            networks, episodes.obs_shapes, start.params, trainable, trial, function_base
+        )
+        return Plan(
+            collect=Collector(episodes, agent, sizes.unroll_length, unrolls),
+            loss=LossOptions(**{name: objective[name] for name in LossOptions._fields}),
+            terms=terms_of(config.objective),
+            gradient_step=step,
+            update=update,
+            normalizer=normalization,
+            pruned=training.pruned,
+        )
+
+    return {stage.first_step: plan_of(stage.step) for stage in training.stages}

@@ -1,58 +1,37 @@
-"""The compiled iteration, for one seed or for several at once."""
+"""Compiling the iteration and the evaluation, and running the iteration."""
 
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
-import numpy as np
 
 from ppo_freeze.errors import RunError
 from ppo_freeze.memory import check_program_fits
-from ppo_freeze.networks import normalizer
-from ppo_freeze.ppo.state import ScheduledValues
+from ppo_freeze.ppo.state import ScheduledValues, TrainState
 from ppo_freeze.rollout.collect import EpisodeStats
-from ppo_freeze.training.setup import Trainer
+from ppo_freeze.rollout.evaluate import Evaluator
+from ppo_freeze.store.weights import Weights
+
+Outcome = tuple[dict[str, float], EpisodeStats]
 
 
-class Cohort:
-    """Trainers that differ only in their seed, and are at the same step. Most runs have one."""
+class CompiledIteration:
+    """One iteration of all the seeds. It compiles in the background, and holds no state."""
 
-    def __init__(self, *trainers: Trainer) -> None:
-        self.trainers, self.lead = trainers, trainers[0]
-
-    def orders(self) -> ScheduledValues:
-        """For the next iteration."""
-        return self.lead.timetable.orders(self.lead.history.env_steps)
-
-    def lower(self) -> jax.stages.Lowered:
-        states = [trainer.state for trainer in self.trainers]
-        return self.lead.devices.lower(self.lead.plan, states, self.orders())
-
-    def compile(self) -> None:
-        """Returns once it can evaluate. The first evaluation overlaps the iteration's compiling."""
-        evaluator = self.lead.evaluator
-        evaluation = evaluator and _compiling(evaluator.lower(*self.lead.weights()[:2]))
-        self._program = _compiling(self.lower())
-        for trainer in self.trainers:
-            if trainer.evaluator and evaluation:
-                trainer.evaluator.program = evaluation.result()
+    def __init__(self, lowered: jax.stages.Lowered) -> None:
+        self._program = _compiling(lowered)
 
     def wait(self) -> None:
-        """Until the iteration is compiled."""
+        """Returns once it is compiled, or raises if it won't fit in the device's memory."""
         check_program_fits(self._program.result())
 
-    def unfreeze(self) -> bool:
-        """Moves on to a later stage if its step has come, and says so. That compiles once more."""
-        moved = [trainer.unfreeze() for trainer in self.trainers][0]  # noqa: RUF015
-        if moved:
-            self._program = _compiling(self.lower())
-            self.wait()
-        return moved
-
-    def iterate(self, orders: ScheduledValues) -> list[tuple[dict[str, float], EpisodeStats]]:
-        """Each trainer's metrics and episodes. Fetching them is the iteration's only wait."""
+    def __call__(
+        self, states: list[TrainState], scheduled: ScheduledValues
+    ) -> tuple[list[TrainState], list[Outcome]]:
+        """Returns each seed's next state, and its metrics and episodes. `states` are used up."""
         try:
-            states, results = self._program.result()([x.state for x in self.trainers], orders)
+            states, results = self._program.result()(states, scheduled)
             results = jax.device_get(results)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
@@ -60,20 +39,23 @@ class Cohort:
             raise RunError(
                 "the device ran out of memory: lower `num_envs` or `batch_size`"
             ) from error
-        for trainer, state in zip(self.trainers, states, strict=True):
-            trainer.state = state
-        return [({k: float(x) for k, x in metrics.items()}, stats) for metrics, stats in results]
+        return states, [({k: float(x) for k, x in each.items()}, stats) for each, stats in results]
 
-    def prime_normalizer(self) -> None:
-        """Gives statistics that have seen nothing one batch, so that learning starts on scale."""
-        if normalizer.needs_priming(self.lead.state.observation_counts, self.lead.plan.held):
-            self.iterate(self.orders()._replace(epochs=np.int32(0), warming_up=np.False_))
-            for trainer in self.trainers:
-                trainer.history.priming_steps += trainer.timetable.stride
+
+def compile_evaluation(evaluators: Sequence[Evaluator], weights: Weights) -> Callable[[], None]:
+    """Starts compiling one program for all the evaluators. Returns a function that waits for it."""
+    program = _compiling(evaluators[0].lower(*weights[:2])) if evaluators else None
+
+    def wait() -> None:
+        for evaluator in evaluators:
+            assert program
+            evaluator.program = program.result()
+
+    return wait
 
 
 def _compiling(lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
-    """In a thread of its own, since compiling keeps about one core busy, and not Python."""
+    """Compiles in a thread of its own, since that keeps about one core busy, and not Python."""
     pool = ThreadPoolExecutor(1)
     future = pool.submit(lowered.compile, _compiler_options())
     pool.shutdown(wait=False)
@@ -81,7 +63,7 @@ def _compiling(lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
 
 
 def _compiler_options() -> dict[str, Any]:
-    """Before JAX 0.12, a CPU learns up to a tenth faster on Eigen's products and wide vectors."""
+    """Returns XLA's options. Before JAX 0.12, these let a CPU learn up to a tenth faster."""
     if jax.default_backend() != "cpu" or jax.__version_info__ >= (0, 12):
         return {}
     return {

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from ppo_freeze.config.train import Config
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks.description import Description
+from ppo_freeze.networks.function import compare_functions
 from ppo_freeze.networks.normalizer import counts_of
 from ppo_freeze.optim.stages import Stage
 from ppo_freeze.params.tree import leaves_of
 from ppo_freeze.ppo.state import Plan, TrainState
 from ppo_freeze.sim.load import made_from
-from ppo_freeze.sim.packing import STATES
+from ppo_freeze.sim.packing import ADDED, STATES
 from ppo_freeze.store.config_file import CHECKPOINTS
 from ppo_freeze.store.policy import (
     SavedPolicy,
@@ -26,7 +27,9 @@ from ppo_freeze.store.policy import (
 from ppo_freeze.store.resume import ResumeState, flatten, read_resume
 from ppo_freeze.store.run_folder import check_unstarted
 
-_PARTS = {"fleets": "envs", "anchor": "policy that `pretrained_kl_cost` stays near"}
+_KL = "terms/pretrained_kl"
+_PARTS = {"env_state": "envs", _KL: "policy that `pretrained_kl_cost` stays near"}
+_FORMAT_1_PARTS = {"fleets": "env_state", "anchor": _KL}
 
 
 @dataclasses.dataclass
@@ -50,32 +53,47 @@ class Checkpoint(NamedTuple):
 
 
 def latest_checkpoint(run: Path) -> Checkpoint | None:
-    """The newest that isn't damaged, or None if the run was stopped before its first."""
+    """Returns the newest that isn't damaged, or None if the run was stopped before its first."""
     steps = step_folders(run / CHECKPOINTS)
     if not steps:
         check_unstarted(run)
         return None
     try:
-        return first_readable(
-            steps, lambda x: Checkpoint(read_one(x / "policy"), read_resume(x / "resume"))
-        )
+        return first_readable(steps, _read)
     except UsageError as error:
         raise UsageError(f"`resume`: {error}") from None
 
 
+def _read(folder: Path) -> Checkpoint:
+    policy, state = read_one(folder / "policy"), read_resume(folder / "resume")
+    parts = {_FORMAT_1_PARTS.get(name, name): x for name, x in state.parts.items()}
+    return Checkpoint(policy, state._replace(parts=parts))
+
+
+def _parts_of(state: TrainState) -> dict[str, Any]:
+    """Returns the state's parts by name. Each loss term is one, so that it can be dropped."""
+    parts = state._asdict()
+    return {f"terms/{name}": x for name, x in parts.pop("terms").items()} | parts
+
+
 def resume_state(
-    state: TrainState, first_params: Any, history: History, plan: Plan, setting: dict[str, Any]
+    state: TrainState,
+    first_params: Any,
+    history: History,
+    plan: Plan,
+    num_envs: int,
+    setting: dict[str, Any],
 ) -> ResumeState:
-    """`setting` is what going on exactly depends on: the number of devices, and the physics."""
+    """Returns what is saved. An exact resume depends on `setting`: the devices and the physics."""
     record = {
         "history": dataclasses.asdict(history),
-        "reference_rate": plan.reference_rate,
-        "held": sorted(plan.held, key=str),
-        "frozen": plan.step.frozen,
-        "num_envs": plan.config.sizes.num_envs,
+        "reference_rate": plan.update.reference_rate,
+        "held": sorted(plan.normalizer.held, key=str),
+        "frozen": plan.gradient_step.frozen,
+        "num_envs": num_envs,
         "setting": setting,
     }
-    parts = state._asdict() | {"first_params": first_params}
+    parts = _parts_of(state) | {"first_params": first_params}
     return ResumeState({part: flatten(x) for part, x in parts.items()}, record)
 
 
@@ -123,7 +141,7 @@ def task_changed(checkpoint: Checkpoint, task: dict[str, Any], done: bool) -> bo
 
 
 def stage_of(checkpoint: Checkpoint, stages: list[Stage]) -> int:
-    """Which was in force when it was saved. One that is due by now may not have begun."""
+    """Returns the index of the stage that was in force. One that is due may not have begun."""
     due = [i for i, each in enumerate(stages) if each.first_step <= checkpoint.history.env_steps]
     frozen = checkpoint.state.record["frozen"]
     return max((i for i in due if stages[i].step.frozen == frozen), default=due[-1])
@@ -142,7 +160,9 @@ def check_fit(
     }
     now = {**vars(description), **description.options, "frozen": frozen, "num_envs": num_envs}
     for name in (name for name in then if name != "options"):
-        if then[name] != now.get(name):
+        if name == "spec" and "function" in then[name].keys() & description.base_spec.keys():
+            compare_functions(then[name], description.base_spec)
+        elif then[name] != now.get(name):
             change = f"{name} was {then[name]}, and is now {now.get(name)}"
             raise _misfit("the base is another" if name == "spec" else change)
 
@@ -154,27 +174,27 @@ def restored(
     dropped: Collection[str],
     other_task: bool,
 ) -> tuple[TrainState, str]:
-    """The saved state, and a note on how exact it is.
+    """Returns the saved state, and a note on how exact it is.
 
     `dropped` names the fields of the envs that this run doesn't keep, which format 1 held.
     """
     then = checkpoint.state.record["setting"]
     changes = {k: f"{k} was {then[k]} and is {x}" for k, x in setting.items() if x != then[k]}
-    envs = {k: x for k, x in checkpoint.state.parts["fleets"].items() if k not in dropped}
-    unsaved = {
-        k: x for k, x in flatten(fresh.fleets).items() if k not in envs and k.startswith(STATES)
-    }
+    envs = {k: x for k, x in checkpoint.state.parts["env_state"].items() if k not in dropped}
+    missing = {k: x for k, x in flatten(fresh.env_state).items() if k not in envs}
+    unsaved = {k: x for k, x in missing.items() if k.startswith(STATES)}
+    added = {k: x for k, x in missing.items() if k.startswith(ADDED)}
     # XLA keeps some fields that a kernel knows to have no effect, so there zeros will do.
     if unsaved and "fused physics" not in changes:
         changes["env"] = f"the env now reads {min(unsaved).partition('/')[2]}"
     if other_task and any(k.startswith("models/") for k in envs):  # drawn from the old env
         changes["env"] = "the env has changed"
     learner = _without_moments_of_state(checkpoint.state.parts["learner"], fresh.learner)
-    kept = {"fleets": unsaved | envs, "learner": learner}
+    kept = {"env_state": added | unsaved | envs, "learner": learner}
     saved = checkpoint.state._replace(parts=checkpoint.state.parts | kept)
-    parts = fresh._asdict()
+    parts = _parts_of(fresh)
     new_episodes = bool(changes.keys() & {"device count", "env"})
-    left_fresh = {"fleets": new_episodes, "anchor": fresh.anchor is None}
+    left_fresh = dict.fromkeys(("env_state", "memory"), new_episodes)
     left_fresh["observation_counts"] = "observation_counts" not in saved.parts
     for part in (part for part in parts if not left_fresh.get(part)):
         try:
@@ -187,7 +207,8 @@ def restored(
     if changes:
         how = "with fresh episodes" if new_episodes else "with other rounding"
         note += f", {how}, since {', '.join(changes.values())}"
-    return TrainState(**parts), note
+    terms = {name: parts.pop(f"terms/{name}") for name in fresh.terms}
+    return TrainState(**parts, terms=terms), note
 
 
 def _without_moments_of_state(saved: dict[str, Any], learner: Any) -> dict[str, Any]:

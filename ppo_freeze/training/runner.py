@@ -1,116 +1,269 @@
-"""The host loop: iterations, and between them callbacks, progress and checkpoints."""
+"""The host loop: iterations, and between them evaluations, callbacks and checkpoints."""
 
 import contextlib
 import dataclasses
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from ppo_freeze.console import Console, Progress
 from ppo_freeze.errors import RunError
-from ppo_freeze.training import display, seeds, signals
-from ppo_freeze.training.program import Cohort
-from ppo_freeze.training.recorder import Journal, Metrics
+from ppo_freeze.networks import normalizer
+from ppo_freeze.optim.stages import carried_over
+from ppo_freeze.params.tree import PPONetworkParams, movement
+from ppo_freeze.ppo.state import Plan, ScheduledValues, TrainState
+from ppo_freeze.store.policy import SavedPolicy
+from ppo_freeze.store.resume import ResumeState
+from ppo_freeze.store.weights import Weights
+from ppo_freeze.training import display, resume, signals
+from ppo_freeze.training.devices import local_copy
+from ppo_freeze.training.monitor import Metrics, Monitor
+from ppo_freeze.training.program import CompiledIteration, Outcome, compile_evaluation
+from ppo_freeze.training.recorder import Recorder
+from ppo_freeze.training.seeds import merged, params_of
+from ppo_freeze.training.setup import Setup
 
 
-class Loop:
-    """Trains seeds that are at the same step. `folder` is the one that resumes them all."""
+@dataclasses.dataclass
+class Seed:
+    """One seed of a run, as it stands. Only the `Runner` changes it."""
 
-    def __init__(self, journals: Sequence[Journal], console: Console, folder: Path | None) -> None:
-        self._journals, self._console, self._folder = journals, console, folder
-        self._cohort = Cohort(*(journal.trainer for journal in journals))
-        self._lead = self._cohort.lead
-        self._history, self._timetable = self._lead.history, self._lead.timetable
-        self._options, self._count = self._lead.config.evaluation, self._lead.config.sizes.num_seeds
+    setup: Setup
+    state: TrainState
+    history: resume.History
+    recorder: Recorder
+    saved_step: int = -1  # of its latest checkpoint
+    plan: Plan = dataclasses.field(init=False)
+    monitor: Monitor = dataclasses.field(init=False)
 
-    def run(self) -> None:
-        """Trains up to the budget."""
-        self._train(self._timetable.last_step)
+    def __post_init__(self) -> None:
+        self.plan = self.setup.first_plan
+        self.monitor = Monitor(self.setup.config, self.setup.evaluator)
+
+    def weights(self) -> Weights:
+        params = self.state.learner.params
+        return local_copy(Weights(self.state.normalizer, params.policy, params.value))
+
+    def policy(self, score: float | None = None) -> SavedPolicy:
+        setup = self.setup
+        return SavedPolicy(
+            self.weights(), setup.start.description, setup.task, score, traits=setup.traits
+        )
+
+    def resume_state(self) -> ResumeState:
+        """Returns what a checkpoint needs beside the policy. All hosts must call this together."""
+        setup = self.setup
+        state, history = setup.devices.gather(self.state), dataclasses.replace(self.history)
+        sizes = setup.config.sizes
+        return resume.resume_state(
+            state, setup.first_params, history, self.plan, sizes.num_envs, setup.setting
+        )
+
+    def summary(self) -> dict[str, Any]:
+        setup, history = self.setup, self.history
+        return {
+            "env_steps": history.env_steps,
+            "initial_return": history.initial_return,
+            "final_return": self.monitor.score,
+            "steps_per_second": history.env_steps / history.seconds if history.seconds else 0.0,
+            "fused_physics": setup.setting["fused physics"],
+            "matmul_precision": setup.facts["precision"],
+            "frozen": self.plan.gradient_step.frozen,
+            "moved": movement(setup.first_params, PPONetworkParams(*self.weights()[1:])),
+            "priming_steps": history.priming_steps,
+            "broken_episodes": history.broken_episodes,
+            "skipped_updates": int(self.state.learner.optimizer.skipped),
+        }
+
+
+class Runner:
+    """Repeats `iteration` on seeds that are at the same step. `folder` resumes them all."""
+
+    def __init__(
+        self,
+        iteration: Callable[..., Any],
+        seeds: Sequence[Seed],
+        console: Console,
+        folder: Path | None = None,
+    ) -> None:
+        self._iteration, self.seeds, self._console, self._folder = iteration, seeds, console, folder
+        self._setup, self._schedule = seeds[0].setup, seeds[0].setup.schedule
+        self._options, self._count = (
+            self._setup.config.evaluation,
+            self._setup.config.sizes.num_seeds,
+        )
+
+    @property
+    def step(self) -> int:
+        return self.seeds[0].history.env_steps
+
+    def run(self) -> dict[int, dict[str, Any]]:
+        """Trains up to the budget. Returns each seed's summary, which it has written too."""
+        self._train(self._schedule.last_step)
+        for seed in () if self._schedule.iterations else self.seeds:  # it was resumed at its end
+            seed.monitor.reported = seed.monitor.evaluate(seed.weights(), scored=True)
+        return {
+            x.setup.config.sizes.seed: x.recorder.write_summary(x.summary()) for x in self.seeds
+        }
 
     def catch_up(self, step: int) -> None:
         """Trains up to where other seeds are. Callbacks expect all seeds, so they are left out."""
-        names = ", ".join(str(trainer.config.sizes.seed) for trainer in self._cohort.trainers)
+        names = ", ".join(str(seed.setup.config.sizes.seed) for seed in self.seeds)
         self._console.say(f"bringing seed {names} up to the others, at step {step:,}")
         self._options = dataclasses.replace(self._options, progress_fn=None, policy_params_fn=None)
-        self._train(min(step, self._timetable.last_step))
+        self._train(min(step, self._schedule.last_step))
+
+    def lower(self) -> Any:
+        """Traces the iteration under the current plan."""
+        states, scheduled = [seed.state for seed in self.seeds], self._schedule.values_at(self.step)
+        return self._setup.devices.lower(self._iteration, self.seeds[0].plan, states, scheduled)
+
+    def compile(self) -> None:
+        """Returns once it can evaluate. The iteration goes on compiling in the background."""
+        evaluators = [seed.setup.evaluator for seed in self.seeds if seed.setup.evaluator]
+        wait = compile_evaluation(evaluators, self.seeds[0].weights())
+        self._program = CompiledIteration(self.lower())
+        wait()
+
+    def iterate(self, scheduled: ScheduledValues) -> list[Outcome]:
+        """Moves each seed's state on by one iteration, without counting or recording it."""
+        states, outcomes = self._program([seed.state for seed in self.seeds], scheduled)
+        for seed, state in zip(self.seeds, states, strict=True):
+            seed.state = state
+        return outcomes
+
+    def prime_normalizer(self) -> None:
+        """Gives statistics that have seen nothing one batch, so that learning starts on scale."""
+        lead = self.seeds[0]
+        if normalizer.needs_priming(lead.state.observation_counts, lead.plan.normalizer.held):
+            scheduled = self._schedule.values_at(self.step)
+            self.iterate(scheduled._replace(priming=np.True_, warming_up=np.False_))
+            for seed in self.seeds:
+                seed.history.priming_steps += self._schedule.steps_per_iteration
+
+    def unfreeze(self) -> bool:
+        """Moves on to a later plan if its step has come. Returns whether it did."""
+        first = max(step for step in self._setup.plans if step <= self.step)
+        if self._setup.plans[first] is self.seeds[0].plan:
+            return False
+        for seed in self.seeds:
+            seed.plan, learner = seed.setup.plans[first], seed.state.learner
+            fresh = seed.plan.gradient_step.init(local_copy(learner.params))
+            learner = learner._replace(optimizer=carried_over(learner.optimizer, fresh))
+            seed.state = seed.state._replace(learner=seed.setup.devices.replicate(learner))
+        return True
 
     def _train(self, last: int) -> None:
-        cohort, history = self._cohort, self._history
-        if history.env_steps < last:
-            evaluation = " and the evaluation" * bool(self._lead.evaluator)
+        if self.step < last:
+            evaluation = " and the evaluation" * bool(self._setup.evaluator)
             self._console.say(f"compiling the training iteration{evaluation}")
-            cohort.compile()
+            self.compile()
         with contextlib.ExitStack() as stack:
             request = stack.enter_context(signals.StopRequest(bool(self._folder)))
-            if fresh := self._journals[0].saved_step < 0:
-                self._call_back([journal.begin() for journal in self._journals])
-            if history.env_steps < last:
-                cohort.wait()
-                cohort.prime_normalizer()
-            for folder in filter(None, (journal.folder for journal in self._journals)):
-                folder.wait()  # so that a run with metrics past step 0 has had a checkpoint
-            progress = stack.enter_context(Progress(self._console, last, history.env_steps))
+            if fresh := self.seeds[0].saved_step < 0:
+                self._call_back([self._begin(seed) for seed in self.seeds])
+            if self.step < last:
+                self._program.wait()
+                self.prime_normalizer()
+            for seed in self.seeds:
+                seed.recorder.wait()  # so that a run with metrics past step 0 has had a checkpoint
+            progress = stack.enter_context(Progress(self._console, last, self.step))
             if fresh:
                 progress.update(0, self._status(), news=True)
             saved_at = time.monotonic()
-            while history.env_steps < last:
+            while self.step < last:
                 reported = self._advance()
-                progress.update(history.env_steps, self._status(), news=reported)
-                overdue = time.monotonic() - saved_at >= self._lead.config.output.checkpoint_seconds
-                stop, save = self._lead.devices.agree(request.number, reported or overdue)
-                sound = all(journal.health.sound for journal in self._journals)
-                if history.env_steps >= last or ((stop or save) and sound):
-                    for journal in self._journals:
-                        journal.save()
+                progress.update(self.step, self._status(), news=reported)
+                overdue = (
+                    time.monotonic() - saved_at >= self._setup.config.output.checkpoint_seconds
+                )
+                stop, save = self._setup.devices.agree(request.number, reported or overdue)
+                healthy = all(seed.monitor.health.healthy for seed in self.seeds)
+                if self.step >= last or ((stop or save) and healthy):
+                    for seed in self.seeds:
+                        self._save(seed)
                     saved_at = time.monotonic()
-                if stop and history.env_steps < self._timetable.last_step:
-                    self._console.note(f"stopped. {self._way_back()}")
+                if stop and self.step < self._schedule.last_step:
+                    self._console.note(f"stopped. {self._how_to_resume()}")
                     signals.stop(stop)
 
+    def _begin(self, seed: Seed) -> Metrics:
+        """Evaluates and saves step 0. Returns what the caller is told of it."""
+        told, weights = self._options.num_evals > 1, seed.weights()
+        metrics = seed.monitor.evaluate(weights, scored=True, for_caller=told or bool(self._folder))
+        seed.history.initial_return = seed.monitor.score
+        seed.recorder.log(0, metrics)
+        seed.recorder.log_weights(0, PPONetworkParams(*weights[1:]))
+        self._save(seed)
+        return metrics if told else {}
+
     def _advance(self) -> bool:
-        """One iteration and what is due after it. Returns whether that was a report."""
-        if self._cohort.unfreeze():
-            frozen = ", ".join(self._lead.plan.step.frozen) or "nothing"
-            self._console.say(f"unfrozen at step {self._history.env_steps:,}; now frozen: {frozen}")
-        orders, began = self._cohort.orders(), time.perf_counter()
-        results = self._cohort.iterate(orders)
-        seconds = time.perf_counter() - began
-        for journal, result in zip(self._journals, results, strict=True):
-            if cause := journal.record(orders, seconds, *result):
-                seed = f" of seed {journal.trainer.config.sizes.seed}" * (self._count > 1)
-                step = journal.trainer.history.env_steps
-                raise RunError(f"stopped at step {step:,}{seed}; {cause}. {self._way_back()}")
+        """Runs one iteration and what is due after it. Returns whether that was a report."""
+        if self.unfreeze():
+            self._program = CompiledIteration(self.lower())
+            self._program.wait()
+            frozen = ", ".join(self.seeds[0].plan.gradient_step.frozen) or "nothing"
+            self._console.say(f"unfrozen at step {self.step:,}; now frozen: {frozen}")
+        scheduled, began = self._schedule.values_at(self.step), time.perf_counter()
+        outcomes = self.iterate(scheduled)
+        seconds, step = time.perf_counter() - began, self.step + self._schedule.steps_per_iteration
+        due = self._schedule.reports_at(step)
+        for seed, (metrics, stats) in zip(self.seeds, outcomes, strict=True):
+            seed.history.env_steps = step
+            seed.history.seconds += seconds
+            seed.history.broken_episodes += int(stats.broken)
+            row = seed.monitor.add(scheduled, seconds, metrics, stats)
+            cause = seed.monitor.health.cause_to_stop
+            seed.recorder.log(step, row | self._report(seed) if due and not cause else row)
+            if cause:
+                which = f" of seed {seed.setup.config.sizes.seed}" * (self._count > 1)
+                raise RunError(f"stopped at step {step:,}{which}; {cause}. {self._how_to_resume()}")
         if self._options.log_training_metrics:
-            self._tell([journal.episode_metrics() for journal in self._journals])
-        due = self._timetable.reports_at(self._history.env_steps)
+            self._tell([seed.monitor.episode_metrics() for seed in self.seeds])
         if due:
-            self._call_back([journal.reported for journal in self._journals])
+            self._call_back([seed.monitor.reported for seed in self.seeds])
         return due
 
+    def _report(self, seed: Seed) -> Metrics:
+        """Evaluates one seed, and writes what goes with that. Returns the evaluation's metrics."""
+        policy, history = seed.policy(), seed.history
+        last = history.env_steps == self._schedule.last_step
+        evaluation = seed.monitor.report(policy.weights, history.seconds, last=last)
+        seed.recorder.save_for_brax(history.env_steps, policy)
+        seed.recorder.log_weights(history.env_steps, PPONetworkParams(*policy.weights[1:]))
+        return evaluation
+
+    def _save(self, seed: Seed) -> None:
+        """Saves a checkpoint, if the run has a folder. All hosts must call this together."""
+        if self._folder:
+            state, score = seed.resume_state(), seed.monitor.score
+            policy = seed.policy(score if math.isfinite(score or 0) else None)
+            seed.recorder.save(self.step, policy, state)
+            seed.saved_step = self.step
+
     def _call_back(self, metrics: list[Metrics]) -> None:
-        if self._options.policy_params_fn and self._lead.devices.leads:
-            params = seeds.params_of(self._cohort.trainers)
-            self._options.policy_params_fn(self._history.env_steps, self._lead.make_policy, params)
+        if self._options.policy_params_fn and self._setup.devices.leads:
+            params = params_of([seed.weights() for seed in self.seeds], self._count)
+            self._options.policy_params_fn(self.step, self._setup.make_policy, params)
         self._tell(metrics)
 
     def _tell(self, metrics: list[Metrics]) -> None:
-        if self._options.progress_fn and self._lead.devices.leads and any(metrics):
-            self._options.progress_fn(self._history.env_steps, seeds.merged(metrics, self._count))
+        if self._options.progress_fn and self._setup.devices.leads and any(metrics):
+            self._options.progress_fn(self.step, merged(metrics, self._count))
 
-    def _way_back(self) -> str:
-        for journal in self._journals:
-            if not journal.folder or journal.saved_step < 0:
+    def _how_to_resume(self) -> str:
+        for seed in self.seeds:
+            if not seed.recorder.folder or seed.saved_step < 0:
                 return ""
-            journal.folder.wait()
-        return f"Step {journal.saved_step:,} is saved, and `resume` {self._folder} goes on from it."
+            seed.recorder.wait()
+        return f"Step {seed.saved_step:,} is saved, and `resume` {self._folder} goes on from it."
 
     def _status(self) -> str:
-        history = self._history
-        returns = [x for journal in self._journals if (x := journal.latest_return) is not None]
-        parts = [f"{history.env_steps:>{len(f'{self._timetable.last_step:,}')},} steps"]
-        kind = max(journal.latest_kind for journal in self._journals)
-        parts += [f"return {display.spread(returns):>6} ({kind})"] if returns else []
-        if history.seconds:
-            each = " a seed" * (self._count > 1)
-            parts.append(f"{history.env_steps / history.seconds:,.0f} steps/s{each}")
-        return "  ".join(parts)
+        monitors = [seed.monitor for seed in self.seeds]
+        return display.status(
+            self.seeds[0].history, self._schedule.last_step, monitors, self._count
+        )

@@ -1,7 +1,10 @@
 """What happens at which step: the budget, evaluations, restarts, and scheduled values."""
 
+from typing import Any
+
 import numpy as np
 
+from ppo_freeze.config import kinds
 from ppo_freeze.config.options import checked
 from ppo_freeze.config.train import OPTIONS, Config
 from ppo_freeze.optim.pruning import sparsity_at
@@ -9,61 +12,69 @@ from ppo_freeze.optim.schedules import value_at
 from ppo_freeze.optim.stages import easing
 from ppo_freeze.ppo.loss import Coefficients
 from ppo_freeze.ppo.state import ScheduledValues
+from ppo_freeze.training.terms import terms_of
 
 
 class RunSchedule:
-    """Steps are Python integers, so no count overflows."""
+    """The schedule of a run that has `done` some steps. Steps are Python integers, of any size."""
 
     def __init__(self, config: Config, done: int = 0) -> None:
-        self._config, self.stride = config, config.steps_per_iteration
-        self.iterations = max(-((done - config.sizes.num_timesteps) // self.stride), 0)
-        self.last_step = done + self.iterations * self.stride
-        self.warmup_steps = config.optimization.critic_warmup_iterations * self.stride
+        self._config, self._terms = config, terms_of(config.objective)
+        self.steps_per_iteration = size = config.steps_per_iteration
+        self.iterations = max(-((done - config.sizes.num_timesteps) // size), 0)
+        self.last_step = done + self.iterations * size
+        self.warmup_steps = config.optimization.critic_warmup_iterations * size
         self._evaluations = max(config.evaluation.num_evals - 1, 1)
         # Restarts lie two episodes apart, or some env would never run a whole one between them.
         episode = (config.envs.episode_length or 1) * config.sizes.num_envs
-        most = self.last_step // self.stride // -(-2 * episode // self.stride)
+        most = self.last_step // size // -(-2 * episode // size)
         self.restarts_asked = self._evaluations * config.envs.num_resets_per_eval
         self.restarts = min(self.restarts_asked, most)
 
     def reports_at(self, step: int) -> bool:
-        """Whether the iteration that ends at `step` is followed by callbacks and an evaluation."""
+        """Returns whether callbacks and an evaluation follow the iteration that ends at `step`."""
         return self._passes(step, self._evaluations)
 
-    def orders(self, step: int) -> ScheduledValues:
-        """For the iteration that begins at `step`."""
-        options, values = self._config.values(), []
-        for name in Coefficients._fields:
-            value = options[name]
-            if value is not None:
-                kind = OPTIONS[name].metadata["kind"].number
-                value = np.float32(checked(name, kind, value_at(value, step)))
-            values.append(value)
-        epochs = np.int32(self._config.sizes.num_updates_per_batch)
-        restart = step == 0 or self._passes(step, self.restarts)  # at 0, to undo priming's episodes
-        warming_up = np.bool_(step < self.warmup_steps)
-        paces = {name: np.float32(x) for name, x in self._paces(step).items()}
-        sparsity = np.float32(self._sparsity(step))
+    def values_at(self, step: int) -> ScheduledValues:
+        """Returns the values for the iteration that begins at `step`."""
+
+        def number(name: str, kind: kinds.Kind, schedule: Any) -> np.float32:
+            return np.float32(checked(name, kind, value_at(schedule, step)))
+
+        def of_option(name: str) -> np.float32 | None:
+            kind, schedule = OPTIONS[name].metadata["kind"].number, self._config.values()[name]
+            return None if schedule is None else number(name, kind, schedule)
+
+        values = {name: of_option(name) for name in Coefficients._fields if name in OPTIONS}
+        weights = {k: number(f"{k}_cost", kinds.real(), x.weight) for k, x in self._terms.items()}
         return ScheduledValues(
-            Coefficients(*values), epochs, np.bool_(restart), warming_up, paces, sparsity
+            coefficients=Coefficients(**values, term_weights=weights),
+            priming=np.False_,
+            # At 0 too, to undo priming's episodes.
+            restart=np.bool_(step == 0 or self._passes(step, self.restarts)),
+            warming_up=np.bool_(step < self.warmup_steps),
+            easings={name: np.float32(x) for name, x in self._easings(step).items()},
+            sparsity=np.float32(self._sparsity(step)),
         )
 
-    def _paces(self, step: int) -> dict[str, float]:
+    def _easings(self, step: int) -> dict[str, float]:
         """Returns the easing of each name in `unfreeze`, which is 0 until its step."""
-        paces = {}
+        easings = {}
         for name, first in (self._config.networks.unfreeze or {}).items():
-            updates = (step - first) // self.stride * self._config.updates_per_iteration
-            paces[name] = easing(updates) if 0 < first <= step else float(first == 0)
-        return paces
+            updates = (
+                (step - first) // self.steps_per_iteration * self._config.updates_per_iteration
+            )
+            easings[name] = easing(updates) if 0 < first <= step else float(first == 0)
+        return easings
 
     def _sparsity(self, step: int) -> float:
-        """That of the iteration's end, so that the last one reaches the goal."""
+        """Returns the sparsity due at the iteration's end, so that the last reaches the goal."""
         options = self._config.pruning
         if not options.sparsity or step < self.warmup_steps:
             return 0.0
-        return sparsity_at(step + self.stride, options.sparsity, options.pruning_steps)
+        return sparsity_at(step + self.steps_per_iteration, options.sparsity, options.pruning_steps)
 
     def _passes(self, step: int, marks: int) -> bool:
-        """Whether one of `marks`, evenly spaced up to the last step, lies in the stride before."""
+        """Returns whether the iteration up to `step` passed one of `marks` evenly spaced steps."""
         last = max(self.last_step, 1)
-        return step > 0 and step * marks // last > (step - self.stride) * marks // last
+        return step > 0 and step * marks // last > (step - self.steps_per_iteration) * marks // last

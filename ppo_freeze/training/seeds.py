@@ -1,28 +1,38 @@
 """Several seeds in one run: the options of each, and their results as a mean and a spread."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ppo_freeze.config.train import Config
+from ppo_freeze.config.train import OPTIONS, Config
 from ppo_freeze.errors import UsageError
 from ppo_freeze.store.config_file import CONFIG, has_checkpoint, read_config, seed_folder
-from ppo_freeze.training.setup import Trainer
+from ppo_freeze.store.weights import Weights
 
-_PATHS = ("out", "resume", "save_checkpoint_path")
+_FOLDERS = [name for name, field in OPTIONS.items() if field.metadata["per_seed"]]
 
 
-def own_options(config: Config) -> list[dict[str, Any]]:
-    """For each seed, the options that differ from the whole run's."""
+def configs_of(config: Config) -> list[Config]:
+    """Returns each seed's config, with its own seed and folders."""
     first, count, values = config.sizes.seed, config.sizes.num_seeds, config.values()
     if count == 1:
-        return [{}]
-    return [
-        {"seed": seed} | {k: str(seed_folder(Path(values[k]), seed)) for k in _PATHS if values[k]}
-        for seed in range(first, first + count)
-    ]
+        return [config]
+
+    def of(seed: int) -> Config:
+        folders = {k: str(seed_folder(Path(values[k]), seed)) for k in _FOLDERS if values[k]}
+        own = {"seed": seed, **folders}
+        return dataclasses.replace(config.replace(**own), typed={**config.typed, **own})
+
+    return [of(seed) for seed in range(first, first + count)]
+
+
+def whole_values(config: Config, of_a_seed: Config) -> dict[str, Any]:
+    """Returns the saved config of a whole run: one seed's, without what is its alone."""
+    saved, whole = of_a_seed.saved_values(), config.values()
+    return saved | {k: whole[k] for k in ("seed", "num_seeds", *_FOLDERS) if k in saved}
 
 
 def check_resumed(config: Config) -> None:
@@ -37,14 +47,14 @@ def check_resumed(config: Config) -> None:
             raise UsageError(f"`resume`: `{name}` was {then[name]}, and can't become {now[name]}")
 
 
-def params_of(trainers: Sequence[Trainer]) -> Any:
-    """Brax's `(normalizer, policy, value)`, or in a run of several seeds a list of them."""
-    params = [tuple(trainer.weights()) for trainer in trainers]
-    return params if trainers[0].config.sizes.num_seeds > 1 else params[0]
+def params_of(weights: Sequence[Weights], num_seeds: int) -> Any:
+    """Returns Brax's `(normalizer, policy, value)`, or in a run of several seeds a list of them."""
+    params = [tuple(each) for each in weights]
+    return params if num_seeds > 1 else params[0]
 
 
 def merged(rows: Sequence[Mapping[str, float]], num_seeds: int) -> dict[str, float]:
-    """Each metric's mean over the seeds that have it, and as `NAME_seed_std` its deviation."""
+    """Returns each metric's mean over the seeds that have it, and `NAME_seed_std`."""
     if num_seeds == 1:
         return dict(rows[0])
     result = {}
@@ -57,7 +67,7 @@ def merged(rows: Sequence[Mapping[str, float]], num_seeds: int) -> dict[str, flo
 
 
 def summary_of(summaries: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
-    """Of the whole run, from that of each seed."""
+    """Returns the summary of a whole run, from that of each seed."""
     names = ("initial_return", "final_return")
     returns = [{k: each[k] for k in names if each[k] is not None} for each in summaries.values()]
     unknown = {name + end: None for name in names for end in ("", "_seed_std")}

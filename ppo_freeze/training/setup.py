@@ -1,7 +1,6 @@
-"""One seed of a run, put together and ready for its first iteration."""
+"""From one seed's config to its plan and its first state."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,172 +12,162 @@ from ppo_freeze.config.train import Config
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError
 from ppo_freeze.networks import normalizer
+from ppo_freeze.networks.bound import recurrent_inference_fn
+from ppo_freeze.networks.policy import Network, Policy
 from ppo_freeze.networks.precision import at_precision, name_of
-from ppo_freeze.optim.stages import carried_over
 from ppo_freeze.params.tree import PPONetworkParams
-from ppo_freeze.ppo.state import Learner, TrainState
+from ppo_freeze.ppo.state import Learner, Plan, TrainState
 from ppo_freeze.rollout.evaluate import Evaluator
 from ppo_freeze.sim.load import made_from
 from ppo_freeze.sim.packing import dropped_names, unstarted
 from ppo_freeze.sim.simulation import Simulation
-from ppo_freeze.store.policy import SavedPolicy
-from ppo_freeze.store.resume import ResumeState
-from ppo_freeze.store.weights import Weights
-from ppo_freeze.training import checks, plan
-from ppo_freeze.training import resume as resuming
+from ppo_freeze.training import checks, plan, resume, terms
 from ppo_freeze.training.devices import Devices, local_copy
 from ppo_freeze.training.resume import Checkpoint, History
 from ppo_freeze.training.schedule import RunSchedule
-from ppo_freeze.training.start import Source, begin
+from ppo_freeze.training.start import Source, Start, begin, whole_policy
 
 
-class Trainer:
-    """Holds the state on the devices, which a `Cohort` moves on.
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What is settled about one seed before its first iteration, and never changes."""
 
-    Making one checks everything that the caller can have got wrong, the quickest first.
-    """
+    config: Config
+    devices: Devices
+    schedule: RunSchedule
+    start: Start
+    plans: dict[int, Plan]  # by the step at which each begins. The first is in force
+    evaluator: Evaluator | None
+    first_params: PPONetworkParams  # at step 0 of the run, even if it is resumed
+    task: dict[str, Any]  # how to make the env again
+    traits: dict[str, Any]  # what else tells it from other envs
+    setting: dict[str, Any]  # what an exact resume depends on
+    facts: dict[str, str]  # for the start-up table
+    make_policy: Callable[..., Any]  # as Brax's `train` returns it
 
-    def __init__(
-        self,
-        env: Any,
-        config: Config,
-        sources: list[Source],
-        checkpoint: Checkpoint | None,
-        simulation: Simulation,
-    ) -> None:
-        self.config, self.devices = config, Devices(config)
-        self.history = checkpoint.history if checkpoint else History()
-        self.timetable = RunSchedule(config, self.history.env_steps)
-        self.timetable.orders(self.history.env_steps)  # a schedule may be out of range
-        self._task = {
-            **made_from(env),
-            "episode_length": config.envs.episode_length,
-            "action_repeat": config.envs.action_repeat,
-        }
-        self._traits = resuming.traits_of(env, config)
-        if checkpoint:
-            simulation = simulation.resuming(checkpoint.state.record["setting"]["fused physics"])
-        size = config.sizes.num_envs // self.devices.count
-        obs_shapes = simulation.observation_shapes(env, size)
-        self.start = begin(config, sources, obs_shapes, int(env.action_size))
-        checks.check_options(config, self.start, obs_shapes, resumed=bool(checkpoint))
-        rate, record = plan.reference_rate(config), checkpoint and checkpoint.state.record
-        if record and callable(config.optimization.learning_rate):
-            rate = record["reference_rate"]  # a function's peak depends on the budget
-        stages = plan.stages_of(config, self.start, rate)
-        held = plan.held_keys(config, self.start, stages[0].step, obs_shapes)
-        pruned = plan.pruned_kernels(config, self.start, stages)
-        current = resuming.stage_of(checkpoint, stages) if checkpoint else 0
-        step, self.stages_ahead = stages[current].step, stages[current + 1 :]
-        if checkpoint:
-            resuming.check_fit(
-                checkpoint, self.start.description, step.frozen, config.sizes.num_envs
-            )
-            if config.normalization.hold_normalizer is None:
-                held = frozenset(checkpoint.state.record["held"])
+    @property
+    def first_plan(self) -> Plan:
+        return self.plans[min(self.plans)]
 
-        _, rollout_key = jax.random.split(jax.random.PRNGKey(config.sizes.seed))
-        key, models_key = jax.random.split(rollout_key)
-        episodes, self.fused, physics = simulation.run(env, size, models_key, self.devices.count)
-        evaluation = config.evaluation
-        evaluates = evaluation.run_evals and evaluation.num_evals > 0
-        self.devices.check_memory(episodes, evaluation.num_eval_envs * evaluates)
-        checks.check_episodes(config, episodes)
-        self._plan_for = functools.partial(
-            plan.make_plan,
-            config,
-            self.start,
-            episodes=episodes,
-            rate=rate,
-            held=held,
-            pruned=pruned,
-        )
-        self.plan = self._plan_for(step)
-        self.evaluator = None
-        if evaluates and self.devices.leads:
-            self.evaluator = self._make_evaluator(simulation, env, obs_shapes)
 
-        precision = name_of(config.networks.matmul_precision)
-        self.facts = {"physics": physics, "device": str(self.devices), "precision": precision}
-        self._setting = {"device count": self.devices.count, "fused physics": self.fused}
-        learner = Learner(self.start.params, step.init(self.start.params), np.float32(rate))
-        fleets, statistics = unstarted(episodes, self.devices.count), self.start.normalizer
-        anchor = (
-            (statistics, learner.params.policy) if config.objective.pretrained_kl_cost else None
-        )
-        counts = self.start.observation_counts
-        self.state = self.devices.put(TrainState(learner, statistics, key, fleets, counts, anchor))
-        if checkpoint:
-            self._restore(checkpoint)
-        self.first_params = PPONetworkParams(*self.weights()[1:])
-        if checkpoint:
-            self.first_params = resuming.first_params(checkpoint, self.first_params)
+def set_up(
+    env: Any,
+    config: Config,
+    sources: list[Source],
+    checkpoint: Checkpoint | None,
+    simulation: Simulation,
+) -> tuple[Setup, TrainState, History]:
+    """Checks all that the caller can have got wrong, the quickest first. It compiles nothing."""
+    history = checkpoint.history if checkpoint else History()
+    config = settled(config, sources, history.env_steps)
+    devices, schedule = Devices(config), RunSchedule(config, history.env_steps)
+    schedule.values_at(history.env_steps)  # a schedule may be out of range
+    if checkpoint:
+        simulation = simulation.resuming(checkpoint.state.record["setting"]["fused physics"])
+    size = config.sizes.num_envs // devices.count
+    obs_shapes = simulation.observation_shapes(env, size)
+    start = begin(config, sources, obs_shapes, int(env.action_size))
+    checks.check_options(config, start, obs_shapes, resumed=bool(checkpoint))
+    training = plan.what_trains(config, start, obs_shapes, checkpoint)
 
-    def _make_evaluator(self, simulation: Simulation, env: Any, obs_shapes: Any) -> Evaluator:
-        other, size = self.config.evaluation.eval_env, self.config.evaluation.num_eval_envs
-        if other is not None:
-            shapes = obs_shapes, simulation.observation_shapes(other, size)
-            ours, theirs = zip(
-                jax.tree.map(np.shape, shapes), (env.action_size, other.action_size), strict=True
-            )
-            if theirs != ours:
-                raise UsageError(
-                    f"`eval_env`: its observations and actions are {theirs}, not {ours}"
-                )
-            env = other
-        networks = at_precision(self.start.networks, self.config.networks.matmul_precision)
-        return Evaluator(simulation, env, networks, size, self.config.sizes.seed)
+    _, rollout_key = jax.random.split(jax.random.PRNGKey(config.sizes.seed))
+    key, models_key = jax.random.split(rollout_key)
+    episodes, fused, physics = simulation.run(env, size, models_key, devices.count)
+    evaluates = config.evaluation.run_evals and config.evaluation.num_evals > 0
+    devices.check_memory(episodes, config.evaluation.num_eval_envs * evaluates)
+    checks.check_episodes(config, episodes)
+    plans = plan.make_plans(config, start, training, episodes)
+    first_plan, evaluator = plans[min(plans)], None
+    if evaluates and devices.leads:
+        evaluator = _evaluator(config, start, simulation, env, obs_shapes)
+    state = _first_state(config, start, first_plan, key, devices.count)
+    terms.check_terms(first_plan, state)
 
-    def _restore(self, checkpoint: Checkpoint) -> None:
-        fresh = self.devices.gather(self.state)
-        dropped = dropped_names(self.plan.collect.episodes)
-        task, done = self._task | self._traits, not self.timetable.iterations
-        if changed := resuming.task_changed(checkpoint, task, done):
-            self.history.initial_return = None
-        state, self.facts["resumed"] = resuming.restored(
-            checkpoint, fresh, self._setting, dropped, changed
-        )
-        self.state = self.devices.put(state)
+    task = made_from(env) | {k: vars(config.envs)[k] for k in ("episode_length", "action_repeat")}
+    traits, first_params = resume.traits_of(env, config), start.params
+    setting = {"device count": devices.count, "fused physics": fused}
+    precision = name_of(config.networks.matmul_precision)
+    facts = {"physics": physics, "device": str(devices), "precision": precision}
+    if checkpoint:
+        if changed := resume.task_changed(checkpoint, task | traits, not schedule.iterations):
+            history.initial_return = None
+        dropped = dropped_names(episodes)
+        state, facts["resumed"] = resume.restored(checkpoint, state, setting, dropped, changed)
+        first_params = resume.first_params(checkpoint, state.learner.params)
         keys = normalizer.keys_of(state.normalizer)
-        self.start.normalizer_origins = dict.fromkeys(keys, "the checkpoint")
+        start.normalizer_origins = dict.fromkeys(keys, "the checkpoint")
+    setup = Setup(
+        config=config,
+        devices=devices,
+        schedule=schedule,
+        start=start,
+        plans=plans,
+        evaluator=evaluator,
+        first_params=local_copy(first_params),
+        task=task,
+        traits=traits,
+        setting=setting,
+        facts=facts,
+        make_policy=_inference_fn(config, start),
+    )
+    return setup, devices.put(state), history
 
-    @functools.cached_property
-    def make_policy(self) -> Callable[..., Any]:
-        objective = self.config.objective
-        with_value = objective.bootstrap_on_timeout or objective.clipping_epsilon_value is not None
-        return make_inference_fn(
-            self.start.networks, with_value, objective.use_distributional_critic
-        )
 
-    def unfreeze(self) -> bool:
-        """Moves on to a later stage if its step has come, and says so."""
-        due = [each for each in self.stages_ahead if each.first_step <= self.history.env_steps]
-        if not due:
-            return False
-        self.stages_ahead, self.plan = self.stages_ahead[len(due) :], self._plan_for(due[-1].step)
-        learner = self.state.learner
-        optimizer = carried_over(learner.optimizer, self.plan.step.init(local_copy(learner.params)))
-        learner = self.devices.replicate(learner._replace(optimizer=optimizer))
-        self.state = self.state._replace(learner=learner)
-        return True
-
-    def weights(self) -> Weights:
-        params = self.state.learner.params
-        return local_copy(Weights(self.state.normalizer, params.policy, params.value))
-
-    def policy(self, score: float | None = None) -> SavedPolicy:
-        return SavedPolicy(
-            self.weights(), self.start.description, self._task, score, traits=self._traits
-        )
-
-    def resume_state(self) -> ResumeState:
-        """All hosts must call this together."""
-        state = self.devices.gather(self.state)
-        return resuming.resume_state(
-            state, self.first_params, dataclasses.replace(self.history), self.plan, self._setting
-        )
+def settled(config: Config, sources: list[Source], done: int = 0) -> Config:
+    """Fills in the defaults that depend on what is loaded, and on the `done` steps of the run."""
+    whole = whole_policy([source for source in sources if source.option == "init_from"])
+    if whole and "normalize_observations" not in config.given:
+        # A clone has statistics of its own, so there the normalizer only serves the new critic.
+        cloned = whole.description.kind == "base" and whole.weights.value is None
+        normalized = cloned or whole.description.normalize_observations
+        config = config.replace(normalize_observations=normalized)
+    if config.pruning.sparsity and not config.pruning.pruning_steps:
+        # Settled once and saved: a run that is extended must not grow weights back.
+        first = max(done, config.optimization.critic_warmup_iterations * config.steps_per_iteration)
+        left = max(config.sizes.num_timesteps - first, 2)
+        config = config.replace(pruning_steps=(first + left // 10, first + left * 6 // 10))
+    return config
 
 
 def simulation_of(config: Config, console: Console) -> Simulation:
     names = {field.name for field in dataclasses.fields(Simulation)} & vars(config.envs).keys()
     return Simulation(**{name: getattr(config.envs, name) for name in names}, announce=console.say)
+
+
+def _first_state(
+    config: Config, start: Start, first: Plan, key: jax.Array, num_devices: int
+) -> TrainState:
+    """Returns the state of a new run, on the host."""
+    optimizer, rate = first.gradient_step.init(start.params), first.update.reference_rate
+    return TrainState(
+        learner=Learner(params=start.params, optimizer=optimizer, learning_rate=np.float32(rate)),
+        normalizer=start.normalizer,
+        observation_counts=start.observation_counts,
+        key=key,
+        env_state=unstarted(first.collect.episodes, num_devices),
+        memory=first.collect.agent.initial_memory((config.sizes.num_envs,)),
+        terms=terms.first_states(first.terms, start.normalizer, start.params),
+    )
+
+
+def _evaluator(
+    config: Config, start: Start, simulation: Simulation, env: Any, obs_shapes: Any
+) -> Evaluator:
+    other, size = config.evaluation.eval_env, config.evaluation.num_eval_envs
+    if other is not None:
+        shapes = jax.tree.map(np.shape, (obs_shapes, simulation.observation_shapes(other, size)))
+        ours, theirs = zip(shapes, (env.action_size, other.action_size), strict=True)
+        if theirs != ours:
+            raise UsageError(f"`eval_env`: its observations and actions are {theirs}, not {ours}")
+        env = other
+    networks = at_precision(start.networks, config.networks.matmul_precision)
+    return Evaluator(simulation, env, networks, size, config.sizes.seed)
+
+
+def _inference_fn(config: Config, start: Start) -> Callable[..., Any]:
+    policy, objective = Policy.of(start.networks), config.objective
+    if policy.has_memory:
+        return recurrent_inference_fn(policy, start.description.observation_size)
+    with_value = objective.bootstrap_on_timeout or objective.clipping_epsilon_value is not None
+    with_value &= not Network(start.networks.value_network).has_memory
+    return make_inference_fn(start.networks, with_value, objective.use_distributional_critic)

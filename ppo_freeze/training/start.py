@@ -16,6 +16,7 @@ from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.memory import check_weights_fit
 from ppo_freeze.networks import normalizer
 from ppo_freeze.networks.description import Description, build, describe
+from ppo_freeze.networks.function import compare_functions
 from ppo_freeze.networks.outputs import check_outputs
 from ppo_freeze.networks.residual import BASE_MODULES
 from ppo_freeze.params.load import load_into
@@ -37,6 +38,8 @@ class Source(NamedTuple):
 
 @dataclasses.dataclass
 class Start:
+    """The networks and their first weights, and where each of those came from."""
+
     networks: Any
     description: Description
     params: PPONetworkParams
@@ -49,7 +52,7 @@ class Start:
 
 
 def read_sources(options: Networks) -> list[Source]:
-    """In the order that they are loaded, so that a later one overrides an earlier."""
+    """Returns the weights to load, in order: a later one overrides an earlier."""
 
     def read(option: str, path: str, modules: dict[str, str] | None = None) -> Source:
         saved = read_policy(path, option, assume=options.assume)
@@ -68,7 +71,7 @@ def read_sources(options: Networks) -> list[Source]:
 
 
 def whole_policy(sources: list[Source]) -> SavedPolicy | None:
-    """The saved policy that is loaded whole, whose network is the default one."""
+    """Returns the saved policy that is loaded whole, whose network is the default one."""
     whole = [source.saved for source in sources if source.saved and not source.modules]
     return whole[-1] if whole else None
 
@@ -107,10 +110,12 @@ def begin(config: Config, sources: list[Source], obs_shapes: Any, action_size: i
         base = [leaf.name for leaf in leaves_of(params) if leaf.path[1] in BASE_MODULES]
         start.origins = dict.fromkeys(base, "the base")
     for options in (
-        description.options.get("spec", {}),
+        description.base_spec,
         whole.description.options if whole else {},
     ):
         start.loaded_obs_keys |= {x for name, x in options.items() if name.endswith("obs_key")}
+    if whole and not config.output.resume:
+        compare_functions(whole.description.base_spec, description.base_spec)
     for source in sources:
         try:
             _load(start, source, config.networks.restore_value_fn)
@@ -141,7 +146,7 @@ def _load(start: Start, source: Source, with_critic: bool) -> None:
 
 
 def _differences(ours: Description, source: Source, names: frozenset[str]) -> Iterator[str]:
-    """The ways in which the same weights would compute something else here."""
+    """Yields the ways in which the same weights would compute something else here."""
     if not source.saved:
         return
     theirs, assumed = source.saved.description, source.saved.assumed

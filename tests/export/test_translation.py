@@ -104,7 +104,7 @@ def assert_translated(use):
     controller, obs = controller_of(use), {"obs": IMAGES}
     deployment = Deployment(controller, None)
     model = deployment.load(deployment.serialize())
-    np.testing.assert_allclose(model(obs), jax.jit(controller.act)(obs), rtol=0, atol=1e-5)
+    np.testing.assert_allclose(model(obs)[0], jax.jit(controller.step)(obs)[0], rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", USES)

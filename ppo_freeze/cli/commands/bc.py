@@ -11,8 +11,8 @@ from ppo_freeze.bc.config import Cloning
 from ppo_freeze.cli.commands.evaluate import score
 from ppo_freeze.cli.playback import playback_of
 from ppo_freeze.cli.task import Task
-from ppo_freeze.config.options import fields_of
-from ppo_freeze.config.rate import AtLearningRate
+from ppo_freeze.config.optimizers import AtLearningRate
+from ppo_freeze.config.options import fields_of, loaded
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError
 from ppo_freeze.imports import quietly
@@ -29,13 +29,12 @@ def run(flags: dict[str, Any]) -> None:
     options = Cloning.pick(flags)
     with quietly():
         from ppo_freeze.bc.clone import Cloner
-        from ppo_freeze.config.objects import typed_value
         from ppo_freeze.sim.load import made_from
         from ppo_freeze.store.run_folder import RunFolder, check_unused
 
     for name in flags.keys() & {"encoder_sizes", "activation"} if options.init_from else ():
         raise UsageError(f"`{name}` can't be chosen with `init_from`, whose network is kept")
-    optimizer = typed_value(fields_of([Cloning])["optimizer"], options.optimizer)
+    optimizer = loaded(fields_of([Cloning])["optimizer"], options.optimizer)
     if "learning_rate" in flags and not isinstance(optimizer, AtLearningRate | None):
         raise UsageError("`learning_rate` can't be chosen, since `optimizer` has a rate of its own")
     out, console = Path(options.out or "").expanduser(), Console()

@@ -2,6 +2,7 @@
 
 Raw observations go in and deterministic actions come out, for any batch size.
 A policy that came from an ONNX file gets that file's inputs, outputs and metadata.
+A policy with memory also takes and returns its state, which is zeros at an episode's start.
 The file is written only if it gives the policy's own actions.
 """
 
@@ -10,8 +11,7 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any
 
-from ppo_freeze.cli.architecture import network_factory
-from ppo_freeze.cli.playback import PlaybackOptions, config_of
+from ppo_freeze.cli.playback import PlaybackOptions, config_of, own_code
 from ppo_freeze.cli.task import Saved
 from ppo_freeze.config import kinds
 from ppo_freeze.config.options import Options, fields_of, option, same_as
@@ -41,6 +41,7 @@ class Exporting(Options):
         False, kinds.switch, "take any batch size, though the imported file fixed one"
     )
     network_factory: Any = same_as(fields_of([PlaybackOptions])["network_factory"])
+    base: str | None = same_as(fields_of([PlaybackOptions])["base"])
 
 
 GROUPS = [Saved, Exporting]
@@ -92,9 +93,7 @@ def _controller_of(saved: Any, flags: dict[str, Any]) -> Any:
         from ppo_freeze.export.controller import Controller
         from ppo_freeze.policies import networks_of
 
-    values = config_of(saved) | flags
-    factory = network_factory(values) if values.get("network_factory") else None
-    networks, policy = networks_of(saved, factory)
+    networks, policy = networks_of(saved, *own_code(config_of(saved) | flags, flags))
     shapes = saved.description.observation_size
     return Controller(networks, saved.weights.normalizer, policy, shapes)
 

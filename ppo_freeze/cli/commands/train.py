@@ -25,8 +25,10 @@ from ppo_freeze.cli.architecture import (
 )
 from ppo_freeze.cli.task import Task
 from ppo_freeze.config import kinds
-from ppo_freeze.config import train as config
 from ppo_freeze.config.options import Options, option
+from ppo_freeze.config.references import names_code
+from ppo_freeze.config.train import GROUPS as TRAINING
+from ppo_freeze.config.train import Config, python_values
 from ppo_freeze.console import Console
 from ppo_freeze.imports import quietly
 from ppo_freeze.store.config_file import has_checkpoint
@@ -42,7 +44,7 @@ class Presets(Options):
     config: str | None = option(None, kinds.text, "a TOML file, such as a run's; flags win over it")
 
 
-GROUPS = [Task, Architecture, *config.GROUPS, Presets, cluster.Cluster]
+GROUPS = [Task, Architecture, *TRAINING, Presets, cluster.Cluster]
 DEFAULTS = {**recipes.GENERAL, "out": "runs/ENV-DATE-TIME-ID"}
 
 
@@ -50,7 +52,6 @@ def run(flags: dict[str, Any]) -> None:
     with cluster.joined(cluster.Cluster.pick(flags)):
         typed, notes = precedence.resolve(flags, flags.get("config"))
         with quietly():
-            from ppo_freeze.config.objects import python_values
             from ppo_freeze.training.run import run as train
 
         values = python_values(typed)
@@ -68,20 +69,24 @@ def run(flags: dict[str, Any]) -> None:
             values.pop("assume", None)  # it was for the base
         if "learning_rate" not in flags:  # it is the recipe's, which an optimizer may overrule
             warnings.filterwarnings("ignore", "`learning_rate` has no effect")
-        config.Config.of(values)  # before the env, which takes seconds to make
+        # Before the env, which takes seconds to make.
+        config = Config.of(values, {"network_factory": None, **typed})
         for note in notes:
-            Console(values.get("verbose", True)).note(note)
-        train(Task.pick(typed).make(), values, {"network_factory": None, **typed}, factory_for)
+            Console(config.output.verbose).note(note)
+        train(Task.pick(typed).make(saved=_resumes(typed)), config, factory_for)
 
 
 def _network_is_saved(typed: dict[str, Any], flags: dict[str, Any]) -> bool:
-    """A resumed run takes a built-in network from its checkpoint, and so needs no base."""
-    if typed.get("network_factory") or flags.keys() & ARCHITECTURE.keys():
-        return False
+    """Returns whether a checkpoint describes the network, so that the run needs no base file."""
+    own_code = typed.get("network_factory") or names_code(typed.get("base"))
+    return _resumes(typed) and not (own_code or flags.keys() & ARCHITECTURE.keys())
+
+
+def _resumes(typed: dict[str, Any]) -> bool:
     return bool(typed.get("resume")) and has_checkpoint(Path(typed["resume"]).expanduser())
 
 
 def _new_folder(env: str) -> str:
-    """The random end keeps apart the runs of a sweep that start in the same second."""
+    """Returns a folder's name. Its random end keeps apart runs that start in the same second."""
     name = re.sub(r"\W+", "_", env.rpartition(":")[2])
     return f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"

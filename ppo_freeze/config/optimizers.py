@@ -1,45 +1,30 @@
-"""The options that are objects in Python and text on a command line or in a config file."""
+"""An optimizer from its name, as a flag or a config file gives it."""
 
 import ast
-import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import optax
-
-from ppo_freeze.config import kinds
-from ppo_freeze.config.rate import AtLearningRate
-from ppo_freeze.config.train import OPTIONS
 from ppo_freeze.errors import UsageError, brief, unknown
 from ppo_freeze.imports import load_object
 
 
-def python_values(typed: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `typed` that are keywords of `train`, as it takes them."""
-    return {name: typed_value(OPTIONS[name], x) for name, x in typed.items() if name in OPTIONS}
+class AtLearningRate(NamedTuple):
+    """An optimizer that is made once the run's `learning_rate` is known."""
+
+    make: Callable[[Any], Any]
 
 
-def typed_value(field: dataclasses.Field[Any], value: Any) -> Any:
-    """The object that `value` names, if the option takes one. Otherwise `value` itself."""
-    kind = field.metadata["kind"]
-    if not isinstance(value, str) or value == "none":
-        return value
-    if kind is kinds.optimizer:
-        return _optimizer(value)
-    return load_object(value, field.name) if kind is kinds.function else value
-
-
-def _optimizer(spec: str) -> Any:
-    """`adamw`, `adamw(3e-4, weight_decay=0.01)`, or `file.py:name`, with or without arguments.
+def load_optimizer(spec: str, option: str) -> Any:
+    """Returns what `adamw`, `adamw(3e-4, b1=0.8)` or `file.py:name`, with any arguments, names.
 
     A `learning_rate` parameter that is left out gets the run's.
     """
     file, dot_py, call_text = spec.rpartition(".py:")  # a folder's name may hold a bracket
     name, bracket, rest = call_text.partition("(")
     name = (file + dot_py + name).strip()
-    make = load_object(name, "optimizer") if ":" in name else _from_optax(name)
+    make = load_object(name, option) if ":" in name else _from_optax(name)
     if not callable(make):
         return make
     args, keywords = _arguments(bracket + rest or "()", spec)
@@ -66,12 +51,14 @@ def _from_optax(name: str) -> Callable[..., Any]:
 
 @functools.cache
 def _optax_optimizers() -> dict[str, Callable[..., Any]]:
+    import optax  # slow, and `--help` imports this file
+
     functions = inspect.getmembers(optax, inspect.isfunction)
     return {name: f for name, f in functions if f.__module__ == optax.adam.__module__}
 
 
 def _arguments(text: str, spec: str) -> tuple[list[Any], dict[str, Any]]:
-    """Literals only, so that nothing typed is run."""
+    """Returns the arguments of a call. They must be literals, so that nothing typed is run."""
     try:
         call: Any = ast.parse(f"f{text}", mode="eval").body
         keywords = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
