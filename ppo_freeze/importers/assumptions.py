@@ -9,6 +9,13 @@ from ppo_freeze.errors import UsageError, unknown, warn
 from ppo_freeze.networks.description import Description, activation_name
 from ppo_freeze.store.weights import Weights
 
+
+def _shape(value: Any) -> tuple[int, ...]:
+    """Returns the shape of one observation, from a number, `6x45` or a list."""
+    sizes = value if isinstance(value, list | tuple) else str(value).split("x")
+    return tuple(map(kinds.integer(high=2**24), sizes))
+
+
 # How each assumption is read.
 KINDS: dict[str, kinds.Kind] = {
     "activation": activation_name,
@@ -18,6 +25,8 @@ KINDS: dict[str, kinds.Kind] = {
     "policy_obs_key": kinds.text,
     "value_obs_key": kinds.text,
     "output": kinds.text,
+    "state": kinds.text,
+    "observation_size": _shape,
 }
 
 

@@ -33,15 +33,17 @@ _SMALL = 64  # elements. Only so small a tensor can be a shape.
 
 
 class Folded:
-    """The part of a model that computes `action`.
+    """The part of a model that computes `outputs`.
 
     Attributes:
-        nodes: those that depend on the observation, in order.
+        nodes: those that depend on the observation or the state, in order.
         shapes: the shape and type of each tensor that does.
         constants: the value of each tensor that doesn't.
     """
 
-    def __init__(self, model: onnx.ModelProto, inputs: Sequence[Port], action: str) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, inputs: Sequence[Port], outputs: Sequence[str]
+    ) -> None:
         self._opset, self._computed_bytes = opset_of(model), 0
         self.nodes: list[Node] = []
         self.constants: dict[str, np.ndarray] = {}
@@ -49,9 +51,9 @@ class Folded:
             x["name"]: jax.ShapeDtypeStruct([1] * x["batched"] + x["shape"], DTYPES[x["dtype"]])
             for x in inputs
         }
-        self._add_graph(model.graph, [action])
-        if action not in self.shapes:
-            raise UsageError(f"its output {action} is not computed from any input")
+        self._add_graph(model.graph, outputs)
+        for name in (name for name in outputs if name not in self.shapes):
+            raise UsageError(f"its output {name} is not computed from any input")
 
     def operand(self, name: str) -> np.ndarray:
         """Returns a constant as our operators take it, with floats of any width as float32."""
@@ -120,7 +122,8 @@ class Folded:
             attributes["num_outputs"] = len(proto.output)
         if proto.op_type.endswith("Softmax") and self._opset < 13:
             attributes = {"axis": 1, "joins_later_axes": 1} | attributes
-        inputs, outputs = list(proto.input), list(proto.output)
+        inputs = list(proto.input)
+        outputs = [name or f"unused/{len(self.nodes)}/{i}" for i, name in enumerate(proto.output)]
         node = Node(op=proto.op_type, inputs=inputs, outputs=outputs, attributes=attributes)
         fixed = {name: self.operand(name) for name in inputs if name in self.constants}
         varying = {name: self.shapes[name] for name in inputs if name in self.shapes}
@@ -138,6 +141,8 @@ class Folded:
 
 def _plain(attribute: onnx.AttributeProto) -> Any:
     value = helper.get_attribute_value(attribute)
+    if attribute.type == onnx.AttributeProto.STRINGS:
+        return [each.decode() for each in value]
     return value.decode() if isinstance(value, bytes) else value
 
 

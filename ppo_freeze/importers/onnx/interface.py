@@ -3,7 +3,7 @@
 import base64
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -14,11 +14,10 @@ from ppo_freeze.importers.onnx.file import check_size, declared, needed_for
 from ppo_freeze.networks.graph.elementwise import DTYPES
 from ppo_freeze.networks.graph.inputs import Port
 
-_RECURRENT = {"LSTM", "GRU", "RNN"}
-_FEED_FORWARD_ONLY = "and only feed-forward policies can be imported"
 # Words in an output's name that speak for or against its being the action.
 _HINTS = {
     r"std|sigma|var|prob|value|critic|mask|shape|version|memory": -4,
+    r"state|hidden|cell|recurrent|^[hc]x?_?(out|n)": -3,
     r"determin": 2,
     r"act": 2,
     r"mean|(\b|_)mus?(\b|_)": 1,
@@ -51,32 +50,20 @@ def choose_action(graph: onnx.GraphProto, chosen: str | None) -> onnx.ValueInfoP
     return max(graph.output, key=likeness)
 
 
-def check_feed_forward(graph: onnx.GraphProto, action: str) -> None:
-    """Refuses a recurrent layer, and a state that goes in and out, such as `h_in` and `h_out`."""
-    nodes, needed = needed_for([action], graph.node)
-    for op in sorted(_RECURRENT & {node.op_type for node in nodes}):
-        raise UsageError(f"it is recurrent (it has the operator {op}), {_FEED_FORWARD_ONLY}")
-
-    def stem(value: onnx.ValueInfoProto) -> tuple[str, Any]:
-        name = re.sub(r"(in|out)(put)?s?|next|new|prev|last|[\W_\d]|n$", "", value.name.lower())
-        return name, declared(value)[-1:]
-
-    inputs = [each for each in fed_inputs(graph) if each.name in needed]
-    for state in inputs if len(inputs) > 1 else ():
-        for output in graph.output:
-            if output.name != action and stem(state)[0] and stem(state) == stem(output):
-                raise UsageError(
-                    f"it is recurrent (its output {output.name} comes back as {state.name}), "
-                    f"{_FEED_FORWARD_ONLY}"
-                )
+def batch_of(action: onnx.ValueInfoProto) -> list[Any]:
+    """Returns the size of the batch in a list, or an empty one. It may be fixed at any size."""
+    return declared(action)[:1] if len(declared(action)) > 1 else []
 
 
-def input_ports(graph: onnx.GraphProto, action: onnx.ValueInfoProto) -> list[Port]:
-    """Returns the inputs that the action depends on."""
-    _, needed = needed_for([action.name], graph.node)
-    inputs = [each for each in fed_inputs(graph) if each.name in needed]
-    # A batch may be fixed at any size, which the action then has as well.
-    batch = declared(action)[:1] if len(declared(action)) > 1 else []
+def input_ports(
+    graph: onnx.GraphProto, action: onnx.ValueInfoProto, pairs: Mapping[str, str]
+) -> list[Port]:
+    """Returns the inputs that the action depends on, other than the states that are in `pairs`."""
+    _, needed = needed_for([action.name, *pairs.values()], graph.node)
+    inputs = [each for each in fed_inputs(graph) if each.name in needed - pairs.keys()]
+    if pairs and not inputs:
+        raise UsageError("all its inputs are states, so it reads no observation")
+    batch = batch_of(action)
     has_rows = any(len(declared(each)) > 1 for each in inputs)
     ports = []
     for each in inputs:
@@ -102,14 +89,14 @@ def output_port(action: onnx.ValueInfoProto, computed: Any, inputs: Sequence[Por
     return _port(action, batched, computed.shape[batched:])
 
 
-def shell_of(model: onnx.ModelProto, action: onnx.ValueInfoProto) -> str:
-    """Returns what a script that runs the file may rely on, other than the action, in base64.
+def shell_of(model: onnx.ModelProto, computed: Sequence[str]) -> str:
+    """Returns what a script that runs the file may rely on, other than `computed`, in base64.
 
     That is a model with the file's inputs, outputs and metadata, and with the nodes for every
-    output but the action. What is computed from the action will so follow the new one.
+    output but the action and the states. What is computed from those will so follow the new ones.
     """
-    others = [each.name for each in model.graph.output if each.name != action.name]
-    nodes, needed = needed_for(others, model.graph.node, [action.name])
+    others = [each.name for each in model.graph.output if each.name not in computed]
+    nodes, needed = needed_for(others, model.graph.node, computed)
     weights = [tensor for tensor in model.graph.initializer if tensor.name in needed]
     graph = helper.make_graph(nodes, "policy", fed_inputs(model.graph), model.graph.output, weights)
     fields = ("ir_version", "opset_import", "metadata_props", "doc_string", "model_version")

@@ -1,11 +1,12 @@
 """Which of a graph's constants are weights, and the names that they get as flax variables.
 
-A layer is a product or a convolution with a constant, or a norm after one, and its arrays train.
-Any other array, such as the input's mean, is among the `constants`, which never do.
+A layer is a product, a convolution or a recurrence with constants, or a norm after one, and its
+arrays train. Any other array, such as the input's mean, is among the `constants`, which never do.
 """
 
 import collections
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from flax import traverse_util
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.importers.onnx.folding import Folded
+from ppo_freeze.networks.graph import recurrent
 from ppo_freeze.networks.graph.program import Node, as_literal
 from ppo_freeze.networks.modules import CONSTANTS
 from ppo_freeze.networks.residual import BASE_MODULES
@@ -24,6 +26,8 @@ _LAYERS = {
     "MatMul": ("Dense", ["kernel", "kernel"]),
     "Einsum": ("Dense", ["kernel", "kernel"]),
     "Conv": ("Conv", ["", "kernel", "bias"]),
+    "LSTM": ("LSTM", ["", "kernel", "recurrent_kernel", "bias"]),
+    "GRU": ("GRU", ["", "kernel", "recurrent_kernel", "bias"]),
     "LayerNormalization": ("LayerNorm", ["", "scale", "bias"]),
     "RMSNormalization": ("RMSNorm", ["", "scale"]),
     "GroupNormalization": ("GroupNorm", ["", "scale", "bias"]),
@@ -54,18 +58,24 @@ class _Layer:
         self.uses.append((node, position, role))
 
 
-def name_constants(folded: Folded, action: str) -> Named:
-    """The last layers on the way to the action are `BCModel_0`, and the rest `Encoder_0`."""
-    nodes, inner = _live(folded.nodes, action), set[str]()
+def name_constants(folded: Folded, action: str, states: Sequence[str]) -> Named:
+    """The last layers on the way to the action are `BCModel_0`, and the rest `Encoder_0`.
+
+    `states` names the outputs that carry the state. A recurrent layer is always in `Encoder_0`.
+    """
+    nodes = _live(folded.nodes, [action, *states])
     layers = _find_layers(nodes, folded)
     products = {id(node) for layer in layers for node, _, role in layer.uses if role == "kernel"}
-    for node in reversed(nodes):
-        if id(node) in products or inner.intersection(node["outputs"]):
+    inner, last = set[str](), set[int]()
+    for node in reversed(_live(nodes, [action])):
+        if inner.isdisjoint(node["outputs"]) and node["op"] not in recurrent.OPERATORS:
+            last.add(id(node))
+        if id(node) in products or id(node) not in last:
             inner.update(node["inputs"])
 
     arrays, counts = {}, collections.Counter[tuple[str, str]]()
     for layer in layers:
-        module = BASE_MODULES[not any(node["outputs"][0] in inner for node, *_ in layer.uses)]
+        module = BASE_MODULES[all(id(node) in last for node, *_ in layer.uses)]
         name = f"{layer.kind}_{counts[module, layer.kind]}"
         counts[module, layer.kind] += 1
         for node, position, role in layer.uses:
@@ -83,9 +93,9 @@ def name_constants(folded: Folded, action: str) -> Named:
     )
 
 
-def _live(nodes: list[Node], action: str) -> list[Node]:
-    """Returns the nodes that the action needs, which those read only for a shape are not."""
-    needed, live = {action}, []
+def _live(nodes: list[Node], outputs: Sequence[str]) -> list[Node]:
+    """Returns the nodes that the outputs need, which those read only for a shape are not."""
+    needed, live = set(outputs), []
     for node in reversed(nodes):
         if needed.intersection(node["outputs"]):
             needed.update(node["inputs"])
@@ -111,6 +121,9 @@ def _find_layers(nodes: list[Node], folded: Folded) -> list[_Layer]:
         transposed = op == "Gemm" and 1 in roles and node["attributes"].pop("transB", 0)
         if transposed:
             arrays[1] = np.ascontiguousarray(arrays[1].T)  # [inputs, outputs], as flax has it
+        if op in recurrent.OPERATORS:
+            for i, role in roles.items():
+                arrays[i] = arrays[i].ravel() if role == "bias" else recurrent.as_kernel(arrays[i])
         if product:  # layers that read the same weights stay tied
             key = op, bool(transposed), *(inputs[i] for i in roles)
         elif roles and behind and (op != "Mul" or (after_norm and _is_vector(arrays))):
@@ -128,7 +141,11 @@ def _find_layers(nodes: list[Node], folded: Folded) -> list[_Layer]:
                 constant.take(node, position, "value", value)
 
         output = node["outputs"][0]
-        if key is not None and "bias" not in roles.values() and kind != "PReLU":
+        if (
+            key is not None
+            and "bias" not in roles.values()
+            and kind not in ("PReLU", "LSTM", "GRU")
+        ):
             unbiased[output] = key
         elif inputs[0] in unbiased and op in _RESHAPES:
             unbiased[output] = unbiased[inputs[0]]

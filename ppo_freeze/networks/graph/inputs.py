@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from ppo_freeze.errors import UsageError, unknown
 
@@ -16,6 +16,15 @@ class Port(TypedDict):
     dtype: int  # ONNX's number for it
     batched: bool  # whether the file has a batch axis in front of `shape`
     shape: list[int]  # of one observation or action
+
+
+class State(TypedDict):
+    """A tensor that a file gives at each step, and takes again at the next."""
+
+    input: Port  # never `batched`: its shape is the whole one, with the batch at one
+    output: str
+    batch_axis: int | None  # which axis of that shape is the batch, if any
+    initial: dict[str, Any] | None  # its value at an episode's start, as a literal; None for zeros
 
 
 def leading_axes(shape: Shape, wanted: Sequence[int], batched: bool) -> Shape | None:

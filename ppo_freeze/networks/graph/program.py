@@ -5,9 +5,10 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from ppo_freeze.networks.graph import elementwise, moves, reductions, windows
+from ppo_freeze.networks.graph import elementwise, moves, recurrent, reductions, windows
 
 OPERATORS = elementwise.OPERATORS | moves.OPERATORS | reductions.OPERATORS | windows.OPERATORS
+OPERATORS |= recurrent.OPERATORS
 
 
 class Node(TypedDict):

@@ -9,12 +9,13 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.networks.graph import program
 from ppo_freeze.networks.graph.elementwise import DTYPES
-from ppo_freeze.networks.graph.inputs import Port, joined_shape, leading_axes, matching_keys
+from ppo_freeze.networks.graph.inputs import Port, State, joined_shape, leading_axes, matching_keys
 from ppo_freeze.params.tree import Tree
 
 
@@ -22,16 +23,17 @@ from ppo_freeze.params.tree import Tree
 class GraphSpec:
     """The shape of an imported policy. Each field is as JSON holds it."""
 
-    inputs: list[Port]  # those that the action depends on
+    inputs: list[Port]  # the observations that the action depends on
     output: Port
     nodes: list[program.Node]
     literals: dict[str, Any]  # the constants that are part of the graph, such as shapes
     leaves: dict[str, Any]  # for each other constant, its `path` in the variables and its `shape`
-    shell: str  # the ONNX model without the action's nodes, in base64, for an export to fill in
+    shell: str  # the ONNX model in base64, without the nodes of the action and of the states
     low: list[float] | None = None
     high: list[float] | None = None
     obs_keys: list[str] | None = None  # what it reads of a dict; None: whatever fits
     obs_key: str = "state"  # what a residual and a critic read by default
+    states: list[State] = dataclasses.field(default_factory=list)  # none if feed-forward
 
     @property
     def observation_size(self) -> int:
@@ -84,8 +86,22 @@ class GraphSpec:
         blank = {tuple(x["path"]): jnp.zeros(x["shape"], "float32") for x in self.leaves.values()}
         return traverse_util.unflatten_dict(blank)
 
-    def given(self, variables: Tree, row: Any) -> dict[str, Any]:
-        """Returns the tensors that no node computes, for one flat observation."""
+    def initial_state(self) -> dict[str, Any]:
+        """Returns one env's state at the start of an episode: a flat array for each input."""
+        state = {}
+        for each in self.states:
+            port, initial = each["input"], each["initial"]
+            value = program.from_literal(initial) if initial else np.zeros(port["shape"])
+            state[port["name"]] = value.astype(np.float32).ravel()
+        return state
+
+    def given(
+        self, variables: Tree, row: Any, state: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Returns the tensors that no node computes, for one flat observation and one state.
+
+        The state is by default the initial one.
+        """
         values: dict[str, Any] = {k: program.from_literal(x) for k, x in self.literals.items()}
         for name, leaf in self.leaves.items():
             values[name] = functools.reduce(operator.getitem, leaf["path"], variables)
@@ -93,20 +109,36 @@ class GraphSpec:
             part, row = row[: math.prod(shape)], row[math.prod(shape) :]
             part = part.reshape((1,) * port["batched"] + shape)
             values[port["name"]] = part.astype(DTYPES[port["dtype"]])
+        state = self.initial_state() if state is None else state
+        for port in (each["input"] for each in self.states):
+            part = state[port["name"]].reshape(port["shape"])
+            values[port["name"]] = part.astype(DTYPES[port["dtype"]])
         return values
 
     def act(self, variables: Tree, rows: jax.Array) -> jax.Array:
-        """Returns the actions for flat observations with any leading axes.
+        """Returns a feed-forward graph's actions for flat observations with any leading axes."""
+        if self.states:
+            raise UsageError("the policy is recurrent, so it needs its state: call `step`")
+        return self.step(variables, rows, {})[0]
+
+    def step(
+        self, variables: Tree, rows: jax.Array, state: Mapping[str, Any]
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """Returns the actions and the next state, with the leading axes that all inputs share.
 
         The graph sees a batch of one, as most were exported with. Under `vmap`, each of its
         layers is still one matrix product for the whole batch.
         """
+        outputs = {each["input"]["name"]: each["output"] for each in self.states}
 
-        def one(row: jax.Array) -> jax.Array:
-            return program.run(self.nodes, self.given(variables, row))[self.output["name"]]
+        def one(row: jax.Array, state: Mapping[str, Any]) -> tuple[jax.Array, dict[str, Any]]:
+            values = program.run(self.nodes, self.given(variables, row, state))
+            return values[self.output["name"]], {name: values[x] for name, x in outputs.items()}
 
-        actions = jax.vmap(one)(rows.reshape(-1, self.observation_size))
-        return actions.reshape(*rows.shape[:-1], self.action_size)
+        flat = {name: state[name].reshape(-1, state[name].shape[-1]) for name in outputs}
+        actions, after = jax.vmap(one)(rows.reshape(-1, self.observation_size), flat)
+        after = {name: x.reshape(state[name].shape).astype("float32") for name, x in after.items()}
+        return actions.reshape(*rows.shape[:-1], self.action_size), after
 
     @property
     def _shapes(self) -> list[tuple[int, ...]]:
