@@ -5,8 +5,9 @@ import zipfile
 from pathlib import Path
 
 ONNX, PICKLE, FOLDER = "an ONNX model", "a pickle", "a folder"
+TORCHSCRIPT, TORCH_CHECKPOINT = "a TorchScript module", "a PyTorch checkpoint"
 
-_TO_ONNX = "Export the policy with torch.onnx.export."
+TO_ONNX = "Export the policy to ONNX with torch.onnx.export."
 _NO_NETWORK = "It may hold weights, but not the network: export the policy to ONNX."
 _DEMONSTRATIONS = f"{_NO_NETWORK} Demonstrations go to the bc command."
 _UNPACK = "Unpack it first."
@@ -14,7 +15,7 @@ _UNPACK = "Unpack it first."
 # A pattern for the first bytes, what it means, and what to do. The first match counts.
 _HEADS = [
     (rb"\Z", "empty", "Download or export it again."),
-    (rb"\x80\x02\x8a\x0al\xfc\x9cF", "a PyTorch checkpoint", _TO_ONNX),
+    (rb"\x80\x02\x8a\x0al\xfc\x9cF", TORCH_CHECKPOINT, ""),
     (rb"\x80[\x02-\x05](?!\x00{3}\x00{3}\{)", PICKLE, ""),
     (rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", ONNX, ""),
     (rb"\x89HDF", "an HDF5 file", _DEMONSTRATIONS),
@@ -34,10 +35,10 @@ _HEADS = [
 ]
 # The same, for the name of any member of a zip file.
 _MEMBERS = [
-    (r"(.*/)?constants\.pkl", "a TorchScript module", _TO_ONNX),
-    (r"policy\.pth", "a Stable-Baselines3 model", _TO_ONNX),
-    (r"(.*/)?data\.pkl", "a PyTorch checkpoint", _TO_ONNX),
-    (r"(.*/)?archive_format", "a program from torch.export", _TO_ONNX),
+    (r"(.*/)?constants\.pkl", TORCHSCRIPT, ""),
+    (r"policy\.pth", "a Stable-Baselines3 model", TO_ONNX),
+    (r"(.*/)?data\.pkl", TORCH_CHECKPOINT, ""),
+    (r"(.*/)?archive_format", "a program from torch.export", TO_ONNX),
     (r"model\.weights\.h5", "a Keras model", "Export it to ONNX."),
     (r".*\.npy", "NumPy arrays (npz)", _DEMONSTRATIONS),
 ]

@@ -1,0 +1,87 @@
+"""A torch module as a graph: exported to ONNX, imported, and compared with torch."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import onnx
+import torch
+
+from ppo_freeze.importers.onnx.check import TOLERANCE, check_close
+from ppo_freeze.importers.onnx.file import refusing
+from ppo_freeze.importers.onnx.interface import fed_inputs
+from ppo_freeze.importers.onnx.policy import translate
+from ppo_freeze.importers.onnx.states import states_of
+from ppo_freeze.networks.graph.program import as_literal
+from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.params.tree import Tree
+
+_OPSET = 17
+_SPREADS = np.geomspace(0.01, 1, 20)  # of the observations, at each step of the comparison
+
+
+class Carried(NamedTuple):
+    """A tensor of state: its names in the graph, and its value at the start of an episode."""
+
+    input: str
+    output: str
+    initial: torch.Tensor
+
+
+@contextlib.contextmanager
+def inference() -> Iterator[None]:
+    """Runs torch without gradients, without optimizing TorchScript, and without its warnings."""
+    with torch.no_grad(), torch.jit.optimized_execution(False), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def as_graph(
+    module: torch.nn.Module, example: torch.Tensor, carried: Sequence[Carried]
+) -> tuple[GraphSpec, Tree]:
+    """Returns the graph of a module from `(obs, *state)` to `(actions, *state)`."""
+    with refusing("torch can't export it to ONNX"), inference():
+        # Only the older exporter takes TorchScript, and it needs no other package.
+        torch.onnx.export(
+            module,
+            (example, *(each.initial.clone() for each in carried)),
+            buffer := io.BytesIO(),
+            input_names=["obs", *(each.input for each in carried)],
+            output_names=["actions", *(each.output for each in carried)],
+            opset_version=_OPSET,
+            dynamo=False,
+        )
+    model = onnx.load_model_from_string(buffer.getvalue())
+    read = {each.name for each in fed_inputs(model.graph)}
+    for each in carried:  # the exporter drops the input of a tensor that is only written
+        if each.input not in read:
+            model.graph.output.remove(next(x for x in model.graph.output if x.name == each.output))
+    carried = [each for each in carried if each.input in read]
+    action = model.graph.output[0]
+    states = states_of(model.graph, action, {each.input: each.output for each in carried})
+    for state, each in zip(states, carried, strict=True):
+        if each.initial.any():
+            state["initial"] = as_literal(each.initial.detach().float().numpy())
+    with refusing("its export to ONNX can't be read"):
+        return translate(model, action, states)
+
+
+def check_against_torch(
+    spec: GraphSpec, variables: Tree, act: Callable[[torch.Tensor], Any], example: torch.Tensor
+) -> None:
+    """Raises unless the graph gives the actions of `act`, over the first steps of an episode."""
+    draws = np.random.default_rng(0).standard_normal((len(_SPREADS), spec.observation_size))
+    rows = (_SPREADS[:, None] * draws).astype(np.float32)
+    step, state, ours = jax.jit(spec.step), spec.initial_state(), []
+    with jax.default_matmul_precision("highest"):
+        for row in rows:
+            action, state = step(variables, row, state)
+            ours.append(action)
+    with refusing("torch can't run it"), inference():
+        observations = (torch.tensor(row).reshape(example.shape).to(example) for row in rows)
+        theirs = np.array([act(obs).flatten().tolist() for obs in observations])
+    check_close(np.stack(ours), theirs, TOLERANCE, "actions", "torch")

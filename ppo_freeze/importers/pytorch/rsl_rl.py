@@ -1,0 +1,114 @@
+"""A checkpoint of rsl_rl as a base policy, with its action noise and its critic."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from brax.training.acme.running_statistics import RunningStatisticsState
+from brax.training.types import UInt64
+
+from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.importers.assumptions import Imported, warn_of_idle
+from ppo_freeze.importers.onnx.file import refusing
+from ppo_freeze.importers.onnx.policy import as_imported
+from ppo_freeze.importers.pytorch.convert import as_graph, check_against_torch, inference
+from ppo_freeze.importers.pytorch.file import load_checkpoint
+from ppo_freeze.importers.pytorch.rsl_rl_actor import STD_OFFSET, Actor
+from ppo_freeze.importers.pytorch.rsl_rl_layouts import Network, Tensors, networks_in
+from ppo_freeze.importers.sniffing import TO_ONNX
+
+_USUAL_ACTIVATION = "elu"
+_UNRECORDED_COUNT = 10**8  # so many that fine-tuning moves the statistics slowly
+
+
+def read(path: Path, assume: Mapping[str, Any]) -> Imported:
+    """Returns the actor as a graph with `Noise_0`, and the critic as Brax's value MLP.
+
+    The actor's normalizer is part of the graph. The normalizer in the weights is the critic's.
+    """
+    warn_of_idle(assume, ("activation", "policy_obs_key"), path)
+    activation = assume.get("activation", _USUAL_ACTIVATION)
+    try:
+        with refusing("its tensors don't fit together"):
+            actor, critic = networks_in(load_checkpoint(path))
+            spec, variables = _graph_of(actor, activation)
+            imported = as_imported(spec, variables, assume, {"activation": activation})
+            if not (flaw := _flaw_of(critic)):
+                return _with_critic(imported, critic, activation)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    if critic.layers or critic.unknown:
+        warn(f"the critic of {path} {flaw}, so it is left out")
+    return imported
+
+
+def _graph_of(network: Network, activation: str) -> tuple[Any, Any]:
+    if network.unknown:
+        raise UsageError(
+            f"its actor has {', '.join(network.unknown):.120}, which rsl_rl's plain networks lack. "
+            f"{TO_ONNX}"
+        )
+    if network.log_std is None:  # the last layer gives more than the actions then
+        raise UsageError(f"it has no std, so its actor is no plain Gaussian one. {TO_ONNX}")
+    actor = Actor(network, activation).eval()
+    state = [each.initial for each in actor.carried]
+    with inference():
+        size = actor(actor.example, *state)[0].numel()
+    log_std = np.broadcast_to(network.log_std.numpy().ravel(), size).copy()
+    if not np.isfinite(log_std).all():
+        raise UsageError("its std holds NaNs or infinities")
+    spec, variables = as_graph(actor, actor.example, actor.carried)
+
+    def act(obs: Any) -> Any:
+        action, *state[:] = actor(obs, *state)
+        return action
+
+    check_against_torch(spec, variables, act, actor.example)
+    return spec, variables | {"params": variables["params"] | {"Noise_0": {"log_std": log_std}}}
+
+
+def _flaw_of(critic: Network) -> str:
+    """Returns why the critic is not Brax's value MLP, or nothing if it is."""
+    if critic.memory:
+        return "is recurrent"
+    if critic.unknown or not critic.layers:
+        return "is no plain MLP"
+    widths = [critic.layers[0][0].shape[1], *(len(bias) for _, bias in critic.layers)]
+    shapes = [weight.shape for weight, _ in critic.layers]
+    statistics = [critic.normalizer[key] for key in ("_mean", "_std") if critic.normalizer]
+    if widths[-1] != 1 or shapes != list(zip(widths[1:], widths, strict=False)):
+        return "is no plain MLP with one output"
+    if any(x.numel() != widths[0] for x in statistics):
+        return "doesn't fit its normalizer"
+    tensors = [*statistics, *(x for layer in critic.layers for x in layer)]
+    return "" if all(x.isfinite().all() for x in tensors) else "holds NaNs or infinities"
+
+
+def _with_critic(imported: Imported, critic: Network, activation: str) -> Imported:
+    layers = {
+        f"hidden_{i}": {"kernel": weight.numpy().T.copy(), "bias": bias.numpy()}
+        for i, (weight, bias) in enumerate(critic.layers)
+    }
+    weights = imported.weights._replace(value={"params": layers})
+    if critic.normalizer:
+        weights = weights._replace(normalizer=_statistics(critic.normalizer))
+    sizes = [len(bias) for _, bias in critic.layers[:-1]]
+    options = {"value_hidden_layer_sizes": sizes, "activation": activation}
+    description = dataclasses.replace(
+        imported.description,
+        options=imported.description.options | options,
+        normalize_observations=bool(critic.normalizer),
+    )
+    return Imported(weights, description, imported.assumed)
+
+
+def _statistics(saved: Tensors) -> RunningStatisticsState:
+    """Returns Brax's statistics that scale observations as rsl_rl's normalizer does."""
+    mean, std = saved["_mean"].numpy().ravel(), saved["_std"].numpy().ravel() + STD_OFFSET
+    count = max(int(saved.get("count", _UNRECORDED_COUNT)), 1)
+    hi, lo = divmod(count, 2**32)
+    return RunningStatisticsState(
+        mean=mean, std=std, summed_variance=std**2 * np.float32(count), count=UInt64(hi=hi, lo=lo)
+    )

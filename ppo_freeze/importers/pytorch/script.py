@@ -1,0 +1,143 @@
+"""A TorchScript module as a base policy."""
+
+import itertools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ppo_freeze.errors import UsageError
+from ppo_freeze.importers.assumptions import Imported, warn_of_idle
+from ppo_freeze.importers.onnx.file import refusing
+from ppo_freeze.importers.onnx.policy import as_imported
+from ppo_freeze.importers.pytorch import attributes
+from ppo_freeze.importers.pytorch.convert import Carried, as_graph, check_against_torch, inference
+from ppo_freeze.importers.pytorch.file import load_module
+from ppo_freeze.importers.sniffing import TO_ONNX
+
+_RESETS = "reset_memory", "reset"  # the methods that Legged Gym's and Isaac Lab's exporters write
+_WIDEST = 1024  # every width up to this is tried, if none of the module's own sizes fits
+
+
+def read(path: Path, assume: Mapping[str, Any]) -> Imported:
+    """Returns the module's policy. The tensors that its `forward` changes become the state."""
+    warn_of_idle(assume, ("observation_size", "output", "policy_obs_key"), path)
+    try:
+        return _imported(load_module(path), assume)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def _imported(module: Any, assume: Mapping[str, Any]) -> Imported:
+    _check_signature(module)
+    with refusing("torch can't run it"), inference():
+        _reset(module)
+        trial = _Trial(module)
+        example, assumed = trial.find_input(assume.get("observation_size"))
+        output = _choose_output(module(example.clone()), assume.get("output"))
+        changing = trial.changing_tensors(example)
+    carried = [Carried("_".join(x), "_".join(["next", *x]), trial.start[x]) for x in changing]
+    with refusing("its state can't be made an input"), inference():
+        pure = attributes.WithStateAsArguments(module, changing, output).eval()
+    spec, variables = as_graph(pure, example, carried)
+
+    def act(obs: torch.Tensor) -> torch.Tensor:
+        return module(obs) if output is None else module(obs)[output]
+
+    attributes.restore(module, trial.start)
+    check_against_torch(spec, variables, act, example)
+    assumed |= {} if output is None else {"output": output}
+    return as_imported(spec, variables, assume, assumed)
+
+
+def _check_signature(module: Any) -> None:
+    if not module._c._has_method("forward"):
+        raise UsageError(f"it has no forward method. {TO_ONNX}")
+    needed = [x for x in module.forward.schema.arguments[1:] if not x.has_default_value()]
+    if [str(x.type) for x in needed] != ["Tensor"]:
+        takes = ", ".join(f"{x.name}: {x.type}" for x in needed)
+        raise UsageError(f"its forward takes ({takes:.200}), not one tensor. {TO_ONNX}")
+
+
+def _reset(module: Any) -> None:
+    """A module may have been saved in the middle of an episode."""
+    for name in _RESETS:
+        if module._c._has_method(name) and len(getattr(module, name).schema.arguments) == 1:
+            getattr(module, name)()
+
+
+def _choose_output(result: Any, chosen: str | None) -> int | None:
+    """Returns the action's position in a tuple, or None if the result is the action itself."""
+    if isinstance(result, torch.Tensor):
+        return None
+    parts = result if isinstance(result, tuple) else ()
+    tensors = [str(i) for i, part in enumerate(parts) if isinstance(part, torch.Tensor)]
+    if not tensors:
+        raise UsageError(f"its forward returns a {type(result).__name__}, not a tensor. {TO_ONNX}")
+    if chosen not in (None, *tensors):
+        raise UsageError(f"`assume`: output must be one of {', '.join(tensors)}, got {chosen!r}")
+    return int(chosen or tensors[0])
+
+
+class _Trial:
+    """Runs a module from its starting attributes, to learn what TorchScript doesn't record."""
+
+    def __init__(self, module: Any) -> None:
+        self._module, self.start = module, attributes.values_of(module)
+        constants = module.code_with_constants[1].const_mapping.values()  # of a frozen module
+        every = (*module.parameters(), *self.start.values(), *constants)
+        tensors = [x for x in every if isinstance(x, torch.Tensor) and x.is_floating_point()]
+        self._sizes = sorted({size for x in tensors for size in x.shape} - {0, 1})
+        self._dtype = tensors[0].dtype if tensors else torch.float32
+
+    def find_input(self, shape: tuple[int, ...] | None) -> tuple[torch.Tensor, dict[str, Any]]:
+        """Returns zeros that the module takes, and their size as assumed if others fit too."""
+        if shape:
+            for form in ((1, *shape), shape):
+                if self._takes(form):
+                    return self._zeros(form), {}
+            raise UsageError(f"`assume`: it fails on observations of shape {shape}")
+        # A width of one comes last, since it is broadcast against a normalizer of any width.
+        for widths, batch in itertools.product(
+            (self._sizes, range(2, _WIDEST + 1), [1]), ((1,), ())
+        ):
+            width = next((n for n in widths if self._takes((*batch, n))), None)
+            if width and width > 1 and not self._takes((*batch, width + 1)):
+                return self._zeros((*batch, width)), {}
+            if width:  # it may read only the first part of its input
+                while width > 2 and self._takes((*batch, width - 1)):
+                    width -= 1
+                return self._zeros((*batch, width)), {"observation_size": width}
+        raise UsageError(
+            "it fails on a flat observation of each size that we tried. "
+            "Give the shape with `assume` observation_size=N, or such as 10x45 for several axes"
+        )
+
+    def changing_tensors(self, example: torch.Tensor) -> list[attributes.Path]:
+        """Returns the attributes that differ from their start after some steps."""
+        attributes.restore(self._module, self.start)
+        generator, changed = torch.Generator().manual_seed(0), set()
+        for _ in range(4):
+            self._module(torch.randn(example.shape, generator=generator).to(example))
+            now = attributes.values_of(self._module)
+            changed |= {x for x in self.start if not attributes.same(self.start[x], now.get(x))}
+        attributes.restore(self._module, self.start)
+        for path in (x for x in changed if not isinstance(self.start[x], torch.Tensor)):
+            raise UsageError(
+                f"it keeps state in {'.'.join(path)}, which is no tensor. "
+                "Export it to ONNX, with its state as inputs and outputs"
+            )
+        return sorted(changed)
+
+    def _takes(self, shape: tuple[int, ...]) -> bool:
+        try:
+            self._module(self._zeros(shape))
+        except (RuntimeError, IndexError, torch.jit.Error):
+            return False
+        finally:
+            attributes.restore(self._module, self.start)
+        return True
+
+    def _zeros(self, shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.zeros(shape, dtype=self._dtype)
