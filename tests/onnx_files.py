@@ -1,5 +1,6 @@
 """Small ONNX files made for tests, and onnxruntime's actions for them."""
 
+import jax
 import numpy as np
 import onnx
 import onnxruntime
@@ -65,6 +66,21 @@ def playground_policy(inputs=4, actions=2):
     return net.model({"obs": [1, inputs]}, {"continuous_actions": net.Tanh(mean)})
 
 
+def recurrent_policy(op="LSTM", names=("h_in", "c_in", "h_out", "c_out"), batch=1):
+    """As Isaac Lab exports: 4 observations, a memory of 3, and 2 actions.
+
+    `names` has the inputs of state and then their outputs, which the file lists in reverse.
+    """
+    net, gates, parts = Net(), {"LSTM": 12, "GRU": 9}[op], len(names) // 2
+    weights = net.random(1, gates, 4), net.random(1, gates, 3), net.random(1, 2 * gates)
+    x = net.Unsqueeze("obs", [0])
+    x, *after = getattr(net, op)(x, *weights, "", *names[:parts], hidden_size=3, outputs=1 + parts)
+    action = net.dense(net.Elu(net.dense(net.Squeeze(x, [0, 1]), 3, 5)), 5, 2)
+    inputs = {"obs": [batch, 4]} | {name: [1, batch, 3] for name in names[:parts]}
+    outputs = dict(zip(names[parts:][::-1], after[::-1], strict=True))
+    return net.model(inputs, {"actions": action} | outputs)
+
+
 def session(path):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -81,6 +97,31 @@ def expected(path, output=None, **rows):
         feed = {name: x.reshape(shapes[name]) for name, x in zip(rows, row, strict=True)}
         results.append(runner.run(output and [output], feed)[0].ravel())
     return np.array(results)
+
+
+def expected_episode(path, rows, pairs):
+    """onnxruntime's action at each step, where the output `pairs[name]` comes back as `name`."""
+    runner, actions = session(path), []
+    shapes = {
+        x.name: [n if isinstance(n, int) else 1 for n in x.shape] for x in runner.get_inputs()
+    }
+    state = {name: np.zeros(shapes[name], np.float32) for name in pairs}
+    for row in rows:
+        feed = state | {"obs": np.broadcast_to(row, shapes["obs"])}
+        action, *after = runner.run(["actions", *pairs.values()], feed)
+        state = dict(zip(pairs, after, strict=True))
+        actions.append(action[0])
+    return np.array(actions)
+
+
+def imported_episode(saved, rows):
+    """The imported graph's action at each step of an episode."""
+    graph, actions = saved.description.graph, []
+    step, state = jax.jit(graph.step), graph.initial_state()
+    for row in rows:
+        action, state = step(saved.weights.policy, row, state)
+        actions.append(action)
+    return np.array(actions)
 
 
 def observations(*shape, seed=1):

@@ -2,6 +2,7 @@
 
 import io
 import os
+import sys
 import zipfile
 
 import h5py
@@ -38,9 +39,7 @@ def declaring_a_huge_weight():
 WHOLE = playground_policy().SerializeToString()
 FILES = {
     "seems to be empty": b"",
-    "a TorchScript module": zipped("m/data.pkl", "m/constants.pkl"),
-    "a PyTorch checkpoint": zipped("m/data.pkl"),
-    "a Stable-Baselines3 model": zipped("data", "policy.pth"),
+    "a Stable-Baselines3 model. Export the policy to ONNX": zipped("data", "policy.pth"),
     "(npz)": zipped("w.npy"),
     "zip file that is damaged": zipped("m/data.pkl")[:40],
     "an HDF5 file": hdf5(),
@@ -57,14 +56,19 @@ FILES = {
     ),
     "its tensor Expand_0_0 would take": graph(lambda net: net.Expand("obs", [2**30, 4])),
     "the operator Det,": graph(lambda net: net.Det(net.Reshape("obs", [2, 2]))),
-    "recurrent (it has the operator GRU)": graph(
-        lambda net: net.GRU("obs", net.random(1, 6, 4), net.random(1, 6, 2), hidden_size=2),
+    "it has clip, which is not supported": graph(
+        lambda net: net.GRU("obs", net.random(1, 6, 4), net.random(1, 6, 2), clip=1.0),
         {"obs": [1, 1, 4]},
     ),
-    "h_out comes back as h_in": graph(
-        lambda net: net.Add("obs", "h_in"),
-        {"obs": [1, 4], "h_in": [1, 4]},
-        h_out=lambda net: net.Tanh("obs"),
+    "it may be first or second": graph(
+        lambda net: net.Add("obs", "memory"),
+        {"obs": [1, 4], "memory": [1, 4]},
+        first=lambda net: net.Tanh("obs"),
+        second=lambda net: net.Relu("obs"),
+    ),
+    "carries it to the next step: none fits": graph(
+        lambda net: net.GRU("obs", net.random(1, 6, 4), net.random(1, 6, 2), "", "", "start"),
+        {"obs": [1, 1, 4], "start": [1, 1, 2]},
     ),
     "only the batch may be left open": graph(lambda net: net.Relu("obs"), {"obs": ["n", "t", 4]}),
     "is discrete": graph(lambda net: net.ArgMax("obs", axis=1)),
@@ -85,6 +89,13 @@ def test_a_file_that_cannot_be_read_says_why(message, cli, tmp_path):
     error = refusal(cli, "inspect", "policy.onnx")
     assert message in error
     assert ("seems to be" in error) == ("We read an ONNX file" in error)
+
+
+@pytest.mark.parametrize("members", [["m/data.pkl"], ["m/data.pkl", "m/constants.pkl"]])
+def test_without_torch_its_files_say_what_to_install(members, cli, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    (tmp_path / "policy.pt").write_bytes(zipped(*members))
+    assert "pip install '.[torch]'" in refusal(cli, "inspect", "policy.pt")
 
 
 def test_an_enormous_file_is_refused_by_its_size(cli):

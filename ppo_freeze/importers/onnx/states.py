@@ -68,7 +68,7 @@ def find_pairs(graph: onnx.GraphProto, action: str) -> dict[str, str]:
         if fitting.get(name) or name in places:
             found = f"it may be {' or '.join(fitting[name])}" if fitting.get(name) else "none fits"
             raise UsageError(
-                f"its input {name} seems to be a state, but it is unclear which output carries it "
+                f"its input {name} looks like a state, but it is unclear which output carries it "
                 f"to the next step: {found}.\n  {_CHOOSE}"
             )
     return {x.name: pairs[x.name] for x in inputs if x.name in pairs and x.name in needed}

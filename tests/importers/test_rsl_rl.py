@@ -1,0 +1,151 @@
+"""rsl_rl's checkpoints: one that it wrote, and each layout made from its keys."""
+
+import os
+
+import numpy as np
+import pytest
+from brax.training import networks
+from brax.training.acme import running_statistics
+from onnx_files import imported_episode, observations
+
+from ppo_freeze.errors import UsageError, UsageWarning
+from ppo_freeze.store.policy import read_policy
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+OBS, STD = observations(100, 4), torch.tensor([0.3, 0.7])
+
+
+def values_of(saved, obs):
+    options = saved.description.options
+    critic = networks.make_value_network(
+        obs.shape[-1],
+        hidden_layer_sizes=options["value_hidden_layer_sizes"],
+        activation=networks.ACTIVATION[options["activation"]],
+    )
+    if saved.description.normalize_observations:
+        obs = running_statistics.normalize(obs, saved.weights.normalizer)
+    return critic.apply(None, saved.weights.value, obs)
+
+
+def std_of(saved):
+    return np.exp(saved.weights.policy["params"]["Noise_0"]["log_std"])
+
+
+class Model(nn.Module):
+    """An actor or a critic, with the keys that it has from rsl_rl 4 on."""
+
+    def __init__(self, outputs, normalized=True, memory=None):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, outputs))
+        self.rnn = nn.ModuleDict({"rnn": memory(4, 4, num_layers=2)} if memory else {})
+        self.obs_normalizer, self.normalized = nn.Module(), normalized
+        for name in ("_mean", "_std") * normalized:
+            self.obs_normalizer.register_buffer(name, 0.1 + torch.rand(1, 4))
+
+    @torch.no_grad()
+    def episode(self):
+        x = torch.tensor(OBS)
+        if self.normalized:
+            x = (x - self.obs_normalizer._mean) / (self.obs_normalizer._std + 0.01)
+        return self.mlp(self.rnn.rnn(x)[0] if self.rnn else x).numpy()
+
+
+def joined(actor, critic, **noise):
+    tensors = noise
+    for name, model in (("actor", actor), ("critic", critic)):
+        tensors |= model.mlp.state_dict(prefix=f"{name}.")
+        tensors |= model.obs_normalizer.state_dict(prefix=f"{name}_obs_normalizer.")
+        tensors |= model.rnn.state_dict(prefix=f"memory_{name[0]}.")
+    return {"model_state_dict": tensors, "iter": 3, "infos": None}
+
+
+def with_normalizers_beside(actor, critic):
+    tensors = joined(actor, critic, std=STD)["model_state_dict"]
+    return {
+        "model_state_dict": {key: x for key, x in tensors.items() if "normalizer" not in key},
+        "obs_norm_state_dict": actor.obs_normalizer.state_dict(),
+        "critic_obs_norm_state_dict": critic.obs_normalizer.state_dict(),
+    }
+
+
+def apart(actor, critic, noise):
+    return {
+        "actor_state_dict": actor.state_dict() | noise,
+        "critic_state_dict": critic.state_dict(),
+    }
+
+
+LAYOUTS = {
+    "1": lambda *models: joined(*models, std=STD),
+    "2": with_normalizers_beside,
+    "3": lambda *models: joined(*models, log_std=STD.log()),
+    "4": lambda *models: apart(*models, {"std": STD}),
+    "5": lambda *models: apart(*models, {"distribution.log_std_param": STD.log()}),
+}
+
+
+def read(checkpoint, folder):
+    torch.save(checkpoint, folder / "model_3.pt")
+    return read_policy(folder / "model_3.pt", "path", assume="activation=tanh")
+
+
+def test_a_file_that_rsl_rl_wrote_gives_its_actions_values_and_noise(root):
+    saved = read_policy(root / "tests/data/rsl_rl/model_4.pt", "path")
+    theirs = np.load(root / "tests/data/rsl_rl/expected.npz")
+    assert saved.assumed == {"activation": "elu"}
+    np.testing.assert_allclose(imported_episode(saved, theirs["obs"]), theirs["actions"], atol=1e-5)
+    np.testing.assert_allclose(values_of(saved, theirs["critic_obs"]), theirs["values"], atol=1e-5)
+    np.testing.assert_allclose(std_of(saved), theirs["std"], rtol=1e-6)
+
+
+@pytest.mark.parametrize("version", LAYOUTS)
+def test_each_layout_gives_the_actions_values_and_noise_of_torch(version, tmp_path):
+    actor, critic = (Model(size, normalized=version != "1") for size in (2, 1))
+    saved = read(LAYOUTS[version](actor, critic), tmp_path)
+    np.testing.assert_allclose(imported_episode(saved, OBS), actor.episode(), atol=1e-5)
+    np.testing.assert_allclose(values_of(saved, OBS), critic.episode()[:, 0], atol=1e-5)
+    np.testing.assert_allclose(std_of(saved), STD, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("version", "memory"), [("3", nn.LSTM), ("5", nn.GRU)])
+def test_a_recurrent_actor_comes_without_its_recurrent_critic(version, memory, tmp_path):
+    actor, critic = (Model(size, memory=memory) for size in (2, 1))
+    with pytest.warns(UsageWarning, match="is recurrent, so it is left out"):
+        saved = read(LAYOUTS[version](actor, critic), tmp_path)
+    assert saved.weights.value is None
+    np.testing.assert_allclose(imported_episode(saved, OBS), actor.episode(), atol=1e-5)
+
+
+class Foreign:
+    """Makes a folder if it is unpickled."""
+
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+
+REFUSED = {
+    "no actor as rsl_rl saves one: it holds critic": {"critic_state_dict": Model(1).state_dict()},
+    "it holds weight, bias. Export the policy to ONNX": nn.Linear(4, 2).state_dict(),
+    "names torch.nn.modules.linear.Linear, .* Export the policy to ONNX": nn.Linear(4, 2),
+    "mkdir": LAYOUTS["1"](Model(2), Model(1)) | {"infos": Foreign()},
+    "its actor has estimator.weight": joined(Model(2), Model(1), **{"estimator.weight": STD}),
+    "it has no std": apart(Model(4), Model(1), {}),
+    "don't fit together": apart(Model(3), Model(1), {"std": STD}),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_another_checkpoint_is_refused_briefly_and_runs_nothing(message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=message) as error:
+        read(REFUSED[message], tmp_path)
+    assert len(str(error.value)) < 400 and os.listdir() == ["model_3.pt"]
+
+
+def test_a_damaged_weight_is_noticed(tmp_path):
+    torch.save(LAYOUTS["1"](Model(2), Model(1)), path := tmp_path / "model_3.pt")
+    path.write_bytes(path.read_bytes().replace(STD.numpy().tobytes(), (2 * STD).numpy().tobytes()))
+    with pytest.raises(UsageError, match="fails its checksum"):
+        read_policy(path, "path")
