@@ -15,7 +15,7 @@ from ppo_freeze.networks.graph.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
 
 _SPREADS = 0.01, 0.1, 1.0  # of the observations. Small ones too, so that not all actions saturate.
-TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2  # relative to the largest action, if that is above 1
+TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2  # relative to the largest action, if that is above 1
 _HALVES = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
 # The evaluator gets these operators wrong before this opset, so it is given a converted model.
 _MISREAD, _READ_WELL = {"BatchNormalization", "Softmax", "LogSoftmax"}, 14
@@ -30,7 +30,7 @@ def check_import(model: onnx.ModelProto, spec: GraphSpec, variables: Tree) -> No
     if not np.isfinite(expected[0]).any():
         raise UsageError("its actions are NaN or infinite")
     types = {x.data_type for x in model.graph.initializer} | {x["dtype"] for x in spec.inputs}
-    tolerance = _HALF_TOLERANCE if types & _HALVES else TOLERANCE
+    tolerance = HALF_TOLERANCE if types & _HALVES else TOLERANCE
     check_close(actions, expected[0], tolerance, "actions", "onnx's reference evaluator")
     for name, theirs in zip(states, expected[1:], strict=True):
         check_close(after[name], theirs, tolerance, "states", "onnx's reference evaluator")

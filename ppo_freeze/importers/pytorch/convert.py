@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import torch
 
-from ppo_freeze.importers.onnx.check import TOLERANCE, check_close
+from ppo_freeze.importers.onnx.check import HALF_TOLERANCE, TOLERANCE, check_close
 from ppo_freeze.importers.onnx.file import refusing
 from ppo_freeze.importers.onnx.interface import fed_inputs
 from ppo_freeze.importers.onnx.policy import translate
@@ -84,4 +84,5 @@ def check_against_torch(
     with refusing("torch can't run it"), inference():
         observations = (torch.tensor(row).reshape(example.shape).to(example) for row in rows)
         theirs = np.array([act(obs).flatten().tolist() for obs in observations])
-    check_close(np.stack(ours), theirs, TOLERANCE, "actions", "torch")
+    tolerance = HALF_TOLERANCE if example.element_size() < 4 else TOLERANCE
+    check_close(np.stack(ours), theirs, tolerance, "actions", "torch")

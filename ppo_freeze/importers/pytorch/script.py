@@ -17,6 +17,7 @@ from ppo_freeze.importers.pytorch.file import load_module
 from ppo_freeze.importers.sniffing import TO_ONNX
 
 _RESETS = "reset_memory", "reset"  # the methods that Legged Gym's and Isaac Lab's exporters write
+_STEPS = 16  # of a trial, since an observation may pass through several attributes in turn
 _WIDEST = 1024  # every width up to this is tried, if none of the module's own sizes fits
 
 
@@ -118,7 +119,7 @@ class _Trial:
         """Returns the attributes that differ from their start after some steps."""
         attributes.restore(self._module, self.start)
         generator, changed = torch.Generator().manual_seed(0), set()
-        for _ in range(4):
+        for _ in range(_STEPS):
             self._module(torch.randn(example.shape, generator=generator).to(example))
             now = attributes.values_of(self._module)
             changed |= {x for x in self.start if not attributes.same(self.start[x], now.get(x))}
@@ -132,7 +133,8 @@ class _Trial:
 
     def _takes(self, shape: tuple[int, ...]) -> bool:
         try:
-            self._module(self._zeros(shape))
+            for _ in range(_STEPS):
+                self._module(self._zeros(shape))
         except (RuntimeError, IndexError, torch.jit.Error):
             return False
         finally:
