@@ -13,8 +13,8 @@ from ppo_freeze.cli.task import Task
 from ppo_freeze.config.train import Config, python_values
 from ppo_freeze.rollout.evaluate import Evaluator
 from ppo_freeze.sim.simulation import Simulation
-from ppo_freeze.training.run import configured
 from ppo_freeze.training.schedule import RunSchedule
+from ppo_freeze.training.setup import settled
 from ppo_freeze.training.start import begin, read_sources
 
 Curve = list[tuple[int, float]]
@@ -46,7 +46,7 @@ class Job:
     def scorer(self, episodes: int, seed: int, **task: Any) -> Callable[[Any], float]:
         """The mean deterministic return of params, on the job's env with `task` changed."""
         sources = read_sources(Config.of(self.options).networks)
-        config = configured(self.options, sources)
+        config = settled(Config.of(self.options), sources)
         env = Task.pick(self.typed | task).make()
         simulation = Simulation(config.envs.episode_length, config.envs.action_repeat)
         start = begin(config, sources, simulation.observation_shapes(env, 1), env.action_size)
@@ -60,16 +60,16 @@ class Job:
         enough: Callable[[Curve], bool] = lambda curve: False,
     ) -> Curve:
         """Scores after each iteration whose number is `due`, and after the last."""
-        timetable, points = RunSchedule(Config.of(self.options)), []
+        schedule, points = RunSchedule(Config.of(self.options)), []
 
         def note(step: int, _: Any, params: Any) -> None:
-            if step in (0, timetable.last_step) or due(step // timetable.stride):
+            if step in (0, schedule.last_step) or due(step // schedule.steps_per_iteration):
                 self.last = params
                 points.append((step, score(params)))
                 if enough(points):
                     raise _EnoughError
 
-        quiet = {"num_evals": timetable.iterations + 1, "run_evals": False, "verbose": False}
+        quiet = {"num_evals": schedule.iterations + 1, "run_evals": False, "verbose": False}
         with contextlib.suppress(_EnoughError):
             ppo_freeze.train(self.env, policy_params_fn=note, **self.options | quiet)
         return points

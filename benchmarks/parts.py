@@ -20,9 +20,11 @@ from curves import Job
 
 from ppo_freeze.config.train import Config
 from ppo_freeze.console import Console
+from ppo_freeze.ppo.iteration import iterate_seeds
 from ppo_freeze.sim.packing import unpack
-from ppo_freeze.training.program import Cohort
-from ppo_freeze.training.setup import Trainer, simulation_of
+from ppo_freeze.training.recorder import Recorder
+from ppo_freeze.training.runner import Runner, Seed
+from ppo_freeze.training.setup import set_up, simulation_of
 
 ON_CPU = jax.default_backend() == "cpu"
 
@@ -45,33 +47,35 @@ def matmul_rate(size: int = 2048 if ON_CPU else 8192) -> float:
     return 2 * size**3 / seconds(jax.jit(jax.numpy.matmul), x, x)
 
 
-def learner_flops(trainer: Trainer) -> float:
+def learner_flops(seed: Seed) -> float:
     """For one env step. A layer is one product forward and two back, the first layer only one."""
 
     def layers(tree: Any) -> list[int]:
         return [2 * x.size for x in jax.tree.leaves(tree) if np.ndim(x) == 2]
 
-    policy, value = map(layers, trainer.weights()[1:])
-    sizes = trainer.config.sizes
+    policy, value = map(layers, seed.weights()[1:])
+    sizes = seed.setup.config.sizes
     an_epoch = 3 * sum(policy + value) - policy[0] - value[0] + sum(value) / sizes.unroll_length
     return sizes.num_updates_per_batch * an_epoch
 
 
-def ready_to_iterate(job: Job, **changes: Any) -> Cohort:
+def ready_to_iterate(job: Job, **changes: Any) -> Runner:
     """The job's trainer on one device and fused physics, compiled."""
     config = Config.of(job.options | {"fused_physics": "on", "max_devices_per_host": 1} | changes)
-    cohort = Cohort(Trainer(job.env, config, [], None, simulation_of(config, Console(False))))
-    cohort.compile()
-    cohort.prime_normalizer()
-    return cohort
+    ready = set_up(job.env, config, [], None, simulation_of(config, Console(False)))
+    runner = Runner(iterate_seeds, [Seed(*ready, Recorder(config, None, True))], Console(False))
+    runner.compile()
+    runner.prime_normalizer()
+    return runner
 
 
 def split(flags: str) -> str:
     job = Job(flags)
     # On a CPU the minibatches are of the same size, but fewer, to be quick.
-    cohort = ready_to_iterate(job, **{"num_minibatches": 8} if ON_CPU else {})
-    trainer, config, collect = cohort.lead, cohort.lead.config, cohort.lead.plan.collect
-    whole = seconds(cohort.iterate, cohort.orders()._replace(restart=np.False_))
+    runner = ready_to_iterate(job, **{"num_minibatches": 8} if ON_CPU else {})
+    (seed,) = runner.seeds
+    config, collect = seed.setup.config, seed.plan.collect
+    whole = seconds(runner.iterate, seed.setup.schedule.values_at(0)._replace(restart=np.False_))
 
     @jax.jit
     def simulate(envs: Any, actions: jax.Array) -> Any:
@@ -82,17 +86,17 @@ def split(flags: str) -> str:
 
     @jax.jit
     def gather(envs: Any, params: Any) -> Any:
-        envs, batch, _ = collect(state.normalizer, params, envs, state.key)
+        envs, batch, _ = collect(state.normalizer, params, envs, state.memory, state.key)
         return envs, batch._replace(value=None)  # these recipes never read it, so XLA drops it
 
-    state = jax.device_get(trainer.state)
-    envs, params = jax.device_put((unpack(state.fleets, collect.episodes), state.learner.params))
+    state = jax.device_get(seed.state)
+    envs, params = jax.device_put((unpack(state.env_state, collect.episodes), state.learner.params))
     actions = random_actions(collect.unroll_length, config.sizes.num_envs, job.env)
     physics = collect.num_unrolls * seconds(simulate, envs, actions)
     batch = seconds(gather, envs, params)
-    assert trainer.evaluator
-    evaluation = trainer.evaluator(*trainer.weights()[:2])["eval/sps"]
-    flops, rate, steps = learner_flops(trainer), matmul_rate(), config.steps_per_iteration
+    assert seed.setup.evaluator
+    evaluation = seed.setup.evaluator(*seed.weights()[:2])["eval/sps"]
+    flops, rate, steps = learner_flops(seed), matmul_rate(), config.steps_per_iteration
     physics, batch, whole = (1e6 * x / steps for x in (physics, batch, whole))
     least = 1e6 * flops / rate
     return (

@@ -54,10 +54,10 @@ def ours(episodes: Episodes, start: Any, actions: np.ndarray) -> Callable[[], An
 
 def compare(name: str) -> None:
     job = Job(small(name).flags)
-    cohort = ready_to_iterate(job)
-    episodes, orders = (
-        cohort.lead.plan.collect.episodes,
-        cohort.orders()._replace(restart=np.False_),
+    runner = ready_to_iterate(job)
+    episodes, scheduled = (
+        runner.seeds[0].plan.collect.episodes,
+        runner.seeds[0].setup.schedule.values_at(0)._replace(restart=np.False_),
     )
     start = jax.jit(episodes.start)([], KEY)
     shape = STEPS, episodes.size, episodes.action_size
@@ -65,8 +65,8 @@ def compare(name: str) -> None:
     runs = {
         "C MuJoCo's physics": c_mujoco(job.env, start.state.data, actions),
         "our env step": ours(episodes, start, actions),
-        "our collecting": lambda: cohort.iterate(orders._replace(epochs=np.int32(0))),
-        "our whole trainer": lambda: cohort.iterate(orders),
+        "our collecting": lambda: runner.iterate(scheduled._replace(priming=np.True_)),
+        "our whole trainer": lambda: runner.iterate(scheduled),
     }
     seconds: dict[str, list[float]] = {label: [] for label in runs}
     for _ in range(TURNS):
@@ -78,7 +78,7 @@ def compare(name: str) -> None:
     for label, took in each.items():
         ratio = each["C MuJoCo's physics"] / took
         print(f"{name}, {label}: {1 / took:,.0f} steps/s, {1e6 * took:.1f} us, {ratio:.2f} times")
-    flops, rate = learner_flops(cohort.lead), matmul_rate()
+    flops, rate = learner_flops(runner.seeds[0]), matmul_rate()
     print(
         f"{name}, the learner's products: {flops / 1e6:.2f} MFLOP a step, which at one large "
         f"product's {rate / 1e9:.0f} GFLOP/s take {1e6 * flops / rate:.1f} us",

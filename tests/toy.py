@@ -14,9 +14,12 @@ from flax import linen as nn
 import ppo_freeze
 from ppo_freeze.config.train import Config
 from ppo_freeze.console import Console
+from ppo_freeze.ppo.iteration import iterate_seeds
 from ppo_freeze.ppo.update import UpdateInputs
-from ppo_freeze.training.program import Cohort
-from ppo_freeze.training.setup import Trainer, simulation_of
+from ppo_freeze.sim.packing import unpack
+from ppo_freeze.training.recorder import Recorder
+from ppo_freeze.training.runner import Runner, Seed
+from ppo_freeze.training.setup import set_up, simulation_of
 from ppo_freeze.training.start import read_sources
 
 SMALL = functools.partial(
@@ -128,23 +131,37 @@ def train(iterations, env=None, **changes):
     return ppo_freeze.train(env or Point(), iterations * STRIDE, **options(**changes))
 
 
-def trainer(env=None, iterations=1, **changes):
-    """A run that is ready but not compiled."""
+def ready(env=None, iterations=1, **changes):
+    """One seed of a run, set up but not compiled."""
     config = Config.of(options(num_timesteps=iterations * STRIDE, run_evals=False, **changes))
-    simulation = simulation_of(config, Console(False))
-    return Trainer(env or Point(), config, read_sources(config.networks), None, simulation)
+    sources, simulation = read_sources(config.networks), simulation_of(config, Console(False))
+    return Seed(
+        *set_up(env or Point(), config, sources, None, simulation), Recorder(config, None, True)
+    )
 
 
-def compiled(trainer):
-    cohort = Cohort(trainer)
-    cohort.compile()
-    return cohort
+def runner(*seeds):
+    return Runner(iterate_seeds, seeds, Console(False))
 
 
-def lesson(trainer):
-    """What the first iteration's gradient steps would share."""
-    normalizer = jax.device_get(trainer.state.normalizer)
-    return UpdateInputs(normalizer, trainer.timetable.orders(0), None, trainer.plan)
+def compiled(seed):
+    made = runner(seed)
+    made.compile()
+    return made
+
+
+def collecting(seed):
+    """The arguments with which its plan would collect the next batch."""
+    state = jax.tree.map(np.array, seed.state)
+    envs = unpack(state.env_state, seed.plan.collect.episodes)
+    return state.normalizer, state.learner.params, envs, state.memory, state.key
+
+
+def update_inputs(seed, step=0):
+    """What the gradient steps of the iteration at `step` would share."""
+    state = jax.device_get(seed.state)
+    scheduled = seed.setup.schedule.values_at(step)
+    return UpdateInputs(state.normalizer, state.terms, scheduled, None, seed.plan)
 
 
 def same(a, b):

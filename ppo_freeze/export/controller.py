@@ -24,7 +24,7 @@ class Controller:
     Attributes:
         inputs: the shape of one observation, for each key that the action depends on. The keys of
             nested dicts are joined by slashes.
-        states: the shape of each part of the memory, which is flat, and zeros at an episode's start.
+        states: the shape of each part of the memory. Each is flat, and starts as zeros.
         base_states: for the states of an imported base, their names here by those in its file.
         outputs: the name of the action, then of each state's next value.
         program: the computation for a batch of one.

@@ -122,8 +122,8 @@ def _connected(
             joined = joints.reshape(joints.add("Concat", *rows, axis=1), declared(value)[1:])
         joints.nodes.append(helper.make_node("Identity", [joined], [value.name]))
     for value, state in zip(inner.input[len(parts) :], states, strict=True):
-        port, axis = state["input"], state["batch_axis"] or 0
-        order = [axis, *(x for x in range(len(port["shape"])) if x != axis)]
+        port, axis = state["input"], state["batch_axis"]
+        order = sorted(range(len(port["shape"])), key=lambda x: x != axis)
         name = joints.add("Transpose", port["name"], perm=order) if axis else port["name"]
         name = converted(name, port["dtype"], TensorProto.FLOAT, [-1, *declared(value)[1:]], False)
         joints.nodes.append(helper.make_node("Identity", [name], [value.name]))

@@ -43,7 +43,7 @@ class BoundPolicy:
         return self.step(obs, (), key)[0]
 
     def initial_state(self, batch_shape: int | Sequence[int] = ()) -> Any:
-        """Returns the state at the start of an episode, for observations with these leading axes."""
+        """Returns the state at the start of an episode, for a batch of this shape."""
         shape = (batch_shape,) if isinstance(batch_shape, int) else tuple(batch_shape)
         return self._policy.initial_state(shape)
 

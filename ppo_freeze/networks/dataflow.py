@@ -25,7 +25,7 @@ class Trace:
         self.jaxpr, self.output_tree = closed.jaxpr, jax.tree.structure(output)
         self.normalizer, *rest = jax.tree.unflatten(jax.tree.structure(args), self.jaxpr.invars)
         self.weights, self.inputs, self.states = map(jax.tree.leaves, rest)
-        results, size = list(self.jaxpr.outvars), self.output_tree.num_leaves
+        results, size = list(self.jaxpr.outvars), len(jax.tree.leaves(output))
         self.outputs, self.next_states = results[:size], results[size:]
         self._shared = [*self.jaxpr.constvars, *jax.tree.leaves(self.normalizer), *self.weights]
         self._values = [*closed.consts, *jax.tree.leaves((normalizer, variables))]

@@ -64,8 +64,8 @@ def for_batches(function: Callable[[Any], Any], shapes: Any) -> Callable[[Any], 
 
 def compare_functions(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Warns if the bases of these two specs are functions that give different actions."""
-    samples = [spec.get("sample") for spec in (then, now)]
-    if all(samples) and not np.allclose(*np.array(samples), rtol=1e-3, atol=1e-4):
+    both = "sample" in then and "sample" in now
+    if both and not np.allclose(then["sample"], now["sample"], rtol=1e-3, atol=1e-4):
         warn(
             f"`base`: {now['function']} gives other actions than {then['function']} gave when the "
             "policy was saved"

@@ -75,7 +75,9 @@ def make_base_networks(
 
     policy: Any = RecurrentNetwork(init, step, lambda: first)
     if not jax.tree.leaves(first):
-        policy = networks.FeedForwardNetwork(init, lambda *inputs: step(*inputs, state=first)[0])
+        policy = networks.FeedForwardNetwork(
+            init, lambda normalizer, variables, obs: step(normalizer, variables, obs, first)[0]
+        )
     critic = make_critic(read_for_critic, value_hidden_layer_sizes, activation, remembers)
     options = {
         "spec": dataclasses.asdict(base),

@@ -81,7 +81,9 @@ def _trace(name: str, plan: Plan, state: TrainState) -> None:
 
     def total(state: TrainState) -> Any:
         batch = annotate(state, _blank_batch(state, only), state.key, only)
-        ones = Coefficients(*[1.0] * 6, term_weights={name: 1.0})  # type: ignore[misc]
+        ones = Coefficients._make(1.0 for _ in Coefficients._fields)._replace(
+            term_weights={name: 1.0}
+        )
         function = Loss(plan.collect.agent, plan.loss, only.terms)
         return function(state.learner.params, state.normalizer, batch, ones, state.terms, state.key)
 

@@ -43,11 +43,11 @@ def networks(*args, between, **options):
 @pytest.mark.filterwarnings("ignore:.*initial weights stay")
 def test_a_frozen_front_computes_what_the_whole_network_does(between):
     factory = functools.partial(networks, between=between)
-    trainer = toy.trainer(network_factory=factory, freeze="Dense_0")
-    agent, start = trainer.plan.collect.agent, trainer.start
+    seed = toy.ready(network_factory=factory, freeze="Dense_0")
+    agent, start = seed.plan.collect.agent, seed.setup.start
     params = jax.tree.map(lambda x: x + 0.5, start.params)
-    inputs = jax.jit(agent.inputs)(start.normalizer, params, OBS)
+    inputs, _ = jax.jit(agent.inputs)(start.normalizer, params, OBS, agent.initial_memory((16,)))
     wanted = start.networks.policy_network.apply(None, params.policy, OBS)
-    logits = jax.jit(agent.logits)(start.normalizer, params, inputs)
+    logits, _ = jax.jit(agent.logits)(start.normalizer, params, inputs, ())
     np.testing.assert_allclose(logits, wanted, atol=1e-4)
     assert (inputs.policy is not None) == (between == "layer norm")

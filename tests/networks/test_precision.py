@@ -4,14 +4,12 @@ import re
 import pytest
 import toy
 
-from ppo_freeze.training.program import Cohort
-
 WIDE = functools.partial(toy.SMALL, policy_hidden_layer_sizes=(64,))
 
 
 def products(precision):
-    trainer = toy.trainer(network_factory=WIDE, matmul_precision=precision)
-    return re.findall(r"dot_general.*", Cohort(trainer).lower().as_text())
+    seed = toy.ready(network_factory=WIDE, matmul_precision=precision)
+    return re.findall(r"dot_general.*", toy.runner(seed).lower().as_text())
 
 
 def test_float32_reaches_every_product():
@@ -34,4 +32,4 @@ def test_a_run_in_bfloat16_keeps_float32_weights_and_says_so(tmp_path):
 
 def test_bfloat16_is_refused_where_it_would_change_nothing():
     with pytest.raises(ValueError, match="the networks have none"):
-        toy.trainer(matmul_precision="bfloat16")
+        toy.ready(matmul_precision="bfloat16")

@@ -13,17 +13,15 @@ from jax.sharding import PartitionSpec as P
 import ppo_freeze
 from ppo_freeze.ppo.state import AXIS
 from ppo_freeze.ppo.update import update
-from ppo_freeze.sim.packing import unpack
 
 
 def update_gap():
     """Between one update on 1 device and on 4, from the same batch, and that update's size."""
     options = {"optimizer": optax.sgd(1e-2), "learning_rate": 1e-4, "entropy_cost": 0.0}
-    trainer = toy.trainer(toy.Point(nan_rate=0.2), max_devices_per_host=1, **options)
-    plan, state = trainer.plan, jax.device_get(trainer.state)
-    envs = unpack(state.fleets, plan.collect.episodes)
-    batch = jax.jit(plan.collect)(state.normalizer, state.learner.params, envs, state.key)[1]
-    assert not batch.sound.all()  # so that the devices' shares differ
+    seed = toy.ready(toy.Point(nan_rate=0.2), max_devices_per_host=1, **options)
+    plan, state = seed.plan, jax.device_get(seed.state)
+    batch = jax.jit(plan.collect)(*toy.collecting(seed))[1]
+    assert not batch.finite.all()  # so that the devices' shares differ
 
     # In float32, the order of the sums alone makes a gap of 1e-5 on some processors.
     learner, batch = jax.tree.map(
@@ -31,7 +29,7 @@ def update_gap():
     )
 
     def step(batch):
-        return update(learner, batch, state.key, toy.lesson(trainer))[0].params
+        return update(learner, batch, state.key, toy.update_inputs(seed))[0].params
 
     results = []
     for count in (1, 4):
@@ -55,10 +53,10 @@ def random_gears(system, rng):
 def distinct_envs():
     """How many different models and states 16 fused envs have after an iteration."""
     env = ppo_freeze.load_env("inverted_pendulum", "positional")
-    trainer = toy.trainer(env, randomization_fn=random_gears, fused_physics="on")
-    toy.compiled(trainer).iterate(trainer.timetable.orders(0))
-    fleets = jax.device_get(trainer.state.fleets)
-    return [len(np.unique(fleets[name][..., 0])) for name in ("models/0", "state/obs")]
+    seed = toy.ready(env, randomization_fn=random_gears, fused_physics="on")
+    toy.compiled(seed).iterate(seed.setup.schedule.values_at(0))
+    envs = jax.device_get(seed.state.env_state)
+    return [len(np.unique(envs[name][..., 0])) for name in ("models/0", "state/obs")]
 
 
 toy.train(2, out=sys.argv[1], run_evals=False)

@@ -63,7 +63,7 @@ CROSSED = {"learning_rate_schedule": "ADAPTIVE_KL", "learning_rate_schedule_min_
 )
 def test_what_cannot_train_as_meant_is_refused_before_compiling(mistake, message):
     with pytest.raises(UsageError, match=message):
-        toy.trainer(**mistake)
+        toy.ready(**mistake)
 
 
 def test_a_saved_run_that_holds_a_refused_option_resumes_with_a_warning(tmp_path):
@@ -75,10 +75,10 @@ def test_a_saved_run_that_holds_a_refused_option_resumes_with_a_warning(tmp_path
 def test_restarts_leave_time_for_whole_episodes():
     """Each env takes 8 steps an iteration, so two episodes of 20 take 5 iterations."""
     options = {"num_timesteps": 20 * toy.STRIDE, "episode_length": 20, "num_resets_per_eval": 20}
-    timetable = RunSchedule(Config.of(toy.options(**options)))
-    assert [n for n in range(20) if timetable.orders(n * toy.STRIDE).restart] == [0, 5, 10, 15]
+    schedule = RunSchedule(Config.of(toy.options(**options)))
+    assert [n for n in range(20) if schedule.orders(n * toy.STRIDE).restart] == [0, 5, 10, 15]
     with pytest.warns(UsageWarning, match="restart 4 times in this run, not 20"):
-        toy.trainer(iterations=20, episode_length=20, num_resets_per_eval=20)
+        toy.ready(iterations=20, episode_length=20, num_resets_per_eval=20)
 
 
 @pytest.mark.parametrize("kind", [Doubled, distribution.NormalDistribution])

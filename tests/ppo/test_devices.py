@@ -33,14 +33,14 @@ def test_four_devices_update_as_one_does_with_envs_of_their_own_and_resume_on_on
 HOST = """
 import hashlib, sys
 from ppo_freeze.cli.main import main
-from ppo_freeze.training.recorder import Journal
-finish = Journal.finish
+from ppo_freeze.training.runner import Seed
+summary = Seed.summary
 def show(self):
     import jax
-    leaves = jax.tree.leaves(self.trainer.weights())
+    leaves = jax.tree.leaves(self.weights())
     print("replica", hashlib.sha256(b"".join(x.tobytes() for x in leaves)).hexdigest())
-    return finish(self)
-Journal.finish = show
+    return summary(self)
+Seed.summary = show
 sys.exit(main(sys.argv[1:]))
 """
 

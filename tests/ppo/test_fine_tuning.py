@@ -113,12 +113,12 @@ def test_a_module_is_still_until_its_step_and_moves_after_it(residual):
 
 
 def test_optimizer_state_carries_over_and_a_new_module_is_eased_in(residual):
-    trainer = toy.trainer(unfreeze={"BCModel_0": STRIDE}, iterations=2, **residual)
-    toy.compiled(trainer).iterate(trainer.timetable.orders(0))
-    before = jax.device_get(trainer.state.learner.optimizer.opt_state[0])
-    trainer.history.env_steps = STRIDE
-    assert trainer.unfreeze()
-    after = jax.device_get(trainer.state.learner.optimizer.opt_state[0])
+    seed = toy.ready(unfreeze={"BCModel_0": STRIDE}, iterations=2, **residual)
+    toy.compiled(seed).iterate(seed.setup.schedule.values_at(0))
+    before = jax.device_get(seed.state.learner.optimizer.opt_state[0])
+    seed.history.env_steps = STRIDE
+    assert toy.runner(seed).unfreeze()
+    after = jax.device_get(seed.state.learner.optimizer.opt_state[0])
     assert after.count == before.count == 4
     for old, new in ((before.mu, after.mu), (before.nu, after.nu)):
         assert optax.tree.norm(old.value) > 0
@@ -130,7 +130,7 @@ def test_optimizer_state_carries_over_and_a_new_module_is_eased_in(residual):
     m = v = 0.0
     for update in range(400):
         m, v = 0.9 * m + 0.1, 0.999 * v + 0.001
-        pace = trainer.timetable.orders((1 + update // 4) * STRIDE).paces["BCModel_0"]
+        pace = seed.setup.schedule.values_at((1 + update // 4) * STRIDE).paces["BCModel_0"]
         assert pace * m / np.sqrt(v / (1 - 0.999**5000)) <= 1.001
     assert pace * m / np.sqrt(v) > 0.99
 
@@ -191,7 +191,7 @@ def test_stages_freeze_modules_whose_keys_hold_slashes():
 
 def test_a_fresh_normalizer_that_unfreezing_would_hold_gets_a_warning():
     with pytest.warns(UserWarning, match="observations stay raw"):
-        toy.trainer(iterations=2, unfreeze={"policy/hidden_0": STRIDE})
+        toy.ready(iterations=2, unfreeze={"policy/hidden_0": STRIDE})
 
 
 def test_the_smallest_weights_are_the_ones_pruned(base):
@@ -276,4 +276,4 @@ def test_a_mistake_is_named(residual, mistake, message):
 )
 def test_a_step_past_the_end_of_the_run_gets_a_warning(residual, late):
     with pytest.warns(UserWarning, match=f"`{next(iter(late))}`.*the run ends at step {STRIDE}"):
-        toy.trainer(**residual, **late)
+        toy.ready(**residual, **late)

@@ -14,7 +14,6 @@ import ppo_freeze
 from ppo_freeze.params.tree import keep
 from ppo_freeze.ppo.state import AXIS
 from ppo_freeze.ppo.update import update
-from ppo_freeze.sim.packing import unpack
 
 BASE = ["Encoder_0", "BCModel_0"]
 LABELS = {"Encoder_0": "zero", "BCModel_0": "zero", "ResidualPolicy_0": "adam"}
@@ -88,19 +87,18 @@ def update_flops(width, **how):
     with (
         pytest.warns(UserWarning, match="initial weights stay") if how else contextlib.nullcontext()
     ):
-        trainer = toy.trainer(network_factory=factory, max_grad_norm=1.0, **how)
-    plan, state = trainer.plan, jax.device_get(trainer.state)
-    key, lesson = state.key, toy.lesson(trainer)
-    envs = unpack(state.fleets, plan.collect.episodes)
-    batch = jax.eval_shape(plan.collect, state.normalizer, state.learner.params, envs, key)[1]
+        seed = toy.ready(network_factory=factory, max_grad_norm=1.0, **how)
+    plan, state = seed.plan, jax.device_get(seed.state)
+    key, inputs = state.key, toy.update_inputs(seed)
+    batch = jax.eval_shape(plan.collect, *toy.collecting(seed))[1]
 
     def one_update(learner, batch):
-        step = jax.vmap(lambda _: update(learner, batch, key, lesson), axis_name=AXIS)
+        step = jax.vmap(lambda _: update(learner, batch, key, inputs), axis_name=AXIS)
         return step(np.zeros(1))
 
     # Frozen weights are left out of the result, where they would count as copies.
     def trained(learner, batch):
-        return keep(one_update(learner, batch)[0].params, plan.step.trainable)
+        return keep(one_update(learner, batch)[0].params, plan.gradient_step.trainable)
 
     flops = jax.jit(trained).lower(state.learner, batch).compile().cost_analysis()["flops"]
     return flops, sum(np.size(x) for x in jax.tree.leaves(state.learner.optimizer))

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from ppo_freeze.ppo.advantages import gae
 from ppo_freeze.ppo.loss import Loss
-from ppo_freeze.sim.packing import unpack
 
 
 def numpy_gae(rewards, values, last_values, ended, final_values, gamma, lam):
@@ -50,7 +49,7 @@ def mlp(layers, x):
 @pytest.mark.parametrize("value_clip", [None, 0.05])
 def test_the_loss_equals_a_numpy_version(value_clip):
     factory = functools.partial(toy.SMALL, activation=jax.nn.tanh, distribution_type="normal")
-    trainer = toy.trainer(
+    seed = toy.ready(
         network_factory=factory,
         normalize_observations=False,
         clipping_epsilon=0.1,
@@ -59,14 +58,13 @@ def test_the_loss_equals_a_numpy_version(value_clip):
         reward_scaling=3.0,
         episode_length=5,
     )
-    plan, old, normalizer = trainer.plan, trainer.start.params, trainer.start.normalizer
-    envs = unpack(jax.device_get(trainer.state.fleets), plan.collect.episodes)
-    batch = jax.device_get(jax.jit(plan.collect)(normalizer, old, envs, jax.random.PRNGKey(0))[1])
+    plan, old, normalizer = seed.plan, seed.setup.start.params, seed.setup.start.normalizer
+    batch = jax.device_get(jax.jit(plan.collect)(*toy.collecting(seed))[1])
     rng = np.random.default_rng(0)
     new = jax.tree.map(lambda x: np.float32(x + 0.03 * rng.normal(size=x.shape)), old)
-    coefficients = trainer.timetable.orders(0).coefficients
-    loss = jax.jit(Loss(plan.loss.agent, plan.loss.options))
-    total, metrics = loss(new, normalizer, batch, coefficients, jax.random.PRNGKey(1))
+    coefficients = seed.setup.schedule.values_at(0).coefficients
+    loss = jax.jit(Loss(plan.collect.agent, plan.loss, {}))
+    total, metrics = loss(new, normalizer, batch, coefficients, {}, jax.random.PRNGKey(1))
 
     obs = batch.inputs.obs.astype(float)
 
@@ -101,16 +99,16 @@ def test_advantages_follow_an_annealed_gamma():
     """With no learning, each iteration's value loss shows the advantages that it computed."""
     options = {"num_updates_per_batch": 1, "normalize_observations": False, "learning_rate": 0.0}
     schedule = optax.linear_schedule(0.1, 0.99, 2 * toy.STRIDE)
-    trainer = toy.trainer(discounting=schedule, gae_lambda="1@0,0.5@128", **options)
-    cohort = toy.compiled(trainer)
-    collect = jax.jit(trainer.plan.collect)
+    seed = toy.ready(discounting=schedule, gae_lambda="1@0,0.5@128", **options)
+    runner = toy.compiled(seed)
+    collect = jax.jit(seed.plan.collect)
     for number, (gamma, lam) in enumerate([(0.1, 1), (0.545, 0.5), (0.99, 0.5), (0.99, 0.5)]):
-        state = jax.tree.map(np.array, trainer.state)
-        ((metrics, _),) = cohort.iterate(trainer.timetable.orders(number * toy.STRIDE))
-        key = jax.random.split(jax.random.fold_in(jax.random.split(state.key)[1], 0))[0]
-        envs = unpack(state.fleets, trainer.plan.collect.episodes)
-        batch = jax.device_get(collect(state.normalizer, state.learner.params, envs, key)[1])
-        last = trainer.plan.collect.agent.value(state.normalizer, state.learner.params, batch.last)
+        *arguments, key = toy.collecting(seed)
+        scheduled = seed.setup.schedule.values_at(number * toy.STRIDE)._replace(restart=np.False_)
+        ((metrics, _),) = runner.iterate(scheduled)
+        key = jax.random.split(jax.random.fold_in(jax.random.split(key)[1], 0))[0]
+        batch = jax.device_get(collect(*arguments, key)[1])
+        last, _ = seed.plan.collect.agent.value(*arguments[:2], batch.last, ())
         expected = numpy_gae(
             batch.reward, batch.value, np.array(last), batch.ended, batch.final_value, gamma, lam
         )

@@ -1,5 +1,7 @@
 """How far one gradient step moves each module."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 import optax
@@ -20,15 +22,15 @@ def unit_slope(params, *_):
 
 def step_sizes(at=0, **options):
     """For each layer, the size of the trainer's update at a step, where every gradient is 1."""
-    trainer = toy.trainer(iterations=4, **options)
-    trainer.history.env_steps = at
-    trainer.unfreeze()
-    object.__setattr__(trainer.plan, "loss", unit_slope)
-    lesson = toy.lesson(trainer)._replace(orders=trainer.timetable.orders(at))
-    old = jax.device_get(trainer.state.learner)
-    old = old._replace(learning_rate=lesson.orders.coefficients.learning_rate)
-    step = jax.vmap(lambda _: update(old, None, None, lesson)[0].params, axis_name=AXIS)
-    change = optax.tree.sub(old.params, jax.jit(step)(np.zeros(1)))
+    seed = toy.ready(iterations=4, **options)
+    seed.history.env_steps = at
+    toy.runner(seed).unfreeze()
+    inputs = toy.update_inputs(seed, at)
+    old = jax.device_get(seed.state.learner)
+    old = old._replace(learning_rate=inputs.scheduled.coefficients.learning_rate)
+    step = jax.vmap(lambda _: update(old, None, None, inputs)[0].params, axis_name=AXIS)
+    with mock.patch("ppo_freeze.ppo.update.Loss", lambda *_: unit_slope):
+        change = optax.tree.sub(old.params, jax.jit(step)(np.zeros(1)))
     return [float(getattr(change, root)["params"][name]["bias"].mean()) for root, name in LAYERS]
 
 
@@ -55,7 +57,7 @@ def test_a_learning_rate_of_zero_stops_nothing_that_has_its_own(options, sizes):
 
 def test_an_adaptive_rate_cannot_start_at_zero():
     with pytest.raises(ValueError, match="can't start at 0"):
-        toy.trainer(learning_rate=0.0, learning_rate_schedule="ADAPTIVE_KL")
+        toy.ready(learning_rate=0.0, learning_rate_schedule="ADAPTIVE_KL")
 
 
 EASED = 0.1 * np.sqrt(1 - 0.999)

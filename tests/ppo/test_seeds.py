@@ -9,7 +9,6 @@ from toy import STRIDE
 
 import ppo_freeze
 from ppo_freeze.store.config_file import has_checkpoint
-from ppo_freeze.training.program import Cohort
 
 OPTIONS = {"num_evals": 3, "deterministic_eval": True}
 
@@ -99,4 +98,4 @@ def test_a_report_takes_the_whole_run_and_a_policy_is_one_seeds(both, cli):
 
 
 def test_envs_are_still_reset_only_when_one_has_ended():
-    assert "stablehlo.case" in Cohort(toy.trainer(), toy.trainer(seed=1)).lower().as_text()
+    assert "stablehlo.case" in toy.runner(toy.ready(), toy.ready(seed=1)).lower().as_text()

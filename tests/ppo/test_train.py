@@ -181,15 +181,15 @@ def test_a_schedule_is_applied_and_logged(tmp_path):
 def test_steps_are_counted_past_two_to_the_31():
     schedule = optax.linear_schedule(0.0, 1.0, 2**34)
     config = Config.of(toy.options(num_timesteps=2**34 + 1, num_evals=3, discounting=schedule))
-    timetable = RunSchedule(config, done=2**33)
-    assert timetable.last_step == 2**34 + STRIDE
-    assert timetable.orders(2**33).coefficients.discounting == 0.5
-    assert [timetable.reports_at(2**33 + n * STRIDE) for n in range(3)] == [False, True, False]
+    schedule = RunSchedule(config, done=2**33)
+    assert schedule.last_step == 2**34 + STRIDE
+    assert schedule.orders(2**33).coefficients.discounting == 0.5
+    assert [schedule.reports_at(2**33 + n * STRIDE) for n in range(3)] == [False, True, False]
 
 
 def test_all_envs_restart_as_often_as_asked():
     config = Config.of(toy.options(num_timesteps=12 * STRIDE, num_evals=3, num_resets_per_eval=2))
-    restarts = [n for n in range(12) if RunSchedule(config).orders(n * STRIDE).restart]
+    restarts = [n for n in range(12) if RunSchedule(config).values_at(n * STRIDE).restart]
     assert restarts == [0, 3, 6, 9]
 
 
@@ -230,4 +230,4 @@ def test_a_mistake_is_named_and_nothing_is_written(mistake, error, message, tmp_
 def test_an_option_that_can_do_nothing_says_so(idle):
     env = wrappers.wrap(toy.Point(), 10) if "wrap_env" in idle else None
     with pytest.warns(UserWarning, match=f"`{list(idle)[-1]}` has no effect"):
-        toy.trainer(env, **idle)
+        toy.ready(env, **idle)

@@ -10,7 +10,6 @@ from brax.envs.wrappers import training
 import ppo_freeze
 from ppo_freeze.cli.task import Task
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.packing import unpack
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.training.resume import Checkpoint, restored
 
@@ -36,11 +35,11 @@ class Counting(toy.Point):
 
 
 def collected(env, interrupted=False, **options):
-    trainer = toy.trainer(env, normalize_observations=False, unroll_length=12, **options)
-    collect, start = trainer.plan.collect, trainer.start
-    envs = unpack(jax.device_get(trainer.state.fleets), collect.episodes)
+    seed = toy.ready(env, normalize_observations=False, unroll_length=12, **options)
+    collect, start = seed.plan.collect, seed.setup.start
+    *weights, envs, memory, _ = toy.collecting(seed)
     envs = collect.episodes.interrupt(envs, np.bool_(interrupted))
-    _, batch, stats = jax.jit(collect)(start.normalizer, start.params, envs, jax.random.PRNGKey(0))
+    _, batch, stats = jax.jit(collect)(*weights, envs, memory, jax.random.PRNGKey(0))
     return (
         batch,
         stats,
@@ -109,7 +108,7 @@ class Forgetful(toy.Point):
 
 def test_an_env_whose_step_changes_its_state_is_told_how():
     with pytest.raises(ValueError, match="same metrics keys, and differ in speed"):
-        toy.trainer(Forgetful())
+        toy.ready(Forgetful())
 
 
 def test_after_an_interruption_time_limits_are_spread_and_only_whole_episodes_count():
@@ -151,17 +150,17 @@ def test_metrics_of_any_name_add_up_over_repeated_actions(tmp_path):
 
 
 def test_a_checkpoint_from_before_head_starts_keeps_its_episodes():
-    trainer = toy.trainer(Measured())
-    saved = trainer.resume_state()
-    fleets = saved.parts["fleets"]
+    seed = toy.ready(Measured())
+    saved = seed.resume_state()
+    envs_saved = saved.parts["env_state"]
     for name in ("head_start", "totals/metrics/length", "totals/metrics/sum_reward"):
-        del fleets[name]
-    fleets["totals/length"] += 4
-    fresh, setting = jax.device_get(trainer.state), saved.record["setting"]
-    state, note = restored(Checkpoint(trainer.policy(), saved), fresh, setting, ())
+        del envs_saved[name]
+    envs_saved["totals/length"] += 4
+    fresh, setting = jax.device_get(seed.state), saved.record["setting"]
+    state, note = restored(Checkpoint(seed.policy(), saved), fresh, setting, (), False)
     assert note == "from step 0"
-    assert (state.fleets["totals/length"] == 4).all()
-    assert not state.fleets["head_start"].any()
+    assert (state.env_state["totals/length"] == 4).all()
+    assert not state.env_state["head_start"].any()
 
 
 @pytest.mark.parametrize(
@@ -173,7 +172,7 @@ def test_a_checkpoint_from_before_head_starts_keeps_its_episodes():
 )
 def test_a_wrong_wrap_env_is_named(env, wrap_env, message):
     with pytest.raises(UsageError, match=message):
-        toy.trainer(env, wrap_env=wrap_env)
+        toy.ready(env, wrap_env=wrap_env)
 
 
 class Named(toy.Point):
