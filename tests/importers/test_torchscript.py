@@ -95,6 +95,7 @@ def test_a_module_gives_the_actions_of_torch(make, width, state, tmp_path):
     module, obs = make(), observations(100, width)
     saved = read_policy(scripted(module, tmp_path), "path")
     assert sum(x.size for x in saved.description.graph.initial_state().values()) == state
+    assert "ScatterND" not in [node["op"] for node in saved.description.graph.nodes]
     getattr(module.eval(), "reset_memory", lambda: None)()
     with torch.no_grad():
         theirs = [module(torch.tensor(row[None]))[0].numpy().ravel() for row in obs]

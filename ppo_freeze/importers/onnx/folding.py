@@ -84,6 +84,8 @@ class Folded:
             raise UsageError(f"its action is drawn at random, by {op}. Export a deterministic one")
         elif constant and onnx.defs.has(op) and op not in ("Loop", "Scan"):
             self._fold(node)
+        elif op == "ScatterND" and self._replaces_all(node):
+            self._add(helper.make_node("Identity", node.input[2:], node.output))
         elif op in OPERATORS:
             self._trace(node)
         else:
@@ -95,6 +97,15 @@ class Folded:
         self._add_graph(branch, [each.name for each in branch.output])
         for inner, outer in zip(branch.output, node.output, strict=True):
             self._add(helper.make_node("Identity", [inner.name], [outer]))
+
+    def _replaces_all(self, scatter: onnx.NodeProto) -> bool:
+        """Returns whether it writes each row in order, as torch exports `state[:] = new`."""
+        data, indices, updates = (self.constants.get(x, self.shapes.get(x)) for x in scatter.input)
+        if not isinstance(indices, np.ndarray) or data is None or updates is None:
+            return False
+        replaces = all(_plain(each) == "none" for each in scatter.attribute)
+        in_order = np.array_equal(indices, np.arange(data.shape[0])[:, None])
+        return replaces and in_order and data.shape == updates.shape
 
     def _fold(self, node: onnx.NodeProto) -> None:
         values = {

@@ -44,6 +44,7 @@ def as_graph(
     module: torch.nn.Module, example: torch.Tensor, carried: Sequence[Carried]
 ) -> tuple[GraphSpec, Tree]:
     """Returns the graph of a module from `(obs, *state)` to `(actions, *state)`."""
+    torch._C._jit_set_onnx_log_enabled(False)  # or a failed export prints the whole graph
     with refusing("torch can't export it to ONNX"), inference():
         # Only the older exporter takes TorchScript, and it needs no other package.
         torch.onnx.export(

@@ -60,10 +60,10 @@ def networks_in(checkpoint: Any) -> tuple[Network, Network]:
 
 def _tensors(saved: Mapping[Any, Any], *names: str) -> Tensors:
     """Returns the tensors in the first of the dicts `names` that was saved."""
-    found = next((saved[name] for name in names if isinstance(saved.get(name), Mapping)), {})
+    dicts = [saved[name] for name in names if isinstance(saved.get(name), Mapping)]
     return {
         str(key): x.detach().float() if x.is_floating_point() else x
-        for key, x in found.items()
+        for key, x in (dicts[0].items() if dicts else ())
         if isinstance(x, torch.Tensor)
     }
 
