@@ -1,11 +1,13 @@
 """Compiling a kernel with the system's C++ compiler or nvcc."""
 
 import contextlib
+import importlib.util
 import os
 import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
@@ -47,6 +49,8 @@ def current_target() -> Target:
 
 def cpu_target() -> Target:
     """For this processor, with `$CXX` or else the system's compiler."""
+    if sys.platform == "win32":
+        raise FusionError("kernels are not built on Windows; they are under WSL")
     on_x86 = platform.machine().lower() in ("x86_64", "amd64")  # Arm always has NEON
     command = _find("C++", "CXX", ["c++", "g++", "clang++"]) + _FLAGS.split()
     command += ["-pthread", *(["-march=native"] if on_x86 else [])]
@@ -56,8 +60,8 @@ def cpu_target() -> Target:
 
 
 def cuda_target(capability: str) -> Target:
-    """For a compute capability such as "9.0", with `$NVCC` or else nvcc."""
-    nvcc = _find("CUDA", "NVCC", ["nvcc"])
+    """For a compute capability such as "9.0", with `$NVCC`, or pip's nvcc, or the system's."""
+    nvcc = _find("CUDA", "NVCC", [*_nvcc_from_pip(), "nvcc"])
     command = [*nvcc, *_CUDA_FLAGS.split(), f"-arch=sm_{capability.replace('.', '')}"]
     command += ["-Xcompiler", "-fPIC,-fvisibility=hidden"]
     return Target("CUDA", cuda.sources, command, [_run([*nvcc, "--version"])])
@@ -98,6 +102,13 @@ def compiling(
         yield wait
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _nvcc_from_pip() -> list[str]:
+    """Returns the path of the nvcc that JAX's CUDA 13 build installs, which is not on the PATH."""
+    package = importlib.util.find_spec("nvidia")
+    folders = (package and package.submodule_search_locations) or []
+    return [str(path) for folder in folders for path in Path(folder).glob("cu*/bin/nvcc")]
 
 
 def _find(language: str, variable: str, names: list[str]) -> list[str]:
