@@ -12,6 +12,7 @@ from ppo_freeze.config.options import is_plain
 from ppo_freeze.errors import UsageError, brief, unknown, warn
 from ppo_freeze.imports import anchored_spec, load_object, quietly
 from ppo_freeze.sim import BACKENDS, playground
+from ppo_freeze.sim.placement import keep_models_local
 from ppo_freeze.sim.reach import check_reach
 from ppo_freeze.sim.shift import shift_of, shifted
 from ppo_freeze.sim.wrappers import model_of
@@ -40,6 +41,7 @@ def make_env(
         backend = None
     if backend not in (None, *BACKENDS):
         raise UsageError(f"`backend`: {unknown('backend', str(backend), BACKENDS)}")
+    keep_models_local()
     make, keywords = _constructor(name), {"backend": backend} if backend else {}
     try:
         with quietly(), _mujoco_quiet():

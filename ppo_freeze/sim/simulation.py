@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from ppo_freeze.console import as_written
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.batched import Vectorized, Wrapped, draw
 from ppo_freeze.sim.dynamics import Dynamics, observation_shapes
@@ -14,6 +15,8 @@ from ppo_freeze.sim.episodes import Episodes
 from ppo_freeze.sim.fused import FusionError, announcing, opaque_engines
 from ppo_freeze.sim.fusing import fuse
 from ppo_freeze.sim.kernels import on_kernels
+from ppo_freeze.sim.placement import keep_models_local
+from ppo_freeze.sim.warp import is_on_warp, seed_by_seed, warp_hint
 from ppo_freeze.sim.wrappers import copied
 
 
@@ -37,6 +40,9 @@ class Simulation:
     was_fused: bool | None = None  # in the run that is resumed, whose physics `auto` keeps
     saved: bool = False  # whether the options are a saved run's, and so not to be refused
     _made: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        keep_models_local()
 
     def resuming(self, was_fused: bool) -> "Simulation":
         """The same simulation, for going on with a run that had this physics."""
@@ -92,6 +98,9 @@ class Simulation:
         plain = functools.cache(lambda: batched(copied(env)))
         if self.randomization_fn and isinstance(each := plain(), Vectorized):
             each.check_reach(self.saved)
+        if self.fused_physics != "on" and is_on_warp(env):
+            dynamics = Dynamics(plain(), size).changed(seed_by_seed)
+            return running(dynamics, False, "MuJoCo's own warp physics")
         reason = "as asked"
         if self.fused_physics == "auto" and self.was_fused is False:
             reason = "as in the run that is resumed"
@@ -109,7 +118,7 @@ class Simulation:
             except FusionError as error:
                 if self.fused_physics == "on":
                     raise UsageError(f"`fused_physics` is on, but {error}") from None
-                reason = f"so slower: {error}"
+                reason = as_written(f"so slower: {error}{warp_hint(env) if free else ''}")
         dynamics = Dynamics(plain(), size)
         return running(dynamics, False, f"through XLA, not fused, {reason}")
 
