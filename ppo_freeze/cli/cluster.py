@@ -4,14 +4,20 @@ import contextlib
 import dataclasses
 import os
 import sys
+import threading
+import traceback
 from collections.abc import Iterator
+from typing import NoReturn
 
+from ppo_freeze.cli.compilations import drop_unshared_cache
 from ppo_freeze.config import kinds
 from ppo_freeze.config.options import Options, option
 from ppo_freeze.console import as_written
 from ppo_freeze.errors import RunError, UsageError, brief
 
 _HEARTBEAT_SECONDS = 15  # JAX's own 100 would leave the survivors of a crash hanging
+_SECONDS_TO_STOP = 60
+_VISIBLE_DEVICES = ("jax_cuda_visible_devices", "jax_rocm_visible_devices")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,12 +46,44 @@ class Cluster(Options):
 
 @contextlib.contextmanager
 def joined(cluster: Cluster) -> Iterator[None]:
-    """Nothing is contacted unless a flag asks for it."""
+    """Runs its body as one process of the cluster. Nothing is contacted unless a flag asks for it.
+
+    An error ends the process at once. An ordinary exit would wait five minutes for the others,
+    which may be gone, or be waiting for this one.
+    """
     if not (cluster.distributed or cluster.coordinator):
         yield
         return
     import jax
 
+    _join(cluster)
+    try:
+        drop_unshared_cache()
+        yield
+    except (UsageError, RunError) as error:
+        print(f"error: {as_written(str(error))}", file=sys.stderr)
+        _exit(2 if isinstance(error, UsageError) else 1)
+    except jax.errors.JaxRuntimeError as error:
+        print(f"error: another process may have died: {brief(error)}", file=sys.stderr)
+        _exit(1)
+    except Exception:
+        traceback.print_exc()
+        _exit(1)
+    except (KeyboardInterrupt, SystemExit) as stop:
+        # The hosts may be stopping together, and process 0 still saving.
+        status = stop.code if isinstance(stop, SystemExit) else 130
+        timer = threading.Timer(_SECONDS_TO_STOP, _exit, [status if isinstance(status, int) else 1])
+        timer.daemon = True
+        timer.start()
+        raise
+
+
+def _join(cluster: Cluster) -> None:
+    import jax
+
+    # That service would swallow SIGTERM for the life of the process.
+    jax.config.update("jax_enable_preemption_service", False)
+    visible = {name: jax.config.values[name] for name in _VISIBLE_DEVICES}
     try:
         jax.distributed.initialize(
             cluster.coordinator,
@@ -57,15 +95,24 @@ def joined(cluster: Cluster) -> Iterator[None]:
         )
     except ValueError as error:
         raise UsageError(f"`distributed`: no cluster was found: {brief(error)}") from error
-    try:
-        yield
-    except (UsageError, RunError, jax.errors.JaxRuntimeError) as error:
-        # An ordinary exit would wait for the other processes, which may be gone or waiting too.
-        ours = isinstance(error, UsageError | RunError)
-        cause = as_written(str(error)) if ours else f"another process may have died: {brief(error)}"
-        print(f"error: {cause}", file=sys.stderr, flush=True)
-        sys.stdout.flush()
-        os._exit(2 if isinstance(error, UsageError) else 1)
+    if _one_process_a_host() and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        for name, value in visible.items():  # JAX has given this process only the first GPU
+            jax.config.update(name, value)
+
+
+def _one_process_a_host() -> bool:
+    """Returns whether Open MPI or SLURM has started this process alone on its host."""
+    if beside := os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return beside == "1"
+    hosts = os.environ.get("SLURM_STEP_NUM_NODES")
+    return hosts is not None and hosts == os.environ.get("SLURM_NTASKS")
+
+
+def _exit(status: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
 
 
 def _on_loopback(cluster: Cluster) -> bool:
