@@ -1,5 +1,6 @@
 """Copies of a run's metrics, and histograms of its weights, for TensorBoard and W&B."""
 
+import hashlib
 import sys
 import time
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from ppo_freeze.params.tree import Tree, by_module, weights_of
 from ppo_freeze.store.files import writing
 
 _SECONDS_BETWEEN_FLUSHES = 10
+_LONGEST_GROUP = 128  # W&B refuses more characters
 
 
 class Board(Protocol):
@@ -69,6 +71,7 @@ class WeightsAndBiases:
 
         self._histogram = wandb.Histogram
         config = {name: x for name, x in settings.items() if is_plain(x)}
+        group = group and _shortened(group)
         try:
             self._run = wandb.init(project=project, group=group, config=config, reinit="create_new")
         except wandb.Error as error:
@@ -82,6 +85,14 @@ class WeightsAndBiases:
 
     def close(self) -> None:
         self._run.finish(exit_code=int(sys.exception() is not None))
+
+
+def _shortened(group: str) -> str:
+    """Returns a name that W&B takes: a long path's end, after a digest of all of it."""
+    if len(group) <= _LONGEST_GROUP:
+        return group
+    start = f"{hashlib.sha256(group.encode(errors='replace')).hexdigest()[:8]}..."
+    return start + group[len(start) - _LONGEST_GROUP :]
 
 
 def _by_module(params: Tree) -> dict[str, Any]:

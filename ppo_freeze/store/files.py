@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ppo_freeze.errors import RunError, UsageError, brief
 
+ON_WINDOWS = os.name == "nt"  # which opens no folder, and syncs only what is open for writing
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
 
@@ -43,11 +44,7 @@ def arriving(destination: Path) -> Iterator[Path]:
     try:
         yield path
         for each in [*path.rglob("*"), path]:
-            descriptor = os.open(each, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            _sync(each)
         path.replace(destination)
     finally:
         remove(path)
@@ -69,3 +66,13 @@ def remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     elif path.exists():
         path.unlink()
+
+
+def _sync(path: Path) -> None:
+    if ON_WINDOWS and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if ON_WINDOWS else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

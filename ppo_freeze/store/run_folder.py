@@ -67,7 +67,9 @@ class RunFolder:
             except UsageError:
                 self._lock.release()
                 raise
-        self._descriptor = os.open(self.path, os.O_RDONLY)  # to notice if the folder is moved
+        self._identity = self.path.stat()  # to notice if the folder is moved
+        # While it is open, no new folder can get the same identity.
+        self._descriptor = None if files.ON_WINDOWS else os.open(self.path, os.O_RDONLY)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -75,7 +77,8 @@ class RunFolder:
             self.wait()
         finally:
             self._writer.shutdown()
-            os.close(self._descriptor)
+            if self._descriptor is not None:
+                os.close(self._descriptor)
             self._lock.release()
 
     def write_config(self, values: Mapping[str, Any]) -> None:
@@ -160,7 +163,7 @@ class RunFolder:
 
     def _check_in_place(self) -> None:
         with contextlib.suppress(OSError):
-            if os.path.samestat(os.fstat(self._descriptor), self.path.stat()):
+            if os.path.samestat(self._identity, self.path.stat()):
                 return
         raise RunError(
             f"{self.path} was moved or deleted during the run. "
