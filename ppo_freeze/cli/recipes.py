@@ -2,11 +2,12 @@
 
 import importlib
 import inspect
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ppo_freeze.config.train import OPTIONS
+from ppo_freeze.config.train import OPTIONS, steps_per_iteration
 from ppo_freeze.imports import load_object, quietly
 
 # Each is named for its env, and for the bundled base that was trained there before the damage.
@@ -84,6 +85,9 @@ _SMALL_NETWORKS = {f"{x}_hidden_layer_sizes": (128, 128) for x in ("policy", "va
 _NAMING_LAYERS: tuple[str, ...] = ("init_from", "freeze", "unfreeze", "module_learning_rates")
 _NAMING_LAYERS += ("optimizer", "post_update_fn")  # by their labels
 
+# A GPU's sizes over a laptop's. It takes as many gradient steps, in half as many iterations.
+_GPU_FACTORS = {"num_envs": 4, "batch_size": 2, "num_minibatches": 2, "num_timesteps": 2}
+
 # A policy that works is kept near where it starts. One whose robot has changed must move.
 _CAUTIOUS = {"critic_warmup_iterations": 10, "learning_rate": 1e-4}
 _CAUTIOUS_KL = {"pretrained_kl_cost": 0.1, "max_kl": 0.03}
@@ -103,15 +107,49 @@ _TUNED_REPAIRS: dict[str, dict[str, Any]] = {  # what differs for the bundled ta
 
 def machine_recipe(chosen: Mapping[str, Any]) -> dict[str, Any]:
     """What changes in the recipe of one of Playground's robots on a CPU."""
-    if _suite(chosen["env"]) not in ("locomotion", "manipulation"):
-        return {}
-    import jax
-
-    if jax.default_backend() != "cpu":
+    if _suite(chosen["env"]) not in ("locomotion", "manipulation") or not _on_cpu():
         return {}
     # Options that name the layers of Playground's networks need those networks.
     named = any(chosen.get(name) for name in _NAMING_LAYERS) and not chosen.get("base")
     return _laptop_sizes(chosen) | ({} if named else _SMALL_NETWORKS)
+
+
+def sized_for_device(recipe: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the recipe, with a GPU's sizes if it is one of our laptop's and runs on a GPU.
+
+    It stays as it is if the user has chosen a batch, or fewer envs or steps than a GPU's.
+    """
+    env = chosen["env"]
+    if _on_cpu() or ":" in env or (_suite(env) and not _is_repair(chosen)):
+        return dict(recipe)
+    sizes = {name: factor * recipe[name] for name, factor in _GPU_FACTORS.items()}
+    wanted = {**sizes, **chosen}
+    fewer = any(wanted[name] < sizes[name] for name in ("num_envs", "num_timesteps"))
+    if fewer or chosen.keys() & {"batch_size", "num_minibatches", "unroll_length"}:
+        return dict(recipe)
+    # Still more envs make more minibatches, since larger ones would mean fewer gradient steps.
+    sizes["num_minibatches"] *= wanted["num_envs"] // sizes["num_envs"]
+    rate, stretch = recipe["learning_rate"], _GPU_FACTORS["num_timesteps"]
+    if isinstance(rate, tuple) and "num_timesteps" not in chosen:
+        rate = tuple((stretch * step, value) for step, value in rate)
+    return {**recipe, **sizes, "learning_rate": rate}
+
+
+def lost_updates(values: Mapping[str, Any], batch_size: int) -> str:
+    """Returns the end of a note, if this `batch_size` costs a fifth or more of the updates."""
+
+    def count(values: Mapping[str, Any]) -> int:
+        iterations = math.ceil(values["num_timesteps"] / steps_per_iteration(values))
+        epochs = values.get("num_updates_per_batch") or OPTIONS["num_updates_per_batch"].default
+        return iterations * epochs * values["num_minibatches"]
+
+    before, after = count(values), count({**values, "batch_size": batch_size})
+    if after >= 0.8 * before:
+        return ""
+    return (
+        f". That leaves {after:,} gradient steps of {before:,}: "
+        "for more, raise `num_timesteps` or `num_minibatches`"
+    )
 
 
 def fine_tuning_recipe(chosen: Mapping[str, Any], scratch: Mapping[str, Any]) -> dict[str, Any]:
@@ -119,7 +157,7 @@ def fine_tuning_recipe(chosen: Mapping[str, Any], scratch: Mapping[str, Any]) ->
     # A network of the user's may have no such noise, and no KL. A base replaces the recipe's.
     built_in = not (chosen if chosen.get("base") else {**scratch, **chosen}).get("network_factory")
     recipe: dict[str, Any] = {"entropy_cost": 0.0}
-    if chosen.get("base") and chosen.get("env_shift"):
+    if _is_repair(chosen):
         return recipe | _repair_recipe(chosen, built_in)
     if chosen["env"] in BRAX:
         recipe |= {"num_timesteps": 1_500_000, "num_evals": 5}
@@ -148,6 +186,16 @@ def _laptop_sizes(chosen: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in _LAPTOP.items() if name not in kept}
 
 
+def _is_repair(chosen: Mapping[str, Any]) -> bool:
+    return bool(chosen.get("base") and chosen.get("env_shift"))
+
+
+def _on_cpu() -> bool:
+    import jax
+
+    return jax.default_backend() == "cpu"
+
+
 def _suite(env: str) -> str | None:
     with quietly():
         from ppo_freeze.sim.load import playground_suite
@@ -171,6 +219,9 @@ def _playground_recipe(env: str, suite: str) -> dict[str, Any]:
     recipe = tuned.brax_ppo_config(env, "jax").to_dict()
     network = recipe.pop("network_factory", {})
     # It makes up for Brax's wrapper, whose episodes all start from the env's first state.
-    recipe.pop("num_resets_per_eval", None)
+    resets = recipe.pop("num_resets_per_eval", 0)
+    # Brax rounds up to whole iterations between any two resets, which can add half to the budget.
+    unit = max(recipe["num_evals"] - 1, 1) * max(resets, 1) * steps_per_iteration(recipe)
+    recipe["num_timesteps"] = math.ceil(recipe["num_timesteps"] / unit) * unit
     brax = {name: OPTIONS[name].default if name in OPTIONS else None for name in GENERAL}
     return brax | {"deterministic_eval": True} | recipe | network
