@@ -11,6 +11,7 @@ import gc
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -31,7 +32,10 @@ def timed(function: Any, *args: Any) -> tuple[Any, float]:
     return jax.block_until_ready(function(*args)), time.perf_counter() - began
 
 
-def compare(env: Any, steps: int = 40) -> dict[str, float]:
+def compare(
+    env: Any, steps: int = 40, compiled: Callable[[], None] = lambda: None
+) -> dict[str, float]:
+    """Returns both rates and their gap. `compiled` is called before the steps that are timed."""
     key, size = jax.random.PRNGKey(0), 512 if jax.default_backend() == "cpu" else 4096
     env, began = WithPositions(env), time.perf_counter()
     fused = Simulation(1000, fused_physics="on").run(env, size, key).episodes.dynamics
@@ -49,8 +53,10 @@ def compare(env: Any, steps: int = 40) -> dict[str, float]:
             (expected, _), took = timed(theirs, state, [], action, ages)
             seconds[1].append(took)
             gaps.append(gap_between(following, expected))
+        if number == 4:
+            compiled()
         state = following
-    fast, slow = (size / statistics.median(each[1:]) for each in seconds)
+    fast, slow = (size / statistics.median(each) for each in (seconds[0][5:], seconds[1][1:]))
     gap = {"median": float(np.median(gaps)), "p99": float(np.quantile(gaps, 0.99))}
     return {"fused": fast, "xla": slow, "built": built, **gap}
 

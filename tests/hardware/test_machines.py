@@ -16,9 +16,8 @@ from ppo_freeze.errors import RunError, UsageWarning
 from ppo_freeze.networks.precision import name_of
 from ppo_freeze.sim.fused import FusionError, build
 from ppo_freeze.sim.warp import warp_hint
-from ppo_freeze.store import files
+from ppo_freeze.store import files, run_folder
 from ppo_freeze.store.boards import WeightsAndBiases
-from ppo_freeze.store.run_folder import RunFolder
 
 REPAIR = {"env": "Go1JoystickFlatTerrain", "base": "x", "env_shift": "delay=1"}
 
@@ -138,22 +137,21 @@ def test_pips_nvcc_is_found_off_the_path_and_the_users_wins(tmp_path, monkeypatc
 
 
 def test_a_run_folder_is_written_by_the_rules_of_windows(tmp_path, monkeypatch):
-    real_open, real_sync = os.open, os.fsync
-
     def open_no_folder(path, *args, **keywords):
         if os.path.isdir(path):
             raise PermissionError(path)
-        return real_open(path, *args, **keywords)
+        return os.open(path, *args, **keywords)
 
     def sync_if_writable(descriptor):
         os.write(descriptor, b"")
-        real_sync(descriptor)
+        os.fsync(descriptor)
 
     with monkeypatch.context() as patch:
         patch.setattr(files, "ON_WINDOWS", True)
-        patch.setattr(os, "open", open_no_folder)
-        patch.setattr(os, "fsync", sync_if_writable)
-        with RunFolder(tmp_path / "run", new=True) as folder:
+        windows = vars(os) | {"open": open_no_folder, "fsync": sync_if_writable}
+        for module in (files, run_folder):
+            patch.setattr(module, "os", types.SimpleNamespace(**windows))
+        with run_folder.RunFolder(tmp_path / "run", new=True) as folder:
             with files.arriving(folder.path / "saved") as partial:
                 partial.mkdir()
                 (partial / "weights").write_text("1")
