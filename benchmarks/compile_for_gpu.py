@@ -16,7 +16,6 @@ import re
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ from unittest import mock
 
 import jax
 import numpy as np
-from host_waits import waits_in
+from compiled_programs import not_donated, waits_in
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -92,7 +91,7 @@ def lowering_for_h100() -> Iterator[None]:
 
 @contextlib.contextmanager
 def unchecked_cuda_kernels() -> Iterator[None]:
-    """While it lasts, kernels are built by nvcc, and never run. ptxas's report on each is printed."""
+    """While it lasts, nvcc builds the kernels and reports on each, and they are never run."""
     from ppo_freeze.sim import kernels
     from ppo_freeze.sim.fused import build
 
@@ -123,20 +122,6 @@ def lowered_iteration(flags: list[str]) -> jax.stages.Lowered:
             sys.exit(main(["train", *flags, "--no-run-evals", "--no-verbose", f"--out={folder}"]))
         except _LoweredError as error:
             return error.args[0]
-
-
-def not_donated(compiled: jax.stages.Compiled) -> list[str]:
-    """Returns the arrays of the new state that get a buffer of their own, and not the old one's."""
-    results = jax.tree.leaves(compiled.out_info)
-    header = compiled.as_text().partition("\n")[0]
-    reused = [results[int(index)] for index in re.findall(r"\{(\d+)\}: \(\d+, \{\}", header)]
-    spare = Counter((x.shape, x.dtype) for x in reused)  # XLA pairs any two that are alike
-    names = []
-    for path, x in jax.tree.leaves_with_path(compiled.out_info[0]):
-        spare[x.shape, x.dtype] -= 1
-        if spare[x.shape, x.dtype] < 0:
-            names.append(jax.tree_util.keystr(path))
-    return names
 
 
 def check(flags: list[str], toolkit: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Where a program that XLA has compiled for a GPU makes the host wait for the device.
+"""What a compiled iteration would waste on a GPU: waits of the host, and state that isn't donated.
 
 The host runs loops and branches itself. It reads a flag back at each branch, and at each pass of a
 loop whose length it doesn't know.
@@ -6,8 +6,11 @@ loop whose length it doesn't know.
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
+
+import jax
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
 _CALLED = re.compile(
@@ -55,3 +58,22 @@ def waits_in(text: str) -> list[Wait]:
     if not learns(entry):
         raise ValueError("no gradient was found in the program, so its update can't be told apart")
     return list(walk(entry, 1, False))
+
+
+def not_donated(compiled: jax.stages.Compiled) -> list[str]:
+    """Returns the arrays of the state, its first argument, whose buffers no result takes over.
+
+    Those that it never reads are left out, since JAX doesn't pass them in.
+    """
+    state, placed = compiled.args_info[0][0], compiled.input_shardings[0][0]
+    read = {path for path, _ in jax.tree.leaves_with_path(placed)}
+    results, header = jax.tree.leaves(compiled.out_info), compiled.as_text().partition("\n")[0]
+    reused = [results[int(index)] for index in re.findall(r"\{(\d+)\}: \(\d+, \{\}", header)]
+    spare = Counter((x.shape, x.dtype) for x in reused)  # XLA pairs any two that are alike
+    names = []
+    for path, x in jax.tree.leaves_with_path(state):
+        if path in read:
+            spare[x.shape, x.dtype] -= 1
+            if not x.donated or spare[x.shape, x.dtype] < 0:
+                names.append(jax.tree_util.keystr(path))
+    return names

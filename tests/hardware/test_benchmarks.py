@@ -1,0 +1,91 @@
+"""The scripts that stand in for a GPU, and the one that is to run on one."""
+
+import json
+import subprocess
+import sys
+import time
+
+import accelerator
+import jax
+import jax.numpy as jnp
+import pytest
+from compiled_programs import not_donated, waits_in
+from curves import typed_of
+
+STAND_IN = """
+import json, pathlib, sys, time
+folder, deed = pathlib.Path(sys.argv[1]), sys.argv[2]
+if deed == "crash":
+    sys.exit("no such card")
+if deed == "hang":
+    time.sleep(100)
+(folder / "ready").touch()
+sys.stdin.readline()
+(folder / "result").write_text(json.dumps({"turn": time.time()}))
+"""
+
+
+def descend(weights, _=None):
+    return weights - jax.grad(lambda w: jnp.sin(w * w).sum())(weights), None
+
+
+def waits(function):
+    text = jax.jit(function).lower(jnp.ones(3)).compile().as_text()
+    return [wait[:3] for wait in waits_in(text)]
+
+
+def test_a_wait_is_in_the_update_only_in_a_loop_that_takes_gradients():
+    def branch(x, _=None):
+        return jax.lax.cond(x[0] > 0, jnp.sort, jnp.cos, x), None
+
+    def rollout_then_update(x):
+        return jax.lax.scan(descend, jax.lax.scan(branch, x, length=5)[0], length=4)[0]
+
+    def branching_update(x):
+        return jax.lax.scan(lambda x, _: branch(descend(x)[0]), x, length=4)[0]
+
+    def stopping_early(x):
+        return jax.lax.while_loop(lambda x: x[0] > 0, lambda x: descend(x)[0], x)
+
+    assert waits(rollout_then_update) == [("conditional", 5, False)]
+    assert waits(branching_update) == [("conditional", 4, True)]
+    assert waits(stopping_early) == [("while", 1, True)]
+
+
+@pytest.mark.parametrize(("donated", "copied"), [(0, []), ((), ["['read']"])])
+def test_state_that_is_read_and_not_donated_is_named(donated, copied):
+    def step(state):
+        return {"read": state["read"] + 1, "unread": jnp.ones(2)}, state["read"].sum()
+
+    lowered = jax.jit(step, donate_argnums=donated).lower({"read": jnp.ones(3), "unread": 0.0})
+    assert not_donated(lowered.compile()) == copied
+
+
+def test_a_part_that_crashes_or_hangs_leaves_the_rest_their_turns(tmp_path, monkeypatch):
+    (tmp_path / "accelerator_parts.py").write_text(STAND_IN)
+    monkeypatch.setattr(accelerator, "HERE", tmp_path)
+    results, began = accelerator.Results(tmp_path), time.time()
+    accelerator.run_together({x: [x] for x in ("time", "crash", "hang")}, 3, results)
+    rows = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
+    crashed, hung, timed = rows
+    assert crashed["failed"] == "status 1: no such card"
+    assert hung["failed"].startswith("out of time")
+    assert timed["turn"] > began + 1.9
+
+
+def test_the_flags_for_a_gpu_are_all_understood(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    parts = accelerator.parts_for("go1_policy.onnx", rehearse=False)
+    typed = {name: typed_of(" ".join(flags)) for name, (_, *flags) in parts.items()}
+    assert typed["go1-repair-warp"]["env_args"] == {"impl": "warp"}
+    for ours, theirs in accelerator.RATIOS.items():
+        assert typed[ours]["num_envs"] == typed[theirs]["num_envs"] >= 4096
+
+
+@pytest.mark.slow
+def test_every_part_passes_a_rehearsal(root, tmp_path):
+    script, out = root / "benchmarks/accelerator.py", tmp_path / "out"
+    subprocess.run([sys.executable, script, "--rehearse", "--minutes=60", "--out", out], check=True)
+    rows = [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()]
+    assert {row["part"] for row in rows[1:-1]} == accelerator.parts_for("", True).keys()
+    assert rows[-1].keys() == {"part", *accelerator.RATIOS}
