@@ -74,6 +74,7 @@ def _recipe(chosen: Values) -> Values:
         users_own = own if ":" in chosen["env"] else {}  # ours and Playground's are for scratch
         given = {name: x for name, x in users_own.items() if name != "network_factory"} | chosen
         recipe |= recipes.fine_tuning_recipe(given, recipe) | users_own
+    recipe = recipes.sized_for_device(recipe, chosen)
     dropped: set[str] = set()
     if chosen.get("base"):
         dropped = {"network_factory", "distribution_type", "init_from", "freeze"}
@@ -103,8 +104,10 @@ def _fit_batch(values: Values, layers: list[Values]) -> list[str]:
     size = nearest_multiple(values["batch_size"], envs // math.gcd(envs, minibatches))
     if size == values["batch_size"] or rank["batch_size"] > 0:
         return []
+    note = f"`batch_size` is {size}, to fit `num_envs` {envs} and `num_minibatches` {minibatches}"
+    note += recipes.lost_updates(values, size)
     values["batch_size"] = size
-    return [f"`batch_size` is {size}, to fit `num_envs` {envs} and `num_minibatches` {minibatches}"]
+    return [note]
 
 
 def _from_file(path: Path, given: Values) -> Values:

@@ -9,12 +9,15 @@ from brax.training.agents.ppo.networks import PPONetworks
 from brax.training.networks import FeedForwardNetwork
 from flax import linen as nn
 
+from ppo_freeze.hardware import resolved_precision
+
 # Narrower layers cost little, and among them are the last ones, whose digits matter most.
 WIDE = 64
 
 
 def at_precision(networks: Any, precision: str) -> Any:
     """The same networks, multiplying as `matmul_precision` asks."""
+    precision = resolved_precision(precision)
     if precision == "auto":
         return networks
 
@@ -34,6 +37,7 @@ def at_precision(networks: Any, precision: str) -> Any:
 
 def name_of(precision: str) -> str:
     """What `auto` comes to on these devices."""
+    precision = resolved_precision(precision)
     if precision != "auto":
         return precision
     device = jax.local_devices()[0]

@@ -8,6 +8,7 @@ import jax
 
 from ppo_freeze.config.train import Config, Output
 from ppo_freeze.console import Console
+from ppo_freeze.hardware import warn_of_unused_gpu
 from ppo_freeze.sim.load import check_env
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.store.run_folder import RunFolder, check_unused
@@ -39,6 +40,7 @@ def run(
     if config.evaluation.eval_env is not None:
         check_env(config.evaluation.eval_env, "eval_env")
     seeds.check_resumed(config)
+    warn_of_unused_gpu()
     output, count = config.output, config.sizes.num_seeds
     console = Console(output.verbose and jax.process_index() == 0)
     simulation = simulation_of(config, console)
