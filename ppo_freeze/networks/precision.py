@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from brax.training.agents.ppo.networks import PPONetworks
 from flax import linen as nn
 
+from ppo_freeze.hardware import resolved_precision
 from ppo_freeze.networks.policy import with_apply
 
 # Narrower layers cost little, and among them are the last ones, whose digits matter most.
@@ -16,6 +17,7 @@ WIDE = 64
 
 def at_precision(networks: Any, precision: str) -> Any:
     """Returns the same networks, multiplying as `matmul_precision` asks."""
+    precision = resolved_precision(precision)
     if precision == "auto":
         return networks
 
@@ -35,6 +37,7 @@ def at_precision(networks: Any, precision: str) -> Any:
 
 def name_of(precision: str) -> str:
     """Returns what `auto` comes to on these devices."""
+    precision = resolved_precision(precision)
     if precision != "auto":
         return precision
     device = jax.local_devices()[0]
