@@ -13,15 +13,16 @@ from brax.training import types
 from ppo_freeze.config import kinds
 from ppo_freeze.config.options import checked
 from ppo_freeze.console import Console
-from ppo_freeze.errors import UsageError
+from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.export.controller import Controller
 from ppo_freeze.networks.bound import BoundPolicy
 from ppo_freeze.networks.built_in import BuiltInNetworks, activation_name, checked_sizes
 from ppo_freeze.networks.description import Description
 from ppo_freeze.networks.function import compare_functions
+from ppo_freeze.networks.imported_critic import why_unused
 from ppo_freeze.networks.mlp import as_base
 from ppo_freeze.networks.policy import Policy
-from ppo_freeze.networks.reading import is_shape
+from ppo_freeze.networks.reading import is_shape, shapes_of
 from ppo_freeze.networks.residual import make_base_networks
 from ppo_freeze.params.load import load_into
 from ppo_freeze.params.tree import Tree, leaves_of
@@ -74,7 +75,8 @@ def make_residual_networks(
     """A `network_factory` for `ResidualPolicy_0` on a pretrained `Encoder_0` and `BCModel_0`.
 
     Actions are drawn from `Normal(base + residual_scale * residual, std)` and clipped to the
-    base's bounds. The residual starts at zero. The base trains too, unless it is frozen.
+    base's bounds. The residual starts at zero. The base trains too, unless it is frozen. The critic
+    is new, unless the base is a checkpoint of rsl_rl's with one that fits.
 
     Args:
         base: a cloned or imported policy or an MLP, as any path or name that `load_policy` takes.
@@ -87,17 +89,19 @@ def make_residual_networks(
         memory: "lstm" or "gru", to give the residual and the critic a memory of `memory_size`.
     """
     spec: Any = base
-    weights = None
+    weights = critic = critic_weights = None
     if not callable(base):
         saved = read_policy(base, "base", assume=assume)
         spec, weights = as_base(saved.description, saved.weights.normalizer, saved.weights.policy)
+        if critic := saved.description.options.get("imported_critic"):
+            critic_weights = saved.weights.value
         if saved.assumed:
             Console().note(saved.assumption_note())
     elif assume:
         raise UsageError("`assume`: `base` is a function, so nothing is assumed of it")
     if memory is None and memory_size != 128:
         raise UsageError("`memory_size` needs `memory`")
-    return make_base_networks(
+    made = make_base_networks(
         observation_size,
         action_size,
         preprocess_observations_fn,
@@ -111,7 +115,12 @@ def make_residual_networks(
         init_noise_std=checked("init_noise_std", kinds.real(above=True), init_noise_std),
         policy_obs_key=policy_obs_key,
         value_obs_key=value_obs_key,
+        imported_critic=critic,
+        critic_weights=critic_weights,
     )
+    if critic and "imported_critic" not in made.options:
+        warn(f"`base`: {why_unused(critic, shapes_of(observation_size), made.options)}")
+    return made
 
 
 def networks_of(

@@ -25,6 +25,7 @@ KINDS: dict[str, kinds.Kind] = {
     "policy_obs_key": kinds.text,
     "value_obs_key": kinds.text,
     "output": kinds.text,
+    "critic": kinds.switch,
     "state": kinds.text,
     "observation_size": _shape,
 }

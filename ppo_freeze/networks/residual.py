@@ -13,6 +13,7 @@ from ppo_freeze.errors import UsageError
 from ppo_freeze.networks.built_in import BuiltInNetworks
 from ppo_freeze.networks.function import FunctionSpec, for_batches, function_spec
 from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.networks.imported_critic import CriticSpec, fitting_keys, make_imported_critic
 from ppo_freeze.networks.modules import CONSTANTS, Actor, Spec, memory_spec, spec_of
 from ppo_freeze.networks.policy import RecurrentNetwork
 from ppo_freeze.networks.reading import Reader, shapes_of
@@ -51,10 +52,13 @@ def make_base_networks(
     value_obs_key: str | None = None,
     memory: str | None = None,
     memory_size: int = 128,
+    imported_critic: CriticSpec | None = None,
+    critic_weights: Tree = None,
 ) -> BuiltInNetworks:
     """Returns networks on a base, with a residual if there are `policy_hidden_layer_sizes`.
 
-    `spec` describes the base, or is a function that serves as one.
+    `spec` describes the base, or is a function that serves as one. An `imported_critic` is used
+    if it fits the observations, in place of a new one with `value_hidden_layer_sizes`.
     """
     shapes, preprocess = shapes_of(observation_size), preprocess_observations_fn
     base, read_raw, raw_size = _base_for(spec, shapes, action_size)
@@ -79,7 +83,7 @@ def make_base_networks(
             init, lambda normalizer, variables, obs: step(normalizer, variables, obs, first)[0]
         )
     critic = make_critic(read_for_critic, value_hidden_layer_sizes, activation, remembers)
-    options = {
+    options: dict[str, Any] = {
         "spec": dataclasses.asdict(base),
         "policy_hidden_layer_sizes": residual_sizes,
         "value_hidden_layer_sizes": tuple(value_hidden_layer_sizes),
@@ -89,6 +93,11 @@ def make_base_networks(
         "value_obs_key": read_for_critic.key,
         **({"memory": remembers.cell, "memory_size": remembers.size} if remembers else {}),
     }
+    keys = fitting_keys(imported_critic, shapes, read_for_critic.key) if imported_critic else []
+    keys = [key for key in keys if value_obs_key in (None, key)]
+    if imported_critic and keys and not remembers:
+        critic = make_imported_critic(imported_critic, Reader(shapes, keys[0]), critic_weights)
+        options |= {"imported_critic": imported_critic, "value_obs_key": keys[0]}
     pretrained = weights is not None or callable(spec)
     return BuiltInNetworks(policy, critic, ClippedNormal(base), "base", options, pretrained)
 

@@ -17,6 +17,7 @@ from ppo_freeze.memory import check_weights_fit
 from ppo_freeze.networks import normalizer
 from ppo_freeze.networks.description import Description, build, describe
 from ppo_freeze.networks.function import compare_functions
+from ppo_freeze.networks.imported_critic import why_unused
 from ppo_freeze.networks.outputs import check_outputs
 from ppo_freeze.networks.residual import BASE_MODULES
 from ppo_freeze.params.load import load_into
@@ -107,7 +108,12 @@ def begin(config: Config, sources: list[Source], obs_shapes: Any, action_size: i
     params = init(key)
     start = Start(networks, description, params, statistics, counts, {}, {}, notes)
     if getattr(networks, "pretrained", False):
-        base = [leaf.name for leaf in leaves_of(params) if leaf.path[1] in BASE_MODULES]
+        critic = "imported_critic" in description.options
+        base = [
+            leaf.name
+            for leaf in leaves_of(params)
+            if leaf.path[1] in BASE_MODULES or (critic and leaf.path[0] == "value")
+        ]
         start.origins = dict.fromkeys(base, "the base")
     for options in (
         description.base_spec,
@@ -125,6 +131,12 @@ def begin(config: Config, sources: list[Source], obs_shapes: Any, action_size: i
 
 
 def _load(start: Start, source: Source, with_critic: bool) -> None:
+    ours = start.description
+    critic = source.saved and source.saved.description.options.get("imported_critic")
+    if critic and with_critic and "imported_critic" not in ours.options:
+        with_critic = False
+        if not source.modules:
+            warn(f"`{source.option}`: {why_unused(critic, ours.observation_size, ours.options)}")
     saved = PPONetworkParams(source.weights.policy, source.weights.value if with_critic else None)
     start.params, names, unused = load_into(start.params, saved, source.modules)
     start.origins |= dict.fromkeys(names, source.label)

@@ -1,13 +1,16 @@
 """rsl_rl's checkpoints: one that it wrote, and each layout made from its keys."""
 
+import functools
 import os
+import re
+import sys
 
 import numpy as np
 import pytest
-from brax.training import networks
-from brax.training.acme import running_statistics
+import toy
 from onnx_files import imported_episode, observations
 
+from ppo_freeze import load_policy, make_residual_networks
 from ppo_freeze.errors import UsageError, UsageWarning
 from ppo_freeze.store.policy import read_policy
 
@@ -18,15 +21,9 @@ OBS, STD = observations(100, 4), torch.tensor([0.3, 0.7])
 
 
 def values_of(saved, obs):
-    options = saved.description.options
-    critic = networks.make_value_network(
-        obs.shape[-1],
-        hidden_layer_sizes=options["value_hidden_layer_sizes"],
-        activation=networks.ACTIVATION[options["activation"]],
-    )
-    if saved.description.normalize_observations:
-        obs = running_statistics.normalize(obs, saved.weights.normalizer)
-    return critic.apply(None, saved.weights.value, obs)
+    shapes = {"state": saved.description.observation_size, "privileged_state": obs.shape[-1]}
+    made = saved.description.factory()(shapes, saved.description.action_size)
+    return made.value_network.apply(None, saved.weights.value, {"privileged_state": obs})
 
 
 def std_of(saved):
@@ -94,7 +91,7 @@ def read(checkpoint, folder):
 def test_a_file_that_rsl_rl_wrote_gives_its_actions_values_and_noise(root):
     saved = read_policy(root / "tests/data/rsl_rl/model_4.pt", "path")
     theirs = np.load(root / "tests/data/rsl_rl/expected.npz")
-    assert saved.assumed == {"activation": "elu"}
+    assert saved.assumed == {"activation": "elu", "critic": True}
     np.testing.assert_allclose(imported_episode(saved, theirs["obs"]), theirs["actions"], atol=1e-5)
     np.testing.assert_allclose(values_of(saved, theirs["critic_obs"]), theirs["values"], atol=1e-5)
     np.testing.assert_allclose(std_of(saved), theirs["std"], rtol=1e-6)
@@ -116,6 +113,48 @@ def test_a_recurrent_actor_comes_without_its_recurrent_critic(version, memory, t
         saved = read(LAYOUTS[version](actor, critic), tmp_path)
     assert saved.weights.value is None
     np.testing.assert_allclose(imported_episode(saved, OBS), actor.episode(), atol=1e-5)
+
+
+def starting(path, how, **assume):
+    assume["activation"] = "tanh"
+    if how == "init_from":
+        return {"init_from": str(path), "network_factory": None, "assume": assume}
+    return {"network_factory": functools.partial(make_residual_networks, base=path, assume=assume)}
+
+
+@pytest.mark.parametrize("how", ["base", "init_from"])
+def test_fine_tuning_starts_with_the_trained_critic_unless_told_not_to(how, tmp_path):
+    actor, critic = Model(2), Model(1)
+    path = read(LAYOUTS["5"](actor, critic), tmp_path).path
+
+    def first_values(**assume):
+        start = toy.ready(**starting(path, how, **assume)).setup.start
+        return start.networks.value_network.apply(start.normalizer, start.params.value, OBS)
+
+    np.testing.assert_allclose(first_values(), critic.episode()[:, 0], atol=1e-5)
+    assert not np.allclose(first_values(critic=False), critic.episode()[:, 0], atol=0.01)
+
+
+@pytest.mark.parametrize("how", ["base", "init_from"])
+def test_a_critic_of_other_observations_is_left_out_with_a_warning(how, tmp_path):
+    critic = Model(1, normalized=False)
+    critic.mlp[0] = nn.Linear(7, 6)
+    path = read(LAYOUTS["5"](Model(2), critic), tmp_path).path
+    with pytest.warns(UsageWarning, match="takes 7 inputs: no observation has them"):
+        start = toy.ready(**starting(path, how)).setup.start
+    assert start.params.value["params"]["hidden_0"]["kernel"].shape[0] == 4
+
+
+def test_a_run_on_a_checkpoint_resumes_and_opens_without_torch(cli, point, tmp_path, monkeypatch):
+    actor = Model(2)
+    path = read(LAYOUTS["3"](actor, Model(1)), tmp_path).path
+    flags = "--env", point, "--out", "run", "--assume", "activation=tanh", "--no-run-evals"
+    status, out, _ = cli("train", *flags, "--init-from", path, "--num-timesteps", 0)
+    assert status == 0 and re.search(r"value/hidden_0 +30 +trained +loaded", out)
+    path.unlink()
+    monkeypatch.setitem(sys.modules, "torch", None)
+    np.testing.assert_allclose(load_policy("run")(OBS), actor.episode(), atol=1e-5)
+    assert cli("train", "--resume", "run", "--num-timesteps", toy.STRIDE)[0] == 0
 
 
 class Foreign:

@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from brax.training.acme.running_statistics import RunningStatisticsState
-from brax.training.types import UInt64
 
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.importers.assumptions import Imported, warn_of_idle
@@ -16,27 +14,25 @@ from ppo_freeze.importers.onnx.policy import as_imported
 from ppo_freeze.importers.pytorch.convert import as_graph, check_against_torch, inference
 from ppo_freeze.importers.pytorch.file import load_checkpoint
 from ppo_freeze.importers.pytorch.rsl_rl_actor import STD_OFFSET, Actor
-from ppo_freeze.importers.pytorch.rsl_rl_layouts import Network, Tensors, networks_in
+from ppo_freeze.importers.pytorch.rsl_rl_layouts import Network, networks_in
 from ppo_freeze.importers.sniffing import TO_ONNX
 
 _USUAL_ACTIVATION = "elu"
-_UNRECORDED_COUNT = 10**8  # so many that fine-tuning moves the statistics slowly
 
 
 def read(path: Path, assume: Mapping[str, Any]) -> Imported:
-    """Returns the actor as a graph with `Noise_0`, and the critic as Brax's value MLP.
-
-    The actor's normalizer is part of the graph. The normalizer in the weights is the critic's.
-    """
-    warn_of_idle(assume, ("activation", "policy_obs_key"), path)
+    """Returns the actor as a graph with `Noise_0`, and the critic as Brax's value MLP."""
+    warn_of_idle(assume, ("activation", "critic", "policy_obs_key"), path)
     activation = assume.get("activation", _USUAL_ACTIVATION)
     try:
         with refusing("its tensors don't fit together"):
             actor, critic = networks_in(load_checkpoint(path))
             spec, variables = _graph_of(actor, activation)
             imported = as_imported(spec, variables, assume, {"activation": activation})
+            if not assume.get("critic", True):
+                return imported
             if not (flaw := _flaw_of(critic)):
-                return _with_critic(imported, critic, activation)
+                return _with_critic(imported, critic, activation, "critic" in assume)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     if critic.layers or critic.unknown:
@@ -86,29 +82,24 @@ def _flaw_of(critic: Network) -> str:
     return "" if all(x.isfinite().all() for x in tensors) else "holds NaNs or infinities"
 
 
-def _with_critic(imported: Imported, critic: Network, activation: str) -> Imported:
+def _with_critic(imported: Imported, critic: Network, activation: str, asked: bool) -> Imported:
     layers = {
         f"hidden_{i}": {"kernel": weight.numpy().T.copy(), "bias": bias.numpy()}
         for i, (weight, bias) in enumerate(critic.layers)
     }
-    weights = imported.weights._replace(value={"params": layers})
-    if critic.normalizer:
-        weights = weights._replace(normalizer=_statistics(critic.normalizer))
-    sizes = [len(bias) for _, bias in critic.layers[:-1]]
-    options = {"value_hidden_layer_sizes": sizes, "activation": activation}
-    description = dataclasses.replace(
-        imported.description,
-        options=imported.description.options | options,
-        normalize_observations=bool(critic.normalizer),
-    )
-    return Imported(weights, description, imported.assumed)
-
-
-def _statistics(saved: Tensors) -> RunningStatisticsState:
-    """Returns Brax's statistics that scale observations as rsl_rl's normalizer does."""
-    mean, std = saved["_mean"].numpy().ravel(), saved["_std"].numpy().ravel() + STD_OFFSET
-    count = max(int(saved.get("count", _UNRECORDED_COUNT)), 1)
-    hi, lo = divmod(count, 2**32)
-    return RunningStatisticsState(
-        mean=mean, std=std, summed_variance=std**2 * np.float32(count), count=UInt64(hi=hi, lo=lo)
+    size = critic.layers[0][0].shape[1]
+    spec = {
+        "sizes": [len(bias) for _, bias in critic.layers[:-1]],
+        "activation": activation,
+        "mean": [0.0] * size,
+        "std": [1.0] * size,
+    }
+    if saved := critic.normalizer:
+        spec["mean"] = saved["_mean"].ravel().tolist()
+        spec["std"] = (saved["_std"].ravel() + STD_OFFSET).tolist()
+    options = imported.description.options | {"imported_critic": spec}
+    return Imported(
+        imported.weights._replace(value={"params": layers}),
+        dataclasses.replace(imported.description, options=options),
+        imported.assumed | ({} if asked else {"critic": True}),
     )
