@@ -13,7 +13,7 @@ from brax.envs.base import State, Wrapper
 
 
 class Cue:
-    """A sign is shown at the first step only. The last step pays up to 1 for an action of that sign.
+    """A sign is shown at the first step only. The last pays up to 1 for an action of that sign.
 
     A policy that forgets it can expect 0.
     """

@@ -40,7 +40,7 @@ class LossOptions(NamedTuple):
     bootstrap_on_timeout: bool
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Loss:
     """PPO's loss plus the `terms`. Its mean over the devices is the loss of all their steps."""
 

@@ -41,7 +41,7 @@ class EpisodeStats(NamedTuple):
     staggered: jax.Array  # how many had a head start, and did not break
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Collector:
     """Called with the weights, the envs and their memory, it collects one batch."""
 

@@ -192,7 +192,7 @@ def restored(
     learner = _without_moments_of_state(checkpoint.state.parts["learner"], fresh.learner)
     kept = {"env_state": added | unsaved | envs, "learner": learner}
     saved = checkpoint.state._replace(parts=checkpoint.state.parts | kept)
-    parts = _parts_of(fresh)
+    parts = jax.tree.map(jax.numpy.asarray, _parts_of(fresh))  # with the types of a device
     new_episodes = bool(changes.keys() & {"device count", "env"})
     left_fresh = dict.fromkeys(("env_state", "memory"), new_episodes)
     left_fresh["observation_counts"] = "observation_counts" not in saved.parts

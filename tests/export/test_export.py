@@ -56,6 +56,7 @@ def save(kind, options, shapes=(4,), *, factory=None, path="saved", normalize=Tr
     normalizer = running_statistics.RunningStatisticsState(
         mean=statistic(MEAN), std=statistic(STD), count=np.float32(9), summed_variance=statistic(2)
     )
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
     write_policy(Path(path), SavedPolicy(Weights(normalizer, policy, None), description, **record))
 
 

@@ -146,8 +146,9 @@ def test_a_policy_with_no_memory_can_be_stepped_too():
 
 
 def test_the_export_matches_in_onnxruntime_over_an_episode(run, cli):
-    assert cli("export", run[0], "--out", "policy.onnx", "--output-names", "actions,h,c")[0] == 0
-    theirs = expected_episode("policy.onnx", OBS, {"state_0": "h", "state_1": "c"})
+    names = "--output-names", "actions,next_state_0,next_state_1"
+    assert cli("export", run[0], "--out", "policy.onnx", *names)[0] == 0
+    theirs = expected_episode("policy.onnx", OBS, {f"state_{i}": f"next_state_{i}" for i in (0, 1)})
     np.testing.assert_allclose(theirs, episode(ppo_freeze.load_policy(run[0])), atol=1e-5)
     np.testing.assert_allclose(theirs, episode(ppo_freeze.load_policy("policy.onnx")), atol=1e-5)
 

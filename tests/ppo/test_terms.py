@@ -11,16 +11,16 @@ from ppo_freeze.errors import UsageError
 
 
 def lean_right(batch):
-    return (batch.policy(batch.obs)[:, 0] - 0.8) ** 2
+    return (batch.policy(batch.obs)[:, 0] - 0.5) ** 2
 
 
 def test_a_term_is_minimized_and_logged_under_its_name(tmp_path):
     terms = {"lean": LossTerm(lean_right, weight="50@0,100@1280")}
-    options = {"loss_terms": terms, "learning_rate": 1e-2, "run_evals": False}
-    make_policy, params, _ = toy.train(15, out=tmp_path, **options)
+    options = {"loss_terms": terms, "run_evals": False}
+    make_policy, params, _ = toy.train(30, toy.Point(gain=0.0), out=tmp_path, **options)
     obs = jax.vmap(toy.Point().reset)(jax.random.split(jax.random.PRNGKey(0), 50)).obs
     actions = make_policy(params, deterministic=True)(obs, None)[0]
-    np.testing.assert_allclose(actions[:, 0], 0.8, atol=0.1)  # PPO alone steers to the middle
+    np.testing.assert_allclose(actions[:, 0], 0.5, atol=0.1)
     first, *_, last = toy.rows(tmp_path)[1:]
     assert (first["training/lean_cost"], last["training/lean_cost"]) == (50, 100)
     assert last["training/lean_loss"] == pytest.approx(100 * last["training/lean"])

@@ -183,7 +183,7 @@ def test_steps_are_counted_past_two_to_the_31():
     config = Config.of(toy.options(num_timesteps=2**34 + 1, num_evals=3, discounting=schedule))
     schedule = RunSchedule(config, done=2**33)
     assert schedule.last_step == 2**34 + STRIDE
-    assert schedule.orders(2**33).coefficients.discounting == 0.5
+    assert schedule.values_at(2**33).coefficients.discounting == 0.5
     assert [schedule.reports_at(2**33 + n * STRIDE) for n in range(3)] == [False, True, False]
 
 
