@@ -6,6 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+
 from ppo_freeze.config.train import Config
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks.description import Description

@@ -52,6 +52,7 @@ def files(tmp_path_factory):
     shutil.copytree(runs / "ant", runs / "ant-1")
     shutil.copytree(runs / "ant", runs / "ant-2")
     save(playground_policy(27, 8), folder / "walker.onnx")
+    shutil.copytree(ROOT / "envs", folder / "envs")
     (folder / "my_env.py").write_text(MY_ENV)
     own = f"--env={folder}/my_env.py:Env", f"--network={folder}/my_env.py:make_networks"
     assert main(["train", *own, *short, f"--out={runs}/teacher"]) == 0

@@ -31,7 +31,7 @@ def test_it_starts_as_the_function_and_needs_it_to_load_or_resume(tmp_path):
         ppo_freeze.load_policy(tmp_path)
     with pytest.warns(UsageWarning, match="gives other actions than steer"):
         ppo_freeze.load_policy(tmp_path, base=lambda obs: obs[:2])
-    with pytest.raises(UsageError, match="network_factory|give it again"):
+    with pytest.raises(UsageError, match=r"network_factory|give it again"):
         ppo_freeze.train(toy.Point(), toy.STRIDE, resume=tmp_path)
     assert toy.same(toy.train(2, resume=tmp_path, **on(steer))[1], toy.train(2, **on(steer))[1])
     assert toy.summary(tmp_path)["moved"]["policy/ResidualPolicy_0"] > 0
