@@ -17,7 +17,7 @@ FLAGS: ContextVar[Collection[str]] = ContextVar("flags", default=())  # set by t
 
 
 def as_written(message: str) -> str:
-    """On the command line, a message's `option_name` is shown as --option-name."""
+    """Returns the message with each `option_name` as --option-name, on the command line."""
 
     def flag(found: re.Match[str]) -> str:
         return f"--{found[1].replace('_', '-')}" if found[1] in FLAGS.get() else found[0]
@@ -87,7 +87,9 @@ class Progress:
             self._bar.stop()
 
     def update(self, done: int, status: str, *, news: bool = False) -> None:
-        """Without a bar, prints a line if there is `news` or the last line was long ago."""
+        """Moves the bar. Without one, prints a line if there is `news` or the last line was long
+        ago.
+        """
         now = time.monotonic()
         line = f"{done / self._total if self._total else 1:4.0%}  {status}"
         if done > self._done_before:

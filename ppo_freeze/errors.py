@@ -46,20 +46,20 @@ def refusing_bad_paths() -> Iterator[None]:
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:
-    """` Did you mean 'x'?` for the nearest choice, or nothing if none is near."""
+    """Returns ` Did you mean 'x'?` for the nearest choice, or nothing if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
 
 
 def unknown(what: str, name: str, choices: Iterable[str]) -> str:
-    """The message for a name that isn't among `choices`."""
+    """Returns the message for a name that isn't among `choices`."""
     choices = list(choices)
     listed = ", ".join(choices)
     return f"no {what} is named {name!r}.{suggestion(name, choices)}\n  choices: {listed}"
 
 
 def brief(error: BaseException, limit: int = 200) -> str:
-    """Another library's exception in one line, without the arrays that it may print."""
+    """Returns another library's exception in one line, without the arrays that it may print."""
     line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {line[:limit]}{'...' if len(line) > limit else ''}"

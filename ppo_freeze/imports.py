@@ -33,7 +33,7 @@ def require(extra: str, *modules: str) -> None:
 
 
 def load_object(spec: str, option: str) -> Any:
-    """What `file.py:name` or `package.module:name` refers to. `option` is for messages."""
+    """Returns what `file.py:name` or `package.module:name` refers to. `option` is for messages."""
     source, _, name = spec.rpartition(":")
     if not source:
         raise UsageError(f"`{option}`: expected file.py:name or module:name, got {spec!r}")
@@ -53,7 +53,7 @@ def load_object(spec: str, option: str) -> Any:
 
 
 def anchored_spec(spec: str, folder: Path = Path()) -> str:
-    """`file.py:name`, relative to `folder`, as it is found from anywhere. Other strings stay."""
+    """Returns `file.py:name`, relative to `folder`, with an absolute path. Other strings stay."""
     source, found, rest = spec.partition(".py:")
     return f"{(folder / Path(f'{source}.py').expanduser()).resolve()}:{rest}" if found else spec
 

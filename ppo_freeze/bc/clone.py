@@ -101,7 +101,9 @@ class Cloner:
         }
 
     def policy(self, task: dict[str, Any] | None = None) -> SavedPolicy:
-        """The base as a policy that PPO can take up: with noise to explore by, and no critic."""
+        """Returns the base as a policy that PPO can take up: with noise to explore by, and no
+        critic.
+        """
         sizes = self._demos.obs_shape, self.spec.action_size
         networks = make_base_networks(
             *sizes, spec=dataclasses.asdict(self.spec), weights=self.variables
@@ -131,7 +133,7 @@ class Cloner:
 
 
 def _account(demos: Demos) -> str:
-    """How the file was understood, so that a column missed or mistaken shows at once."""
+    """Returns how the file was understood, so that a missed or mistaken column shows at once."""
     keys = "" if demos.obs_keys == ("state",) else f" ({', '.join(demos.obs_keys)})"
     parts = f" ({', '.join(demos.action_keys)})" * (len(demos.action_keys) > 1)
     account = (
@@ -177,7 +179,7 @@ def _scaled(weights: np.ndarray | None, *parts: np.ndarray) -> np.ndarray | None
 
 
 def _split(episodes: np.ndarray, options: Cloning) -> tuple[np.ndarray, np.ndarray]:
-    """Whole episodes are held out, since neighbouring steps are nearly copies of each other."""
+    """Holds out whole episodes, since neighbouring steps are nearly copies of each other."""
     total, fraction = episodes.max() + 1, options.validation_fraction
     if total == 1:  # no marks: the end is as far from the rest as can be had
         held = np.arange(len(episodes)) >= len(episodes) - int(fraction * len(episodes))

@@ -40,11 +40,11 @@ class Column(abc.ABC):
         """Returns the values, unchecked. With a `dtype` of None they keep their own."""
 
     def place(self, index: list[int]) -> str:
-        """Where the file's owner would look for a value."""
+        """Returns where the file's owner would look for a value."""
         return f"{self.name}{index}"
 
     def read(self, dtype: Any = np.float32) -> np.ndarray:
-        """The values, all finite."""
+        """Returns the values, all finite."""
         with np.errstate(over="ignore"):
             values = self.load(dtype)
         self.require(values, np.isfinite(values), "a finite number within ±3e38")
@@ -135,7 +135,7 @@ def check_size(size: int) -> None:
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """Sorted so that `demo_10` follows `demo_9`."""
+    """Sorts names so that `demo_10` follows `demo_9`."""
     return sorted(names, key=lambda name: _padded(r"\d+", name))
 
 

@@ -78,7 +78,7 @@ def _demos(columns: Columns, keys: Sequence[str], sample_weights: str) -> Demos:
 
 
 def _observations(columns: Columns, keys: Sequence[str]) -> dict[str, Column]:
-    """By key. A key names an entry of a dict of observations, or else any array."""
+    """Returns them by key. A key names an entry of a dict of observations, or else any array."""
     prefixes = [name + joint for name in OBSERVATIONS for joint in "/_"]
     entries = {
         name[len(prefix) :]: columns[name]

@@ -116,5 +116,5 @@ def _exit(status: int) -> NoReturn:
 
 
 def _on_loopback(cluster: Cluster) -> bool:
-    """Then the coordinator has no reason to listen on every interface."""
+    """Returns whether the coordinator is local, and so needn't listen on every interface."""
     return (cluster.coordinator or "").startswith("127.0.0.1:")

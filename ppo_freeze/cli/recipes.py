@@ -106,7 +106,7 @@ _TUNED_REPAIRS: dict[str, dict[str, Any]] = {  # what differs for the bundled ta
 
 
 def machine_recipe(chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """What changes in the recipe of one of Playground's robots on a CPU."""
+    """Returns what changes in the recipe of one of Playground's robots on a CPU."""
     if _suite(chosen["env"]) not in ("locomotion", "manipulation") or not _on_cpu():
         return {}
     # Options that name the layers of Playground's networks need those networks.
@@ -153,7 +153,7 @@ def lost_updates(values: Mapping[str, Any], batch_size: int) -> str:
 
 
 def fine_tuning_recipe(chosen: Mapping[str, Any], scratch: Mapping[str, Any]) -> dict[str, Any]:
-    """What changes in an env's recipe when the run starts from a trained policy."""
+    """Returns what changes in an env's recipe when the run starts from a trained policy."""
     # A network of the user's may have no such noise, and no KL. A base replaces the recipe's.
     built_in = not (chosen if chosen.get("base") else {**scratch, **chosen}).get("network_factory")
     recipe: dict[str, Any] = {"entropy_cost": 0.0}
@@ -167,7 +167,7 @@ def fine_tuning_recipe(chosen: Mapping[str, Any], scratch: Mapping[str, Any]) ->
 
 
 def _repair_recipe(chosen: Mapping[str, Any], built_in: bool) -> dict[str, Any]:
-    """For a base in a shifted env. Its rate falls over the last two thirds of the run."""
+    """Returns the recipe for a base in a shifted env. Its rate falls over the last two thirds."""
     suite, tuned = _suite(chosen["env"]), _TUNED_REPAIRS.get(chosen["env"], {})
     # A repair is too short for Playground's large batches, on a GPU too.
     recipe: dict[str, Any] = _laptop_sizes(chosen) | _SMALL_NETWORKS if suite else {}
@@ -181,7 +181,10 @@ def _repair_recipe(chosen: Mapping[str, Any], built_in: bool) -> dict[str, Any]:
 
 
 def _laptop_sizes(chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """A `batch_size` of the user's keeps Playground's minibatches, which it may be meant to fit."""
+    """Returns a laptop's sizes.
+
+    A user's `batch_size` keeps Playground's minibatches, which it may be meant to fit.
+    """
     kept = {"num_minibatches"} if "batch_size" in chosen else set()
     return {name: x for name, x in _LAPTOP.items() if name not in kept}
 
@@ -204,7 +207,7 @@ def _suite(env: str) -> str | None:
 
 
 def recipe_for(env: str) -> tuple[dict[str, Any], Path]:
-    """What differs from `GENERAL`, and the folder that paths in it are relative to."""
+    """Returns what differs from `GENERAL`, and the folder that paths in it are relative to."""
     if ":" in env:
         source = load_object(env, "env")
         recipe = getattr(source, "recipe", {})
@@ -214,7 +217,10 @@ def recipe_for(env: str) -> tuple[dict[str, Any], Path]:
 
 
 def _playground_recipe(env: str, suite: str) -> dict[str, Any]:
-    """It was tuned for Brax's trainer, so what it leaves out takes Brax's defaults."""
+    """Returns Playground's recipe.
+
+    It was tuned for Brax's trainer, so what it leaves out takes Brax's defaults.
+    """
     tuned = importlib.import_module(f"mujoco_playground.config.{suite}_params")
     recipe = tuned.brax_ppo_config(env, "jax").to_dict()
     network = recipe.pop("network_factory", {})

@@ -12,7 +12,7 @@ from ppo_freeze.sim import BACKENDS
 
 
 def _literal(value: Any) -> Any:
-    """A number or a boolean where the text spells one, and otherwise the text."""
+    """Returns a number or a boolean where the text spells one, and otherwise the text."""
     if not isinstance(value, str):
         return value
     try:

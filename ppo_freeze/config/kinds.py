@@ -36,13 +36,13 @@ def _number(value: Any, expected: str) -> float:
 
 
 def shown(value: Any) -> str:
-    """A value for a message: itself if it is short, or else its type."""
+    """Returns a value for a message: itself if it is short, or else its type."""
     text = repr(value)
     return text if len(text) < 60 else f"a {type(value).__name__}"
 
 
 def integer(low: int = 1, high: float = 1e15) -> Kind:
-    """A whole number, which may be typed as `2M`, `50k` or `1e6`."""
+    """Returns a reader of a whole number, which may be typed as `2M`, `50k` or `1e6`."""
     expected = f"a whole number from {low} to {high:,.0f}"
 
     def convert(value: Any) -> int:
@@ -55,7 +55,7 @@ def integer(low: int = 1, high: float = 1e15) -> Kind:
 
 
 def real(low: float = 0, high: float = math.inf, *, above: bool = False) -> Kind:
-    """A finite number from `low` (or `above` it) to `high`."""
+    """Returns a reader of a finite number from `low` (or `above` it) to `high`."""
     bounds = [f"{'above' if above else 'at least'} {low}"] * (low > -math.inf)
     bounds += [f"at most {high}"] * (high < math.inf)
     expected = f"a finite number{', ' * bool(bounds)}{' and '.join(bounds)}"
@@ -70,7 +70,7 @@ def real(low: float = 0, high: float = math.inf, *, above: bool = False) -> Kind
 
 
 def switch(value: Any) -> bool:
-    """True or false."""
+    """Reads true or false."""
     answer = {"true": True, "1": True, "false": False, "0": False}.get(str(value).lower())
     if answer is None:
         raise UsageTypeError(f"expected true or false, got {shown(value)}")
@@ -78,7 +78,10 @@ def switch(value: Any) -> bool:
 
 
 def text(value: Any) -> str:
-    """A string or a path. An empty one, as an unset shell variable gives, must not mean unset."""
+    """Reads a string or a path.
+
+    An empty one, as an unset shell variable gives, must not mean unset.
+    """
     if not isinstance(value, str | os.PathLike):
         raise UsageTypeError(f"expected a string, got {shown(value)}")
     if value == "":
@@ -94,7 +97,7 @@ def text(value: Any) -> str:
 
 
 def text_list(value: Any) -> str:
-    """A string that holds a list, which its user parses."""
+    """Reads a string that holds a list, which its user parses."""
     return text(value)
 
 
@@ -104,7 +107,9 @@ def is_url(value: str) -> bool:
 
 
 def choice(*choices: str) -> Kind:
-    """One of `choices`, in any letter case, or an enum member whose value is one."""
+    """Returns a reader of one of `choices`, in any letter case, or of an enum member with that
+    value.
+    """
 
     def convert(value: Any) -> str:
         name = str(getattr(value, "value", value))
@@ -118,7 +123,7 @@ def choice(*choices: str) -> Kind:
 
 
 def listed(item: Kind) -> Kind:
-    """A sequence, or a string with commas. An empty one is typed as `[]`."""
+    """Returns a reader of a sequence, or of a string with commas. An empty one is typed as `[]`."""
 
     def convert(value: Any) -> tuple[Any, ...]:
         if isinstance(value, str):
@@ -131,12 +136,12 @@ def listed(item: Kind) -> Kind:
 
 
 def repeated(value: Any) -> tuple[str, ...]:
-    """One string or several; a flag of this kind may be given many times."""
+    """Reads one string or several. A flag of this kind may be given many times."""
     return listed(text)([value] if isinstance(value, str | os.PathLike) else value)
 
 
 def split_modules(spec: str) -> tuple[str, dict[str, str] | None]:
-    """The two parts of `PATH[:Module,Old=New]`. A path that exists may hold a colon."""
+    """Returns the two parts of `PATH[:Module,Old=New]`. A path that exists may hold a colon."""
     path, colon, names = spec.rpartition(":")
     if not colon or Path(spec).expanduser().exists():
         return spec, None
@@ -145,7 +150,7 @@ def split_modules(spec: str) -> tuple[str, dict[str, str] | None]:
 
 
 def table(item: Kind, separator: str = "=") -> Kind:
-    """A mapping from names, or a string like `a=1,b=2`."""
+    """Returns a reader of a mapping from names, or of a string like `a=1,b=2`."""
 
     def convert(value: Any) -> dict[str, Any]:
         if not isinstance(value, Mapping):
@@ -159,7 +164,9 @@ def table(item: Kind, separator: str = "=") -> Kind:
 
 
 def scheduled(number: Kind) -> Kind:
-    """A number, a function of env steps, `[(step, value), ...]`, or `0.9@0,0.99@10M`."""
+    """Returns a reader of a number, a function of env steps, `[(step, value), ...]`, or
+    `0.9@0,0.99@10M`.
+    """
 
     def convert(value: Any) -> Any:
         if callable(value):
@@ -181,5 +188,5 @@ def scheduled(number: Kind) -> Kind:
 
 
 def python_object(value: Any) -> Any:
-    """Any value. No text can spell it, so the option has no flag."""
+    """Takes any value. No text can spell it, so the option has no flag."""
     return value

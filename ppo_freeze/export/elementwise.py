@@ -66,7 +66,7 @@ def _round(graph: OnnxBuilder, equation: Equation, x: Operand) -> str:
 
 
 def _atan2(graph: OnnxBuilder, equation: Equation, y: Operand, x: Operand) -> str:
-    """From the angle within a quadrant, which is 0 where both are."""
+    """Builds atan2 from the angle within a quadrant, which is 0 where both arguments are."""
     zero, pi = _number(equation, 0), _number(equation, np.pi)
     angle = graph.add("Atan", graph.add("Abs", graph.add("Div", y, x)))
     angle = graph.add("Where", graph.add("Equal", y, zero), zero, angle)

@@ -53,15 +53,15 @@ class OnnxBuilder:
         return self.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def reshape(self, name: str, dims: Sequence[int]) -> str:
-        """To [whatever is left, *dims]."""
+        """Reshapes to [whatever is left, *dims]."""
         return self.add("Reshape", name, integers([-1, *dims]))
 
     def operand(self, x: Value, dims: Sequence[int]) -> str | np.ndarray:
-        """`x` as [batch, *dims], or for a constant as `dims`: for a node that broadcasts."""
+        """Returns `x` as [batch, *dims], or for a constant as `dims`: for a node that broadcasts."""
         return self.rows(x, dims) if isinstance(x, Rows) else x.reshape(dims)
 
     def rows(self, x: Value, dims: Sequence[int]) -> str:
-        """`x` as [batch, *dims]. A constant is repeated."""
+        """Returns `x` as [batch, *dims]. A constant is repeated."""
         if isinstance(x, Rows):
             return x.name if x.held == tuple(dims) else self.reshape(x.name, dims)
         batch = self.add("Gather", self.add("Shape", self._some_input), integers([0]))
@@ -69,7 +69,7 @@ class OnnxBuilder:
         return self.add("Expand", x.reshape(dims), shape)
 
     def transposed(self, x: Value, order: Sequence[int]) -> Value:
-        """As `np.transpose`. Moving axes of size 1 takes no node."""
+        """Transposes as NumPy does. Moving axes of size 1 takes no node."""
         if not isinstance(x, Rows):
             return x.transpose(order)
         shape = tuple(x.shape[axis] for axis in order)
@@ -92,5 +92,7 @@ def integers(values: Sequence[int]) -> np.ndarray:
 
 
 def spare_axes(shape: Shape, used: Sequence[int] = ()) -> int:
-    """1 if the batch axis can stand in for the first of `shape`, a batch of one; otherwise 0."""
+    """Returns 1 if the batch axis can stand in for the first of `shape`, a batch of one; otherwise
+    0.
+    """
     return int(shape[:1] == (1,) and 0 not in used)

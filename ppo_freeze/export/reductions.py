@@ -54,7 +54,7 @@ def _cumsum(graph: OnnxBuilder, equation: Equation, x: Rows) -> Rows:
 
 
 def _dot_general(graph: OnnxBuilder, equation: Equation, lhs: Value, rhs: Value) -> Rows:
-    """As a product of [group, m, k] and [group, k, n]."""
+    """Translates it as a product of [group, m, k] and [group, k, n]."""
     summed, shared = equation.params["dimension_numbers"]
 
     def arranged(x: Value, side: int) -> tuple[Value, list[int]]:
@@ -100,7 +100,7 @@ def _convolution(graph: OnnxBuilder, equation: Equation, images: Value, kernel: 
 
 
 def _pool(graph: OnnxBuilder, equation: Equation, x: Rows) -> Value:
-    """The axes that the window doesn't span become channels."""
+    """Translates a pooling. The axes that the window doesn't span become channels."""
     window, strides, padding = (
         equation.params[name] for name in ("window_dimensions", "window_strides", "padding")
     )
@@ -129,7 +129,7 @@ def _pool(graph: OnnxBuilder, equation: Equation, x: Rows) -> Value:
 
 
 def _pads(padding: Sequence[tuple[int, int]]) -> list[int]:
-    """ONNX lists what comes before each axis, then what comes after."""
+    """Returns the padding in ONNX's order: what comes before each axis, then what comes after."""
     pads = [int(pair[end]) for end in (0, 1) for pair in padding]
     if min(pads) < 0:
         raise UntranslatableError("with negative padding")

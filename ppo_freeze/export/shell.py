@@ -161,7 +161,9 @@ def _connected(
 
 
 def _warn_of_lookalikes(graph: onnx.GraphProto, action: onnx.ValueInfoProto) -> None:
-    """A script may fetch another output, such as a sampled action, and miss the fine-tuning."""
+    """Warns of other outputs, such as a sampled action, that a script may fetch in place of the
+    tuned one.
+    """
     for output in graph.output:
         nodes, needed = needed_for([output.name], graph.node)
         layered = any(node.op_type in ("Gemm", "MatMul") for node in nodes)

@@ -40,7 +40,7 @@ class Imported(NamedTuple):
 
 
 def assumptions(assume: Any) -> dict[str, Any]:
-    """The `assume` option, checked."""
+    """Returns the `assume` option, checked."""
     try:
         given = kinds.table(kinds.python_object)(assume or {})
         for name in given.keys() - KINDS.keys():
@@ -51,6 +51,9 @@ def assumptions(assume: Any) -> dict[str, Any]:
 
 
 def warn_of_idle(assume: Collection[str], used: Collection[str], path: Path) -> None:
-    """Only warns, since one `assume` serves all the files that a run reads."""
+    """Warns of unused assumptions.
+
+    It is no error, since one `assume` serves all of a run's files.
+    """
     for name in sorted(set(assume) - set(used)):
         warn(f"`assume`: {name} has no effect on {path}, which takes {', '.join(used) or 'none'}")

@@ -33,7 +33,7 @@ _DEFAULTS = {
 def describe_saved(
     path: Path, weights: Weights, assume: Mapping[str, Any]
 ) -> tuple[Description, dict[str, Any]]:
-    """The network at `path`, and what had to be assumed of it."""
+    """Returns the network at `path`, and what had to be assumed of it."""
     warn_of_idle(assume, _DEFAULTS, path)
     config = _read_config(path)
     recorded = dict(config.get("network_factory_kwargs", {}))
@@ -93,7 +93,9 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def _shapes(sizes: Any) -> Any:
-    """Brax writes a number, a list, `{"shape": ...}`, or a dict of those. Arrays work too."""
+    """Returns shapes from what Brax writes: a number, a list, `{"shape": ...}`, an array, or a dict
+    of those.
+    """
     if isinstance(sizes, Mapping):
         if sizes.keys() == {"shape", "dtype"}:
             return tuple(sizes["shape"])

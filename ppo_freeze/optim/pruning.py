@@ -15,12 +15,16 @@ def is_kernel(leaf: Leaf) -> bool:
 
 
 def sparsity_at(step: int, final: float, steps: Sequence[int]) -> float:
-    """A cubic between two steps: quick at first, while there are weights to spare."""
+    """Returns the sparsity, a cubic between two steps: it rises fastest while there are weights to
+    spare.
+    """
     return final * (1 - float(np.interp(step, steps, [1, 0])) ** 3)
 
 
 def masks_of(params: Tree, names: Collection[str], sparsity: jax.Array) -> Tree:
-    """For each named kernel, False at that share of its entries, the smallest. None elsewhere."""
+    """Returns a mask for each named kernel, False at that share of its smallest entries; None
+    elsewhere.
+    """
 
     def mask(kernel: jax.Array) -> jax.Array:
         smallest_first = jnp.argsort(jnp.abs(kernel).ravel())
@@ -40,7 +44,7 @@ def masked(tree: Tree, masks: Tree) -> Tree:
 
 
 def measure(params: Tree, names: Collection[str]) -> dict[str, jax.Array]:
-    """The share of zeros in the named kernels, by module."""
+    """Returns the share of zeros in the named kernels, by module."""
     modules = by_module(leaf for leaf in leaves_of(params) if leaf.name in names)
     return {f"sparsity/{module}": _zeros(x) / count(x) for module, x in modules.items()}
 

@@ -24,7 +24,10 @@ def value_at(schedule: Schedule, step: int) -> float:
 
 
 def peak(schedule: Schedule, last_step: int) -> float:
-    """The largest value. A function is sampled at 0 and at a hundred steps up to `last_step`."""
+    """Returns the largest value.
+
+    A function is sampled at 0 and at a hundred steps up to `last_step`.
+    """
     if callable(schedule):
         return max(value_at(schedule, step) for step in np.linspace(0, last_step, 101))
     return max(value for _, value in schedule) if isinstance(schedule, Sequence) else schedule

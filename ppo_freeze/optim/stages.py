@@ -26,7 +26,10 @@ def make_stages(
     freeze: Iterable[str],
     unfreeze: Mapping[str, int],
 ) -> list[Stage]:
-    """A module in `unfreeze` is frozen until its step, whether or not it is in `freeze`."""
+    """Returns the stages.
+
+    A module in `unfreeze` is frozen until its step, whether or not it is in `freeze`.
+    """
     weights = weights_of(params)
     joins: dict[str, float] = dict.fromkeys(select(params, freeze, "freeze"), math.inf)
     selected = {name: select(params, [name], "unfreeze") for name in unfreeze}
@@ -46,7 +49,9 @@ def make_stages(
 
 
 def carried_over(old: StepState, fresh: StepState) -> StepState:
-    """`fresh`, with each leaf that `old` has at the same path: moments, and step counts too."""
+    """Returns `fresh`, with each leaf that `old` has at the same path: moments, and step counts
+    too.
+    """
     left = {path: x for path, x in jax.tree.leaves_with_path(old) if np.size(x)}
 
     def leaf(path: jax.tree_util.KeyPath, x: jax.Array) -> jax.Array:
@@ -59,7 +64,8 @@ def carried_over(old: StepState, fresh: StepState) -> StepState:
 
 
 def easing(updates: int) -> float:
-    """The factor on Adam's updates of a module, so many gradient steps after it was unfrozen.
+    """Returns the factor on Adam's updates of a module, so many gradient steps after it was
+    unfrozen.
 
     It joins an optimizer whose step count is already high, so Adam doesn't correct its empty
     second moment, and would step up to six times too far. This is that correction.

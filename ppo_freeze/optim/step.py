@@ -107,7 +107,7 @@ class GradientStep:
         self._unscaled = select(params, unscaled, "unscaled")
 
     def init(self, params: Tree) -> StepState:
-        """The state before the first step."""
+        """Returns the state before the first step."""
         shown, rest = self._split(self._flat(keep(params, self.trainable)))
         fallback_state = self._fallback.init(rest) if self._fallback and rest else ()
         zero = jnp.zeros((), jnp.uint32)
@@ -116,7 +116,7 @@ class GradientStep:
     def __call__(
         self, loss_fn: Callable[..., Any], params: Tree, state: StepState, *args: Any
     ) -> tuple[Tree, StepState, Metrics]:
-        """One step down `loss_fn(params, *args)`, which returns a loss or `(loss, metrics)`.
+        """Takes one step down `loss_fn(params, *args)`, which returns a loss or `(loss, metrics)`.
 
         The metrics gain `loss`, `skipped`, `grad_norm` (before clipping), and for each module
         that trains `grad_norm/<module>` and `weight_norm/<module>`.
@@ -134,7 +134,7 @@ class GradientStep:
     def gradients(
         self, loss_fn: Callable[..., Any], params: Tree, *args: Any
     ) -> tuple[jax.Array, Tree, Metrics]:
-        """The first half of a step: the loss, the trainable weights' gradient, and metrics."""
+        """Returns the loss, the trainable weights' gradient, and metrics: the first half of a step."""
 
         def objective(trainable: Tree) -> tuple[jax.Array, Metrics]:
             result = loss_fn(merge(trainable, params), *args)
@@ -157,7 +157,7 @@ class GradientStep:
         easings: Mapping[str, Any] | None = None,
         gradients_at: Callable[[Tree], Tree] | None = None,
     ) -> tuple[Tree, StepState, Metrics]:
-        """The second half: clips, updates by `scale` times what the optimizer says, and guards.
+        """Clips, updates by `scale` times what the optimizer says, and guards: the second half.
 
         `module_scales` are further factors by module name, which may be traced. At 0 a module
         stays as it is, while the optimizer still sees its gradient. `easings` are like them, but a
@@ -259,7 +259,10 @@ class GradientStep:
         ], state
 
     def _hooked(self, result: Tree, weights: list[Any]) -> list[Any]:
-        """The weights as `post_update_fn` has returned them. It can't reach the frozen ones."""
+        """Returns the weights as `post_update_fn` has returned them.
+
+        It can't reach the frozen ones.
+        """
         try:
             pairs = zip(weights, self.view.put_back(result, weights), strict=True)
             return [x if x is None else new.reshape(x.shape).astype(x.dtype) for x, new in pairs]
@@ -269,12 +272,12 @@ class GradientStep:
             ) from error
 
     def _flat(self, part: Tree) -> list[Any]:
-        """An entry for every leaf of the whole tree: None where it doesn't train."""
+        """Returns an entry for every leaf of the whole tree: None where it doesn't train."""
         values = iter(jax.tree.leaves(part))
         return [next(values) if leaf.name in self.trainable else None for leaf in self._leaves]
 
     def _split(self, flat: list[Any]) -> tuple[Tree, dict[str, Any]]:
-        """What the optimizer sees, and by name the trainable leaves that it doesn't."""
+        """Returns what the optimizer sees, and by name the trainable leaves that it doesn't."""
         rest = self.trainable - self._covered
         pairs = zip(self._leaves, flat, strict=True)
         return self.view.show(flat), {leaf.name: x for leaf, x in pairs if leaf.name in rest}

@@ -18,7 +18,7 @@ class Loaded(NamedTuple):
 
 
 def load_into(tree: Tree, source: Tree, modules: Mapping[str, str] | None = None) -> Loaded:
-    """`tree`, with each leaf that `source` has at the same path taken from there.
+    """Returns `tree`, with each leaf that `source` has at the same path taken from there.
 
     With `modules`, a map from names in the source to names in `tree`, only those are copied.
     """

@@ -14,7 +14,7 @@ def components(name: str) -> list[str]:
 
 
 def find(name: str, leaf: Leaf) -> slice | None:
-    """Where in the leaf's path the name matches, in whole components, if anywhere."""
+    """Returns where in the leaf's path the name matches, in whole components, if anywhere."""
     parts = components(name)
     if not parts:
         return None
@@ -28,7 +28,7 @@ def find(name: str, leaf: Leaf) -> slice | None:
 
 
 def select(tree: Tree, names: Iterable[str], option: str) -> frozenset[str]:
-    """The leaves that `names` select. A name that selects no weight is an error."""
+    """Returns the leaves that `names` select. A name that selects no weight is an error."""
     leaves, selected = leaves_of(tree), set()
     for name in names:
         found = [leaf for leaf in leaves if leaf.name == name or find(name, leaf)]
@@ -46,7 +46,7 @@ def no_such_module(name: str, tree: Tree) -> str:
 
 
 def outline(tree: Tree) -> str:
-    """The tree's top-level modules, a line for each network."""
+    """Returns the tree's top-level modules, a line for each network."""
     networks: dict[str, list[str]] = {}
     for module in by_module(weights_of(tree)):
         network, _, name = module.rpartition("/")
@@ -55,7 +55,7 @@ def outline(tree: Tree) -> str:
 
 
 def covering_paths(leaves: Iterable[Leaf], names: Collection[str]) -> list[str]:
-    """The fewest paths, each a module or deeper, that cover just the named leaves."""
+    """Returns the fewest paths, each a module or deeper, that cover just the named leaves."""
     leaves = list(leaves)
     others = [leaf.path for leaf in leaves if leaf.name not in names]
     mixed = {path[:depth] for path in others for depth in range(len(path))}

@@ -21,7 +21,7 @@ class PPONetworkParams:
     value: Any
 
     def replace(self, **changes: Any) -> "PPONetworkParams":
-        """A copy with `policy` or `value` replaced."""
+        """Returns a copy with `policy` or `value` replaced."""
         return dataclasses.replace(self, **changes)
 
 
@@ -53,7 +53,10 @@ class Leaf(NamedTuple):
 
 
 def leaves_of(tree: Tree) -> list[Leaf]:
-    """The tree's leaves, in JAX's order. A dict with a `params` key is taken for flax variables."""
+    """Returns the tree's leaves, in JAX's order.
+
+    A dict with a `params` key is taken for flax variables.
+    """
     flat = [
         (tuple(jax.tree_util.keystr((key,), simple=True) for key in keys), value)
         for keys, value in jax.tree.leaves_with_path(tree)
@@ -95,25 +98,25 @@ def by_module(leaves: Iterable[Leaf]) -> dict[str, list[Leaf]]:
 
 
 def count(leaves: Iterable[Leaf]) -> int:
-    """How many numbers the leaves hold."""
+    """Returns how many numbers the leaves hold."""
     return sum(int(np.size(leaf.value)) for leaf in leaves)
 
 
 def keep(tree: Tree, names: Collection[str]) -> Tree:
-    """The tree with None in place of each leaf that isn't named. Every key stays."""
+    """Returns the tree with None in place of each leaf that isn't named. Every key stays."""
     kept = [leaf.value if leaf.name in names else None for leaf in leaves_of(tree)]
     return jax.tree.unflatten(jax.tree.structure(tree), kept)
 
 
 def merge(part: Tree, whole: Tree) -> Tree:
-    """`whole`, with the leaves that `part` has taken from there. It undoes `keep`."""
+    """Returns `whole`, with the leaves that `part` has taken from there. It undoes `keep`."""
     return jax.tree.map(
         lambda new, old: old if new is None else new, part, whole, is_leaf=lambda x: x is None
     )
 
 
 def movement(before: Tree, after: Tree) -> dict[str, float]:
-    """The Euclidean distance between each module's weights in two trees."""
+    """Returns the Euclidean distance between each module's weights in two trees."""
     distances: dict[str, float] = {}
     for old, new in zip(weights_of(before), weights_of(after), strict=True):
         step = np.linalg.norm(np.asarray(new.value, float) - np.asarray(old.value, float))
@@ -122,12 +125,12 @@ def movement(before: Tree, after: Tree) -> dict[str, float]:
 
 
 def path_name(path: jax.tree_util.KeyPath) -> str:
-    """A leaf's whole path, in any tree."""
+    """Returns a leaf's whole path, in any tree."""
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def is_key(x: Any) -> bool:
-    """Whether it is, or is the shape of, an array of typed random keys."""
+    """Returns whether it is, or is the shape of, an array of typed random keys."""
     return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 

@@ -29,14 +29,17 @@ class View(NamedTuple):
         return self._replace(blanks=tuple(np.zeros(shape, np.float32) for shape in shapes))
 
     def put_back(self, shown: Tree, leaves: list[Any]) -> list[Any]:
-        """`leaves`, with those that the view covers taken from `shown`."""
+        """Returns `leaves`, with those that the view covers taken from `shown`."""
         changed: dict[int, Any] = {}
         jax.tree.map(changed.__setitem__, self.positions, shown)
         return [changed.get(position, leaf) for position, leaf in enumerate(leaves)]
 
 
 def views_of(tree: Tree) -> Iterator[View]:
-    """Every view, beginning with the tree as it is. Those of one name differ only in containers."""
+    """Returns every view, beginning with the tree as it is.
+
+    Those of one name differ only in containers.
+    """
     leaves, structure = jax.tree.flatten(tree)
     positions = jax.tree.unflatten(structure, range(len(leaves)))
     if not isinstance(tree, PPONetworkParams):
@@ -59,7 +62,9 @@ def views_of(tree: Tree) -> Iterator[View]:
 
 
 def _forms(variables: Tree) -> list[tuple[str, Tree]]:
-    """One network's variables: whole, only `params`, and bare; as given, as dicts, and frozen."""
+    """Returns one network's variables: whole, only `params`, and bare; as given, as dicts, and
+    frozen.
+    """
     forms = [("variables", variables)]
     if not isinstance(variables, Mapping):
         return forms

@@ -6,7 +6,7 @@ BUNDLED = {file.parent.name: file.parent for file in Path(__file__).parent.glob(
 
 
 def bundled(name: str, folder: Path = Path()) -> Path | None:
-    """The policy of that name, unless `folder` holds the user's own.
+    """Returns the policy of that name, unless `folder` holds the user's own.
 
     `ant` is always the bundled one, and `./ant` the user's: programs count on that.
     """

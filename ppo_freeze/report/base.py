@@ -29,7 +29,7 @@ class NoBaseError(UsageError):
 
 
 def base_of(saved: SavedPolicy, policy: Tree) -> StartingWeights | None:
-    """None for a policy that was trained from scratch, or that belongs to no run of PPO.
+    """Returns what a policy started from; None if it was trained from scratch or in no run of PPO.
 
     `policy` is the variables of `saved`, in the containers that its network expects.
     """
@@ -66,7 +66,10 @@ def _base_stayed_frozen(records: Records, policy: Tree) -> bool:
 
 
 def _named(config: Mapping[str, Any], saved: SavedPolicy, policy: Tree) -> StartingWeights:
-    """From the file that the config names. Of several, the one loaded last overrode the rest."""
+    """Reads the base from the file that the config names.
+
+    Of several, the last overrode the rest.
+    """
     sources = [(option, config.get(option)) for option in ("base", "restore_checkpoint_path")]
     sources += [("init_from", path) for path in config.get("init_from", ())]
     named = [(option, path) for option, path in sources if path]
@@ -96,7 +99,7 @@ def _bare(policy: Tree) -> Tree:
 
 
 def _normalizer(saved: SavedPolicy, source: SavedPolicy) -> Any:
-    """The source's statistics for each key that they fit, and fresh ones for the rest."""
+    """Returns the source's statistics for each key that they fit, and fresh ones for the rest."""
     key = source.description.options.get("policy_obs_key") or "state"
 
     def taken(ours: Any, theirs: Any, blank: float, name: str = key) -> Any:

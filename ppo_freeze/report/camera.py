@@ -26,7 +26,10 @@ def placed(model: mujoco.MjModel, clip: Clip) -> Iterator[mujoco.MjData]:
 
 
 def cameras(model: mujoco.MjModel, clips: Sequence[Clip], aspect: float) -> list[list[Any]]:
-    """The fields of a free camera, at each pose of each clip. All clips are at the same scale."""
+    """Returns the fields of a free camera, at each pose of each clip.
+
+    All clips are at the same scale.
+    """
     moves = (model.body_weldid > 0) | (model.body_mocapid >= 0)
     geoms = moves[model.geom_bodyid] if moves[model.geom_bodyid].any() else slice(None)
     radii = model.geom_rbound[geoms]
@@ -34,7 +37,7 @@ def cameras(model: mujoco.MjModel, clips: Sequence[Clip], aspect: float) -> list
     tracks = [np.array([x.geom_xpos[geoms].copy() for x in placed(model, clip)]) for clip in clips]
 
     def reach(paths: list[np.ndarray], share: float) -> float:
-        """How far the geoms get from the point looked at, for that share of the time."""
+        """Returns how far the geoms get from the point looked at, for that share of the time."""
         offsets = (track - path[:, None] for track, path in zip(tracks, paths, strict=True))
         farthest = ((np.linalg.norm(each, axis=2) + radii).max(axis=1) for each in offsets)
         return max(float(np.quantile(each, share)) for each in farthest)
@@ -58,7 +61,7 @@ def cameras(model: mujoco.MjModel, clips: Sequence[Clip], aspect: float) -> list
 
 
 def staged(model: mujoco.MjModel) -> mujoco.MjModel:
-    """A copy to draw. A plane has no edge in the physics, so a large one gets none here."""
+    """Returns a copy to draw. A plane has no edge in the physics, so a large one gets none here."""
     model = copy.copy(model)
     for geom in np.flatnonzero(model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE):
         size, material = model.geom_size[geom, :2], model.geom_matid[geom]
@@ -75,7 +78,10 @@ def _middle(places: np.ndarray, axis: int | tuple[int, int]) -> np.ndarray:
 
 
 def _steadied(path: np.ndarray, interval: float) -> np.ndarray:
-    """A moving mean, so that the camera doesn't bob with the gait. It keeps both ends in place."""
+    """Returns a moving mean, so that the camera doesn't bob with the gait.
+
+    It keeps both ends in place.
+    """
     half = min(round(_STEADYING_SECONDS / interval / 2), len(path) - 1)
     padded = np.pad(path, ((half, half), (0, 0)), "reflect", reflect_type="odd")
     return pd.DataFrame(padded).rolling(2 * half + 1).mean().to_numpy()[2 * half :]

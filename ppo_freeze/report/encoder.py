@@ -29,7 +29,10 @@ def check_encoder(suffix: str) -> None:
 
 
 def encode(images: Iterable[Any], size: tuple[int, int], rate: float, suffix: str) -> bytes:
-    """The file's content. `size` is the width and height, and `rate` the frames a second."""
+    """Returns the file's content.
+
+    `size` is the width and height, and `rate` the frames a second.
+    """
     import mediapy
 
     with tempfile.TemporaryDirectory() as folder:

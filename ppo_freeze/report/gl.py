@@ -15,7 +15,9 @@ _RENDERER = Path(__file__).with_name("renderer.py")
 
 
 def working_gl() -> str:
-    """The user's MUJOCO_GL, or else the first that draws a frame: the GPU's before software."""
+    """Returns the user's MUJOCO_GL, or else the first that draws a frame: the GPU's before
+    software.
+    """
     chosen = os.environ.get("MUJOCO_GL")
     usual = {"linux": ["egl", "osmesa", "glfw"], "darwin": ["cgl", "glfw"]}
     failures = []
@@ -36,7 +38,7 @@ def working_gl() -> str:
 def frames(
     gl: str, model: Any, size: tuple[int, int], shots: list[Any]
 ) -> Generator[bytes, None, None]:
-    """The RGB of each shot as it is drawn. `renderer.render` describes the arguments."""
+    """Returns the RGB of each shot as it is drawn. `renderer.render` describes the arguments."""
     length = size[0] * size[1] * 3
     with tempfile.TemporaryFile() as job, tempfile.TemporaryFile() as log:
         pickle.dump((model, size, shots), job)
@@ -56,7 +58,7 @@ def frames(
 
 
 def _cause(log: bytes, status: int) -> str:
-    """The first exception, since cleaning up after it tends to raise others."""
+    """Returns the first exception, since cleaning up after it tends to raise others."""
     lines = log.decode(errors="replace").splitlines()
     errors = [line for line in lines if line.partition(":")[0].lower().endswith("error")]
     return (errors or lines[-1:] or [f"exit status {status}"])[0].strip()[:200]

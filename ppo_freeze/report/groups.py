@@ -41,7 +41,8 @@ class Group:
         return sorted({key for run in self.runs for key in run.metrics if key.startswith(prefix)})
 
     def band(self, key: str) -> pd.DataFrame:
-        """The `mean`, `low` and `high` of a key at each step, over the runs that got that far.
+        """Returns the `mean`, `low` and `high` of a key at each step, over the runs that got that
+        far.
 
         It has at most `MAX_POINTS` rows, each the average of neighbouring steps.
         """
@@ -56,7 +57,7 @@ class Group:
 
 
 def grouped(runs: Sequence[Run]) -> list[Group]:
-    """The runs' groups, in the order given."""
+    """Returns the runs' groups, in the order given."""
     names = short_names([run.records.path for run in runs])
     alike: dict[Any, list[int]] = {}
     for index, run in enumerate(runs):
@@ -74,7 +75,7 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:
-    """Each folder's name, with as many of its parents as tell it from the others."""
+    """Returns each folder's name, with as many of its parents as tell it from the others."""
     whole = [Path(os.path.abspath(path)).parts for path in paths]
 
     def shortest(parts: tuple[str, ...]) -> str:

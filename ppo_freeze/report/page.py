@@ -32,7 +32,7 @@ th, td { text-align: left; padding: .2em 1.4em .2em 0; border-bottom: 1px solid 
 
 
 def page(runs: Sequence[Run]) -> str:
-    """The report on these runs."""
+    """Returns the report on these runs."""
     groups = grouped(runs)
     title = _text(groups[0].name if len(groups) == 1 else f"{len(runs)} runs")
     head = f'<meta charset="utf-8">{MARK}<meta name="viewport" content="width=device-width">'
@@ -75,7 +75,9 @@ def _notes(groups: Sequence[Group]) -> Iterator[str]:
 
 
 def _figure(plot: Plot) -> str:
-    """Text stays text, so the browser's fonts draw the letters that Matplotlib's lack."""
+    """Returns a plot whose text stays text, so that the browser draws letters that Matplotlib
+    lacks.
+    """
     file = io.StringIO()
     with matplotlib.style.context(["default", {"svg.fonttype": "none"}]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")

@@ -37,7 +37,7 @@ class Plot:
 
 
 def draw(plot: Plot) -> Figure:
-    """The plot, with its legend beneath it. Every name is taken as plain text."""
+    """Returns the plot, with its legend beneath it. Every name is taken as plain text."""
     width, height = plot.size
     letters = int(width * _LETTERS_AN_INCH)
     labels = [textwrap.fill(printable(line.label), letters) for line in plot.lines]
@@ -63,7 +63,7 @@ def draw(plot: Plot) -> Figure:
 
 
 def printable(text: str) -> str:
-    """A file's name may hold control characters, or bytes that are no text at all."""
+    """Returns a name without the control characters and stray bytes that a file's may hold."""
     return "".join(letter if letter.isprintable() else "\ufffd" for letter in text)
 
 
@@ -105,7 +105,7 @@ def _dress(axes: Axes, plot: Plot) -> None:
 
 
 def _count(value: float) -> str:
-    """As the command line takes it: 50k, 2M, 1B."""
+    """Spells a number as the command line takes it: 50k, 2M, 1B."""
     for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
         if abs(value) >= size:
             return f"{value / size:g}{suffix}"

@@ -40,7 +40,7 @@ class Records:
 
 
 def covers(paths: Iterable[str], name: str) -> bool:
-    """Whether `name` is one of `paths`, or lies beneath one."""
+    """Returns whether `name` is one of `paths`, or lies beneath one."""
     return any(f"{name}/".startswith(f"{path}/") for path in paths)
 
 

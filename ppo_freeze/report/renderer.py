@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 
 def render(model: Any, size: tuple[int, int], shots: list[Any], out: BinaryIO) -> None:
-    """`model` may be MJCF text. A shot is the fields of MuJoCo's data and of its camera."""
+    """Draws each shot: the fields of MuJoCo's data and of its camera. `model` may be MJCF text."""
     import mujoco
 
     mujoco.set_mju_user_warning(lambda message: None)  # or it writes MUJOCO_LOG.TXT

@@ -31,7 +31,7 @@ class Run:
         return str(self.metrics.index.name)
 
     def series(self, key: str) -> pd.Series:
-        """The finite values of a key, which may be none."""
+        """Returns the finite values of a key, which may be none."""
         return self.metrics[key].dropna() if key in self.metrics else pd.Series(dtype=float)
 
     @property
@@ -43,7 +43,7 @@ class Run:
 
 
 def read_run(path: Path, keys: Collection[str] | None = None) -> Run:
-    """The run in a folder, with all of its metrics or only those under `keys`."""
+    """Returns the run in a folder, with all of its metrics or only those under `keys`."""
     _check_folder(path)
     records = Records(path)
     rows, tables = _rows(path / METRICS), []
@@ -80,7 +80,7 @@ def _check_folder(path: Path) -> None:
 
 
 def _rows(path: Path) -> Iterator[dict[str, Any]]:
-    """A last line that has no end is still being written, so only others are worth a warning."""
+    """Reads the rows, and warns of damaged ones. A last line with no end is still being written."""
     damaged = []
     try:
         with path.open("rb") as file:

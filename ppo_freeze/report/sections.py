@@ -49,7 +49,7 @@ class Section(NamedTuple):
 
 
 def sections(groups: Sequence[Group]) -> list[Section]:
-    """All that there is to show of the groups."""
+    """Returns all that there is to show of the groups."""
     ppo = [group for group in groups if group.clock == STEPS]
     clones = [group for group in groups if group.clock == EPOCH]
     returns = [
@@ -81,7 +81,7 @@ def sections(groups: Sequence[Group]) -> list[Section]:
 
 
 def learning_curve(group: Group) -> Plot:
-    """One run's returns in one plot, or for cloning its losses."""
+    """Returns one run's returns in one plot, or for cloning its losses."""
     if group.clock == EPOCH:
         lines = [
             _line(group, "loss", "training", 0),
@@ -110,7 +110,7 @@ def _lines(groups: Sequence[Group], key: str) -> list[Line]:
 
 
 def _pairs(groups: Sequence[Group], labels: dict[str, str]) -> list[Line]:
-    """Two keys for each group, in its colour: the first solid and the second dashed."""
+    """Returns two keys for each group, in its colour: the first solid and the second dashed."""
     return _drawn(
         [
             _line(group, key, f"{group.name}: {label}", group.colour, style)
@@ -153,7 +153,7 @@ def _sampling_note(groups: Sequence[Group]) -> str:
 
 
 def _scheduled(groups: Sequence[Group]) -> Section:
-    """An option that is logged is one that may change. Those that never do take a sentence."""
+    """Plots the options that changed during a run, and lists the others in a sentence."""
     options = dict.fromkeys([*_SCHEDULED, *(name for each in groups for name in each.settings)])
     titles, constant = {}, []
     for name in options:
@@ -169,7 +169,7 @@ def _scheduled(groups: Sequence[Group]) -> Section:
 
 
 def _by_module(groups: Sequence[Group], name: str, colours: dict[str, int]) -> Iterator[Plot]:
-    """A plot for each group, in all of which a module keeps its entry in `colours`."""
+    """Returns a plot for each group, in all of which a module keeps its entry in `colours`."""
     for group in groups:
         prefix = f"training/{name}/" if group.clock == STEPS else f"{name}/"
         modules = {key: key.removeprefix(prefix) for key in group.keys_under(prefix)}

@@ -22,7 +22,7 @@ class Table(NamedTuple):
 
 
 def overview(groups: Sequence[Group]) -> Table:
-    """A row for each run."""
+    """Returns a row for each run."""
 
     def row(run: Run) -> list[str]:
         config, summary = run.records.config, run.records.summary
@@ -44,7 +44,7 @@ def overview(groups: Sequence[Group]) -> Table:
 
 
 def differences(groups: Sequence[Group]) -> Table:
-    """A row for each option that isn't the same in all the groups."""
+    """Returns a row for each option that isn't the same in all the groups."""
 
     def shown(value: Any) -> str:
         return value if isinstance(value, str) else json.dumps(value, default=str)
@@ -56,7 +56,10 @@ def differences(groups: Sequence[Group]) -> Table:
 
 
 def freezing(group: Group) -> Table:
-    """A row for each module. Seeds share all but the distance, which is given as a range."""
+    """Returns a row for each module.
+
+    Seeds share all but the distance, which is given as a range.
+    """
     modules = next(filter(None, map(_modules, group.runs)), {})
     frozen = next((x for run in group.runs if (x := run.records.frozen) is not None), None)
     moved = [run.records.summary.get("moved") or {} for run in group.runs]
@@ -97,7 +100,7 @@ def _state(module: str, leaves: list[Leaf], frozen: list[str] | None) -> str:
 
 
 def _since(group: Group, module: str) -> str:
-    """When the module began to train, if that was later than others did."""
+    """Returns when the module began to train, if that was later than others did."""
     run, prefix = group.runs[0], "training/grad_norm/"
     logged = {key: run.series(key).index for key in group.keys_under(prefix)}
     starts = {key: steps[0] for key, steps in logged.items() if len(steps)}

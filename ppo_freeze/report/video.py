@@ -20,7 +20,10 @@ _GAP = 4  # pixels between panels
 def video(
     model: Any, clips: Mapping[str, Clip], size: tuple[int, int], suffix: str, gl: str
 ) -> bytes:
-    """The file's content. `size` is one panel's. A clip that ends first stays on its last pose."""
+    """Returns the file's content.
+
+    `size` is one panel's. A clip that ends first stays on its last pose.
+    """
     interval = next(iter(clips.values())).interval
     stride = max(round(1 / (_FRAMES_A_SECOND * interval)), 1)
     last = max(len(clip.poses) for clip in clips.values()) - 1
@@ -61,7 +64,7 @@ def _is_new(clip: Clip, step: int, stride: int) -> bool:
 
 
 def _caption(panel: Image.Image, label: str, clip: Clip, step: int) -> None:
-    """The label at the top, and the time and the return so far at the bottom."""
+    """Writes the label at the top, and the time and the return so far at the bottom."""
     ended = "ended at " if clip.ended and step == len(clip.poses) - 1 else ""
     status = f"{ended}{step * clip.interval:.1f} s   return {amount(clip.returns[step])}"
     unit = max(min(panel.width // 24, panel.height // 18), 9)

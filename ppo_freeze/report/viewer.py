@@ -23,7 +23,7 @@ p { margin: .5em } iframe { flex: 1; border: 0 }
 
 
 def viewer(model: mujoco.MjModel, clips: Mapping[str, Clip]) -> bytes:
-    """The page's content."""
+    """Returns the page's content."""
     geoms, panels = _geoms(model), []
     for label, clip in clips.items():
         # Brax's own encoder takes only its own systems, and this is the same for any model.
@@ -43,7 +43,7 @@ def viewer(model: mujoco.MjModel, clips: Mapping[str, Clip]) -> bytes:
 
 
 def _geoms(model: mujoco.MjModel) -> dict[str, list[dict[str, Any]]]:
-    """The geoms of each body, as the viewer takes them."""
+    """Returns the geoms of each body, as the viewer takes them."""
     bodies: dict[str, list[dict[str, Any]]] = {}
     shown = [x for x in map(model.geom, range(model.ngeom)) if x.group[0] < _HIDDEN_GROUP]
     drawable = [geom for geom in shown if geom.type[0] in _SHAPES]

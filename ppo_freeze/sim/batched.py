@@ -63,7 +63,10 @@ class Wrapped:
 
 
 def _full_precision() -> contextlib.AbstractContextManager[Any]:
-    """By default a GPU multiplies matrices in TF32, whose three digits are too few for physics."""
+    """Multiplies in float32.
+
+    A GPU's default is TF32, whose three digits are too few for physics.
+    """
     on_cpu = jax.default_backend() == "cpu"
     return contextlib.nullcontext() if on_cpu else jax.default_matmul_precision("highest")
 
@@ -90,7 +93,7 @@ def _expecting_models() -> Iterator[None]:
 
 
 def _randomize(env: Any, randomization_fn: Callable[..., Any], keys: Any) -> tuple[Any, Any]:
-    """The randomized model, and the same tree with None for each field that all envs share."""
+    """Returns the randomized model, and the same tree with None for each field that all envs share."""
 
     def by_env(axis: int | None, field: Any) -> Any:
         return (

@@ -65,22 +65,22 @@ class Dynamics:
         )
 
     def step(self, state: Any, models: Models, action: jax.Array, steps: jax.Array) -> Any:
-        """The next state, and whether the env's own wrappers cut the episode short there."""
+        """Returns the next state, and whether the env's own wrappers cut the episode short there."""
         *leaves, cut = _run(self.jaxprs[1], state, models, action.astype(self.action.dtype), steps)
         return jax.tree.unflatten(jax.tree.structure(self.state), leaves), cut
 
     def changed(self, change: Callable[[Any], Any]) -> Self:
-        """A copy, with `change` applied to each jaxpr."""
+        """Returns a copy, with `change` applied to each jaxpr."""
         changed = copy.copy(self)
         changed.jaxprs = list(map(change, self.jaxprs))
         return changed
 
     def reset_as(self, env: Vectorized | Wrapped, models: Models, keys: jax.Array) -> Any:
-        """`reset`, as another copy of the env does it."""
+        """Resets as another copy of the env does."""
         return self._lean(self._settled(env.reset(models, keys)))
 
     def step_as(self, env: Vectorized | Wrapped, state: Any, *args: Any) -> Any:
-        """The same for `step`. That copy gets zeros for the fields that are not kept."""
+        """Steps as another copy of the env does, which gets zeros for the fields that are not kept."""
         blank = jax.tree.map(jnp.zeros_like, self._whole)
         state, cut = self._lending(env, merge(state, blank), *args)
         return self._lean(self._settled(state)), cut
@@ -106,7 +106,7 @@ class Dynamics:
 
 
 def observation_shapes(start: Any, size: int) -> Any:
-    """One env's, from the state that `size` envs start in."""
+    """Returns one env's observation shapes, from the state that `size` envs start in."""
     if jnp.shape(start.reward) != (size,):
         raise UsageError(
             f"the env's reward has shape {jnp.shape(start.reward)} for {size} envs. Pass an "
@@ -116,7 +116,7 @@ def observation_shapes(start: Any, size: int) -> Any:
 
 
 def pose_of(state: Any) -> dict[str, Any]:
-    """The fields of MuJoCo's data that it takes to draw a state.
+    """Returns the fields of MuJoCo's data that it takes to draw a state.
 
     Brax keeps its physics in `pipeline_state` and calls the joints `q`; Playground in `data`.
     """
@@ -131,7 +131,7 @@ def _run(closed: Any, *args: Any) -> list[jax.Array]:
 
 
 def _always_kept(state: Any) -> list[bool]:
-    """For each leaf, whether the trainer or a video reads it."""
+    """Returns for each leaf whether the trainer or a video reads it."""
     pose = [x for x in pose_of(state).values() if getattr(x, "size", 0)]
     read = state.obs, state.reward, state.done, state.metrics, state.info.get("time_out"), pose
     kept = set(map(id, jax.tree.leaves(read)))
@@ -139,7 +139,7 @@ def _always_kept(state: Any) -> list[bool]:
 
 
 def _read_later(step: Any, live: list[bool]) -> list[bool]:
-    """`live`, and each leaf of the state that any of them is computed from in a later step."""
+    """Returns `live`, and each leaf of the state that any of them is computed from in a later step."""
     _, read = dce_jaxpr(step, [*live, True])
     more = [a or b for a, b in zip(live, read, strict=False)]
     return live if more == live else _read_later(step, more)

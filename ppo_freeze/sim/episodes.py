@@ -92,7 +92,7 @@ class Episodes:
         )
 
     def step(self, envs: EnvState, action: jax.Array) -> tuple[EnvState, Outcome]:
-        """One action for each env. An env that ends stays as it ended, until `restart`."""
+        """Takes one action in each env. An env that ends stays as it ended, until `restart`."""
         state, gains, cut = self._repeat(envs, action)
         reward = gains["sum_reward"]
         broken = ~all_finite((envs.state.obs, state.obs, reward))
@@ -135,7 +135,10 @@ class Episodes:
 
 
 def where(condition: jax.Array, yes: Any, no: Any) -> Any:
-    """By env, for trees. A leaf that all envs share is taken from `yes` if any env says so."""
+    """Selects between trees by env.
+
+    A leaf that all envs share comes from `yes` if any env says so.
+    """
 
     def choose(a: jax.Array, b: jax.Array) -> jax.Array:
         if a.shape[: condition.ndim] != condition.shape:
@@ -146,13 +149,15 @@ def where(condition: jax.Array, yes: Any, no: Any) -> Any:
 
 
 def all_finite(tree: Any) -> jax.Array:
-    """For each env, whether all its numbers in the tree are."""
+    """Returns for each env whether all its numbers in the tree are finite."""
     flags = [jnp.isfinite(x).all(axis=range(1, x.ndim)) for x in jax.tree.leaves(tree)]
     return functools.reduce(jnp.logical_and, flags)
 
 
 def _only_if(needed: jax.Array, make: Callable[[], Any], otherwise: Any) -> Any:
-    """A `cond` that stays one under a `vmap` over seeds, which would always run both sides."""
+    """Branches as `cond` does, but even under a `vmap` over seeds, where `cond` would run both
+    sides.
+    """
     return jax.lax.cond(
         _in_any_seed(needed), lambda: where(needed, make(), otherwise), lambda: otherwise
     )

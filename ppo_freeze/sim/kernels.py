@@ -18,7 +18,10 @@ _BETWEEN_COMPARISONS = 4  # steps
 def on_kernels(
     fused: Vectorized | Wrapped, make_plain: Callable[[], Vectorized | Wrapped], size: int
 ) -> Dynamics:
-    """The dynamics of `fused`. Raises `FusionError` unless they are those of the plain env."""
+    """Returns the dynamics of `fused`.
+
+    Raises `FusionError` unless they are those of the plain env.
+    """
     dynamics = Dynamics(fused, size)
 
     def prepare_check() -> _Check:

@@ -68,7 +68,10 @@ def make_env(
 
 
 def made_from(env: Any) -> dict[str, Any]:
-    """What `load_env` made this very env from, or nothing. A wrapper makes it another env."""
+    """Returns what `load_env` made this very env from, or nothing.
+
+    A wrapper makes it another env.
+    """
     return getattr(env, "__dict__", {}).get("made_from", {})
 
 
@@ -86,13 +89,15 @@ def check_env(env: Any, option: str) -> None:
 
 
 def playground_suite(name: str) -> str | None:
-    """Which of Playground's suites has the env, if Playground is installed and any does."""
+    """Returns which of Playground's suites has the env, if Playground is installed and any does."""
     return None if ":" in name or name in brax_envs._envs else playground.suites().get(name)
 
 
 @contextlib.contextmanager
 def _mujoco_quiet() -> Iterator[None]:
-    """MuJoCo prints its notices on Brax's models from C, and writes them to MUJOCO_LOG.TXT."""
+    """Silences MuJoCo's notices on Brax's models, which it prints from C and writes to
+    MUJOCO_LOG.TXT.
+    """
     previous = mujoco.get_mju_user_warning()
     mujoco.set_mju_user_warning(lambda message: None)
     try:

@@ -10,7 +10,7 @@ _resolve = io._resolve_impl_and_device
 
 
 def keep_models_local() -> None:
-    """From now on, MJX puts models and data on a device of this process.
+    """Makes MJX put models and data on a device of this process from now on.
 
     By default it takes `jax.devices()[0]`, which only process 0 can read. Brax calls it with no
     device, both in making an env and in each step, so the default itself has to change.

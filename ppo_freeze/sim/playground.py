@@ -18,7 +18,7 @@ _MENAGERIE = "https://github.com/google-deepmind/mujoco_menagerie"
 
 @functools.cache
 def suites() -> dict[str, str]:
-    """The suite of each env, by name. There are none unless Playground is installed."""
+    """Returns the suite of each env, by name. There are none unless Playground is installed."""
     if importlib.util.find_spec("mujoco_playground") is None:
         return {}
     with quietly():
@@ -38,7 +38,7 @@ def make(name: str, /, backend: str = "mjx", **overrides: Any) -> Any:
 
 @contextlib.contextmanager
 def _menagerie(name: str) -> Iterator[None]:
-    """While it lasts, Playground reads robots from `$MENAGERIE_ROOT`, or from its own clone."""
+    """Makes Playground read robots from `$MENAGERIE_ROOT`, or its own clone, while it lasts."""
     from etils import epath
     from mujoco_playground._src import mjx_env
 

@@ -117,7 +117,7 @@ def _change(core: Any, kind: str, targets: str, amount: float) -> Change:
 
 
 def _actuator_names(mj_model: Any) -> list[str]:
-    """An actuator that has no name goes by its joint's."""
+    """Returns the actuators' names. One that has none goes by its joint's."""
     actuators = [mj_model.actuator(i) for i in range(mj_model.nu)]
     return [
         each.name or (mj_model.joint(each.trnid[0]).name if each.trntype <= 1 else "") or str(i)
@@ -126,7 +126,9 @@ def _actuator_names(mj_model: Any) -> list[str]:
 
 
 def _factors(what: str, names: Sequence[str], targets: str, amount: float) -> np.ndarray:
-    """`amount` for each name that a target matches, by glob or by index, and 1 for the rest."""
+    """Returns `amount` for each name that a target matches, by glob or by index, and 1 for the
+    rest.
+    """
     factors = np.ones(len(names), np.float32)
     for target in map(str.strip, (targets or "*").split("+")):
         chosen = [
@@ -139,7 +141,7 @@ def _factors(what: str, names: Sequence[str], targets: str, amount: float) -> np
 
 
 def _scaled(model: Any, factors: Any, *paths: str) -> Any:
-    """The model with each field at `paths` multiplied along its first axis."""
+    """Returns the model with each field at `paths` multiplied along its first axis."""
     changes = {}
     for path in paths:
         field = model

@@ -45,22 +45,22 @@ class Simulation:
         keep_models_local()
 
     def resuming(self, was_fused: bool) -> "Simulation":
-        """The same simulation, for going on with a run that had this physics."""
+        """Returns the same simulation, for going on with a run that had this physics."""
         resumed = dataclasses.replace(self, was_fused=was_fused, saved=True)
         return self._made.setdefault(was_fused, resumed)
 
     def observation_shapes(self, env: Any, size: int) -> Any:
-        """One env's. This is quick, since it builds no physics."""
+        """Returns one env's observation shapes. This is quick, since it builds no physics."""
         return self._once(self._observation_shapes, env, size)
 
     def run(self, env: Any, size: int, key: jax.Array, num_devices: int = 1) -> Running:
-        """`size` envs for each device. `key` draws their models, if they are randomized."""
+        """Sets up `size` envs for each device. `key` draws their models, if they are randomized."""
         if self.randomization_fn:
             return self._run(env, size, num_devices, key)
         return self._once(self._run, env, size, num_devices, key=key)
 
     def _once(self, make: Callable[..., Any], env: Any, *sizes: int, **unkeyed: Any) -> Any:
-        """Tracing an env takes seconds, which seeds after the first are spared."""
+        """Remembers a result, so that later seeds are spared the seconds that tracing an env takes."""
         name = make.__name__, id(env), sizes
         if name not in self._made:
             self._made[name] = env, make(env, *sizes, **unkeyed)  # the env, so that its id lasts

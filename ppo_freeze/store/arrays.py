@@ -72,7 +72,7 @@ def read_record(record_file: Path) -> dict[str, Any]:
 
 
 def read_recorded(record_file: Path) -> tuple[Any, dict[str, Any]]:
-    """The arrays and their record, if every file is as it was written."""
+    """Returns the arrays and their record, if every file is as it was written."""
     record, folder = read_record(record_file), record_file.parent
     for name, digest in record["sha256"].items():
         if not (folder / name).is_file() or _digest(folder / name) != digest:
@@ -127,7 +127,7 @@ def _on_host(tree: Any) -> Any:
 
 
 def _checkpointer() -> ocp.Checkpointer:
-    """One that waits for no other process, since each reads and writes on its own."""
+    """Returns a checkpointer that waits for no other process, since each reads and writes alone."""
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)

@@ -34,7 +34,10 @@ class BraxFolder:
 
 
 def _config_for_brax(description: Description) -> str:
-    """The JSON that Brax reads. It has no initializers, on which Brax's own loader fails."""
+    """Returns the JSON that Brax reads.
+
+    It has no initializers, on which Brax's own loader fails.
+    """
     return json.dumps(
         {
             "action_size": description.action_size,

@@ -78,7 +78,7 @@ def is_resumable(run: Path) -> bool:
 
 
 def resumed_options(resume: str | None, out: str | None, given: Collection[str]) -> dict[str, Any]:
-    """The saved options of the run to resume; none if a new run is to start.
+    """Returns the saved options of the run to resume; none if a new run is to start.
 
     `out` and `resume` together mean: start in this folder, or go on if a run is there.
     """
@@ -110,7 +110,7 @@ def resumed_options(resume: str | None, out: str | None, given: Collection[str])
 
 
 def has_checkpoint(run: Path) -> bool:
-    """Of a run of several seeds: whether each has one."""
+    """Returns whether the run has a checkpoint; with several seeds, whether each has one."""
     if seeds := seed_folders(run):
         count = read_config(run / CONFIG, "resume").get("num_seeds")
         return len(seeds) == count and all(map(has_checkpoint, seeds))
@@ -118,12 +118,12 @@ def has_checkpoint(run: Path) -> bool:
 
 
 def seed_folder(run: Path, seed: int) -> Path:
-    """In a run of several seeds, each has a whole run folder of its own."""
+    """Returns the run folder of one of several seeds."""
     return run / f"seed-{seed}"
 
 
 def seed_folders(run: Path) -> list[Path]:
-    """Those of a run of several seeds, in order; of any other path, none."""
+    """Returns the seeds' folders in order, or none if this is no run of several seeds."""
     if not os.path.isfile(run / CONFIG) or os.path.exists(run / CHECKPOINTS):
         return []
     seeds = [path.name.removeprefix("seed-") for path in run.glob("seed-*/")]
@@ -131,7 +131,7 @@ def seed_folders(run: Path) -> list[Path]:
 
 
 def config_text(values: Mapping[str, Any]) -> str:
-    """TOML has no None, so it is spelled "none", as on the command line."""
+    """Returns the options as TOML. That has no None, so it is spelled "none", as in a flag."""
     values = {"format_version": FORMAT_VERSION, **values}
     kept = {name: "none" if x is None else x for name, x in values.items() if is_plain(x)}
     objects = sorted(values.keys() - kept.keys())

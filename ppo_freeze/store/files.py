@@ -39,7 +39,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 @contextlib.contextmanager
 def arriving(destination: Path) -> Iterator[Path]:
-    """A path to write a file or folder at. It becomes `destination` whole, or not at all."""
+    """Yields a path to write a file or folder at. It becomes `destination` whole, or not at all."""
     path = destination.with_name(f".{destination.name[:32]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield path

@@ -48,7 +48,7 @@ def write_policy(folder: Path, saved: SavedPolicy) -> None:
 
 
 def read_policy(source: Any, option: str, *, best: bool = False, assume: Any = None) -> SavedPolicy:
-    """The policy at a path, or bundled under a name. `option` is for messages."""
+    """Returns the policy at a path, or bundled under a name. `option` is for messages."""
     assume = assumptions(assume)
     try:
         paths = _candidates(locate(kinds.text(source)))
@@ -73,13 +73,13 @@ def locate(source: str) -> Path:
 
 
 def step_folders(parent: Path) -> list[Path]:
-    """The folders that are named by a step, newest first."""
+    """Returns the folders that are named by a step, newest first."""
     folders = [path for path in parent.glob("*") if path.name.isdecimal() and path.is_dir()]
     return sorted(folders, key=lambda path: int(path.name), reverse=True)
 
 
 def first_readable(paths: Iterable[Path], read: Callable[[Path], T]) -> T:
-    """What `read` makes of the first of `paths` that isn't damaged."""
+    """Returns what `read` makes of the first of `paths` that isn't damaged."""
     damage: list[arrays.DamagedError] = []
     for path in paths:
         try:
@@ -128,7 +128,7 @@ def rankings(policies: Iterable[Path]) -> list[list[Path]]:
 
 
 def _candidates(path: Path) -> list[Path]:
-    """The policies at or beneath `path`, newest first."""
+    """Returns the policies at or beneath `path`, newest first."""
     marks = (RECORD, "_METADATA", "_CHECKPOINT_METADATA")
     if path.is_file() or any((path / mark).exists() for mark in marks):
         return [path]

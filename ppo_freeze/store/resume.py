@@ -19,7 +19,7 @@ class ResumeState(NamedTuple):
     record: dict[str, Any]
 
     def restore(self, part: str, like: Any) -> Any:
-        """The part in the containers of `like`, which must have the same leaves."""
+        """Returns the part in the containers of `like`, which must have the same leaves."""
         saved, wanted = self.parts.get(part, {}), flatten(like)
         for name in sorted(saved.keys() | wanted.keys()):
             then, now = _form(saved.get(name)), _form(wanted.get(name))

@@ -184,5 +184,5 @@ def _step_of(text: bytes) -> int | None:
 
 
 def _finite(row: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN."""
+    """Replaces what isn't finite, since JSON has no NaN."""
     return {k: None if isinstance(x, float) and not math.isfinite(x) else x for k, x in row.items()}

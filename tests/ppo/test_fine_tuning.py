@@ -130,7 +130,7 @@ def test_optimizer_state_carries_over_and_a_new_module_is_eased_in(residual):
     m = v = 0.0
     for update in range(400):
         m, v = 0.9 * m + 0.1, 0.999 * v + 0.001
-        pace = seed.setup.schedule.values_at((1 + update // 4) * STRIDE).paces["BCModel_0"]
+        pace = seed.setup.schedule.values_at((1 + update // 4) * STRIDE).easings["BCModel_0"]
         assert pace * m / np.sqrt(v / (1 - 0.999**5000)) <= 1.001
     assert pace * m / np.sqrt(v) > 0.99
 

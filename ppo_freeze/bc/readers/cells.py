@@ -32,7 +32,7 @@ class Cells:
         self._labels: dict[str, int] = {}
 
     def place(self, line: int) -> str:
-        """A cell's place, for a message."""
+        """Returns a cell's place, for a message."""
         return f"line {line}, column {self.title}"
 
     def add(self, cells: Sequence[str], lines: Sequence[int]) -> None:

@@ -26,7 +26,7 @@ _SUMMARY = re.compile(r"\s*((grand )?totals?|sum|average|mean):?\s*", re.IGNOREC
 
 @contextlib.contextmanager
 def open_csv(path: Path) -> Iterator[Columns]:
-    """Only the header is read until a column is asked for."""
+    """Opens the file, but reads only its header until a column is asked for."""
     check_size(path.stat().st_size)
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -52,7 +52,7 @@ def _parse_title(title: str) -> tuple[str, int | None]:
 
 
 def _find_header(head: str) -> _Header:
-    """The line and the delimiter that give the most columns of observations and actions."""
+    """Returns the line and the delimiter that give the most columns of observations and actions."""
 
     def score(header: _Header) -> tuple[int, int]:
         names = map(_parse_title, header.titles)
@@ -93,7 +93,7 @@ class _Table:
 
     @functools.cached_property
     def lines(self) -> np.ndarray:
-        """Each step's line in the file."""
+        """Returns each step's line in the file."""
         numbers, rows = [np.zeros(0, int)], self._rows()
         while block := list(itertools.islice(rows, 64 + _BLOCK_CELLS // len(self.header.titles))):
             lines, texts = zip(*block, strict=True)

@@ -82,7 +82,7 @@ def input_ports(
 
 
 def output_port(action: onnx.ValueInfoProto, computed: Any, inputs: Sequence[Port]) -> Port:
-    """`computed` has the shape and type that the action was found to have for one observation."""
+    """Describes the output. `computed` has the action's shape and type for one observation."""
     if computed.dtype.kind != "f":
         raise UsageError(f"its output {action.name} is discrete, and actions must be continuous")
     batched = inputs[0]["batched"] and computed.ndim > 1 and computed.shape[0] == 1

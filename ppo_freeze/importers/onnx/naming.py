@@ -59,7 +59,7 @@ class _Layer:
 
 
 def name_constants(folded: Folded, action: str, states: Sequence[str]) -> Named:
-    """The last layers on the way to the action are `BCModel_0`, and the rest `Encoder_0`.
+    """Names the last layers on the way to the action `BCModel_0`, and the rest `Encoder_0`.
 
     `states` names the outputs that carry the state. A recurrent layer is always in `Encoder_0`.
     """

@@ -135,7 +135,7 @@ def _places(graph: onnx.GraphProto) -> dict[str, frozenset[tuple[int, int]]]:
 
 
 def _same_shape(*values: Value) -> bool:
-    """An open axis fits any size, and an output with no declared shape fits any input."""
+    """Returns whether they fit. An open axis fits any size, and an undeclared shape any input."""
     one, other = map(declared, values)
     if len(one) != len(other):
         return not other or one[-1:] == other[-1:]

@@ -62,7 +62,7 @@ def _check_signature(module: Any) -> None:
 
 
 def _reset(module: Any) -> None:
-    """A module may have been saved in the middle of an episode."""
+    """Resets the module's state, since it may have been saved in the middle of an episode."""
     for name in _RESETS:
         if module._c._has_method(name) and len(getattr(module, name).schema.arguments) == 1:
             getattr(module, name)()

@@ -30,14 +30,17 @@ def _divide(a: Any, b: Any) -> Any:
 
 
 def _power(x: Any, exponent: Any) -> Any:
-    """A whole exponent multiplies, which is quicker and has a gradient at zero."""
+    """Raises to a power.
+
+    A whole exponent multiplies, which is quicker and has a gradient at zero.
+    """
     if isinstance(exponent, np.ndarray) and not exponent.ndim and float(exponent).is_integer():
         return x ** int(exponent)
     return jnp.power(x, exponent).astype(x.dtype)
 
 
 def _square_root(x: Any) -> Any:
-    """The slope at zero counts as zero, or the norm of a zero vector would have NaN gradients."""
+    """Takes the root, with a slope of 0 at zero, so that a zero vector's norm has no NaN gradient."""
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 
 def integers(values: Any) -> tuple[int, ...]:
-    """An attribute or a constant input. One computed from the observation raises."""
+    """Returns an attribute or a constant input. One computed from the observation raises."""
     return () if values is None else tuple(int(x) for x in np.asarray(values).ravel())
 
 
@@ -27,7 +27,7 @@ def _slice(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) 
 
 
 def _split(x: Any, split: Any = None, axis: int = 0, *, num_outputs: int) -> Any:
-    """Without sizes, the parts are equal but for a smaller last one."""
+    """Splits along an axis. Without sizes, the parts are equal but for a smaller last one."""
     sizes = integers(split) or [-(-x.shape[axis] // num_outputs)] * num_outputs
     return tuple(jnp.split(x, np.cumsum(sizes[:-1]).tolist(), axis))
 
@@ -61,7 +61,7 @@ def _scatter_nd(x: Any, indices: Any, updates: Any, reduction: str = "none") -> 
 
 
 def _pad(x: Any, pads: Any, value: Any = None, axes: Any = None, mode: str = "constant") -> Any:
-    """Negative pads cut elements off."""
+    """Pads an array. Negative pads cut elements off."""
     widths = np.zeros((x.ndim, 2), int)
     widths[list(integers(axes) or range(x.ndim))] = np.reshape(integers(pads), (2, -1)).T
     fill = jnp.asarray(0 if value is None else value, x.dtype).reshape(())

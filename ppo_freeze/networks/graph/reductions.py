@@ -60,7 +60,7 @@ def _cumulative_sum(x: Any, axis: Any, exclusive: int = 0, reverse: int = 0) -> 
 
 
 def _softmax(how: Any, x: Any, axis: int = -1, joins_later_axes: int = 0) -> Any:
-    """Before opset 13, it ran over `axis` and all later ones together."""
+    """Applies a softmax. Before opset 13, it ran over `axis` and all later ones together."""
     return how(x, _from(axis, x) if joins_later_axes else axis)
 
 
@@ -93,7 +93,10 @@ def _rms_norm(
 def _group_norm(
     x: Any, scale: Any, bias: Any, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
-    """Before opset 21, `scale` and `bias` had an entry for each group, not for each channel."""
+    """Normalizes groups.
+
+    Before opset 21, `scale` and `bias` had an entry for each group, not each channel.
+    """
     normal = _standardized(x.reshape(len(x), num_groups, -1), 2, epsilon)
     normal = normal.reshape(len(x), len(scale), -1)
     return (normal * scale[:, None] + bias[:, None]).reshape(x.shape)

@@ -14,7 +14,7 @@ JaxprEqn = Any  # JAX's own type says too little of an operand to read its shape
 
 
 def constants(graph: ScalarGraph, array: np.ndarray) -> Ids:
-    """The ids of an array's values."""
+    """Returns the ids of an array's values."""
     kind = kind_of(array.dtype)
     distinct, places = np.unique(array, return_inverse=True)
     ids = np.array([graph.const(value, kind) for value in distinct], np.int32)
@@ -22,7 +22,7 @@ def constants(graph: ScalarGraph, array: np.ndarray) -> Ids:
 
 
 def placeholders(graph: ScalarGraph, aval: Any) -> Ids:
-    """New inputs, in an array of this shape and type."""
+    """Returns new inputs, in an array of this shape and type."""
     if is_key(aval):
         return as_keys(graph, placeholders(graph, as_words(aval)))
     kind = kind_of(aval.dtype)
@@ -34,7 +34,7 @@ def is_key(aval: Any) -> bool:
 
 
 def as_words(aval: Any) -> jax.ShapeDtypeStruct:
-    """The shape and type in which an array enters or leaves a kernel: 32 bits an element."""
+    """Returns the shape and type in which an array enters or leaves a kernel: 32 bits an element."""
     if not is_key(aval):
         return jax.ShapeDtypeStruct(aval.shape, np.int32 if aval.dtype == bool else aval.dtype)
     if str(aval.dtype) != "key<fry>":
@@ -43,13 +43,13 @@ def as_words(aval: Any) -> jax.ShapeDtypeStruct:
 
 
 def as_keys(graph: ScalarGraph, halves: Ids) -> Ids:
-    """`jax.random.wrap_key_data`, on ids."""
+    """Does `jax.random.wrap_key_data` on ids."""
     keys = [graph.key(*pair) for pair in halves.reshape(-1, 2).tolist()]
     return np.array(keys, np.int32).reshape(halves.shape[:-1])
 
 
 def as_halves(graph: ScalarGraph, keys: Ids) -> Ids:
-    """`jax.random.key_data`, on ids."""
+    """Does `jax.random.key_data` on ids."""
     return np.array([graph.nodes[key].args for key in keys.flat], np.int32).reshape(*keys.shape, 2)
 
 
@@ -58,7 +58,7 @@ def is_constant(graph: ScalarGraph, ids: Ids) -> bool:
 
 
 def values(graph: ScalarGraph, ids: Ids, what: str) -> np.ndarray:
-    """The values of `ids`, for a use that only constants can have."""
+    """Returns the values of `ids`, for a use that only constants can have."""
     if not is_constant(graph, ids):
         raise FusionError(f"the step uses {what}, which kernels don't support")
     dtype = DTYPES[graph.nodes[ids.flat[0]].kind] if ids.size else np.int32
@@ -66,7 +66,7 @@ def values(graph: ScalarGraph, ids: Ids, what: str) -> np.ndarray:
 
 
 def each(graph: ScalarGraph, op: str, *args: Ids | int, **options: Any) -> Ids:
-    """`op`, element by element, with broadcasting."""
+    """Applies `op` element by element, with broadcasting."""
     arrays = np.broadcast_arrays(*args)
     rows = zip(*(array.ravel().tolist() for array in arrays), strict=True)
     ids = [graph.apply(op, *row, **options) for row in rows]

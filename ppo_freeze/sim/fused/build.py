@@ -38,7 +38,7 @@ class Target(NamedTuple):
 
 
 def current_target() -> Target:
-    """For the devices that JAX computes on."""
+    """Returns the target for the devices that JAX computes on."""
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         return cpu_target()
@@ -48,7 +48,7 @@ def current_target() -> Target:
 
 
 def cpu_target() -> Target:
-    """For this processor, with `$CXX` or else the system's compiler."""
+    """Returns the target for this processor, with `$CXX` or else the system's compiler."""
     if sys.platform == "win32":
         raise FusionError("kernels are not built on Windows; they are under WSL")
     on_x86 = platform.machine().lower() in ("x86_64", "amd64")  # Arm always has NEON
@@ -60,7 +60,9 @@ def cpu_target() -> Target:
 
 
 def cuda_target(capability: str) -> Target:
-    """For a compute capability such as "9.0", with `$NVCC`, or pip's nvcc, or the system's."""
+    """Returns the target for a compute capability such as "9.0", with `$NVCC`, or pip's nvcc, or
+    the system's.
+    """
     nvcc = _find("CUDA", "NVCC", [*_nvcc_from_pip(), "nvcc"])
     command = [*nvcc, *_CUDA_FLAGS.split(), f"-arch=sm_{capability.replace('.', '')}"]
     command += ["-Xcompiler", "-fPIC,-fvisibility=hidden"]

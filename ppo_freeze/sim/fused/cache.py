@@ -47,7 +47,7 @@ def library(key: str) -> Path:
 
 
 def remembered(key: str, compute: Callable[[], Any]) -> Any:
-    """What `compute` returned, as JSON, the first time that it was called for this key."""
+    """Returns what `compute` returned, as JSON, the first time that it was called for this key."""
     path = path_of(key, ".json")
     with contextlib.suppress(OSError, ValueError):
         return json.loads(path.read_bytes())
@@ -76,7 +76,7 @@ def raise_if_refused(key: str) -> None:
 
 @contextlib.contextmanager
 def announcing(listener: Callable[[str], None]) -> Iterator[None]:
-    """While it lasts, `listener` is told of each long wait for what the cache lacks."""
+    """Tells `listener` of each long wait for what the cache lacks, while it lasts."""
     token = _listener.set(listener)
     try:
         yield

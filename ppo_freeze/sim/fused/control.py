@@ -72,7 +72,7 @@ def _scan(lower: Lower, graph: ScalarGraph, eqn: JaxprEqn, *args: Ids) -> list[I
 def _queued(
     graph: ScalarGraph, step: LoopBody, start: list[Ids], xs: list[Ids], ys: list[Ids], times: int
 ) -> list[Ids]:
-    """A scan as a plain loop, in whose state `xs` and `ys` move up by one row each round."""
+    """Lowers a scan as a plain loop, in whose state `xs` and `ys` move up by one row each round."""
     carried, queued = len(start), len(start) + len(xs)
 
     def moved(*state: Ids) -> list[Ids]:
@@ -106,7 +106,7 @@ def _repeated(graph: ScalarGraph, step: LoopBody, start: list[Ids], times: int) 
 
 
 def _repeat(graph: ScalarGraph, step: LoopBody, start: list[Ids], times: int) -> list[Ids]:
-    """The loop carries only what a round reads, and its body is only what the next round needs."""
+    """Builds a loop that carries only what a round reads, and computes only what the next needs."""
     if times < 2:
         return step(*start) if times else start
     since, state = len(graph.nodes), _placeholders(graph, start)
@@ -131,7 +131,10 @@ def _flat(arrays: Sequence[Ids]) -> tuple[int, ...]:
 def _read_from_outside(
     graph: ScalarGraph, state: Sequence[int], inside: Sequence[int], ends: Sequence[int]
 ) -> list[int]:
-    """Whatever doesn't depend on a loop's state is left outside the loop, as an argument of it."""
+    """Returns the values that don't depend on a loop's state.
+
+    They stay outside it, as its arguments.
+    """
     return sorted({*ends}.union(*map(graph.sources, inside)).difference(state, inside))
 
 

@@ -16,7 +16,10 @@ Slots = dict[int, int]
 
 
 def sources(program: Program) -> dict[str, str]:
-    """The kernel's source files by name. `kernel.cc` defines the FFI handler `FusedStep`."""
+    """Returns the kernel's source files by name.
+
+    `kernel.cc` defines the FFI handler `FusedStep`.
+    """
     graph = program.graph
     instructions = list(instructions_of(graph, program.work))
     slots = assign_slots(program, instructions)

@@ -12,7 +12,10 @@ from ppo_freeze.sim.fused.spelling import float_literal, operation
 
 
 def sources(program: Program) -> dict[str, str]:
-    """The kernel's source files by name. `kernel.cu` defines the FFI handler `FusedStep`."""
+    """Returns the kernel's source files by name.
+
+    `kernel.cu` defines the FFI handler `FusedStep`.
+    """
     graph = program.graph
     loads = _elements(graph, "args", program.inputs)
     stores = _elements(graph, "results", program.outputs)
@@ -63,7 +66,7 @@ def _cycle(graph: ScalarGraph, node: int) -> list[str]:
 
 
 def _repeat(graph: ScalarGraph, node: int) -> list[str]:
-    """It is a jump and not a block, so that the last round's values stay in scope."""
+    """Prints a loop as a jump and not a block, so that the last round's values stay in scope."""
     repeat: Repeat = graph.nodes[node].payload
     return [
         *_enter(graph, node),
@@ -83,7 +86,7 @@ def _enter(graph: ScalarGraph, node: int) -> list[str]:
 
 
 def _carry(graph: ScalarGraph, loop: Cycle | Repeat) -> list[str]:
-    """In two stages, since one carried value may be another's old one."""
+    """Assigns the carried values in two stages, since one may be another's old value."""
     changes = zip(loop.state, loop.following, strict=True)
     return [
         *(f"const auto next{old} = {_name(graph, new)};" for old, new in changes),

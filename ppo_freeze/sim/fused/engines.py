@@ -51,7 +51,7 @@ class EngineCall(Keyed):
 
 @contextlib.contextmanager
 def opaque_engines() -> Iterator[None]:
-    """While it lasts, each call of an engine is traced as one `engine_p`."""
+    """Traces each call of an engine as one `engine_p`, while it lasts."""
     with contextlib.ExitStack() as stack:
         for (module, name), function in _FUNCTIONS.items():
             stand_in = functools.partial(_opaque, function)
@@ -60,7 +60,9 @@ def opaque_engines() -> Iterator[None]:
 
 
 def count_calls(eqn: Any) -> int:
-    """How many calls of an engine it holds. One in a loop counts once, and a mapped one as two.
+    """Returns how many calls of an engine it holds.
+
+    One in a loop counts once, and a mapped one as two.
 
     A kernel holds one call, so the number also says whether the equation must be taken apart.
     """

@@ -42,7 +42,7 @@ def check_model(model: mjx.Model, worthwhile: bool) -> None:
 
 
 def _colliding(model: Any) -> list[tuple[list[str], int]]:
-    """The shapes of each kind of pair that MJX tests for contact, and the number of pairs."""
+    """Returns the shapes of each kind of pair that MJX tests for contact, and the number of pairs."""
     if model.opt.disableflags & mjx.DisableBit.CONTACT:
         return []
     groups = collision_driver._geom_groups(model).items()
@@ -50,7 +50,7 @@ def _colliding(model: Any) -> list[tuple[list[str], int]]:
 
 
 def _operations(model: Any, groups: list[tuple[list[str], int]]) -> int:
-    """Of one substep. It is rough, and too low for dozens of boxes."""
+    """Returns of one substep. It is rough, and too low for dozens of boxes."""
     most_pairs = collision_driver._numeric(model, "max_geom_pairs")
     total = 0
     for names, count in groups:

@@ -108,7 +108,7 @@ _IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "min": np.inf, "m
 
 
 def kind_of(dtype: Any) -> ScalarType:
-    """The scalar kind that holds `dtype`."""
+    """Returns the scalar kind that holds `dtype`."""
     for kind, held in DTYPES.items():
         if np.dtype(dtype) == held:
             return kind
@@ -141,11 +141,11 @@ class ScalarGraph:
         self._polynomials = Polynomials()
 
     def input(self, kind: ScalarType) -> int:
-        """A new scalar whose value arrives at run time."""
+        """Returns a new scalar whose value arrives at run time."""
         return self._intern(Node("input", kind, payload=len(self.nodes)))
 
     def const(self, value: Any, kind: ScalarType) -> int:
-        """The node that holds `value`."""
+        """Returns the node that holds `value`."""
         scalar: Any = np.asarray(value).astype(DTYPES[kind])[()]
         node = self._intern(Node("const", kind, payload=scalar.tobytes()))
         if node not in self.values and kind == "float":
@@ -154,7 +154,7 @@ class ScalarGraph:
         return node
 
     def apply(self, op: str, *args: int, kind: ScalarType | None = None) -> int:
-        """The node for `op(*args)`. Only conversions need to be told their `kind`."""
+        """Returns the node for `op(*args)`. Only conversions need to be told their `kind`."""
         last = self.nodes[args[-1]]
         if "uint" in (kind, last.kind) and not _suits_unsigned(op, last, kind):
             raise FusionError(f"the step has a `{op}` of random keys or unsigned integers")
@@ -181,7 +181,7 @@ class ScalarGraph:
     def call(
         self, op: str, args: Sequence[int], payload: Any, kinds: Sequence[ScalarType]
     ) -> list[int]:
-        """The results of a `cycle` or a `routine`."""
+        """Returns the results of a `cycle` or a `routine`."""
         node = self._intern(Node(op, "float", tuple(args), payload))
         results = [self._intern(Node("result", kind, (node,), i)) for i, kind in enumerate(kinds)]
         self.results[node] = results
@@ -199,7 +199,7 @@ class ScalarGraph:
         )
 
     def key(self, high: int, low: int) -> int:
-        """One node for a random key, so that arrays of keys are sliced like any others."""
+        """Returns one node for a random key, so that arrays of keys are sliced like any others."""
         return self._intern(Node("key", "uint", (high, low)))
 
     def settle(self, placeholder: int, node: int) -> None:
@@ -207,16 +207,18 @@ class ScalarGraph:
         self.nodes[placeholder] = Node("convert", self.nodes[node].kind, (node,))
 
     def sources(self, node: int) -> tuple[int, ...]:
-        """The nodes that must be computed just before this one."""
+        """Returns the nodes that must be computed just before this one."""
         return (self.repeats[node],) if node in self.repeats else self.nodes[node].args
 
     def work(self, nodes: Iterable[int]) -> tuple[int, ...]:
-        """Those of `nodes` that are statements of their own, outside any `repeat` made so far."""
+        """Returns those of `nodes` that are statements of their own, outside any `repeat` made so
+        far.
+        """
         passive = ("input", "const", "result")
         return tuple(n for n in nodes if self.nodes[n].op not in passive and n not in self.repeats)
 
     def needed(self, roots: Iterable[int], since: int = 0) -> list[int]:
-        """What `roots` are computed from, leaving out the nodes made before `since`.
+        """Returns what `roots` are computed from, leaving out the nodes made before `since`.
 
         The order is depth first, so that a value is used soon after it is made.
         """
@@ -232,7 +234,7 @@ class ScalarGraph:
         return list(order)
 
     def dependents(self, ordered: Iterable[int], sources: Iterable[int]) -> list[int]:
-        """Those of `ordered` that are computed from any of `sources`."""
+        """Returns those of `ordered` that are computed from any of `sources`."""
         reached, found = set(sources), []
         for node in ordered:
             if not reached.isdisjoint(self.sources(node)):
@@ -295,5 +297,5 @@ class ScalarGraph:
         return None
 
     def _negated(self, node: int) -> int | None:
-        """`x`, if `node` is `-x`."""
+        """Returns `x`, if `node` is `-x`."""
         return self.nodes[node].args[0] if self.nodes[node].op == "neg" else None

@@ -27,7 +27,7 @@ _MODES = jax.lax.GatherScatterMode
 
 
 def _switch(graph: ScalarGraph, index: Ids, cases: range, case: Callable[[int], Ids]) -> Ids:
-    """`case(index)`, where an index outside `cases` counts as the nearest one inside."""
+    """Returns `case(index)`, where an index outside `cases` counts as the nearest one inside."""
     index = each(graph, "convert", index, kind="int")
     if index.ndim == 0 and int(index) in graph.values:
         return case(int(np.clip(graph.values[int(index)], cases[0], cases[-1])))
@@ -52,7 +52,7 @@ def _gather(graph: ScalarGraph, eqn: JaxprEqn, operand: Ids, indices: Ids) -> Id
 def _looked_up(
     graph: ScalarGraph, x: Ids, indices: Ids, numbers: Any, sizes: Sequence[int], fill: int | None
 ) -> Ids:
-    """`_gathered`, at indices that are nodes."""
+    """Gathers as `_gathered` does, at indices that are nodes."""
     for column, axis in enumerate(numbers.start_index_map):
         if not is_constant(graph, indices[..., column]):
 
@@ -70,7 +70,7 @@ def _looked_up(
 
 
 def _gathered(x: Ids, indices: Ids, numbers: Any, sizes: Sequence[int], fill: int | None) -> Ids:
-    """`lax.gather` in NumPy, since XLA would compile each use. With no `fill`, it clips."""
+    """Does `lax.gather` in NumPy, since XLA would compile each use. With no `fill`, it clips."""
     batch = indices.shape[:-1]
     starts = np.zeros((*batch, x.ndim), int)
     starts[..., list(numbers.start_index_map)] = indices
@@ -125,7 +125,7 @@ def _scatter(graph: ScalarGraph, eqn: JaxprEqn, operand: Ids, indices: Ids, upda
 def _ordered(
     graph: ScalarGraph, keys: Ids, arrays: Iterable[Ids], axis: int, count: int
 ) -> list[Ids]:
-    """The first `count` of each array along `axis`, in a stable order of rising `keys`."""
+    """Returns the first `count` of each array along `axis`, in a stable order of rising `keys`."""
     keys = np.moveaxis(keys, axis, -1)
     size, mine, other = keys.shape[-1], keys[..., None], keys[..., None, :]
     earlier = np.tri(size, k=-1, dtype=bool)

@@ -56,7 +56,7 @@ def _call(graph: ScalarGraph, node: int) -> Iterator[Instruction]:
 
 
 def assign_slots(program: Program, instructions: list[Instruction]) -> dict[int, int]:
-    """A place for each value that leaves its instruction, reused so as to fit the cache.
+    """Returns a place for each value that leaves its instruction, reused so as to fit the cache.
 
     The inputs come first. A constant has one if anything but a piece reads it.
     """

@@ -24,7 +24,9 @@ from ppo_freeze.sim.fused.graph import FusionError, ScalarGraph, kind_of
 
 
 def _divide(graph: ScalarGraph, eqn: JaxprEqn, a: Ids, b: Ids) -> Ids:
-    """XLA defines the two integer divisions that would crash a processor: by 0, and by -1."""
+    """Divides as XLA does, which defines the two cases that would crash a processor: by 0, and by
+    -1.
+    """
     op, kind = eqn.primitive.name, kind_of(eqn.outvars[0].aval.dtype)
     if kind == "float":
         return each(graph, op, a, b)
@@ -68,7 +70,7 @@ def _wrap(graph: ScalarGraph, eqn: JaxprEqn, halves: Ids) -> Ids:
 
 
 def _per_key(name: str) -> Callable[..., Ids]:
-    """A rule that traces the function of this `name` in the keys' own generator."""
+    """Returns a rule that traces the function of this `name` in the keys' own generator."""
 
     def rule(lower: Lower, graph: ScalarGraph, eqn: JaxprEqn, keys: Ids, *data: Ids) -> Ids:
         function = getattr(eqn.invars[0].aval.dtype._impl, name)

@@ -104,7 +104,9 @@ def _sparse_solve(graph: ScalarGraph, matrix: Ids, right: Ids) -> Ids:
 def _substituted(
     graph: ScalarGraph, matrix: Ids, right: Ids, lower: bool, unit: bool = False
 ) -> Ids:
-    """The `x` of `matrix @ x = right`, for a triangular matrix, maybe with a `unit` diagonal."""
+    """Returns the `x` of `matrix @ x = right`, for a triangular matrix, maybe with a `unit`
+    diagonal.
+    """
     order = 1 if lower else -1
     matrix, rows = matrix[::order, ::order], right[::order].copy()
     for i in range(len(matrix)):
@@ -120,7 +122,7 @@ def _lower_half(matrix: Ids) -> bytes:
 
 
 def _divided(graph: ScalarGraph, ids: Ids, divisor: int) -> Ids:
-    """Through one reciprocal, since a division takes as long as many multiplications."""
+    """Divides through one reciprocal, since a division takes as long as many multiplications."""
     return each(graph, "mul", ids, graph.apply("div", graph.const(1, "float"), int(divisor)))
 
 

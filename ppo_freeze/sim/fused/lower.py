@@ -39,7 +39,10 @@ class Scope:
         self.known: dict[Any, Ids] = {}
 
     def read(self, var: Any) -> Ids:
-        """A variable that is neither computed nor constant is an input."""
+        """Returns a variable's nodes.
+
+        One that is neither computed nor constant becomes an input.
+        """
         if isinstance(var, Literal):
             return constants(self.graph, np.asarray(var.val, var.aval.dtype))  # type: ignore[attr-defined]
         if var in self.known:
@@ -117,7 +120,7 @@ def _cumsum(graph: ScalarGraph, eqn: JaxprEqn, x: Ids) -> Ids:
 
 
 def _platform_index(graph: ScalarGraph, eqn: JaxprEqn) -> int:
-    """The branches mean the same on every platform, so take the default one."""
+    """Takes the default branch, since all mean the same on every platform."""
     platforms = eqn.params["platforms"]
     return graph.const(platforms.index(None) if None in platforms else 0, "int")
 

@@ -58,7 +58,7 @@ def _partitioned(jaxpr: Any, constants: Mapping[Any, Any], name: str) -> Any:
 
 
 def _left_to_xla(eqn: Any, name: str) -> Any:
-    """The equation, with kernels for any physics inside it."""
+    """Returns the equation, with kernels for any physics inside it."""
     if eqn.primitive is not engine_p:
         return with_inner(eqn, lambda inner: _partitioned(inner, {}, name))
     call, axes = eqn.params["call"].mapped  # the env has its own `vmap`
@@ -67,7 +67,7 @@ def _left_to_xla(eqn: Any, name: str) -> Any:
 
 
 def _unfit(eqns: Sequence[Any], constants: Mapping[Any, Any]) -> Iterator[int]:
-    """The positions of the equations that no kernel can hold, found by trying each."""
+    """Returns the positions of the equations that no kernel can hold, found by trying each."""
     scope = Scope(ScalarGraph(), constants, trial=True)
     for position, eqn in enumerate(eqns):
         calls, sizes = count_calls(eqn), [var.aval.size for var in (*eqn.invars, *eqn.outvars)]
@@ -85,7 +85,10 @@ def _unfit(eqns: Sequence[Any], constants: Mapping[Any, Any]) -> Iterator[int]:
 
 
 def _stages(eqns: Sequence[Any], unfit: set[int]) -> list[int]:
-    """When each equation runs. Odd stages are kernels, and the even ones between them are XLA's."""
+    """Returns when each equation runs.
+
+    Odd stages are kernels, and the even ones between them are XLA's.
+    """
     parents = _parents(eqns)
     physics = [i for i, eqn in enumerate(eqns) if i not in unfit and count_calls(eqn)]
     stages: list[int] = []
@@ -104,7 +107,9 @@ def _stages(eqns: Sequence[Any], unfit: set[int]) -> list[int]:
 
 
 def _parents(eqns: Sequence[Any]) -> list[set[int]]:
-    """The equations that each must follow: those that it reads, and the last with an effect."""
+    """Returns the equations that each must follow: those that it reads, and the last with an
+    effect.
+    """
     makers: dict[Any, int] = {}
     parents = []
     for position, eqn in enumerate(eqns):

@@ -41,7 +41,7 @@ class Polynomials:
             self.add(node, numerator * pow(denominator, -1, _PRIME) % _PRIME)
 
     def forget(self, nodes: Iterable[int]) -> None:
-        """These nodes are no longer found."""
+        """Drops these nodes, so that they are no longer found."""
         for node in nodes:
             if self._nodes.get(value := self._values.get(node, -1)) == node:
                 del self._nodes[value]

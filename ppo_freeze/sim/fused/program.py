@@ -60,7 +60,7 @@ class Program:
         return self.graph.work(self.graph.needed(node for ids in self.outputs for node in ids))
 
     def dependencies(self) -> list[int]:
-        """For each result, a bit for each argument that it is computed from."""
+        """Returns for each result a bit for each argument that it is computed from."""
         bits = {node: 1 << i for i, ids in enumerate(self.inputs) for node in ids}
 
         def joined(nodes: Iterable[int]) -> int:
@@ -71,7 +71,7 @@ class Program:
         return list(map(joined, self.outputs))
 
     def part(self, inputs: Iterable[int], outputs: Iterable[int]) -> "Program":
-        """The program of the arguments and results at these positions."""
+        """Returns the program of the arguments and results at these positions."""
         return Program(
             self.graph, [self.inputs[i] for i in inputs], [self.outputs[i] for i in outputs]
         )

@@ -56,7 +56,7 @@ def kernels_in(jaxpr: Any) -> Iterator[Kernel]:
 
 
 def with_inner(eqn: Any, change: Callable[[Any], Any]) -> Any:
-    """The equation, with `change` applied to each jaxpr that it calls."""
+    """Returns the equation, with `change` applied to each jaxpr that it calls."""
 
     def changed(value: Any) -> Any:
         if isinstance(value, Jaxpr):
@@ -70,7 +70,9 @@ def with_inner(eqn: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def calling(function: Callable[..., Sequence[jax.Array]], eqn: Any) -> Any:
-    """An equation that computes the results of `eqn` by calling `function` on its arguments."""
+    """Returns an equation that computes the results of `eqn` by calling `function` on its
+    arguments.
+    """
     (made,) = jax.make_jaxpr(jax.jit(function))(*(x.aval for x in eqn.invars)).eqns
     return made.replace(invars=eqn.invars, outvars=eqn.outvars)
 

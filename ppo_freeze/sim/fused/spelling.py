@@ -7,13 +7,15 @@ INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "shl": "<<", "shr": ">>
 
 
 def float_literal(value: float) -> str:
-    """In hexadecimal, which is exact."""
+    """Spells a float in hexadecimal, which is exact."""
     special = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
     return special.get(value.hex(), value.hex() + "f")
 
 
 def operation(graph: ScalarGraph, node: int, args: list[str]) -> str:
-    """An operator, or a call of one of the `op_` functions that each target's header defines."""
+    """Returns an operator, or a call of one of the `op_` functions that each target's header
+    defines.
+    """
     op, kind, arg_nodes, _ = graph.nodes[node]
     if op in INFIX:
         return f"{args[0]} {INFIX[op]} {args[1]}"

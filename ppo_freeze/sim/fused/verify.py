@@ -14,7 +14,7 @@ _QUANTILE, _TOLERANCE = 0.9, 1e-2
 
 
 def compiled_quickly(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
-    """Compiling is nearly all the cost of a few calls, so XLA is told not to optimize."""
+    """Compiles without optimizing, since compiling is nearly all the cost of a few calls."""
     options: dict[str, Any] = {"xla_backend_optimization_level": 0}
     if jax.__version_info__ < (0, 11):  # its older emitters take half the time
         options["xla_cpu_use_fusion_emitters"] = False
@@ -33,7 +33,7 @@ def check_agreement(what: str, pairs: list[tuple[Any, Any]], size: int) -> None:
 
 
 def _error(ours: Any, theirs: Any, size: int) -> np.ndarray:
-    """The largest difference in each env, relative to that env's largest value (or to 1)."""
+    """Returns the largest difference in each env, relative to that env's largest value (or to 1)."""
 
     def rows(x: Any) -> np.ndarray:
         x = np.asarray(jax.random.key_data(x) if is_key(x) else x, float)
