@@ -57,7 +57,7 @@ class OnnxBuilder:
         return self.add("Reshape", name, integers([-1, *dims]))
 
     def operand(self, x: Value, dims: Sequence[int]) -> str | np.ndarray:
-        """Returns `x` as [batch, *dims], or for a constant as `dims`: for a node that broadcasts."""
+        """Returns `x` as [batch, *dims], or a constant as `dims`, for a node that broadcasts."""
         return self.rows(x, dims) if isinstance(x, Rows) else x.reshape(dims)
 
     def rows(self, x: Value, dims: Sequence[int]) -> str:

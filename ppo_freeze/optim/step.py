@@ -134,7 +134,7 @@ class GradientStep:
     def gradients(
         self, loss_fn: Callable[..., Any], params: Tree, *args: Any
     ) -> tuple[jax.Array, Tree, Metrics]:
-        """Returns the loss, the trainable weights' gradient, and metrics: the first half of a step."""
+        """Returns the loss, the trainable weights' gradient, and metrics: a step's first half."""
 
         def objective(trainable: Tree) -> tuple[jax.Array, Metrics]:
             result = loss_fn(merge(trainable, params), *args)

@@ -93,7 +93,7 @@ def _expecting_models() -> Iterator[None]:
 
 
 def _randomize(env: Any, randomization_fn: Callable[..., Any], keys: Any) -> tuple[Any, Any]:
-    """Returns the randomized model, and the same tree with None for each field that all envs share."""
+    """Returns the randomized model, and the same with None for each field that all envs share."""
 
     def by_env(axis: int | None, field: Any) -> Any:
         return (

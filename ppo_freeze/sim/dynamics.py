@@ -65,7 +65,7 @@ class Dynamics:
         )
 
     def step(self, state: Any, models: Models, action: jax.Array, steps: jax.Array) -> Any:
-        """Returns the next state, and whether the env's own wrappers cut the episode short there."""
+        """Returns the next state, and whether the env's own wrappers cut the episode short."""
         *leaves, cut = _run(self.jaxprs[1], state, models, action.astype(self.action.dtype), steps)
         return jax.tree.unflatten(jax.tree.structure(self.state), leaves), cut
 
@@ -80,7 +80,7 @@ class Dynamics:
         return self._lean(self._settled(env.reset(models, keys)))
 
     def step_as(self, env: Vectorized | Wrapped, state: Any, *args: Any) -> Any:
-        """Steps as another copy of the env does, which gets zeros for the fields that are not kept."""
+        """Steps another copy of the env, which gets zeros for the fields that are not kept."""
         blank = jax.tree.map(jnp.zeros_like, self._whole)
         state, cut = self._lending(env, merge(state, blank), *args)
         return self._lean(self._settled(state)), cut
@@ -139,7 +139,7 @@ def _always_kept(state: Any) -> list[bool]:
 
 
 def _read_later(step: Any, live: list[bool]) -> list[bool]:
-    """Returns `live`, and each leaf of the state that any of them is computed from in a later step."""
+    """Returns `live`, and each leaf of the state that a later step computes any of them from."""
     _, read = dce_jaxpr(step, [*live, True])
     more = [a or b for a, b in zip(live, read, strict=False)]
     return live if more == live else _read_later(step, more)

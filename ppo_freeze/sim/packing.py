@@ -48,5 +48,5 @@ def unstarted(episodes: Episodes, num_devices: int) -> Packed:
 
 
 def dropped_names(episodes: Episodes) -> set[str]:
-    """Returns the names that `pack` would give to the fields of the envs' state that are not kept."""
+    """Returns the names that `pack` would give to the envs' fields that are not kept."""
     return {part + path for part in STATES for path in episodes.dynamics.dropped}

@@ -60,7 +60,7 @@ class Simulation:
         return self._once(self._run, env, size, num_devices, key=key)
 
     def _once(self, make: Callable[..., Any], env: Any, *sizes: int, **unkeyed: Any) -> Any:
-        """Remembers a result, so that later seeds are spared the seconds that tracing an env takes."""
+        """Remembers a result, to spare later seeds the seconds that tracing an env takes."""
         name = make.__name__, id(env), sizes
         if name not in self._made:
             self._made[name] = env, make(env, *sizes, **unkeyed)  # the env, so that its id lasts

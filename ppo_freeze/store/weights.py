@@ -43,7 +43,7 @@ def _normalizer(fields: Mapping[str, Any]) -> RunningStatisticsState:
 
 
 def _fields(container: Any) -> Mapping[str, Any]:
-    """Returns the fields of a dataclass, which Orbax gives back as a dict and a pickle as itself."""
+    """Returns a dataclass's fields, which Orbax gives back as a dict and a pickle as itself."""
     if isinstance(container, Mapping):
         return container
     return vars(container) if hasattr(container, "__dataclass_fields__") else {}

@@ -41,7 +41,7 @@ def load_checkpoint(path: Path) -> Any:
 
 
 def _check_archive(path: Path) -> None:
-    """Compares the checksums, since torch doesn't, and would read damaged weights without a word."""
+    """Compares the checksums, since torch doesn't, and would read damaged weights silently."""
     check_size(path.stat().st_size, "reading it")
     if not zipfile.is_zipfile(path):  # the format before PyTorch 1.6
         return

@@ -40,7 +40,7 @@ def _power(x: Any, exponent: Any) -> Any:
 
 
 def _square_root(x: Any) -> Any:
-    """Takes the root, with a slope of 0 at zero, so that a zero vector's norm has no NaN gradient."""
+    """Takes the root, with a slope of 0 at zero, where a norm's gradient would be NaN."""
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 

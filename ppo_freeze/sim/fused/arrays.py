@@ -34,7 +34,7 @@ def is_key(aval: Any) -> bool:
 
 
 def as_words(aval: Any) -> jax.ShapeDtypeStruct:
-    """Returns the shape and type in which an array enters or leaves a kernel: 32 bits an element."""
+    """Returns the shape and type in which an array enters or leaves a kernel: 32-bit words."""
     if not is_key(aval):
         return jax.ShapeDtypeStruct(aval.shape, np.int32 if aval.dtype == bool else aval.dtype)
     if str(aval.dtype) != "key<fry>":

@@ -42,7 +42,7 @@ def check_model(model: mjx.Model, worthwhile: bool) -> None:
 
 
 def _colliding(model: Any) -> list[tuple[list[str], int]]:
-    """Returns the shapes of each kind of pair that MJX tests for contact, and the number of pairs."""
+    """Returns the shapes of each kind of pair that MJX tests for contact, and how many pairs."""
     if model.opt.disableflags & mjx.DisableBit.CONTACT:
         return []
     groups = collision_driver._geom_groups(model).items()

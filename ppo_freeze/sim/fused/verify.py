@@ -33,7 +33,7 @@ def check_agreement(what: str, pairs: list[tuple[Any, Any]], size: int) -> None:
 
 
 def _error(ours: Any, theirs: Any, size: int) -> np.ndarray:
-    """Returns the largest difference in each env, relative to that env's largest value (or to 1)."""
+    """Returns the largest difference in each env, relative to its largest value (or to 1)."""
 
     def rows(x: Any) -> np.ndarray:
         x = np.asarray(jax.random.key_data(x) if is_key(x) else x, float)
