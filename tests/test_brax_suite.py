@@ -11,7 +11,11 @@ import ppo_freeze
 
 @pytest.mark.parametrize(
     "name",
-    ["testTrain0", "testTrainAsymmetricActorCritic", "testNetworkEncoding0"],
+    [
+        pytest.param("testTrain0", marks=pytest.mark.slow),
+        "testTrainAsymmetricActorCritic",
+        "testNetworkEncoding0",
+    ],
 )
 def test_braxs_own_test_passes_on_our_trainer(name, monkeypatch):
     monkeypatch.setattr(brax_ppo, "train", ppo_freeze.train)

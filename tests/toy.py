@@ -128,6 +128,9 @@ def options(**changes):
 
 
 def train(iterations, env=None, **changes):
+    """Evaluates only if an option speaks of that, since it is one more program to compile."""
+    if not changes.keys() & {"num_evals", "eval_env", "deterministic_eval", "resume"}:
+        changes.setdefault("run_evals", False)
     return ppo_freeze.train(env or Point(), iterations * STRIDE, **options(**changes))
 
 

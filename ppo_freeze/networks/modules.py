@@ -80,7 +80,7 @@ def stateless(networks: Any) -> Any:
             copy = jax.tree.unflatten(jax.tree.structure(variables), leaves)
             return network.apply(normalizer, copy, *inputs)
 
-        return with_apply(network, apply)
+        return network and with_apply(network, apply)  # one that is only loaded needs no critic
 
     policy, value = on_copy(networks.policy_network), on_copy(networks.value_network)
     return networks.replace(policy_network=policy, value_network=value)

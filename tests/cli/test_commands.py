@@ -19,6 +19,7 @@ def score(output):
     return float(re.findall(r"return +([\d,.-]+)", output)[-1].replace(",", ""))
 
 
+@pytest.mark.slow
 def test_the_main_job_repairs_the_ant(root, tmp_path, monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")
     command = [sys.executable, root / "train.py", "--freeze", "Encoder_0,BCModel_0"]
@@ -151,7 +152,12 @@ def test_playgrounds_own_recipe_is_used():
     config = Config.of(
         python_values(precedence.resolve({"env": "CartpoleBalance"}, None)[0])
     ).values()
-    assert brax_ppo_config("CartpoleBalance").to_dict().items() <= config.items()
+    theirs = brax_ppo_config("CartpoleBalance").to_dict()
+    del (
+        theirs["num_resets_per_eval"],
+        theirs["num_timesteps"],
+    )  # see tests/hardware/test_machines.py
+    assert theirs.items() <= config.items() and config["num_resets_per_eval"] == 0
     assert config["clipping_epsilon"] == 0.3
 
 

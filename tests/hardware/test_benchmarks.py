@@ -9,6 +9,7 @@ import accelerator
 import jax
 import jax.numpy as jnp
 import pytest
+import toy
 from compiled_programs import not_donated, waits_in
 from curves import typed_of
 
@@ -50,6 +51,12 @@ def test_a_wait_is_in_the_update_only_in_a_loop_that_takes_gradients():
     assert waits(rollout_then_update) == [("conditional", 5, False)]
     assert waits(branching_update) == [("conditional", 4, True)]
     assert waits(stopping_early) == [("while", 1, True)]
+
+
+def test_our_update_makes_the_host_wait_nowhere_and_donates_its_state():
+    compiled = toy.runner(toy.ready(max_grad_norm=1.0)).lower().compile()
+    assert not [wait for wait in waits_in(compiled.as_text()) if wait.in_update]
+    assert not not_donated(compiled)
 
 
 @pytest.mark.parametrize(("donated", "copied"), [(0, []), ((), ["['read']"])])

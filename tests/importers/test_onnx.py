@@ -7,8 +7,9 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_files import Net, expected, observations, playground_policy, save
 
 import ppo_freeze
-from ppo_freeze.networks.dataflow import StagedNetwork
 from ppo_freeze.networks.graph import program
+from ppo_freeze.networks.policy import Policy
+from ppo_freeze.networks.staged import StagedNetwork
 from ppo_freeze.params.tree import leaves_of
 from ppo_freeze.store.policy import read_policy
 
@@ -168,14 +169,14 @@ def test_a_frozen_graph_is_batched_products_and_absent_from_the_update(file):
     networks, variables = residual_on(save(playground_policy(), file), 4)
     own = frozenset(i for i, x in enumerate(leaves_of(variables)) if "Residual" in x.name)
     shapes, obs = jax.ShapeDtypeStruct((4,), np.float32), observations(7, 4)
-    staged = StagedNetwork(networks.policy_network.apply, shapes, own)
+    staged = StagedNetwork(Policy.of(networks), shapes, own)
 
     def products(function, *args):
-        eqns = jax.make_jaxpr(function)(None, variables, obs, *args).eqns
+        eqns = jax.make_jaxpr(function)(None, variables, obs, *args, ()).eqns
         return [x.invars[1].aval.shape for x in eqns if x.primitive.name == "dot_general"]
 
     assert products(staged.features) == [(4, 8), (8, 8), (8, 4)]
-    features = jax.jit(staged.features)(None, variables, obs)
+    features = jax.jit(staged.features)(None, variables, obs, ())[0]
     assert products(staged.finish, features) == [(6, 128), (128, 128), (128, 2)]
 
 

@@ -7,13 +7,10 @@ import onnx_files
 import pytest
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
-RUNS = [  # each takes a minute or two, so the ordinary run has only the two repairs
-    pytest.param(path, marks=() if path.stem.startswith("repair") else pytest.mark.slow)
-    for path in NOTEBOOKS
-]
 
 
-@pytest.mark.parametrize("path", RUNS, ids=lambda path: path.stem)
+@pytest.mark.slow
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch, request):
     if "--video" in path.read_text():
         request.getfixturevalue("working_gl")

@@ -76,7 +76,7 @@ def test_restarts_leave_time_for_whole_episodes():
     """Each env takes 8 steps an iteration, so two episodes of 20 take 5 iterations."""
     options = {"num_timesteps": 20 * toy.STRIDE, "episode_length": 20, "num_resets_per_eval": 20}
     schedule = RunSchedule(Config.of(toy.options(**options)))
-    assert [n for n in range(20) if schedule.orders(n * toy.STRIDE).restart] == [0, 5, 10, 15]
+    assert [n for n in range(20) if schedule.values_at(n * toy.STRIDE).restart] == [0, 5, 10, 15]
     with pytest.warns(UsageWarning, match="restart 4 times in this run, not 20"):
         toy.ready(iterations=20, episode_length=20, num_resets_per_eval=20)
 

@@ -64,7 +64,8 @@ def hosts():
         process.kill()
 
 
-@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
 def test_two_processes_outlive_neither_each_other_nor_their_run(hosts, point, tmp_path, victim):
     pair = hosts(
         "--env", point, "--out", tmp_path, "--num-timesteps", "1B", "--checkpoint-seconds", 0

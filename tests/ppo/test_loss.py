@@ -95,6 +95,21 @@ def test_the_loss_equals_a_numpy_version(value_clip):
     assert total == pytest.approx(policy_loss + 0.25 * errors.mean() - 0.02 * entropy, rel=1e-5)
 
 
+def test_bootstrap_on_timeout_adds_the_value_of_the_step_that_the_env_cut_short():
+    seed = toy.ready(learning_rate=0.0, episode_length=5)
+    normalizer, params, *rest = toy.collecting(seed)
+    plan, coefficients = seed.plan, seed.setup.schedule.values_at(0).coefficients
+    batch = jax.device_get(jax.jit(plan.collect)(normalizer, params, *rest)[1])
+    batch = batch._replace(time_out=batch.ended, final_value=0 * batch.final_value)
+    last = np.array(plan.collect.agent.value(normalizer, params, batch.last, ())[0])
+    for option in (False, True):
+        loss = Loss(plan.collect.agent, plan.loss._replace(bootstrap_on_timeout=option), {})
+        metrics = jax.jit(loss)(params, normalizer, batch, coefficients, {}, rest[-1])[1]
+        rewards = batch.reward + option * 0.5 * batch.value * batch.time_out  # as Brax does it
+        expected = numpy_gae(rewards, batch.value, last, batch.ended, batch.final_value, 0.5, 0.95)
+        assert metrics["v_loss"] == pytest.approx(0.25 * np.mean(expected**2), rel=1e-4)
+
+
 def test_advantages_follow_an_annealed_gamma():
     """With no learning, each iteration's value loss shows the advantages that it computed."""
     options = {"num_updates_per_batch": 1, "normalize_observations": False, "learning_rate": 0.0}

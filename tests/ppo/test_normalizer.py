@@ -76,6 +76,13 @@ def test_each_mode_gives_the_state_that_brax_gives(mode):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4), ours, theirs)
 
 
+def test_training_in_the_ema_mode_ends_with_the_envs_own_statistics():
+    statistics = toy.train(8, toy.Point(gain=0.0), normalize_observations_mode="ema")[1][0]
+    assert statistics.mode == running_statistics.NormalizationMode.EMA
+    np.testing.assert_allclose(statistics.mean, [0, 0, 5, 5], atol=1)  # of uniform draws
+    np.testing.assert_allclose(statistics.std, np.array([1, 1, 10, 10]) / 3**0.5, rtol=0.15)
+
+
 @pytest.mark.parametrize(("then", "now"), [("welford", "ema"), ("ema", "welford")])
 def test_a_normalizer_goes_on_in_the_other_mode(then, now):
     saved = running_statistics.update(fresh(3, then), BATCHES[0]).replace(mode=fresh(3, now).mode)

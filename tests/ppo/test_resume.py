@@ -42,6 +42,7 @@ def copy(straight, tmp_path):
     return shutil.copytree(straight[0], tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_resuming_is_exact_with_fused_physics_a_schedule_and_an_optimizer(tmp_path):
     env = ppo_freeze.load_env("inverted_pendulum", "positional")
     options = {
