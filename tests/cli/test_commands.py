@@ -161,6 +161,7 @@ def test_playgrounds_own_recipe_is_used():
     assert config["clipping_epsilon"] == 0.3
 
 
+@pytest.mark.slow
 def test_the_pixel_example_learns_behind_its_frozen_encoder(cli, root, tmp_path):
     flags = "--num-timesteps", "60k", "--num-evals", 1, "--out", "run"
     assert cli("train", "--env", f"{root}/envs/beacon.py:Beacon", *flags)[0] == 0

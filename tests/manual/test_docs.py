@@ -66,6 +66,7 @@ def files(tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda x: x.name)
+@pytest.mark.slow
 def test_a_pages_code_runs(page, files, cli, tmp_path, monkeypatch, request):
     shutil.copytree(files, tmp_path, dirs_exist_ok=True)
     train = ppo_freeze.train

@@ -48,6 +48,7 @@ def on_base(base, **memory):
     return {"network_factory": factory, "freeze": "Encoder_0,BCModel_0"}
 
 
+@pytest.mark.slow
 def test_a_memory_learns_a_cue_that_is_shown_once(cli, root, tmp_path):
     flags = "--env", f"{root}/envs/partial.py:Cue", "--env-args", "steps=4", "--num-evals", 1
     memory = "--memory", "gru", "--memory-size", 16

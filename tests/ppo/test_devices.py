@@ -19,6 +19,7 @@ def four(root, tmp_path_factory):
     return run, json.loads(output.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_four_devices_update_as_one_does_with_envs_of_their_own_and_resume_on_one(four, capsys):
     run, found = four
     assert found["devices"] == 4

@@ -221,6 +221,7 @@ def test_the_residuals_size_is_logged_beside_the_bases(residual):
     assert 0.05 < metrics[0]["training/base_action_size"] < 1
 
 
+@pytest.mark.slow
 def test_a_constant_schedule_equals_the_plain_number(residual):
     numbers = {
         "discounting": 0.7,

@@ -16,6 +16,7 @@ def finite(tree):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_nans_in_one_episode_of_a_hundred_cost_next_to_nothing(tmp_path, seed):
     options = {"eval_env": toy.Point(), "deterministic_eval": True}
     _, _, clean = toy.train(80, seed=seed, **options)

@@ -88,7 +88,7 @@ def test_a_signal_saves_and_stops(straight, tmp_path, capsys, number, exit):
 
     before = signal.getsignal(number)
     with pytest.raises(exit):
-        toy.train(6, out=tmp_path, log_training_metrics=True, progress_fn=interrupt)
+        toy.train(6, out=tmp_path, log_training_metrics=True, progress_fn=interrupt, run_evals=True)
     assert (steps(tmp_path), signal.getsignal(number)) == ([0, 2], before)
     # The saved options are enough.
     _, params, _ = ppo_freeze.train(toy.Point(), 6 * STRIDE, resume=tmp_path)

@@ -64,6 +64,7 @@ def test_seeds_resume_together_though_one_was_killed_before_its_save(both, tmp_p
 
 
 @pytest.mark.parametrize("kept", [0, 1])
+@pytest.mark.slow
 def test_a_seed_that_is_behind_catches_up_before_callbacks_go_on(both, tmp_path, kept):
     run, told = shutil.copytree(both[0], tmp_path / "run"), []
     for seed, count in {4: 2, 5: kept}.items():

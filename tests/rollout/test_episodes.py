@@ -86,6 +86,7 @@ def gears(sys, rng):
     return sys.tree_replace({"actuator.gear": gear}), in_axes
 
 
+@pytest.mark.slow
 def test_a_users_wrapper_acts_under_randomization_and_the_kernel_follows_the_gear():
     env = PaysItsGear(envs.get_environment("inverted_pendulum", backend="positional"))
     nominal, key, results = env.sys.actuator.gear, jax.random.PRNGKey(0), []
@@ -140,7 +141,7 @@ class Measured(toy.Point):
 
 def test_metrics_of_any_name_add_up_over_repeated_actions(tmp_path):
     options = {"episode_length": 20, "action_repeat": 2, "out": tmp_path}
-    metrics = toy.train(6, Measured(), **options)[2]
+    metrics = toy.train(6, Measured(), run_evals=True, **options)[2]
     expected = {"reward": 20, "paid": 20, "length": 60, "sum_reward": 100, "speed_per_step": 7}
     assert {name: metrics[f"eval/episode_{name}"] for name in expected} == expected
     assert metrics["eval/avg_episode_length"] == 20

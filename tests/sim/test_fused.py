@@ -38,6 +38,7 @@ def test_a_nan_shows_in_its_own_env_and_no_other(pendulum):
     assert np.float32(1e-30) * np.float32(1e-10) > 0  # denormals are back on
 
 
+@pytest.mark.slow
 def test_without_a_compiler_training_runs_and_says_why_it_is_slower(pendulum, monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(ValueError, match=r"is on, but no C\+\+ compiler"):
@@ -47,6 +48,7 @@ def test_without_a_compiler_training_runs_and_says_why_it_is_slower(pendulum, mo
     assert np.isfinite(metrics["training/total_loss"])
 
 
+@pytest.mark.slow
 def test_a_wrong_kernel_is_caught_and_only_its_refusal_is_cached(monkeypatch, tmp_path):
     env, builds = ppo_freeze.load_env("inverted_pendulum", "spring"), []
     monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: tmp_path)

@@ -145,6 +145,7 @@ def test_an_env_that_no_single_kernel_holds_steps_as_on_xla(cls):
     assert not any("cholesky" in str(jaxpr) for jaxpr in ours.jaxprs)
 
 
+@pytest.mark.slow
 def test_an_env_with_its_own_vmap_is_fused_row_by_row(swing):
     class Batched(Swing):
         def reset(self, keys):
@@ -158,6 +159,7 @@ def test_an_env_with_its_own_vmap_is_fused_row_by_row(swing):
     assert not any("cholesky" in str(jaxpr) for jaxpr in ours.jaxprs)
 
 
+@pytest.mark.slow
 def test_playgrounds_wrappers_randomize_and_restart_as_on_xla(swing):
     wrap = wrapper.wrap_for_brax_training
     ours, results = fused_and_played(swing, wrap_env_fn=wrap, randomization_fn=random_masses)
