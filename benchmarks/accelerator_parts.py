@@ -82,7 +82,7 @@ def brax(folder: Path, flags: list[str]) -> Result:
 
     if not playground_suite(flags[flags.index("--env") + 1]):
         return _rate(brax_train, folder, flags)
-    from mujoco_playground.wrapper import wrap_for_brax_training
+    from mujoco_playground._src.wrapper import wrap_for_brax_training
 
     return _rate(brax_train, folder, flags, wrap_env_fn=wrap_for_brax_training)
 

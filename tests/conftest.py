@@ -1,5 +1,8 @@
 import gc
 import os
+import socket
+import subprocess
+import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -68,6 +71,26 @@ def working_gl():
         return gl.working_gl()
     except UsageError as error:
         pytest.skip(f"can't render here: {error}")
+
+
+@pytest.fixture
+def hosts():
+    """Starts Python with these arguments as two processes of one cluster, on this machine."""
+    started = []
+
+    def start(*arguments):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        command = [sys.executable, *map(str, arguments)]
+        command += ["--coordinator", address, "--num-processes", "2", "--process-id"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        started.extend(subprocess.Popen([*command, str(n)], **pipes) for n in range(2))
+        return started[-2:]
+
+    yield start
+    for process in started:
+        process.kill()
 
 
 @pytest.fixture

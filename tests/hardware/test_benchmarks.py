@@ -89,10 +89,20 @@ def test_the_flags_for_a_gpu_are_all_understood(monkeypatch):
         assert typed[ours]["num_envs"] == typed[theirs]["num_envs"] >= 4096
 
 
-@pytest.mark.slow
-def test_every_part_passes_a_rehearsal(root, tmp_path):
+@pytest.mark.parametrize(
+    "parts",
+    [
+        pytest.param(
+            ["go1-repair", "ant-agreement", "ant-xla", "ant-brax"], marks=pytest.mark.slow
+        ),
+        pytest.param(list(accelerator.parts_for("", True)), marks=pytest.mark.by_hand),
+    ],
+    ids=["some", "all"],
+)
+def test_the_parts_pass_a_rehearsal(parts, root, tmp_path):
     script, out = root / "benchmarks/accelerator.py", tmp_path / "out"
-    subprocess.run([sys.executable, script, "--rehearse", "--minutes=60", "--out", out], check=True)
+    flags = "--rehearse", "--minutes=60", "--out", out, "--only", *parts
+    subprocess.run([sys.executable, script, *flags], check=True)
     rows = [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()]
-    assert {row["part"] for row in rows[1:-1]} == accelerator.parts_for("", True).keys()
-    assert rows[-1].keys() == {"part", *accelerator.RATIOS}
+    assert {row["part"] for row in rows[1:-1]} == set(parts)
+    assert rows[-1].keys() == {"part", *accelerator.RATIOS.keys() & parts}

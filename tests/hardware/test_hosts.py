@@ -2,9 +2,6 @@
 
 import os
 import signal
-import socket
-import subprocess
-import sys
 import time
 
 import jax
@@ -32,28 +29,13 @@ with cluster.joined(cluster.Cluster(False, address, int(count), int(number))):
 """
 
 
-@pytest.fixture
-def hosts():
-    started = []
-
-    def start(*arguments):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
-        command = [sys.executable, *map(str, arguments)]
-        command += ["--coordinator", address, "--num-processes", "2", "--process-id"]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        started.extend(subprocess.Popen([*command, str(n)], **pipes) for n in range(2))
-        return started[-2:]
-
-    yield start
-    for process in started:
-        process.kill()
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("env", "fused"), [("hopper --backend spring", "on"), ("CartpoleBalance", "off")]
+    ("env", "fused"),
+    [
+        pytest.param("hopper --backend spring", "on", marks=pytest.mark.by_hand),
+        ("CartpoleBalance", "off"),
+    ],
 )
 def test_two_hosts_train_on_real_physics(env, fused, hosts, tmp_path):
     flags = f"--env {env} --fused-physics {fused} {SIZES} --out {tmp_path}"

@@ -12,7 +12,7 @@ import toy
 import ppo_freeze
 from ppo_freeze.sim.simulation import Simulation
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.by_hand
 
 
 def test_each_seed_falls_to_the_ground_as_it_would_alone():

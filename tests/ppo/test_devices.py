@@ -1,6 +1,5 @@
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -46,30 +45,21 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
-@pytest.fixture
-def hosts():
-    started = []
-
-    def start(*flags):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
-        command = [sys.executable, "-c", HOST, "train", *map(str, flags)]
-        command += ["--coordinator", address, "--num-processes", "2", "--process-id"]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        started.extend(subprocess.Popen([*command, str(n)], **pipes) for n in range(2))
-        return started[-2:]
-
-    yield start
-    for process in started:
-        process.kill()
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.by_hand)])
 def test_two_processes_outlive_neither_each_other_nor_their_run(hosts, point, tmp_path, victim):
     pair = hosts(
-        "--env", point, "--out", tmp_path, "--num-timesteps", "1B", "--checkpoint-seconds", 0
+        "-c",
+        HOST,
+        "train",
+        "--env",
+        point,
+        "--out",
+        tmp_path,
+        "--num-timesteps",
+        "1B",
+        "--checkpoint-seconds",
+        0,
     )
     while not any(int(x.name) for x in tmp_path.glob("checkpoints/0*")):
         assert all(process.poll() is None for process in pair), pair[0].communicate()[0]
@@ -78,7 +68,7 @@ def test_two_processes_outlive_neither_each_other_nor_their_run(hosts, point, tm
     assert pair[1 - victim].wait(timeout=30) != 0
 
     total = len(toy.rows(tmp_path)) + 2
-    pair = hosts("--resume", tmp_path, "--num-timesteps", total * STRIDE)
+    pair = hosts("-c", HOST, "train", "--resume", tmp_path, "--num-timesteps", total * STRIDE)
     leader, follower = (process.communicate(timeout=200)[0] for process in pair)
     assert [process.returncode for process in pair] == [0, 0], leader + follower
     assert "on 2 hosts" in leader

@@ -45,7 +45,7 @@ def test_a_threads_code_takes_xlas_step_and_keeps_a_nan_to_itself(hopper, tmp_pa
         assert np.isnan(ours[4]).all()
 
 
-@pytest.mark.slow
+@pytest.mark.by_hand
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_nvcc_builds_a_library_with_the_handler(hopper, tmp_path):
     compile_library(hopper[0], build.cuda_target("9.0"), tmp_path / "kernel.so")

@@ -62,7 +62,7 @@ def test_a_wrong_kernel_is_caught_and_only_its_refusal_is_cached(monkeypatch, tm
     assert [x.suffix for x in tmp_path.glob("kernels/*") if x.suffix != ".json"] == [".refused"]
 
 
-@pytest.mark.parametrize("backend", ["generalized", pytest.param("mjx", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["generalized", pytest.param("mjx", marks=pytest.mark.by_hand)])
 def test_backends_with_a_solver_agree_with_xlas(backend):
     env = ppo_freeze.load_env("inverted_pendulum", backend)
     found, _ = differences(env, random_gears, size=3, steps=30)
@@ -88,7 +88,7 @@ def test_an_env_whose_step_was_jitted_on_the_instance_is_fused():
     assert "fused_" in str(running.episodes.dynamics.jaxprs[1])
 
 
-@pytest.mark.slow
+@pytest.mark.by_hand
 def test_a_warp_env_trains_on_its_own_physics(cli, tmp_path):
     sizes = "--num-envs 4 --batch-size 4 --num-minibatches 1 --unroll-length 5 --num-timesteps 40"
     flags = f"--env CartpoleBalance --env-args impl=warp {sizes} --no-run-evals --out run"

@@ -142,7 +142,7 @@ def test_an_empty_result_may_come_first(tmp_path):
     np.testing.assert_array_equal(on_the_cpu(doubled, args, tmp_path)[1], 2 * STARTS[0])
 
 
-@pytest.mark.slow
+@pytest.mark.by_hand
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_nvcc_builds_every_case(tmp_path):
     compile_library(program(), build.cuda_target("9.0"), tmp_path / "kernel.so")

@@ -27,7 +27,7 @@ def test_strength_and_mass_scale_the_acceleration_on_braxs_physics():
     assert push(shifted(env, "mass=4")) == pytest.approx(normal / 4, rel=0.05)
 
 
-@pytest.mark.slow
+@pytest.mark.by_hand
 def test_strength_scales_the_named_actuator_on_mjx(root):
     env = ppo_freeze.load_env(f"{root}/envs/arm.py:Arm")
     assert push(shifted(env, "strength:yaw=0.25")) == pytest.approx(push(env) / 4, rel=0.05)
