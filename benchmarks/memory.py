@@ -7,7 +7,6 @@ at its end. The cost is the time of a step of the main job, over that with a fee
 """
 
 import json
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -36,14 +35,11 @@ def returns(task: str) -> None:
 
 
 def cost() -> None:
-    rates: dict[str, list[float]] = {name: [] for name in NETWORKS}
-    job = "--freeze Encoder_0,BCModel_0 --num-timesteps 150k --no-run-evals"
-    for _ in range(3):
-        for name, network in NETWORKS.items():
-            rates[name].append(train(*job.split(), *network.split())["steps_per_second"])
-    for name, each in rates.items():
-        rate = statistics.median(each)
-        print(f"{name}: {rate:,.0f} steps/s, {statistics.median(rates['MLP']) / rate:.1f} times")
+    job, rates = "--freeze Encoder_0,BCModel_0 --num-timesteps 40k --no-run-evals", {}
+    for name, network in NETWORKS.items():
+        flags = f"{job} {network}".split()
+        rates[name] = rate = train(*flags)["steps_per_second"]
+        print(f"{name}: {rate:,.0f} steps/s, {rates['MLP'] / rate:.1f} times", flush=True)
 
 
 if __name__ == "__main__":
