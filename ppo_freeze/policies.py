@@ -49,8 +49,15 @@ def load_policy(
         assume: what other tools' files may not record, such as `{"activation": "tanh"}`.
         base: needed only if the policy's base is a function: that function.
     """
-    saved = read_policy(path, "path", best=best, assume=assume)
-    networks, variables = networks_of(saved, network_factory, base)
+    return bound_policy(read_policy(path, "path", best=best, assume=assume), network_factory, base)
+
+
+def bound_policy(
+    saved: SavedPolicy,
+    factory: Callable[..., Any] | None = None,
+    base: Callable[[Any], Any] | None = None,
+) -> BoundPolicy:
+    networks, variables = networks_of(saved, factory, base)
     shapes, arrange = saved.description.observation_size, _arranging(saved, networks, variables)
     return BoundPolicy(Policy.of(networks), saved.weights.normalizer, variables, shapes, arrange)
 

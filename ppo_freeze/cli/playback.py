@@ -69,7 +69,11 @@ def playback_of(saved: Any, flags: dict[str, Any]) -> Playback:
     options = PlaybackOptions.pick(values | functions | {"network_factory": factory})
     settings = options.episode_length, options.action_repeat, options.fused_physics
     simulation = Simulation(
-        *settings, **functions, saved="randomization_fn" not in flags, announce=Console().say
+        *settings,
+        **functions,
+        training_steps=_step_of(saved),
+        saved="randomization_fn" not in flags,
+        announce=Console().say,
     )
     chosen = Task.pick(values)
     made = chosen.make(saved=bool(task) and not flags.keys() & fields_of([Task]))
@@ -79,6 +83,12 @@ def playback_of(saved: Any, flags: dict[str, Any]) -> Playback:
     return Playback(
         made, simulation, networks, saved.weights.normalizer, policy, options, label, saved
     )
+
+
+def _step_of(saved: Any) -> int:
+    """Returns the step of the checkpoint that the policy lies in, or 0 if it lies in none."""
+    names = (saved.path.name, saved.path.absolute().parent.name) if saved.task else ()
+    return next((int(name) for name in names if name.isdecimal()), 0)
 
 
 def own_code(values: dict[str, Any], flags: dict[str, Any]) -> tuple[Any, Any]:
@@ -98,7 +108,7 @@ def _fitted(saved: Any, obs_shapes: Any, action_size: int) -> Any:
 
     shapes = jax.tree.map(lambda x: x.shape, obs_shapes)
     ours = saved.description
-    if ours.graph:
+    if ours.graph and not ours.options.get("widen"):
         checked("env", lambda graph: graph.fitted(shapes, action_size), ours.graph)
     else:
         key = ours.options.get("policy_obs_key")

@@ -13,13 +13,18 @@ from ppo_freeze.config import kinds, references
 from ppo_freeze.config.kinds import choice, integer, real, scheduled, switch, text
 from ppo_freeze.config.optimizers import AtLearningRate
 from ppo_freeze.config.options import Options, fields_of, loaded, option
-from ppo_freeze.config.references import function, path
+from ppo_freeze.config.references import Reference, function, path
 from ppo_freeze.errors import UsageError, UsageTypeError, suggestion
 from ppo_freeze.imports import require
 
 Function = Callable[..., Any]
 MAX_ENVS = 2**22
 MAX_STEPS_AN_ITERATION = 2**30
+
+
+def _policy(value: Any) -> Any:
+    """Reads a policy's path, or takes one that `load_policy` has opened."""
+    return value if hasattr(value, "initial_state") else text(value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +79,12 @@ class Envs(Options):
     wrap_env: bool = option(True, switch, "if not, the env is already batched and restarts itself")
     wrap_env_fn: Function | None = option(None, function, "your own wrapper, in Brax's form")
     num_resets_per_eval: int = option(0, integer(0), "restarts of all envs between evaluations")
+    unshifted_share: float = option(
+        0.0, real(0, 0.99), "the share of envs that train without the shift, to keep the old skill"
+    )
+    persistent_info: tuple[str, ...] = option(
+        (), kinds.listed(text), "keys of the env's info that outlast an episode", adds=True
+    )
     vision: bool = option(False, switch, "the env renders pixels, so `action_repeat` must be 1")
     augment_pixels: bool = option(False, switch, "shift pixels/... observations while learning")
     use_pmap_on_reset: bool = option(True, switch, "Brax's; there is no pmap here to switch off")
@@ -84,6 +95,8 @@ class Envs(Options):
             raise UsageError(
                 "`episode_length`: give the number of steps in an episode, such as 1000"
             )
+        if self.persistent_info and (self.wrap_env_fn or not self.wrap_env):
+            raise UsageError("`persistent_info`: the env's own wrappers restart it, so they decide")
         if self.vision and self.action_repeat != 1:
             raise UsageError("`action_repeat` would render unused frames; use the env's n_frames")
 
@@ -101,6 +114,10 @@ class Networks(Options):
         "NAME@STEP,...: modules that are frozen until that step",
         adds=True,
     )
+    lora: tuple[str, ...] = option(
+        (), kinds.listed(text), "modules whose dense layers train only by an adapter", adds=True
+    )
+    lora_rank: int = option(4, integer(1, 2**12), "the rank of each adapter")
     network_factory: Function | None = option(
         None, function, "makes the networks, as in Brax; by default Brax's MLPs", alias="--network"
     )
@@ -112,6 +129,9 @@ class Networks(Options):
         None, kinds.python_object, "(normalizer, policy, value) to start from"
     )
     restore_value_fn: bool = option(True, switch, "if not, the critic starts fresh")
+    widen: bool = option(
+        False, switch, "the observation has more entries, at its end, than the loaded policy's"
+    )
     assume: dict[str, Any] | None = option(
         None, kinds.table(kinds.python_object), "NAME=VALUE,...: what imported files don't record"
     )
@@ -154,6 +174,30 @@ class Objective(Options):
             raise UsageError(
                 "`use_distributional_critic` needs `clipping_epsilon_value`, as its kappa"
             )
+
+
+@dataclasses.dataclass(frozen=True)
+class Teaching(Options):
+    """Learning from another policy"""
+
+    teacher: Any = option(
+        None,
+        Reference(_policy, references.path.anchor),
+        "a policy whose actions to learn; it may read other observations",
+    )
+    distill_steps: int = option(0, integer(0), "first env steps, in which only the teacher counts")
+    distill_noise_std: float = option(
+        0.1, real(above=True), "the noise that the student learns to act with in those steps"
+    )
+    teacher_cost: Any = option(
+        None, scheduled(real()), "the teacher's weight afterwards; by default 0.1, falling to 0"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("distill_steps", "teacher_cost") if self.teacher is None else ():
+            if getattr(self, name):
+                raise UsageError(f"`{name}` needs `teacher`")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -314,6 +358,7 @@ class Config:
     envs: Envs
     networks: Networks
     objective: Objective
+    teaching: Teaching
     optimization: Optimization
     pruning: Pruning
     normalization: Normalization
@@ -354,7 +399,8 @@ class Config:
             no_text = field.metadata["kind"] is kinds.python_object and values[name] is None
             if no_text or not field.metadata["saved"]:
                 del values[name]
-        return values | {"pruning_steps": self.pruning.pruning_steps}
+        settled = self.pruning.pruning_steps, self.teaching.teacher_cost
+        return values | dict(zip(("pruning_steps", "teacher_cost"), settled, strict=True))
 
     def _groups(self) -> dict[str, Options]:
         return {name: x for name, x in vars(self).items() if isinstance(x, Options)}
@@ -373,6 +419,7 @@ GROUPS: list[type[Options]] = [
     Envs,
     Networks,
     Objective,
+    Teaching,
     Optimization,
     Pruning,
     Normalization,

@@ -11,7 +11,7 @@ from onnx import helper
 from ppo_freeze.errors import UsageError
 from ppo_freeze.export import onnx_format
 from ppo_freeze.export.controller import Controller, Named
-from ppo_freeze.export.shell import Parts, parts_of, set_into_shell, states_of
+from ppo_freeze.export.shell import Parts, parts_of, set_into_shell, states_of, widened
 from ppo_freeze.importers.onnx.file import declared, opset_of, refusing
 from ppo_freeze.networks.graph.spec import GraphSpec
 
@@ -27,6 +27,7 @@ class Deployment:
         output_names: Sequence[str] = (),
         any_batch: bool = False,
     ) -> None:
+        base = base and widened(base, controller)
         self._parts: Parts = parts_of(controller, base)
         self._states = dict(zip(controller.states, states_of(controller, base), strict=True))
         self._model = onnx_format.translate(controller)

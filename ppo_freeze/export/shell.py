@@ -5,6 +5,7 @@ and the next states.
 """
 
 import base64
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -24,6 +25,35 @@ from ppo_freeze.networks.graph.spec import GraphSpec
 Parts = dict[str, list[Port]]
 
 _INNER = "ppo_freeze/"  # keeps the names of the policy's tensors apart from the file's
+_GAINED = "new_observations"
+
+
+def widened(base: GraphSpec, controller: Controller) -> GraphSpec:
+    """Returns the base's interface, with the entries that the policy's observation has gained.
+
+    They lengthen the file's one input. If it has several, or other outputs, they are a new input.
+    """
+    keys = (base.obs_keys or []) if controller.takes_dict else list(controller.inputs)
+    shape = controller.inputs.get(keys[0], ()) if len(keys) == 1 else ()
+    gained = math.prod(shape) - base.observation_size
+    if gained <= 0:
+        return base
+    shell, (port, *others) = onnx.load_model_from_string(base64.b64decode(base.shell)), base.inputs
+    value = next(each for each in shell.graph.input if each.name == port["name"])
+    dims, batch = value.type.tensor_type.shape.dim, declared(value)[: port["batched"]]
+    if others or shell.graph.node or len(port["shape"]) != 1:
+        warn(f"the policy was widened, so the export has an input {_GAINED} for the new entries")
+        new = Port(name=_GAINED, dtype=port["dtype"], batched=port["batched"], shape=[gained])
+        shell.graph.input.append(
+            helper.make_tensor_value_info(_GAINED, new["dtype"], [*batch, gained])
+        )
+        inputs = [*base.inputs, new]
+    else:
+        warn(f"the policy was widened, so {port['name']} has {gained} more entries than it had")
+        dims[-1].dim_value = math.prod(shape)
+        inputs = [{**port, "shape": list(shape)}]
+    text = base64.b64encode(shell.SerializeToString()).decode()
+    return dataclasses.replace(base, inputs=inputs, shell=text)
 
 
 def parts_of(controller: Controller, base: GraphSpec | None) -> Parts:

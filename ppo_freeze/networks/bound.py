@@ -30,7 +30,8 @@ class BoundPolicy:
         deterministic: bool = True,
     ) -> None:
         """`arrange` turns a caller's observations into those that the network takes."""
-        self._policy, self._obs_shapes, self._arrange = policy, obs_shapes, arrange
+        self._policy, self.obs_shapes, self._arrange = policy, obs_shapes, arrange
+        self.distribution = policy.distribution
         self._deterministic = deterministic
         self._act = jax.jit(lambda *inputs: policy.act(normalizer, variables, *inputs))
 
@@ -59,7 +60,7 @@ class BoundPolicy:
     def _step(self, obs: Any, state: Any, key: jax.Array | None) -> tuple[jax.Array, Any]:
         if not self._policy.has_memory:
             return self._act(obs, (), key)[0], state
-        leading = leading_axes(obs, self._obs_shapes)
+        leading = leading_axes(obs, self.obs_shapes)
         rows = jax.tree.map(
             lambda x: jnp.reshape(x, (math.prod(leading), *jnp.shape(x)[len(leading) :])),
             (obs, self._broadcast(state, leading)),

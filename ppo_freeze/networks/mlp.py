@@ -43,12 +43,13 @@ def as_base(
 ) -> tuple[dict[str, Any], Tree]:
     """Returns a saved policy as a base's spec, and the variables of its two modules."""
     options = description.options
-    if description.kind == "base" and not has_residual(policy):
+    if description.kind == "base" and not (has_residual(policy) or options.get("widen")):
         parts = {name: {k: x[k] for k in BASE_MODULES if k in x} for name, x in policy.items()}
         return options["spec"], parts
     layers = _policy_layers(policy)
     if not description.kind.startswith("brax_mlp") or not layers:
         what = "already has a residual" if has_residual(policy) else "is neither cloned nor an MLP"
+        what = "was widened" if options.get("widen") and not has_residual(policy) else what
         raise UsageError(
             f"`{option}`: this policy {what}. Go on training it with train's `init_from`, "
             "or make a base of it with the collect and bc commands."

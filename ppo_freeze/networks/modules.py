@@ -19,6 +19,7 @@ from ppo_freeze.networks.policy import with_apply
 from ppo_freeze.params.tree import leaves_of
 
 CONSTANTS = "constants"  # a collection that is saved with the weights and seen by no optimizer
+NEW_INPUTS = "NewInputs_0"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -192,7 +193,7 @@ class Actor(nn.Module):
     @nn.compact
     def __call__(self, raw: jax.Array, normalized: jax.Array, state: Any) -> tuple[Any, Any]:
         """Returns the actions' mean and deviation, and the next state."""
-        action, base = _base_action(self, self.spec, raw, state["base"])
+        action, base = _base_action(self, self.spec, self._own(raw, normalized), state["base"])
         if self.residual_sizes is None:
             return (action, Noise(self.init_noise_std)(action)), {**state, "base": base}
         residual, std, memory = ResidualPolicy(
@@ -203,6 +204,20 @@ class Actor(nn.Module):
             self.memory,
         )(normalized, action, state["residual"])
         return (action + residual, std), {"base": base, "residual": memory}
+
+    @nn.nowrap
+    def _own(self, raw: jax.Array, normalized: jax.Array) -> jax.Array:
+        """Returns the base's input, without the entries that the observation has gained.
+
+        If no residual reads those, a layer that starts at zero adds them to that input.
+        """
+        if isinstance(self.spec, FunctionSpec) or raw.shape[-1] == self.spec.observation_size:
+            return raw
+        size = self.spec.observation_size
+        if self.residual_sizes is not None:
+            return raw[..., :size]
+        layer = nn.Dense(size, use_bias=False, kernel_init=nn.initializers.zeros, name=NEW_INPUTS)
+        return raw[..., :size] + layer(normalized[..., size:])
 
 
 def _base_action(

@@ -2,6 +2,8 @@
 
 Networks read only `mean` and `std`, so those are what an update continues from. `summed_variance`
 follows them, in the form that Brax expects in the run's mode, whatever mode it was saved in.
+
+An array that was widened has a count for each entry, which is infinite where the entry is held.
 """
 
 import functools
@@ -53,6 +55,11 @@ def counts_of(normalizer: RunningStatisticsState) -> Any:
     return jax.tree.map(lambda _: np.float32(count_of(normalizer)), normalizer.mean)
 
 
+def partly_held(counts: Any) -> set[Key]:
+    """Returns the keys that have a count for each entry."""
+    return {key for key, x in by_key(counts).items() if any(map(np.ndim, jax.tree.leaves(x)))}
+
+
 def needs_priming(counts: Any, held: Collection[Key]) -> bool:
     """Returns whether some statistics that may learn have seen nothing."""
     free = [x for key, x in by_key(counts).items() if key not in held]
@@ -85,10 +92,10 @@ def update(
         kept = mean, std, variance, count
         if free:
             added, size = _added(old, *kept, x, valid, axis_name)
-            finite = jnp.isfinite(added[0]).all() & jnp.isfinite(added[2]).all()
-            accept = finite & (count < until_count)
+            learns = count < until_count
+            accept = learns & jnp.all(jnp.isfinite(added[0]) & jnp.isfinite(added[2]) | ~learns)
             kept = jax.tree.map(functools.partial(jnp.where, accept), added, kept)
-            increment = jnp.maximum(increment, accept * size)
+            increment = jnp.maximum(increment, accept.any() * size)
         rows.append(kept)
     means, stds, variances, new_counts = zip(*rows, strict=True)
     new = old.replace(count=old.count + increment)

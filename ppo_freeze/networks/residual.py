@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from brax.training import distribution, networks, types
 
-from ppo_freeze.config.options import checked
 from ppo_freeze.errors import UsageError
 from ppo_freeze.networks.built_in import BuiltInNetworks
 from ppo_freeze.networks.function import FunctionSpec, for_batches, function_spec
@@ -18,6 +17,7 @@ from ppo_freeze.networks.modules import CONSTANTS, Actor, Spec, memory_spec, spe
 from ppo_freeze.networks.policy import RecurrentNetwork
 from ppo_freeze.networks.reading import Reader, shapes_of
 from ppo_freeze.networks.recurrent import make_critic
+from ppo_freeze.networks.wider import HINT, is_widening, narrowed
 from ppo_freeze.params.tree import Tree
 
 BASE_MODULES = ("Encoder_0", "BCModel_0")
@@ -54,14 +54,16 @@ def make_base_networks(
     memory_size: int = 128,
     imported_critic: CriticSpec | None = None,
     critic_weights: Tree = None,
+    widen: bool = False,
 ) -> BuiltInNetworks:
     """Returns networks on a base, with a residual if there are `policy_hidden_layer_sizes`.
 
     `spec` describes the base, or is a function that serves as one. An `imported_critic` is used
-    if it fits the observations, in place of a new one with `value_hidden_layer_sizes`.
+    if it fits the observations, in place of a new one with `value_hidden_layer_sizes`. With
+    `widen`, the base may take only the first entries of an observation.
     """
     shapes, preprocess = shapes_of(observation_size), preprocess_observations_fn
-    base, read_raw, raw_size = _base_for(spec, shapes, action_size)
+    base, read_raw, raw_size = _base_for(spec, shapes, action_size, widen or is_widening())
     read = Reader(shapes, policy_obs_key or base.obs_key, preprocess)
     read_for_critic = Reader(shapes, value_obs_key or base.obs_key, preprocess)
     residual_sizes = None if policy_hidden_layer_sizes is None else tuple(policy_hidden_layer_sizes)
@@ -93,6 +95,8 @@ def make_base_networks(
         "value_obs_key": read_for_critic.key,
         **({"memory": remembers.cell, "memory_size": remembers.size} if remembers else {}),
     }
+    if not isinstance(base, FunctionSpec) and raw_size > base.observation_size:
+        options["widen"] = True
     keys = fitting_keys(imported_critic, shapes, read_for_critic.key) if imported_critic else []
     keys = [key for key in keys if value_obs_key in (None, key)]
     if imported_critic and keys and not remembers:
@@ -111,26 +115,37 @@ def with_residual_scale(policy: Tree, scale: Any) -> Tree:
     return {**policy, CONSTANTS: {**policy[CONSTANTS], "ResidualPolicy_0": {"scale": scale}}}
 
 
-def _base_for(spec: Any, shapes: Any, action_size: int) -> tuple[Spec | FunctionSpec, Any, int]:
+def _base_for(
+    spec: Any, shapes: Any, action_size: int, widen: bool
+) -> tuple[Spec | FunctionSpec, Any, int]:
     """Returns the base in this env, what reads `Actor`'s raw input, and that input's size."""
     if callable(spec):
         return function_spec(spec, shapes, action_size), for_batches(spec, shapes), action_size
     base = spec_of(spec)
-    keys = [base.obs_key]
-    if isinstance(base, GraphSpec):
-        base = checked("base", lambda graph: graph.fitted(shapes, action_size), base)
-        keys = base.obs_keys or keys
-    elif (size := Reader(shapes, base.obs_key).size, action_size) != (
-        base.observation_size,
-        base.action_size,
-    ):
-        raise UsageError(
-            f"`base`: it takes {base.observation_size} observations and gives {base.action_size} "
-            f"actions, but the env has {size} and {action_size}"
-        )
+    key, *others = getattr(base, "obs_keys", None) or [base.obs_key]
+    narrow = None if others else narrowed(shapes, key, base.observation_size)
+    try:
+        base = _fitted(base, narrow if widen and narrow else shapes, action_size)
+    except UsageError as error:
+        hint = f".\n  {HINT}" if narrow and action_size == base.action_size else ""
+        raise UsageError(f"`base`: {error}{hint}") from None
+    keys = getattr(base, "obs_keys", None) or [base.obs_key]
 
     def read(obs: Any) -> jax.Array:
         own = keys if isinstance(obs, Mapping) else keys[:1]
         return jnp.concatenate([Reader(shapes, key)(obs) for key in own], axis=-1)
 
-    return base, read, base.observation_size
+    wide = widen and narrow and keys == [key]
+    return base, read, Reader(shapes, key).size if wide else base.observation_size
+
+
+def _fitted(base: Spec, shapes: Any, action_size: int) -> Spec:
+    if isinstance(base, GraphSpec):
+        return base.fitted(shapes, action_size)
+    size = Reader(shapes, base.obs_key).size
+    if (size, action_size) != (base.observation_size, base.action_size):
+        raise UsageError(
+            f"it takes {base.observation_size} observations and gives {base.action_size} "
+            f"actions, but the env has {size} and {action_size}"
+        )
+    return base

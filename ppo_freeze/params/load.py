@@ -1,6 +1,6 @@
 """Copying saved leaves into a tree, by path."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -10,20 +10,25 @@ from ppo_freeze.errors import UsageError
 from ppo_freeze.params.select import components, find, no_such_module, outline
 from ppo_freeze.params.tree import Leaf, Tree, is_key, leaves_of, typed_like
 
+Fit = Callable[[np.ndarray, Leaf], np.ndarray]  # gives a saved array the shape of its target
+
 
 class Loaded(NamedTuple):
     tree: Tree
     names: frozenset[str]  # the leaves of `tree` that came from the source
     unused: frozenset[str]  # the leaves of the source that went nowhere
+    resized: frozenset[str]  # those of `names` that were given another shape
 
 
-def load_into(tree: Tree, source: Tree, modules: Mapping[str, str] | None = None) -> Loaded:
+def load_into(
+    tree: Tree, source: Tree, modules: Mapping[str, str] | None = None, fit: Fit | None = None
+) -> Loaded:
     """Returns `tree`, with each leaf that `source` has at the same path taken from there.
 
     With `modules`, a map from names in the source to names in `tree`, only those are copied.
     """
     saved, targets = leaves_of(source), {leaf.name: leaf for leaf in leaves_of(tree)}
-    values, used = {}, set()
+    values, used, resized = {}, set(), set()
     for old, new in (modules or {"*": "*"}).items():
         chosen = [(leaf, where) for leaf in saved if (where := find(old, leaf))]
         if not chosen:
@@ -38,11 +43,16 @@ def load_into(tree: Tree, source: Tree, modules: Mapping[str, str] | None = None
                 f"and the network has\n{outline(tree)}"
             )
         for leaf, moved in moves:
-            values[moved.name] = _fitted(leaf, targets[moved.name])
+            target = targets[moved.name]
+            if fit and not is_key(target.value) and np.shape(leaf.value) != np.shape(target.value):
+                leaf = leaf._replace(value=fit(np.asarray(leaf.value), target))
+                resized.add(moved.name)
+            values[moved.name] = _fitted(leaf, target)
             used.add(leaf.name)
     leaves = [values.get(name, leaf.value) for name, leaf in targets.items()]
     unused = frozenset(leaf.name for leaf in saved) - used
-    return Loaded(jax.tree.unflatten(jax.tree.structure(tree), leaves), frozenset(values), unused)
+    tree = jax.tree.unflatten(jax.tree.structure(tree), leaves)
+    return Loaded(tree, frozenset(values), unused, frozenset(resized))
 
 
 def _renamed(leaf: Leaf, where: slice, name: str) -> Leaf:

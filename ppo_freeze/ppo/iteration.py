@@ -77,7 +77,8 @@ def collect(
 ) -> tuple[TrainState, Batch, EpisodeStats]:
     """Runs the policy in the envs. Returns the state with them moved on, and what happened."""
     episodes = plan.collect.episodes
-    envs = episodes.interrupt(unpack(state.env_state, episodes), scheduled.restart)
+    envs = episodes.follow(unpack(state.env_state, episodes), scheduled.progress)
+    envs = episodes.interrupt(envs, scheduled.restart)
     memory = plan.collect.agent.restart(state.memory, ~envs.running)
     (envs, memory), batch, stats = plan.collect(
         state.normalizer, state.learner.params, envs, memory, key

@@ -28,6 +28,7 @@ class Coefficients(NamedTuple):
     learning_rate: Any
     residual_scale: Any  # None leaves it as it is
     term_weights: dict[str, Any]
+    ppo_weight: Any = 1.0  # on the policy's own losses. It is 0 while only a teacher counts
 
 
 class LossOptions(NamedTuple):
@@ -89,6 +90,8 @@ class Loss:
             "v_loss": self.options.vf_loss_coefficient * mean(value_errors),
             "entropy_loss": -coefficients.entropy_cost * mean(distribution.entropy(logits, key)),
         }
+        for name in ("policy_loss", "entropy_loss"):
+            losses[name] *= coefficients.ppo_weight
         metrics = _policy_metrics(distribution, logits, old_logits, ratio, mean)
         seen = Minibatch(agent.policy, batch, params, normalizer, logits, values, key, advantages)
         for name, term in self.terms.items():

@@ -12,6 +12,7 @@ from ppo_freeze.ppo.loss import Coefficients, LossOptions
 from ppo_freeze.ppo.terms import LossTerm
 from ppo_freeze.rollout.agent import Memory
 from ppo_freeze.rollout.collect import Collector
+from ppo_freeze.sim.episodes import Progress
 from ppo_freeze.sim.packing import Packed
 
 AXIS = "devices"
@@ -46,6 +47,7 @@ class ScheduledValues(NamedTuple):
     warming_up: Any  # whether only the critic learns
     easings: dict[str, Any]  # for each module in `unfreeze`, a factor on Adam's updates
     sparsity: Any
+    progress: Progress  # for the envs
 
 
 class AdaptiveRate(NamedTuple):

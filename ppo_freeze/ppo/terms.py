@@ -1,12 +1,14 @@
-"""Losses that are added to PPO's own: what one is, what it sees, and the KL to the first policy."""
+"""Losses that are added to PPO's own: what one is, what it sees, and the built-in ones."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from ppo_freeze.networks.policy import Policy, as_steps
+from ppo_freeze.networks.residual import ClippedNormal
 from ppo_freeze.params.tree import PPONetworkParams
 from ppo_freeze.rollout.collect import Batch
 
@@ -100,3 +102,31 @@ def pretrained_kl(weight: Any) -> LossTerm:
         init=lambda normalizer, params: (normalizer, params.policy),
         annotate=lambda batch: batch.logits_of(batch.state[0], batch.state[1], batch.obs),
     )
+
+
+def imitation(weight: Any, std: float) -> LossTerm:
+    """Returns the term that pulls the policy's deterministic action to the teacher's.
+
+    It is the KL between normals of deviation `std`, so its weight compares with `pretrained_kl`'s.
+    """
+
+    def divergence(batch: Minibatch) -> jax.Array:
+        distribution = batch.distribution
+        action = distribution.mode(batch.logits)
+        if isinstance(distribution, ClippedNormal):  # a clipped action would have no gradient
+            loc = distribution.create_dist(batch.logits).loc
+            action = jax.lax.stop_gradient(action - loc) + loc
+        errors = action - as_steps(batch._segments.inputs.teacher)
+        return jnp.sum(errors**2, axis=-1) / (2 * std**2)
+
+    return LossTerm(divergence, weight)
+
+
+def noise_level(weight: Any, std: float) -> LossTerm:
+    """Returns the term that pulls the policy's noise to `std`, if its distribution has a scale."""
+
+    def divergence(batch: Minibatch) -> jax.Array:
+        scale = getattr(batch.distribution.create_dist(batch.logits), "scale", jnp.full(1, std))
+        return jnp.sum(jnp.log(scale / std) ** 2, axis=-1) * jnp.ones_like(batch.values)
+
+    return LossTerm(divergence, weight)

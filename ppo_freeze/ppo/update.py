@@ -55,6 +55,7 @@ def learn(
             return new
         # The KL was measured before this step, so undo the step. Keep the adapted learning rate.
         too_far = (jax.lax.pmean(metrics["kl_mean"], AXIS) > max_kl) & (old.taken > 0)
+        too_far &= inputs.scheduled.coefficients.ppo_weight > 0
         kept = old.learner._replace(learning_rate=learner.learning_rate)
         old = old._replace(learner=kept, stopped=too_far)
         return jax.tree.map(lambda a, b: jnp.where(too_far, a, b), old, new)
@@ -99,7 +100,8 @@ def update(
     loss, gradients, metrics = gradients_at(params)
     if options.adaptive_rate:
         kl = jax.lax.pmean(metrics["kl_mean"], AXIS)
-        rate = jnp.where(scheduled.warming_up, rate, adapted(rate, kl, options.adaptive_rate))
+        stays = scheduled.warming_up | (scheduled.coefficients.ppo_weight == 0)
+        rate = jnp.where(stays, rate, adapted(rate, kl, options.adaptive_rate))
     policy_scale = jnp.where(scheduled.warming_up, 0.0, 1.0)
     params, optimizer, more = plan.gradient_step.apply(
         loss,

@@ -8,6 +8,7 @@ import numpy as np
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.networks.mlp import as_base
+from ppo_freeze.networks.modules import NEW_INPUTS
 from ppo_freeze.networks.residual import BASE_MODULES, has_residual, with_residual_scale
 from ppo_freeze.params.load import load_into
 from ppo_freeze.params.tree import Tree, weights_of
@@ -15,7 +16,7 @@ from ppo_freeze.report.records import Records, covers
 from ppo_freeze.store.config_file import CHECKPOINTS
 from ppo_freeze.store.policy import SavedPolicy, read_policy
 
-_ADDED = ("ResidualPolicy_0", "Noise_0")  # what a run may put on a base, with no effect at first
+_ADDED = ("ResidualPolicy_0", "Noise_0", NEW_INPUTS)  # on a base, with no effect at first
 
 
 class StartingWeights(NamedTuple):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import textwrap
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -85,6 +86,23 @@ def _draw_line(axes: Axes, line: Line) -> Any:
         marker="o" if len(band) <= (1 if line.faint else _FEW_POINTS) else "",
         markersize=3,
     )[0]
+
+
+def draw_sweep(name: str, measures: Mapping[str, Mapping[str, pd.DataFrame]]) -> Figure:
+    """Returns a panel for each measure, with each policy's `mean` and `error` by value."""
+    figure = Figure((4.8 * len(measures), 3.4), layout="constrained", facecolor="white")
+    for axes, (title, tables) in zip(
+        figure.subplots(1, len(measures), squeeze=False)[0], measures.items(), strict=True
+    ):
+        for label, table in tables.items():
+            table = table.sort_index()
+            axes.errorbar(table.index, table["mean"], table["error"], marker="o", label=label)
+        axes.set_title(printable(title), loc="left", fontsize=11, **_PLAIN)
+        axes.set_xlabel(printable(name), **_PLAIN)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(color="0.9")
+    figure.axes[0].legend(frameon=False)
+    return figure
 
 
 def _dress(axes: Axes, plot: Plot) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ppo_freeze.report.groups import Group
 from ppo_freeze.report.plots import Line, Plot
-from ppo_freeze.report.runs import EPOCH, EVALUATION, STEPS, TRAINING
+from ppo_freeze.report.runs import EPOCH, EVALUATION, STEPS, TRAINING, UNSHIFTED
 
 _LOSSES = {
     "training/total_loss": "Total loss",
@@ -17,6 +17,7 @@ _LOSSES = {
 _UPDATES = {
     "training/kl_mean": "KL from the policy before the update",
     "training/pretrained_kl": "KL from the pretrained policy",
+    "training/teacher": "KL from the teacher",
     "training/clip_fraction": "Share of ratios clipped",
     "training/updates_taken": "Updates taken",
 }
@@ -33,6 +34,7 @@ _SCHEDULED = (
     "entropy_cost",
     "clipping_epsilon",
     "residual_scale",
+    "teacher_cost",
 )
 _BY_MODULE = {
     "grad_norm": "Gradient norms, before clipping",
@@ -60,6 +62,9 @@ def sections(groups: Sequence[Group]) -> list[Section]:
     ]
     if not any(_lines(ppo, EVALUATION)):
         returns = [dataclasses.replace(returns[1], lines=returns[1].lines + _bases(ppo))]
+    returns.append(
+        Plot("Evaluation return without the shift", STEPS, _lines(ppo, UNSHIFTED), size=_WIDE)
+    )
     sizes = {"training/residual_size": "residual", "training/base_action_size": "base's action"}
     residual = Plot(
         "Root mean square, in the action's units", STEPS, _pairs(ppo, sizes), size=_WIDE
@@ -91,7 +96,8 @@ def learning_curve(group: Group) -> Plot:
     training = _line(group, TRAINING, "training episodes (stochastic)", 1)
     kind = "deterministic" if group.settings.get("deterministic_eval") else "stochastic"
     evaluation = _line(group, EVALUATION, f"evaluation ({kind})", 0)
-    lines = _drawn([dataclasses.replace(training, faint=True), evaluation])
+    unshifted = _line(group, UNSHIFTED, "evaluation without the shift", 2)
+    lines = _drawn([dataclasses.replace(training, faint=True), evaluation, unshifted])
     if group.base_return is not None:
         lines.append(Line("base (deterministic)", group.base_return, 7, "--"))
     return Plot(f"{group.name}: return", STEPS, lines, size=_WIDE)

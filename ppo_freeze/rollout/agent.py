@@ -18,6 +18,7 @@ class Inputs(NamedTuple):
     obs: Any
     policy: Any
     value: Any
+    teacher: Any = None  # its action, if there is one
 
 
 class Memory(NamedTuple):
@@ -25,6 +26,7 @@ class Memory(NamedTuple):
 
     policy: Any
     value: Any
+    teacher: Any = ()
 
 
 class Estimate(NamedTuple):
@@ -44,14 +46,19 @@ class Agent:
     policy: Policy
     actor: StagedNetwork  # the policy, cut
     critic: StagedNetwork
+    teacher: Network | None = None  # from raw observations to actions, with its weights inside
 
     def initial_memory(self, batch_shape: tuple[int, ...]) -> Memory:
-        return Memory(*(x.whole.initial_state(batch_shape) for x in (self.actor, self.critic)))
+        return Memory(*(x.initial_state(batch_shape) for x in self._networks))
 
     def restart(self, memory: Memory, where: jax.Array) -> Memory:
         """Returns the memory, cleared for the envs that `where` marks."""
-        policy = self.policy.restart(memory.policy, where)
-        return Memory(policy, self.critic.whole.restart(memory.value, where))
+        pairs = zip(self._networks, memory, strict=False)
+        return Memory(*(network.restart(state, where) for network, state in pairs))
+
+    @property
+    def _networks(self) -> list[Network]:
+        return [self.policy, self.critic.whole, *filter(None, [self.teacher])]
 
     def inputs(
         self, normalizer: Any, params: PPONetworkParams, obs: Any, memory: Memory
@@ -59,7 +66,10 @@ class Agent:
         """Runs the frozen front of each network, which moves its part of the memory on."""
         policy, policy_state = self.actor.features(normalizer, params.policy, obs, memory.policy)
         value, value_state = self.critic.features(normalizer, params.value, obs, memory.value)
-        return Inputs(obs, policy, value), Memory(policy_state, value_state)
+        action, state = None, ()
+        if self.teacher:
+            action, state = self.teacher.step(None, None, obs, memory.teacher)
+        return Inputs(obs, policy, value, action), Memory(policy_state, value_state, state)
 
     def logits(
         self, normalizer: Any, params: PPONetworkParams, inputs: Inputs, state: Any
@@ -84,6 +94,7 @@ def make_agent(
     trainable: Collection[str] | None,
     normalizer: Any = None,
     costly_base: bool = False,
+    teacher: Network | None = None,
 ) -> Agent:
     """Cuts each network in front of its `trainable` leaves; with None, not at all.
 
@@ -104,4 +115,4 @@ def make_agent(
 
     policy = Policy.of(networks)
     critic = staged("value", Network(networks.value_network))
-    return Agent(policy, staged("policy", policy, costly_base), critic)
+    return Agent(policy, staged("policy", policy, costly_base), critic, teacher)

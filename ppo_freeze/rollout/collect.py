@@ -93,7 +93,7 @@ class Collector:
             raw_action = distribution.sample_no_postprocessing(logits, action_key)
             envs, outcome = self.episodes.step(envs, distribution.postprocess(raw_action))
             acted = inputs, logits, raw_action, distribution.log_prob(logits, raw_action), value
-            memory = Memory(policy_state, value_state)
+            memory = memory._replace(policy=policy_state, value=value_state)
             finals = finals.add((envs.state.obs, memory), outcome.out_of_time)
             return (envs, agent.restart(memory, outcome.ended), finals), (acted, outcome)
 

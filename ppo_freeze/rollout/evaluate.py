@@ -10,6 +10,8 @@ import numpy as np
 
 from ppo_freeze.networks.policy import Policy
 from ppo_freeze.rollout.collect import per_episode
+from ppo_freeze.sim.batched import at_bounds
+from ppo_freeze.sim.curriculum import as_words
 from ppo_freeze.sim.episodes import RENAMED, EnvState, where
 from ppo_freeze.sim.simulation import Simulation
 
@@ -27,18 +29,33 @@ class Evaluator:
         self._policy, self._key = Policy.of(networks), np.asarray(key)
         self.program: Callable[..., Any] = jax.jit(self._episode_totals)
         self._walltime = 0.0
+        self.shift = self._episodes.env.shift  # empty unless `bounds` can be given
 
     def lower(self, normalizer: Any, policy: Any) -> jax.stages.Lowered:
         """Traces the evaluation. Compiled, it is the `program` of any seed's evaluator."""
-        return jax.jit(self._episode_totals).lower(*self._arguments(normalizer, policy, True))
-
-    def __call__(
-        self, normalizer: Any, policy: Any, deterministic: bool = True
-    ) -> dict[str, float]:
-        began = time.perf_counter()
-        totals, broken = jax.device_get(
-            self.program(*self._arguments(normalizer, policy, deterministic))
+        return jax.jit(self._episode_totals).lower(
+            *self._arguments(normalizer, policy, True, 0, None)
         )
+
+    def episodes(
+        self,
+        normalizer: Any,
+        policy: Any,
+        deterministic: bool = True,
+        step: int | None = None,
+        bounds: np.ndarray | None = None,
+    ) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Returns each episode's totals, and whether it broke.
+
+        `step` is the run's, and `bounds` replace those of the env's shift.
+        """
+        arguments = self._arguments(normalizer, policy, deterministic, step, bounds)
+        return jax.device_get(self.program(*arguments))
+
+    def __call__(self, *args: Any, **keywords: Any) -> dict[str, float]:
+        """Returns the statistics of `episodes`, which takes the same arguments."""
+        began = time.perf_counter()
+        totals, broken = self.episodes(*args, **keywords)
         seconds = time.perf_counter() - began
         self._walltime += seconds
         lengths, totals["reward"] = totals.pop("length"), totals.pop("sum_reward")
@@ -55,11 +72,22 @@ class Evaluator:
         }
         return {f"eval/{name}": float(value) for name, value in metrics.items()}
 
-    def _arguments(self, normalizer: Any, policy: Any, deterministic: bool) -> tuple[Any, ...]:
-        return normalizer, policy, np.bool_(deterministic), self._episodes.env.models, self._key
+    def _arguments(
+        self, normalizer: Any, policy: Any, deterministic: bool, step: int | None, bounds: Any
+    ) -> tuple[Any, ...]:
+        models = self._episodes.env.models
+        models = models if bounds is None else at_bounds(models, bounds)
+        words = self._episodes.first_steps if step is None else as_words(step)
+        return normalizer, policy, np.bool_(deterministic), models, self._key, words
 
     def _episode_totals(
-        self, normalizer: Any, policy: Any, deterministic: jax.Array, models: Any, key: jax.Array
+        self,
+        normalizer: Any,
+        policy: Any,
+        deterministic: jax.Array,
+        models: Any,
+        key: jax.Array,
+        training_steps: Any,
     ) -> tuple[dict[str, jax.Array], jax.Array]:
         episodes, distribution = self._episodes, self._policy.distribution
         start_key, action_key = jax.random.split(key)
@@ -78,7 +106,7 @@ class Evaluator:
             results = where(active, (outcome.totals, outcome.broken), results)
             return steps + episodes.action_repeat, envs, active & ~outcome.ended, state, results
 
-        envs = episodes.start(models, start_key)
+        envs = episodes.start(models, start_key, training_steps)
         state = self._policy.initial_state((episodes.size,))
         first = jnp.array(0), envs, envs.running, state, (envs.totals, ~envs.running)
         totals, broken = jax.lax.while_loop(unfinished, step, first)[-1]

@@ -10,21 +10,34 @@ import numpy as np
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.params.tree import merge
 from ppo_freeze.sim.reach import check_reach
-from ppo_freeze.sim.shift import shift_of
+from ppo_freeze.sim.shift import Shift, shift_of, with_bounds
 from ppo_freeze.sim.wrappers import model_of, with_model
 
-Models = list[Any]  # the fields of the model that differ by env, each [env, ...]
+# The fields of the model that differ by env, then the bounds of a shift. Each is [env, ...].
+Models = list[Any]
 
 
 class Vectorized:
-    """One env under `vmap`. With a `randomization_fn`, each key gets a model of its own."""
+    """One env under `vmap`. With a `randomization_fn`, each key gets a model of its own.
 
-    def __init__(self, env: Any, randomization_fn: Callable[..., Any] | None, keys: Any) -> None:
-        self.env = env
-        self.models: Models = []
+    With `live_shift`, the amounts of the env's shift are inputs, so that no program holds them.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        randomization_fn: Callable[..., Any] | None,
+        keys: Any,
+        live_shift: bool = False,
+    ) -> None:
+        self.env, self.shift = env, shift_of(env) if live_shift else Shift()
+        self._fields: Models = []
         if randomization_fn:
-            self._shared, varying = _randomize(env, randomization_fn, keys)
-            self.models, self._varying = jax.tree.flatten(varying)
+            self._shared, varying = _randomize(env, randomization_fn, keys, live_shift)
+            self._fields, self._varying = jax.tree.flatten(varying)
+        self.models = list(self._fields)
+        if live_shift:
+            self.models.append(np.tile(self.shift.bounds(), (len(keys), 1, 1)))
 
     def reset(self, models: Models, keys: jax.Array) -> Any:
         with _full_precision():
@@ -36,20 +49,23 @@ class Vectorized:
 
     def check_reach(self, saved: bool) -> None:
         """Refuses an env that reads none of the fields that differ by env."""
-        part = jax.tree.unflatten(self._varying, [field[0] for field in self.models])
+        part = jax.tree.unflatten(self._varying, [field[0] for field in self._fields])
         check_reach(self.env, part, self._shared, "randomization_fn", saved)
 
-    def _on(self, model: Models) -> Any:
-        if not self.models:
-            return self.env
-        return with_model(self.env, merge(jax.tree.unflatten(self._varying, model), self._shared))
+    def _on(self, row: Models) -> Any:
+        fields, model = row[: len(self._fields)], None
+        if fields:
+            model = merge(jax.tree.unflatten(self._varying, fields), self._shared)
+        if self.shift.entries:
+            return with_bounds(self.env, row[-1], model)
+        return with_model(self.env, model) if fields else self.env
 
 
 class Wrapped:
     """An env that the user's wrappers have batched. They repeat actions and restart episodes."""
 
     def __init__(self, env: Any) -> None:
-        self.env = env
+        self.env, self.shift = env, Shift()
         self.models: Models = []
 
     def reset(self, models: Models, keys: jax.Array) -> Any:
@@ -60,6 +76,11 @@ class Wrapped:
         state = jax.tree.map(lambda x: x, state)  # a copy, since wrappers write to `info`
         with _full_precision():
             return self.env.step(state, action)
+
+
+def at_bounds(models: Models, bounds: Any) -> Models:
+    """Returns `models` with other bounds for their shift: the same for all envs, or for each."""
+    return [*models[:-1], np.zeros(models[-1].shape, np.float32) + bounds]
 
 
 def _full_precision() -> contextlib.AbstractContextManager[Any]:
@@ -77,7 +98,7 @@ def draw(model: Any, *, env: Any, randomization_fn: Callable[..., Any], rng: Any
     result = randomization_fn(shift.undo(model), rng=rng)
     with _expecting_models():
         models, in_axes = result
-        if shift.changes:
+        if shift.fields:
             models = jax.vmap(shift.apply, (in_axes,), in_axes)(models)
     return models, in_axes
 
@@ -92,7 +113,9 @@ def _expecting_models() -> Iterator[None]:
         ) from error
 
 
-def _randomize(env: Any, randomization_fn: Callable[..., Any], keys: Any) -> tuple[Any, Any]:
+def _randomize(
+    env: Any, randomization_fn: Callable[..., Any], keys: Any, unshifted: bool
+) -> tuple[Any, Any]:
     """Returns the randomized model, and the same with None for each field that all envs share."""
 
     def by_env(axis: int | None, field: Any) -> Any:
@@ -103,8 +126,12 @@ def _randomize(env: Any, randomization_fn: Callable[..., Any], keys: Any) -> tup
         )
 
     model = model_of(env, "randomization_fn")
-    models, in_axes = draw(model, env=env, randomization_fn=randomization_fn, rng=keys)
+    if unshifted:
+        result = randomization_fn(shift_of(env).undo(model), rng=keys)
+    else:
+        result = draw(model, env=env, randomization_fn=randomization_fn, rng=keys)
     with _expecting_models():
+        models, in_axes = result
         varying = jax.tree.map(by_env, in_axes, models, is_leaf=lambda axis: axis is None)
     sizes = {len(field) for field in jax.tree.leaves(varying)}
     if sizes != {len(keys)}:

@@ -1,7 +1,7 @@
 """A batch of envs that run episode after episode, each from a fresh start."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 
-from ppo_freeze.sim.batched import Models, Vectorized
+from ppo_freeze.sim.batched import Models, Vectorized, at_bounds
+from ppo_freeze.sim.curriculum import (
+    TRAINING_STEPS,
+    as_words,
+    persistent_keys,
+    with_info,
+    with_training_steps,
+)
 from ppo_freeze.sim.dynamics import Dynamics
 
 # The keys in `totals` of an env's metrics that have the same names as our own two.
@@ -26,6 +33,14 @@ class EnvState(NamedTuple):
     has_spare: jax.Array
     totals: dict[str, jax.Array]  # of the episode so far: `sum_reward`, `length`, the env's metrics
     head_start: jax.Array  # the steps by which this episode's time limit comes early
+    carries: Any  # whether its persistent info is to outlast a restart; None if it has none
+
+
+class Progress(NamedTuple):
+    """How far the run has come, as far as the envs depend on it."""
+
+    training_steps: Any  # as two words
+    bounds: Any  # of the shift, for all envs or for each; None leaves them as they are
 
 
 class Outcome(NamedTuple):
@@ -48,7 +63,14 @@ class Episodes:
     drawn only when an env that has used its own ends again.
     """
 
-    def __init__(self, dynamics: Dynamics, episode_length: int | None, action_repeat: int) -> None:
+    def __init__(
+        self,
+        dynamics: Dynamics,
+        episode_length: int | None,
+        action_repeat: int,
+        persistent_info: Collection[str] = (),
+        training_steps: int = 0,
+    ) -> None:
         self.dynamics, self.env, self.size = dynamics, dynamics.env, dynamics.size
         self.episode_length, self.action_repeat = episode_length, action_repeat
         self.obs_shapes, self.action_size = dynamics.obs_shapes, dynamics.action_size
@@ -60,14 +82,26 @@ class Episodes:
         per_env: Any = dynamics.per_env
         totals = dict.fromkeys(["sum_reward", "length", *self._metrics], per_env)
         flag: Any = jax.ShapeDtypeStruct(shape, bool)
-        self.shapes = EnvState(dynamics.models, state, flag, state, flag, totals, per_env)
+        self._persistent = persistent_keys(state, persistent_info) if self._ours else []
+        carries = flag if self._persistent else None
+        self.shapes = EnvState(dynamics.models, state, flag, state, flag, totals, per_env, carries)
+        self.first_steps = as_words(training_steps)  # for `start`, unless it is given others
         self.reports_time_out = "time_out" in state.info
 
-    def start(self, models: Models, key: jax.Array) -> EnvState:
+    def start(self, models: Models, key: jax.Array, training_steps: Any = None) -> EnvState:
         """Starts one episode in each env. There are no spares, so none can be restarted."""
         totals = jax.tree.map(jnp.zeros_like, self.shapes.totals)
         running, zeros = jnp.ones(self.size, bool), totals["length"]
-        return EnvState(models, self._draw(models, key), running, None, ~running, totals, zeros)
+        state = with_training_steps(self._draw(models, key), training_steps or self.first_steps)
+        return EnvState(models, state, running, None, ~running, totals, zeros, None)
+
+    def follow(self, envs: EnvState, now: Progress) -> EnvState:
+        """Returns the envs at this point of the run. At step 0, they keep nothing of priming."""
+        if now.bounds is not None:
+            envs = envs._replace(models=at_bounds(envs.models, now.bounds))
+        if self._persistent:
+            envs = envs._replace(carries=envs.carries & jnp.any(jnp.array(now.training_steps) > 0))
+        return envs._replace(state=with_training_steps(envs.state, now.training_steps))
 
     def interrupt(self, envs: EnvState, now: jax.Array) -> EnvState:
         """Ends every episode if `now`, and spreads the next ones' time limits evenly.
@@ -80,11 +114,14 @@ class Episodes:
         return envs._replace(running=envs.running & ~now, head_start=head_start)
 
     def restart(self, envs: EnvState, key: jax.Array) -> EnvState:
-        """Gives each env that isn't running a new episode, `info` and all."""
+        """Gives each env that isn't running a new episode, with all but the persistent `info`."""
         draw = jnp.any(~envs.running & ~envs.has_spare)
         spare = _only_if(draw, lambda: self._draw(envs.models, key), envs.spare)
+        start = with_info(spare, envs.state, [TRAINING_STEPS])
+        if self._persistent:
+            start = where(envs.carries, with_info(start, envs.state, self._persistent), start)
         return envs._replace(
-            state=where(envs.running, envs.state, spare),
+            state=where(envs.running, envs.state, start),
             running=jnp.ones_like(envs.running),
             spare=spare,
             has_spare=(envs.has_spare | draw) & envs.running,
@@ -115,6 +152,10 @@ class Episodes:
             totals=jax.tree.map(lambda total: jnp.where(ended, 0, total), totals),
             head_start=jnp.where(ended, 0, envs.head_start),
         )
+        if envs.carries is not None:  # a NaN that was carried on would break every later episode
+            kept = [state.info[key] for key in self._persistent]
+            floats = [x for x in jax.tree.leaves(kept) if jnp.issubdtype(x.dtype, jnp.floating)]
+            envs = envs._replace(carries=all_finite([envs.head_start, *floats]))
         return envs, outcome
 
     def _draw(self, models: Models, key: jax.Array) -> Any:
@@ -126,6 +167,7 @@ class Episodes:
         def once(state: Any, _: None) -> tuple[Any, Any]:
             state, cut = self.dynamics.step(state, envs.models, action, envs.totals["length"])
             metrics = {key: state.metrics[name] for key, name in self._metrics.items()}
+            state = with_info(state, envs.state, [TRAINING_STEPS])
             return state, ({**metrics, "sum_reward": state.reward}, cut)
 
         repeats = self.action_repeat if self._ours else 1

@@ -15,7 +15,7 @@ from ppo_freeze.sim.episodes import EnvState, Episodes
 
 Packed = dict[str, Any]
 STATES = ("state/", "spare/")  # how the names of the envs' own fields begin
-ADDED = ("head_start", "totals/metrics/")  # older checkpoints lack these, and zeros will do
+ADDED = ("head_start", "totals/metrics/", "carries")  # where a checkpoint lacks these, zeros do
 
 
 def pack(envs: EnvState) -> Packed:

@@ -1,39 +1,58 @@
-"""Changing an env's physics from a line of text, such as `strength:hip_1+ankle_1=0.2,delay=2`."""
+"""Changing an env's physics from a line of text, such as `strength:hip_1+ankle_1=0.2,delay=2`.
 
-import functools
-from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
+A number, or a schedule's last value, is applied to the env's model at once. A range and a delay
+are wrappers. `with_bounds` gives any of them other values, which may be traced.
+"""
+
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from brax.base import System
 from brax.envs.base import Wrapper
 
 from ppo_freeze.config import kinds
-from ppo_freeze.errors import UsageError, brief, unknown
-from ppo_freeze.sim.copying import attributes
+from ppo_freeze.errors import UsageError, brief
+from ppo_freeze.sim.amounts import Amount, doubt, read_amount
+from ppo_freeze.sim.changes import Change, change_of
+from ppo_freeze.sim.copying import reached
 from ppo_freeze.sim.reach import refuse
-from ppo_freeze.sim.wrappers import core_of, model_of, mujoco_model_of, with_model
+from ppo_freeze.sim.wrappers import copied, core_of, model_of, with_model
 
-_VALUES = {
-    "strength": kinds.real(0, 1e3),
-    "mass": kinds.real(0, 1e3, above=True),
-    "friction": kinds.real(0, 1e3),
-    "delay": kinds.integer(0, 1000),
-}
-Change = Callable[[Any], Any]  # from a model to a model
+_DRAW = 0x5817  # folded into an episode's key, so that the env's own start is as without a range
+
+
+class Entry(NamedTuple):
+    amount: Amount
+    change: Change | None  # None if a wrapper applies it
+    bounds: Any  # the array that its wrapper reads
 
 
 class Shift(NamedTuple):
-    """What was done to an env's model, kept so that it can be done again to a randomized one."""
+    """What was done to an env, kept so that it can be done again to another model."""
 
-    changes: tuple[Change, ...] = ()
+    entries: tuple[Entry, ...] = ()
     fields: tuple[tuple[Any, Any], ...] = ()  # each that changed: as it is now, and as it was
 
-    def apply(self, model: Any) -> Any:
-        return functools.reduce(lambda model, change: change(model), self.changes, model)
+    @property
+    def varies(self) -> bool:
+        """Whether it follows the run's steps."""
+        return any(entry.amount.steps for entry in self.entries)
+
+    def bounds(self, step: float = math.inf) -> np.ndarray:
+        """Returns each entry's lowest and highest amount at a step of the run, or at its end."""
+        return np.array([x.amount.bounds(step) for x in self.entries], np.float32).reshape(-1, 2)
+
+    def neutral(self) -> np.ndarray:
+        """Returns the bounds at which nothing is shifted."""
+        return np.array([[x.amount.neutral] * 2 for x in self.entries], np.float32).reshape(-1, 2)
+
+    def apply(self, model: Any, bounds: Any = None) -> Any:
+        bounds = self.bounds() if bounds is None else bounds
+        for index, entry in enumerate(self.entries):
+            model = entry.change(model, bounds[index, 0]) if entry.change else model
+        return model
 
     def undo(self, model: Any) -> Any:
         before = {id(now): was for now, was in self.fields}
@@ -46,7 +65,23 @@ class Shift(NamedTuple):
 
 
 def shift_of(env: Any) -> Shift:
-    return attributes(core_of(env)).get("_env_shift", Shift())
+    return next((x for x in reached(env) if isinstance(x, Shift)), Shift())
+
+
+def can_be_undone(env: Any) -> bool:
+    """Returns whether the env is shifted, and nobody has changed those fields since."""
+    shift = shift_of(env)
+    kept = jax.tree.leaves(shift.part_of(model_of(env, "env_shift"))) if shift.fields else []
+    return bool(shift.entries) and len(kept) >= len(shift.fields)
+
+
+def with_bounds(env: Any, bounds: Any, model: Any = None) -> Any:
+    """Returns a copy of a shifted env at other bounds, on top of an unshifted `model` if given."""
+    shift = shift_of(env)
+    if shift.fields and model is None:
+        model = shift.undo(model_of(env, "env_shift"))
+    env = env if model is None else with_model(env, shift.apply(model, bounds))
+    return copied(env, *((entry.bounds, bounds[i]) for i, entry in enumerate(shift.entries)))
 
 
 def shifted(env: Any, shift: str, saved: bool = False) -> Any:
@@ -55,149 +90,90 @@ def shifted(env: Any, shift: str, saved: bool = False) -> Any:
     If it is that of a `saved` run, an entry that was surely not meant is only warned of.
     """
     entries = kinds.listed(kinds.text)(shift)
-    for doubt in filter(None, map(_doubt, entries or [shift])):
-        refuse(f"`env_shift`: {doubt}", saved)
+    for cause in filter(None, map(doubt, entries or [shift])):
+        refuse(f"`env_shift`: {cause}", saved)
     for entry in entries:
         try:
-            env = _apply(env, entry)
+            env = _apply(env, read_amount(entry))
         except UsageError as error:
             raise UsageError(f"`env_shift`: {str(error).removeprefix('`env_shift`: ')}") from None
     return env
 
 
-def _doubt(entry: str) -> str | None:
-    """Returns why an entry that can be applied is surely not what was meant, if it isn't."""
-    head, _, value = (part.strip() for part in entry.partition("="))
-    if value.startswith(("+", "-")) and head != "delay":
-        return f"{entry!r} has a sign, but a shift multiplies: 1.5 is half as much again"
-    if head.endswith(":"):
-        return f"{entry!r} names no target. For all of them, leave out the colon"
-    if entry and not entry.strip(", "):
-        return f"{entry!r} holds no shift"
-    return None
-
-
-def _apply(env: Any, entry: str) -> Any:
-    head, equals, value = entry.partition("=")
-    kind, _, targets = (part.strip() for part in head.partition(":"))
-    if kind not in _VALUES:
-        raise UsageError(unknown("shift", kind, _VALUES))
-    if not equals:
-        raise UsageError(f"expected KIND=VALUE or KIND:TARGET=VALUE, got {entry!r}")
-    if targets and kind in ("friction", "delay"):
-        raise UsageError(f"{kind} applies to the whole env and takes no target, got {entry!r}")
-    amount = _VALUES[kind](value.strip())
-    if kind == "delay":
-        return ActionDelay(env, amount) if amount else env
-    model, earlier = model_of(env, "env_shift"), shift_of(env)
-    try:
-        change = _change(core_of(env), kind, targets, amount)
-        new = change(model)
-    except AttributeError as error:
-        raise UsageError(f"the env's model has no {kind} to change: {brief(error)}") from None
-    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(earlier.undo(model)), strict=True)
-    fields = tuple((now, was) for now, was in pairs if now is not was)
-    env = with_model(env, new)
-    vars(core_of(env))["_env_shift"] = Shift((*earlier.changes, change), fields)
+def _apply(env: Any, amount: Amount) -> Any:
+    earlier, bounds = shift_of(env), np.array(amount.bounds(math.inf), np.float32)
+    fields, change = earlier.fields, None
+    draw = f"shift_draw_{len(earlier.entries)}" if amount.is_range else None
+    if amount.kind == "delay":
+        if not any(amount.values):
+            return env
+        env = ActionDelay(env, int(max(amount.values)), bounds, draw)
+    else:
+        model = model_of(env, "env_shift")
+        try:
+            change = change_of(core_of(env), amount.kind, amount.targets)
+            new = change(model, np.float32(amount.neutral) if draw else bounds[0])
+        except AttributeError as error:
+            raise UsageError(
+                f"the env's model has no {amount.kind} to change: {brief(error)}"
+            ) from None
+        pairs = zip(jax.tree.leaves(new), jax.tree.leaves(earlier.undo(model)), strict=True)
+        fields = tuple((now, was) for now, was in pairs if now is not was)
+        env = with_model(env, new)
+        if draw:
+            env, change = DrawnModel(env, change, bounds, draw), None
+    # The outermost record is the one that `shift_of` finds.
+    vars(env)["_env_shift"] = Shift((*earlier.entries, Entry(amount, change, bounds)), fields)
     return env
 
 
-def _change(core: Any, kind: str, targets: str, amount: float) -> Change:
-    if kind == "friction":
-        return functools.partial(_scale_friction, factor=amount)
-    mj_model = mujoco_model_of(core)
-    if mj_model is None:
-        raise UsageError(f"{type(core).__name__} holds no `mujoco.MjModel` to take names from")
-    if kind == "strength":
-        factors = _factors("actuator", _actuator_names(mj_model), targets, amount)
-        return functools.partial(_scale_strength, factors=factors)
-    bodies = [mj_model.body(i).name or str(i - 1) for i in range(1, mj_model.nbody)]
-    factors = _factors("body", bodies, targets, amount)
-    return functools.partial(_scale_mass, factors=factors, backend=getattr(core, "backend", "mjx"))
+def _uniform(rng: jax.Array, name: str) -> jax.Array:
+    return jax.random.uniform(jax.random.fold_in(rng, _DRAW + int(name.rpartition("_")[2])))
 
 
-def _actuator_names(mj_model: Any) -> list[str]:
-    """Returns the actuators' names. One that has none goes by its joint's."""
-    actuators = [mj_model.actuator(i) for i in range(mj_model.nu)]
-    return [
-        each.name or (mj_model.joint(each.trnid[0]).name if each.trntype <= 1 else "") or str(i)
-        for i, each in enumerate(actuators)
-    ]
+class DrawnModel(Wrapper):
+    """Each episode's model is changed by an amount between `bounds`. `info[draw]` says where."""
 
+    def __init__(self, env: Any, change: Change, bounds: Any, draw: str) -> None:
+        super().__init__(env)
+        self._change, self._bounds, self._draw = change, bounds, draw
 
-def _factors(what: str, names: Sequence[str], targets: str, amount: float) -> np.ndarray:
-    """Returns `amount` for each name that a target matches, by glob or by index, and 1 for the
-    rest.
-    """
-    factors = np.ones(len(names), np.float32)
-    for target in map(str.strip, (targets or "*").split("+")):
-        chosen = [
-            i for i, name in enumerate(names) if fnmatchcase(name, target) or target == str(i)
-        ]
-        if not chosen:
-            raise UsageError(unknown(what, target, names))
-        factors[chosen] = amount
-    return factors
+    def reset(self, rng: jax.Array) -> Any:
+        share = _uniform(rng, self._draw)
+        state = self._at(share).reset(rng)
+        return state.replace(info={**state.info, self._draw: share})
 
+    def step(self, state: Any, action: jax.Array) -> Any:
+        share = state.info[self._draw]
+        state = self._at(share).step(state, action)
+        return state.replace(info={**state.info, self._draw: share})
 
-def _scaled(model: Any, factors: Any, *paths: str) -> Any:
-    """Returns the model with each field at `paths` multiplied along its first axis."""
-    changes = {}
-    for path in paths:
-        field = model
-        for name in path.split("."):
-            field = getattr(field, name)
-        changes[path] = (field.T * factors).T
-    return model.tree_replace(changes)
-
-
-def _scale_strength(model: Any, factors: np.ndarray) -> Any:
-    # Not the gear: a position servo's target would move with it.
-    model = _scaled(model, factors, "actuator_gainprm", "actuator_biasprm", "actuator_forcerange")
-    if isinstance(model, System):
-        model = _scaled(model, factors, "actuator.gain", "actuator.bias_q", "actuator.bias_qd")
-        # An infinite range times zero would be NaN, and with no gain the range doesn't matter.
-        model = _scaled(model, np.where(factors > 0, factors, 1), "actuator.force_range")
-    return model
-
-
-def _scale_mass(model: Any, factors: np.ndarray, backend: str) -> Any:
-    model = _scaled(model, np.r_[np.float32(1), factors], "body_mass", "body_inertia")
-    if not isinstance(model, System):
-        return model
-    if backend in ("positional", "spring"):
-        # These raise masses to a power, which for the ant is 0. Apply it, then switch it off.
-        inertia = model.link.inertia
-        diagonal = jax.vmap(jnp.diagonal)(inertia.i) ** (1 - model.spring_inertia_scale)
-        model = model.tree_replace(
-            {
-                "link.inertia.mass": inertia.mass ** (1 - model.spring_mass_scale),
-                "link.inertia.i": jax.vmap(jnp.diag)(diagonal),
-                "spring_mass_scale": jnp.zeros(()),
-                "spring_inertia_scale": jnp.zeros(()),
-            }
-        )
-    return _scaled(model, factors, "link.inertia.mass", "link.inertia.i")
-
-
-def _scale_friction(model: Any, factor: float) -> Any:
-    return _scaled(model, factor, "geom_friction", "pair_friction")
+    def _at(self, share: jax.Array) -> Any:
+        amount = self._bounds[0] + share * (self._bounds[1] - self._bounds[0])
+        return with_model(self.env, self._change(model_of(self.env, "env_shift"), amount))
 
 
 class ActionDelay(Wrapper):
-    """Each action takes effect some env steps late. Until the first arrives, actions are zero."""
+    """Each action takes effect some env steps late. Until the first arrives, actions are zero.
 
-    def __init__(self, env: Any, steps: int) -> None:
+    The delay is at most `steps`. It is the first of `bounds`, or with `draw` is drawn within them.
+    """
+
+    def __init__(self, env: Any, steps: int, bounds: Any, draw: str | None) -> None:
         super().__init__(env)
-        self._delay = steps
+        self._longest, self._bounds, self._draw = steps, bounds, draw
         self._queue = f"{getattr(env, '_queue', '')}delayed_actions"  # distinct, if stacked
 
     def reset(self, rng: jax.Array) -> Any:
         state = self.env.reset(rng)
-        queue = jnp.zeros((self._delay, self.action_size))
-        return state.replace(info={**state.info, self._queue: queue})
+        own = {self._queue: jnp.zeros((self._longest, self.action_size))}
+        own |= {self._draw: _uniform(rng, self._draw)} if self._draw else {}
+        return state.replace(info=state.info | own)
 
     def step(self, state: Any, action: jax.Array) -> Any:
         queue = jnp.concatenate([state.info[self._queue], action[None]])
-        state = self.env.step(state, queue[0])
-        return state.replace(info={**state.info, self._queue: queue[1:]})
+        own = {self._draw: state.info[self._draw]} if self._draw else {}
+        (low, high), share = self._bounds, own.get(self._draw or "", 0)
+        delay = jnp.minimum(low + share * (high - low + 1), high).astype(int)
+        state = self.env.step(state, queue[self._longest - delay])
+        return state.replace(info={**state.info, **own, self._queue: queue[1:]})

@@ -16,6 +16,7 @@ from ppo_freeze.sim.fused import FusionError, announcing, opaque_engines
 from ppo_freeze.sim.fusing import fuse
 from ppo_freeze.sim.kernels import on_kernels
 from ppo_freeze.sim.placement import keep_models_local
+from ppo_freeze.sim.shift import can_be_undone
 from ppo_freeze.sim.warp import is_on_warp, seed_by_seed, warp_hint
 from ppo_freeze.sim.wrappers import copied
 
@@ -36,6 +37,8 @@ class Simulation:
     randomization_fn: Callable[..., Any] | None = None
     wrap_env: bool = True
     wrap_env_fn: Callable[..., Any] | None = None
+    persistent_info: tuple[str, ...] = ()
+    training_steps: int = 0  # that a saved policy was trained for
     announce: Callable[[str], None] = lambda message: None
     was_fused: bool | None = None  # in the run that is resumed, whose physics `auto` keeps
     saved: bool = False  # whether the options are a saved run's, and so not to be refused
@@ -56,8 +59,8 @@ class Simulation:
     def run(self, env: Any, size: int, key: jax.Array, num_devices: int = 1) -> Running:
         """Sets up `size` envs for each device. `key` draws their models, if they are randomized."""
         if self.randomization_fn:
-            return self._run(env, size, num_devices, key)
-        return self._once(self._run, env, size, num_devices, key=key)
+            return self._run_shifted(env, size, num_devices, key)
+        return self._once(self._run_shifted, env, size, num_devices, key=key)
 
     def _once(self, make: Callable[..., Any], env: Any, *sizes: int, **unkeyed: Any) -> Any:
         """Remembers a result, to spare later seeds the seconds that tracing an env takes."""
@@ -87,12 +90,28 @@ class Simulation:
             else f"`wrap_env` is false, but {type(env).__name__} is not batched. Leave it true"
         )
 
-    def _run(self, env: Any, size: int, num_devices: int, key: jax.Array) -> Running:
+    def _run_shifted(self, env: Any, size: int, num_devices: int, key: jax.Array) -> Running:
+        """Makes a shift's amounts inputs of the physics, unless the env needs them as numbers."""
+        live = self.wrap_env and not self.wrap_env_fn and can_be_undone(env)
+        try:
+            return self._run(env, size, num_devices, key, live)
+        except jax.errors.JAXTypeError:
+            if not live:
+                raise
+        return self._run(env, size, num_devices, key, False)
+
+    def _run(self, env: Any, size: int, num_devices: int, key: jax.Array, live: bool) -> Running:
         def batched(env: Any) -> Vectorized | Wrapped:
-            return self._batched(env, size, key, num_devices)
+            return self._batched(env, size, key, num_devices, live)
 
         def running(dynamics: Dynamics, fused: bool, physics: str) -> Running:
-            episodes = Episodes(dynamics, self.episode_length, self.action_repeat)
+            episodes = Episodes(
+                dynamics,
+                self.episode_length,
+                self.action_repeat,
+                self.persistent_info,
+                self.training_steps,
+            )
             return Running(episodes, fused, physics)
 
         plain = functools.cache(lambda: batched(copied(env)))
@@ -123,7 +142,7 @@ class Simulation:
         return running(dynamics, False, f"through XLA, not fused, {reason}")
 
     def _batched(
-        self, env: Any, size: int, key: jax.Array, num_devices: int
+        self, env: Any, size: int, key: jax.Array, num_devices: int, live_shift: bool = False
     ) -> Vectorized | Wrapped:
         if not self.wrap_env:
             return Wrapped(env)
@@ -139,5 +158,5 @@ class Simulation:
                 randomization_fn=drawn,
             )
             return Wrapped(wrapped)
-        keys = jax.random.split(key, size * num_devices) if self.randomization_fn else key
-        return Vectorized(env, self.randomization_fn, keys)
+        keys = jax.random.split(key, size * num_devices)
+        return Vectorized(env, self.randomization_fn, keys, live_shift)

@@ -24,6 +24,7 @@ PYTHON_OBJECTS = "python_objects"  # the options that were given as objects, whi
 _UNSET_BY_A_RUN = {
     "critic_warmup_iterations": 0,
     "pretrained_kl_cost": 0.0,
+    "unshifted_share": 0.0,
     "max_kl": "none",
     "init_noise_std": "none",
 }

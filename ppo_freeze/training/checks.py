@@ -11,6 +11,7 @@ from ppo_freeze.networks.policy import Network, Policy
 from ppo_freeze.networks.precision import WIDE, at_precision
 from ppo_freeze.networks.residual import has_residual
 from ppo_freeze.sim.episodes import Episodes
+from ppo_freeze.sim.shift import Shift
 from ppo_freeze.training.schedule import RunSchedule
 from ppo_freeze.training.start import Start
 
@@ -46,7 +47,12 @@ def check_options(config: Config, start: Start, obs_shapes: Any, resumed: bool) 
             warn(f"`{name}` has no effect: {reason}")
 
 
-def check_episodes(config: Config, episodes: Episodes) -> None:
+def check_episodes(config: Config, episodes: Episodes, shift: Shift) -> None:
+    why = "the env's own wrappers batch it, or it needs its model's fields as plain numbers"
+    if shift.varies and not episodes.env.shift.entries:
+        raise UsageError(f"`env_shift`: a schedule can't be followed, since {why}")
+    if config.envs.unshifted_share and not episodes.env.shift.entries:
+        warn(f"`unshifted_share` has no effect: {why if shift.entries else 'there is no shift'}")
     if config.objective.bootstrap_on_timeout and not episodes.reports_time_out:
         warn(
             "`bootstrap_on_timeout` has no effect: the env sets no info['time_out']. "
@@ -127,6 +133,10 @@ def _check_steps(config: Config) -> None:
 def _idle_options(config: Config) -> Iterator[tuple[str, str]]:
     if not config.pruning.sparsity:
         yield "pruning_steps", "`sparsity` is 0"
+    if not config.networks.lora:
+        yield "lora_rank", "`lora` names no module"
+    if config.teaching.teacher is None:
+        yield "distill_noise_std", "there is no `teacher`"
     if config.updates_per_iteration == 1:
         yield "max_kl", "an iteration has only one update"
     yield "use_pmap_on_reset", "resets always run in the same program as training"

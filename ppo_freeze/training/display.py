@@ -60,6 +60,8 @@ def status(history: History, last_step: int, monitors: Sequence[Monitor], num_se
     parts = [f"{history.env_steps:>{len(f'{last_step:,}')},} steps"]
     kind = max(monitor.latest_kind for monitor in monitors)
     parts += [f"return {spread(returns):>6} ({kind})"] if returns else []
+    unshifted = [x for monitor in monitors if (x := monitor.unshifted_score) is not None]
+    parts += [f"unshifted {spread(unshifted)}"] if unshifted else []
     if history.seconds:
         each = " a seed" * (num_seeds > 1)
         parts.append(f"{history.env_steps / history.seconds:,.0f} steps/s{each}")
@@ -81,7 +83,11 @@ def _show_one(console: Console, summary: Mapping[str, Any]) -> None:
     console.table(("module", "moved by", ""), rows)
     facts = {"steps": f"{summary['env_steps']:,}, at {summary['steps_per_second']:,.0f} a second"}
     if summary["final_return"] is not None:
-        facts = {"return": f"{_returns([summary])} (deterministic)", **facts}
+        facts = {
+            "return": f"{_returns([summary])} (deterministic)",
+            **_unshifted([summary]),
+            **facts,
+        }
     console.facts(facts | _losses([summary]))
 
 
@@ -92,6 +98,7 @@ def _show_several(console: Console, summaries: Mapping[int, Mapping[str, Any]]) 
             facts[f"seed {seed}"] = _returns([summary])
     if facts:
         facts["return"] = f"{_returns(each)} (deterministic; mean ± standard deviation)"
+        facts |= _unshifted(each)
     rate = np.mean([summary["steps_per_second"] for summary in each])
     facts["steps"] = f"{each[0]['env_steps']:,} a seed, at {rate:,.0f} a second"
     console.say()
@@ -115,12 +122,17 @@ def _budget(config: Config, schedule: RunSchedule) -> str:
     )
 
 
-def _returns(summaries: Sequence[Mapping[str, Any]]) -> str:
+def _returns(summaries: Sequence[Mapping[str, Any]], name: str = "return") -> str:
     found = {
         word: [each[key] for each in summaries if each[key] is not None]
-        for word, key in (("before", "initial_return"), ("after", "final_return"))
+        for word, key in (("before", f"initial_{name}"), ("after", f"final_{name}"))
     }
     return ", ".join(f"{spread(values)} {word}" for word, values in found.items() if values)
+
+
+def _unshifted(summaries: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    returns = _returns(summaries, "unshifted_return")
+    return {"unshifted": returns} if returns else {}
 
 
 def _losses(summaries: Sequence[Mapping[str, Any]]) -> dict[str, str]:
@@ -144,6 +156,8 @@ def _normalizer(config: Config, start: Start, plan: Plan) -> str:
         source = start.normalizer_origins.get(key)
         name = "" if key is None else f"{key}: "
         state = held if key in plan.normalizer.held else "updating"
+        if key in normalizer.partly_held(start.observation_counts) - plan.normalizer.held:
+            state = "updating" if options.hold_normalizer is False else "only new entries updating"
         return f"{name}{f'from {source}' if source else 'fresh'}, {state}"
 
     return "; ".join(map(describe, sorted(normalizer.keys_of(start.normalizer), key=str))) + own
@@ -155,6 +169,13 @@ def _fine_tuning(config: Config, start: Start, plan: Plan) -> dict[str, str]:
         facts["warm-up"] = f"only the critic learns in the first {iterations:,} iterations"
     if unfreeze := config.networks.unfreeze:
         facts["unfreezing"] = ", ".join(f"{name} at step {x:,}" for name, x in unfreeze.items())
+    if modules := config.networks.lora:
+        facts["adapters"] = f"of rank {config.networks.lora_rank}, on {', '.join(modules)}"
+    if (teacher := config.teaching.teacher) is not None:
+        name = teacher if isinstance(teacher, str) else "yours"
+        facts["teacher"] = f"{name}; PPO begins at step {config.teaching.distill_steps:,}"
+    if share := config.envs.unshifted_share:
+        facts["unshifted"] = f"{share:.0%} of the envs"
     if config.objective.loss_terms:
         facts["loss terms"] = ", ".join(config.objective.loss_terms)
     if plan.pruned:

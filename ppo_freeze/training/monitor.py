@@ -19,6 +19,7 @@ class Monitor:
         self._since_report, self._since_log = Totals(), Totals()
         self.health = Health(config)
         self.score: float | None = None  # the deterministic return of the current weights
+        self.unshifted_score: float | None = None  # the same without the env's shift, if it has one
         self.latest_return: float | None = None
         self.latest_kind = ""  # how the actions behind that return were chosen
         self.reported: Metrics = {}  # what the caller was last told
@@ -27,10 +28,11 @@ class Monitor:
         self, scheduled: ScheduledValues, seconds: float, metrics: Metrics, stats: EpisodeStats
     ) -> Metrics:
         """Takes in an iteration, and returns its row."""
-        self.score = None
+        self.score = self.unshifted_score = None
         self.health.add(metrics, stats)
         applied = scheduled.coefficients._asdict()
         applied |= {f"{name}_cost": x for name, x in applied.pop("term_weights").items()}
+        del applied["ppo_weight"]
         metrics = {name: float(x) for name, x in applied.items() if x is not None} | metrics
         if not self._config.optimization.sets_the_rate:
             del metrics["learning_rate"]
@@ -50,26 +52,40 @@ class Monitor:
         self._since_log = Totals()
         return totals.training_metrics("episode") | totals.episode_metrics()
 
-    def report(self, weights: Weights, seconds: float, *, last: bool) -> Metrics:
+    def report(self, weights: Weights, step: int, seconds: float, *, last: bool) -> Metrics:
         """Evaluates, and sets `reported`. Returns the evaluation's metrics."""
-        evaluation = self.evaluate(weights, scored=last or bool(self._config.output.folder))
+        evaluation = self.evaluate(weights, step, scored=last or bool(self._config.output.folder))
         training, self._since_report = self._since_report.training_metrics(), Totals()
         if self._config.evaluation.num_evals:
             self.reported = evaluation | training | {"training/walltime": seconds}
         return evaluation
 
-    def evaluate(self, weights: Weights, *, scored: bool, for_caller: bool = True) -> Metrics:
+    def evaluate(
+        self, weights: Weights, step: int, *, scored: bool, for_caller: bool = True
+    ) -> Metrics:
         """Returns the caller's evaluation, which may sample. `scored` also sets `score`."""
         evaluator, output = self._evaluator, self._config.output
         if not evaluator:
             return {}
+
+        def measure(deterministic: bool) -> Metrics:
+            metrics = evaluator(*weights[:2], deterministic, step)
+            if evaluator.shift.entries:
+                totals, _ = evaluator.episodes(
+                    *weights[:2], deterministic, step, evaluator.shift.neutral()
+                )
+                unshifted = float(totals["sum_reward"].mean())
+                metrics["eval/unshifted_episode_reward"] = unshifted
+            if deterministic:
+                self.score = metrics["eval/episode_reward"]
+                self.unshifted_score = metrics.get("eval/unshifted_episode_reward")
+            return metrics
+
         deterministic = self._config.evaluation.deterministic_eval
-        metrics = evaluator(*weights[:2], deterministic) if for_caller else {}
-        if metrics and deterministic:
-            self.score = metrics["eval/episode_reward"]
-        elif scored and (output.folder or output.verbose):
-            exact = evaluator(*weights[:2], True)
-            self.score, metrics = exact["eval/episode_reward"], metrics or exact
+        metrics = measure(deterministic) if for_caller else {}
+        if scored and (output.folder or output.verbose) and not (metrics and deterministic):
+            exact = measure(True)
+            metrics = metrics or exact
         if metrics:
             sampled = metrics["eval/episode_reward"]
             self.latest_return = sampled if self.score is None else self.score

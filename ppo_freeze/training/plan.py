@@ -26,6 +26,7 @@ from ppo_freeze.rollout.agent import make_agent
 from ppo_freeze.rollout.collect import Collector
 from ppo_freeze.sim.episodes import Episodes
 from ppo_freeze.training import resume
+from ppo_freeze.training.adapters import check_adapters
 from ppo_freeze.training.start import Start
 from ppo_freeze.training.terms import terms_of
 
@@ -93,7 +94,15 @@ def stages_of(config: Config, start: Start, rate: float) -> list[Stage]:
             axis_name=AXIS,
         )
 
-    stages = make_stages(make_step, start.params, networks.freeze, networks.unfreeze or {})
+    frozen = [*networks.freeze, *sorted(start.behind_adapters)]
+    stages = make_stages(make_step, start.params, frozen, networks.unfreeze or {})
+    check_adapters(start, stages[-1].step)
+    widened = {name for name in start.widened if name.startswith("policy/")}
+    if widened and widened.isdisjoint(stages[-1].step.trainable):
+        raise UsageError(
+            f"`widen`: only {', '.join(sorted(widened))} reads the new entries, and it is frozen. "
+            "Let it train, or give the policy as `base`, whose residual reads them"
+        )
     if (
         rates
         or networks.unfreeze
@@ -172,11 +181,11 @@ def held_keys(
             "`unfreeze`: the normalizer is fresh, and held in front of frozen weights, so "
             "observations stay raw for the whole run. With `hold_normalizer` false, it learns"
         )
-    return frozenset(held)
+    return frozenset(held - normalizer.partly_held(start.observation_counts))
 
 
 def make_plans(
-    config: Config, start: Start, training: Training, episodes: Episodes
+    config: Config, start: Start, training: Training, episodes: Episodes, teacher: Network | None
 ) -> dict[int, Plan]:
     """Returns the plan of each stage, by the step at which it begins."""
     sizes, options, objective = config.sizes, config.optimization, vars(config.objective)
@@ -209,12 +218,12 @@ def make_plans(
     def plan_of(step: GradientStep) -> Plan:
         trainable = None if update.augment_pixels else step.trainable
         agent = make_agent(
-            networks, episodes.obs_shapes, start.params, trainable, trial, function_base
+            networks, episodes.obs_shapes, start.params, trainable, trial, function_base, teacher
         )
         return Plan(
             collect=Collector(episodes, agent, sizes.unroll_length, unrolls),
             loss=LossOptions(**{name: objective[name] for name in LossOptions._fields}),
-            terms=terms_of(config.objective),
+            terms=terms_of(config),
             gradient_step=step,
             update=update,
             normalizer=normalization,

@@ -14,7 +14,7 @@ from ppo_freeze.networks.description import Description
 from ppo_freeze.networks.function import compare_functions
 from ppo_freeze.networks.normalizer import counts_of
 from ppo_freeze.optim.stages import Stage
-from ppo_freeze.params.tree import leaves_of
+from ppo_freeze.params.tree import leaves_of, path_name
 from ppo_freeze.ppo.state import Plan, TrainState
 from ppo_freeze.sim.load import made_from
 from ppo_freeze.sim.packing import ADDED, STATES
@@ -43,6 +43,7 @@ class History:
     seconds: float = 0.0  # in collection and learning
     broken_episodes: int = 0
     initial_return: float | None = None
+    initial_unshifted_return: float | None = None
 
 
 class Checkpoint(NamedTuple):
@@ -175,10 +176,12 @@ def restored(
     setting: dict[str, Any],
     dropped: Collection[str],
     other_task: bool,
+    shifted: bool,
 ) -> tuple[TrainState, str]:
     """Returns the saved state, and a note on how exact it is.
 
-    `dropped` names the fields of the envs that this run doesn't keep, which format 1 held.
+    `dropped` names the fields of the envs that this run doesn't keep, which format 1 held. The
+    models of `shifted` envs are made again from the seed, since format 1 saved them shifted.
     """
     then = checkpoint.state.record["setting"]
     changes = {k: f"{k} was {then[k]} and is {x}" for k, x in setting.items() if x != then[k]}
@@ -189,8 +192,12 @@ def restored(
     # XLA keeps some fields that a kernel knows to have no effect, so there zeros will do.
     if unsaved and "fused physics" not in changes:
         changes["env"] = f"the env now reads {min(unsaved).partition('/')[2]}"
-    if other_task and any(k.startswith("models/") for k in envs):  # drawn from the old env
+    drawn = [k for k in envs if k.startswith("models/")]
+    if other_task and drawn:  # from the old env
         changes["env"] = "the env has changed"
+    if shifted:
+        models = {k: x for k, x in flatten(fresh.env_state).items() if k.startswith("models/")}
+        envs = {k: x for k, x in envs.items() if not k.startswith("models/")} | models
     learner = _without_moments_of_state(checkpoint.state.parts["learner"], fresh.learner)
     kept = {"env_state": added | unsaved | envs, "learner": learner}
     saved = checkpoint.state._replace(parts=checkpoint.state.parts | kept)
@@ -198,6 +205,10 @@ def restored(
     new_episodes = bool(changes.keys() & {"device count", "env"})
     left_fresh = dict.fromkeys(("env_state", "memory"), new_episodes)
     left_fresh["observation_counts"] = "observation_counts" not in saved.parts
+    parts["observation_counts"] = jax.tree.map_with_path(  # a widened array's are by entry
+        lambda path, x: saved.parts.get("observation_counts", {}).get(path_name(path), x),
+        parts["observation_counts"],
+    )
     for part in (part for part in parts if not left_fresh.get(part)):
         try:
             parts[part] = saved.restore(part, parts[part])

@@ -89,7 +89,7 @@ def _prepare(
     if checkpoint:
         sources = [Source("resume", "the checkpoint", checkpoint.policy.weights, checkpoint.policy)]
     else:
-        sources = read_sources(config.networks)
+        sources = read_sources(config.networks, config.teaching.teacher is not None)
     if factory_for:
         config = config.replace(network_factory=factory_for(sources))
     setup, state, history = set_up(env, config, sources, checkpoint, simulation)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ppo_freeze.console import Console, Progress
 from ppo_freeze.errors import RunError
-from ppo_freeze.networks import normalizer
+from ppo_freeze.networks import lora, normalizer
 from ppo_freeze.optim.stages import carried_over
 from ppo_freeze.params.tree import PPONetworkParams, movement
 from ppo_freeze.ppo.state import Plan, ScheduledValues, TrainState
@@ -45,8 +45,9 @@ class Seed:
         self.monitor = Monitor(self.setup.config, self.setup.evaluator)
 
     def weights(self) -> Weights:
-        params = self.state.learner.params
-        return local_copy(Weights(self.state.normalizer, params.policy, params.value))
+        statistics, params = local_copy((self.state.normalizer, self.state.learner.params))
+        params = lora.merged(params)
+        return Weights(statistics, params.policy, params.value)
 
     def policy(self, score: float | None = None) -> SavedPolicy:
         setup = self.setup
@@ -69,6 +70,8 @@ class Seed:
             "env_steps": history.env_steps,
             "initial_return": history.initial_return,
             "final_return": self.monitor.score,
+            "initial_unshifted_return": history.initial_unshifted_return,
+            "final_unshifted_return": self.monitor.unshifted_score,
             "steps_per_second": history.env_steps / history.seconds if history.seconds else 0.0,
             "fused_physics": setup.setting["fused physics"],
             "matmul_precision": setup.facts["precision"],
@@ -105,7 +108,7 @@ class Runner:
         """Trains up to the budget. Returns each seed's summary, which it has written too."""
         self._train(self._schedule.last_step)
         for seed in () if self._schedule.iterations else self.seeds:  # it was resumed at its end
-            seed.monitor.reported = seed.monitor.evaluate(seed.weights(), scored=True)
+            seed.monitor.reported = seed.monitor.evaluate(seed.weights(), self.step, scored=True)
         return {
             x.setup.config.sizes.seed: x.recorder.write_summary(x.summary()) for x in self.seeds
         }
@@ -194,8 +197,11 @@ class Runner:
     def _begin(self, seed: Seed) -> Metrics:
         """Evaluates and saves step 0. Returns what the caller is told of it."""
         told, weights = self._options.num_evals > 1, seed.weights()
-        metrics = seed.monitor.evaluate(weights, scored=True, for_caller=told or bool(self._folder))
+        metrics = seed.monitor.evaluate(
+            weights, 0, scored=True, for_caller=told or bool(self._folder)
+        )
         seed.history.initial_return = seed.monitor.score
+        seed.history.initial_unshifted_return = seed.monitor.unshifted_score
         seed.recorder.log(0, metrics)
         seed.recorder.log_weights(0, PPONetworkParams(*weights[1:]))
         self._save(seed)
@@ -232,7 +238,9 @@ class Runner:
         """Evaluates one seed, and writes what goes with that. Returns the evaluation's metrics."""
         policy, history = seed.policy(), seed.history
         last = history.env_steps == self._schedule.last_step
-        evaluation = seed.monitor.report(policy.weights, history.seconds, last=last)
+        evaluation = seed.monitor.report(
+            policy.weights, history.env_steps, history.seconds, last=last
+        )
         seed.recorder.save_for_brax(history.env_steps, policy)
         seed.recorder.log_weights(history.env_steps, PPONetworkParams(*policy.weights[1:]))
         return evaluation

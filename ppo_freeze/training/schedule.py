@@ -12,14 +12,22 @@ from ppo_freeze.optim.schedules import value_at
 from ppo_freeze.optim.stages import easing
 from ppo_freeze.ppo.loss import Coefficients
 from ppo_freeze.ppo.state import ScheduledValues
+from ppo_freeze.sim.curriculum import as_words
+from ppo_freeze.sim.episodes import Progress
+from ppo_freeze.sim.shift import Shift
 from ppo_freeze.training.terms import terms_of
 
 
 class RunSchedule:
     """The schedule of a run that has `done` some steps. Steps are Python integers, of any size."""
 
-    def __init__(self, config: Config, done: int = 0) -> None:
-        self._config, self._terms = config, terms_of(config.objective)
+    def __init__(
+        self, config: Config, done: int = 0, shift: Shift | None = None, size: int = 1
+    ) -> None:
+        """`shift` is that of each device's `size` envs, if its amounts are theirs to follow."""
+        self._config, self._terms, self._shift = config, terms_of(config), shift
+        # Spread evenly, since the envs' time limits are staggered by their index.
+        self._unshifted = np.diff(np.ceil(np.arange(size + 1) * config.envs.unshifted_share)) > 0
         self.steps_per_iteration = size = config.steps_per_iteration
         self.iterations = max(-((done - config.sizes.num_timesteps) // size), 0)
         self.last_step = done + self.iterations * size
@@ -48,14 +56,26 @@ class RunSchedule:
         values = {name: of_option(name) for name in Coefficients._fields if name in OPTIONS}
         weights = {k: number(f"{k}_cost", kinds.real(), x.weight) for k, x in self._terms.items()}
         return ScheduledValues(
-            coefficients=Coefficients(**values, term_weights=weights),
+            coefficients=Coefficients(
+                **values,
+                term_weights=weights,
+                ppo_weight=np.float32(step >= self._config.teaching.distill_steps),
+            ),
             priming=np.False_,
             # At 0 too, to undo priming's episodes.
             restart=np.bool_(step == 0 or self._passes(step, self.restarts)),
             warming_up=np.bool_(step < self.warmup_steps),
             easings={name: np.float32(x) for name, x in self._easings(step).items()},
             sparsity=np.float32(self._sparsity(step)),
+            progress=Progress(as_words(step), self._bounds(step)),
         )
+
+    def _bounds(self, step: int) -> np.ndarray | None:
+        """Returns the bounds of the shift in each of a device's envs."""
+        if not (self._shift and self._shift.entries):
+            return None
+        unshifted = self._unshifted[:, None, None]
+        return np.where(unshifted, self._shift.neutral(), self._shift.bounds(step))
 
     def _easings(self, step: int) -> dict[str, float]:
         """Returns the easing of each name in `unfreeze`, which is 0 until its step."""

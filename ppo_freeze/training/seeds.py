@@ -68,7 +68,9 @@ def merged(rows: Sequence[Mapping[str, float]], num_seeds: int) -> dict[str, flo
 
 def summary_of(summaries: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
     """Returns the summary of a whole run, from that of each seed."""
-    names = ("initial_return", "final_return")
+    names = ["initial_return", "final_return"]
+    if any(each.get("final_unshifted_return") is not None for each in summaries.values()):
+        names += ["initial_unshifted_return", "final_unshifted_return"]
     returns = [{k: each[k] for k in names if each[k] is not None} for each in summaries.values()]
     unknown = {name + end: None for name in names for end in ("", "_seed_std")}
     return {"seeds": list(summaries), **unknown, **merged(returns, len(returns))}

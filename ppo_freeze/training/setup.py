@@ -11,7 +11,7 @@ from brax.training.agents.ppo.networks import make_inference_fn
 from ppo_freeze.config.train import Config
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError
-from ppo_freeze.networks import normalizer
+from ppo_freeze.networks import lora, normalizer
 from ppo_freeze.networks.bound import recurrent_inference_fn
 from ppo_freeze.networks.policy import Network, Policy
 from ppo_freeze.networks.precision import at_precision, name_of
@@ -20,12 +20,17 @@ from ppo_freeze.ppo.state import Learner, Plan, TrainState
 from ppo_freeze.rollout.evaluate import Evaluator
 from ppo_freeze.sim.load import made_from
 from ppo_freeze.sim.packing import dropped_names, unstarted
+from ppo_freeze.sim.shift import shift_of
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.training import checks, plan, resume, terms
+from ppo_freeze.training.adapters import adapted
 from ppo_freeze.training.devices import Devices, local_copy
 from ppo_freeze.training.resume import Checkpoint, History
 from ppo_freeze.training.schedule import RunSchedule
 from ppo_freeze.training.start import Source, Start, begin, whole_policy
+from ppo_freeze.training.teacher import teacher_of
+
+_TEACHER_COST = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Setup:
     config: Config
     devices: Devices
     schedule: RunSchedule
-    start: Start
+    start: Start  # with any adapters. `first_params` and `make_policy` are without
     plans: dict[int, Plan]  # by the step at which each begins. The first is in force
     evaluator: Evaluator | None
     first_params: PPONetworkParams  # at step 0 of the run, even if it is resumed
@@ -66,8 +71,9 @@ def set_up(
         simulation = simulation.resuming(checkpoint.state.record["setting"]["fused physics"])
     size = config.sizes.num_envs // devices.count
     obs_shapes = simulation.observation_shapes(env, size)
-    start = begin(config, sources, obs_shapes, int(env.action_size))
-    checks.check_options(config, start, obs_shapes, resumed=bool(checkpoint))
+    plain = begin(config, sources, obs_shapes, int(env.action_size))
+    checks.check_options(config, plain, obs_shapes, resumed=bool(checkpoint))
+    start, teacher = adapted(plain, config), teacher_of(config, plain, obs_shapes)
     training = plan.what_trains(config, start, obs_shapes, checkpoint)
 
     _, rollout_key = jax.random.split(jax.random.PRNGKey(config.sizes.seed))
@@ -75,25 +81,28 @@ def set_up(
     episodes, fused, physics = simulation.run(env, size, models_key, devices.count)
     evaluates = config.evaluation.run_evals and config.evaluation.num_evals > 0
     devices.check_memory(episodes, config.evaluation.num_eval_envs * evaluates)
-    checks.check_episodes(config, episodes)
-    plans = plan.make_plans(config, start, training, episodes)
+    checks.check_episodes(config, episodes, shift_of(env))
+    schedule = RunSchedule(config, history.env_steps, episodes.env.shift, size)
+    plans = plan.make_plans(config, start, training, episodes, teacher)
     first_plan, evaluator = plans[min(plans)], None
     if evaluates and devices.leads:
-        evaluator = _evaluator(config, start, simulation, env, obs_shapes)
+        evaluator = _evaluator(config, plain, simulation, env, obs_shapes)
     state = _first_state(config, start, first_plan, key, devices.count)
     terms.check_terms(first_plan, state)
 
     task = made_from(env) | {k: vars(config.envs)[k] for k in ("episode_length", "action_repeat")}
-    traits, first_params = resume.traits_of(env, config), start.params
+    traits, first_params = resume.traits_of(env, config), plain.params
     setting = {"device count": devices.count, "fused physics": fused}
     precision = name_of(config.networks.matmul_precision)
     facts = {"physics": physics, "device": str(devices), "precision": precision}
     if checkpoint:
         if changed := resume.task_changed(checkpoint, task | traits, not schedule.iterations):
-            history.initial_return = None
+            history.initial_return = history.initial_unshifted_return = None
         dropped = dropped_names(episodes)
-        state, facts["resumed"] = resume.restored(checkpoint, state, setting, dropped, changed)
-        first_params = resume.first_params(checkpoint, state.learner.params)
+        state, facts["resumed"] = resume.restored(
+            checkpoint, state, setting, dropped, changed, bool(shift_of(env).entries)
+        )
+        first_params = resume.first_params(checkpoint, lora.merged(state.learner.params))
         keys = normalizer.keys_of(state.normalizer)
         start.normalizer_origins = dict.fromkeys(keys, "the checkpoint")
     setup = Setup(
@@ -108,7 +117,7 @@ def set_up(
         traits=traits,
         setting=setting,
         facts=facts,
-        make_policy=_inference_fn(config, start),
+        make_policy=_inference_fn(config, plain),
     )
     return setup, devices.put(state), history
 
@@ -126,6 +135,10 @@ def settled(config: Config, sources: list[Source], done: int = 0) -> Config:
         first = max(done, config.optimization.critic_warmup_iterations * config.steps_per_iteration)
         left = max(config.sizes.num_timesteps - first, 2)
         config = config.replace(pruning_steps=(first + left // 10, first + left * 6 // 10))
+    if config.teaching.teacher is not None and config.teaching.teacher_cost is None:
+        first = config.teaching.distill_steps  # saved too, or a longer run would raise it again
+        last = max(config.sizes.num_timesteps, first + 1)
+        config = config.replace(teacher_cost=((first, _TEACHER_COST), (last, 0.0)))
     return config
 
 

@@ -1,7 +1,7 @@
 """Where a run starts from: its networks, and the weights that are loaded into them."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -18,13 +18,16 @@ from ppo_freeze.networks import normalizer
 from ppo_freeze.networks.description import Description, build, describe
 from ppo_freeze.networks.function import compare_functions
 from ppo_freeze.networks.imported_critic import why_unused
+from ppo_freeze.networks.modules import NEW_INPUTS
 from ppo_freeze.networks.outputs import check_outputs
 from ppo_freeze.networks.residual import BASE_MODULES
+from ppo_freeze.networks.wider import HINT, narrowed, widening
 from ppo_freeze.params.load import load_into
 from ppo_freeze.params.select import covering_paths
 from ppo_freeze.params.tree import PPONetworkParams, leaves_of, weights_of
 from ppo_freeze.store.policy import SavedPolicy, read_policy
 from ppo_freeze.store.weights import Weights, as_weights
+from ppo_freeze.training import widen
 
 
 class Source(NamedTuple):
@@ -50,9 +53,11 @@ class Start:
     normalizer_origins: dict[normalizer.Key, str]
     notes: list[str]
     loaded_obs_keys: set[str] = dataclasses.field(default_factory=set)  # that saved policies read
+    widened: frozenset[str] = frozenset()  # the weights that were given new inputs
+    behind_adapters: frozenset[str] = frozenset()  # those that `lora` keeps frozen
 
 
-def read_sources(options: Networks) -> list[Source]:
+def read_sources(options: Networks, has_teacher: bool = False) -> list[Source]:
     """Returns the weights to load, in order: a later one overrides an earlier."""
 
     def read(option: str, path: str, modules: dict[str, str] | None = None) -> Source:
@@ -66,7 +71,7 @@ def read_sources(options: Networks) -> list[Source]:
         weights = checked("restore_params", as_weights, options.restore_params)
         sources.append(Source("restore_params", "restore_params", weights, None))
     sources += [read("init_from", *split_modules(spec)) for spec in options.init_from]
-    if options.assume and not any(source.saved for source in sources):
+    if options.assume and not (has_teacher or any(source.saved for source in sources)):
         warn("`assume` has no effect, since no checkpoint is read")
     return sources
 
@@ -87,11 +92,11 @@ def begin(config: Config, sources: list[Source], obs_shapes: Any, action_size: i
         factory = whole.description.factory()
     factory = factory or make_ppo_networks
     sizes = jax.tree.map(lambda x: x.shape, obs_shapes), action_size
-    if whole and whole.is_graph_file:
-        source = next(each for each in sources if each.saved is whole)
-        checked(source.option, lambda graph: graph.fitted(*sizes), whole.description.graph)
+    if whole and whole.is_graph_file and not config.networks.widen:
+        _check_graph(next(each for each in sources if each.saved is whole), *sizes)
     normalized = config.normalization.normalize_observations
-    networks = build(factory, *sizes, normalized)
+    with widening(config.networks.widen):
+        networks = build(factory, *sizes, normalized)
     description = Description(*describe(factory, networks), *sizes, normalized)
 
     @jax.jit
@@ -124,21 +129,71 @@ def begin(config: Config, sources: list[Source], obs_shapes: Any, action_size: i
         compare_functions(whole.description.base_spec, description.base_spec)
     for source in sources:
         try:
-            _load(start, source, config.networks.restore_value_fn)
+            _load(start, source, config, obs_shapes)
         except UsageError as error:
             raise UsageError(f"`{source.option}`: {source.label}: {error}") from None
+    start.widened |= {x.name for x in weights_of(start.params) if NEW_INPUTS in x.path}
+    widened = start.widened or description.options.get("widen")
+    if config.networks.widen and not (widened or config.output.resume):
+        raise UsageError("`widen`: no policy is loaded that takes fewer inputs than the env gives")
     return start
 
 
-def _load(start: Start, source: Source, with_critic: bool) -> None:
-    ours = start.description
+def _check_graph(source: Source, shapes: Any, action_size: int) -> None:
+    graph = source.saved and source.saved.description.graph
+    assert graph
+    try:
+        graph.fitted(shapes, action_size)
+    except UsageError as error:
+        wider = narrowed(shapes, graph.obs_key, graph.observation_size)
+        hint = f".\n  {HINT}" if wider and action_size == graph.action_size else ""
+        raise UsageError(f"`{source.option}`: {error}{hint}") from None
+
+
+def _saved_key(start: Start, source: Source, key: normalizer.Key, keys: Collection[Any]) -> Any:
+    """Returns which of a source's `keys` stands for ours. An array is what the policy reads."""
+    reads = source.saved and source.saved.description.options.get("policy_obs_key")
+    if None in keys and key == (start.description.options.get("policy_obs_key") or "state"):
+        return None
+    return (reads or "state") if key is None and None not in keys else key
+
+
+def _growth(start: Start, source: Source) -> widen.Growth:
+    saved = source.saved
+    shapes = (
+        saved.description.observation_size if saved else _shapes(source.weights.normalizer.mean)
+    )
+    then, now = map(normalizer.by_key, (shapes, start.description.observation_size))
+    each = {
+        k: widen.growth_of(then.get(_saved_key(start, source, k, then)), x) for k, x in now.items()
+    }
+    return {key: sizes for key, sizes in each.items() if sizes}
+
+
+def _load(start: Start, source: Source, config: Config, obs_shapes: Any) -> None:
+    ours, with_critic = start.description, config.networks.restore_value_fn
     critic = source.saved and source.saved.description.options.get("imported_critic")
     if critic and with_critic and "imported_critic" not in ours.options:
         with_critic = False
         if not source.modules:
             warn(f"`{source.option}`: {why_unused(critic, ours.observation_size, ours.options)}")
     saved = PPONetworkParams(source.weights.policy, source.weights.value if with_critic else None)
-    start.params, names, unused = load_into(start.params, saved, source.modules)
+    growth, fit = _growth(start, source), None
+    if growth and config.networks.widen:
+        fit = widen.zero_rows(
+            start.networks,
+            start.normalizer,
+            start.params,
+            saved,
+            source.modules,
+            obs_shapes,
+            growth,
+        )
+    try:
+        start.params, names, unused, resized = load_into(start.params, saved, source.modules, fit)
+    except UsageError as error:
+        raise UsageError(f"{error}.\n  {HINT}" if growth and not fit else error) from None
+    start.widened |= resized
     start.origins |= dict.fromkeys(names, source.label)
     complaints = list(_differences(start.description, source, names))
     if unused:
@@ -152,7 +207,8 @@ def _load(start: Start, source: Source, with_critic: bool) -> None:
             paths = ", ".join(covering_paths(weights_of(start.params), left))
             complaints.append(f"{source.label} has no {paths}, so they start fresh")
     if not source.saved or source.saved.description.normalize_observations or source.saved.assumed:
-        complaints += _load_normalizer(start, source)
+        hold = config.normalization.hold_normalizer is not False
+        complaints += _load_normalizer(start, source, growth if fit else {}, hold)
     for complaint in complaints:
         warn(f"`{source.option}`: {complaint}")
 
@@ -172,7 +228,9 @@ def _differences(ours: Description, source: Source, names: frozenset[str]) -> It
             yield f"{source.label} was trained with {name}={then[name]}, not {now[name]}"
 
 
-def _load_normalizer(start: Start, source: Source) -> Iterator[str]:
+def _load_normalizer(
+    start: Start, source: Source, growth: widen.Growth, hold: bool
+) -> Iterator[str]:
     """Takes each key that fits, unless the source gives only some modules and the key is taken."""
     ours, theirs = start.normalizer, source.weights.normalizer
     unscaled = all(np.all(x == 1) for x in jax.tree.leaves(theirs.std))
@@ -185,12 +243,13 @@ def _load_normalizer(start: Start, source: Source) -> Iterator[str]:
             (theirs, normalizer.counts_of(theirs)),
         )
     )
-    reads = source.saved and source.saved.description.options.get("policy_obs_key")
     first, means = not start.normalizer_origins, saved[0]
     for key, mean in fields[0].items():
-        # Between an array and a dict, the array is what the policy reads.
-        lone = None in means and key == (start.description.options.get("policy_obs_key") or "state")
-        match = None if lone else (reads or "state") if key is None and None not in means else key
+        match = _saved_key(start, source, key, means)
+        if key in growth and match in means and len(means[match]) == growth[key][0]:
+            wider = widen.wider_statistics([x[match] for x in saved], len(mean), hold)
+            for values, x in zip(saved, wider, strict=True):
+                values[match] = x
         if match not in means or _shapes(means[match]) != _shapes(mean):
             if start.description.normalize_observations and not source.modules:
                 yield f"the normalizer of {source.label} doesn't fit {key or 'this env'}"

@@ -9,29 +9,32 @@ import jax.numpy as jnp
 
 from ppo_freeze.config import kinds
 from ppo_freeze.config.options import checked
-from ppo_freeze.config.train import Objective
+from ppo_freeze.config.train import Config
 from ppo_freeze.errors import UsageError, UsageTypeError, brief
+from ppo_freeze.optim.schedules import value_at
 from ppo_freeze.params.tree import PPONetworkParams
 from ppo_freeze.ppo.iteration import annotate
 from ppo_freeze.ppo.loss import Coefficients, Loss
 from ppo_freeze.ppo.state import Plan, TrainState
-from ppo_freeze.ppo.terms import LossTerm, pretrained_kl
+from ppo_freeze.ppo.terms import LossTerm, imitation, noise_level, pretrained_kl
 from ppo_freeze.rollout.collect import Batch
 
-PRETRAINED_KL = "pretrained_kl"
+PRETRAINED_KL, TEACHER, TEACHER_NOISE = _BUILT_IN = "pretrained_kl", "teacher", "teacher_noise"
 _SEGMENTS = 7  # unlike any usual width, so that a misplaced axis shows
 # A term logs NAME, NAME_loss and NAME_cost, which must not be among training's own metrics.
 _TAKEN = re.compile(
     r"policy|v|entropy|total|pretrained_kl|.*_(loss|cost)|policy_dist_.*|kl_mean|clip_fraction"
     r"|(first_)?ratio_error|grad_norm|skipped|sps|walltime|updates_taken|lost_fraction|sparsity"
     r"|broken_episodes|residual_size|base_action_size|max_normalized_observation|sum_reward|length"
+    r"|teacher(_noise)?"
 )
 
 
-def terms_of(options: Objective) -> dict[str, LossTerm]:
+def terms_of(config: Config) -> dict[str, LossTerm]:
     """Returns each term by name, with its weight as a number or a schedule."""
-    cost = options.pretrained_kl_cost
+    options, cost = config.objective, config.objective.pretrained_kl_cost
     terms = {PRETRAINED_KL: pretrained_kl(cost)} if cost else {}
+    terms |= _teachers_terms(config)
     for name, given in (options.loss_terms or {}).items():
         if not name.isidentifier() or _TAKEN.fullmatch(name) or name in Coefficients._fields:
             raise UsageError(
@@ -49,6 +52,21 @@ def terms_of(options: Objective) -> dict[str, LossTerm]:
     return terms
 
 
+def _teachers_terms(config: Config) -> dict[str, LossTerm]:
+    """Returns terms that have the weight 1 for the first `distill_steps`."""
+    options = config.teaching
+    if options.teacher is None:
+        return {}
+
+    def until_ppo(then: Any) -> Any:
+        return lambda step: 1.0 if step < options.distill_steps else value_at(then or 0.0, step)
+
+    terms = {TEACHER: imitation(until_ppo(options.teacher_cost), options.distill_noise_std)}
+    if options.distill_steps:
+        terms[TEACHER_NOISE] = noise_level(until_ppo(0.0), options.distill_noise_std)
+    return terms
+
+
 def first_states(
     terms: dict[str, LossTerm], normalizer: Any, params: PPONetworkParams
 ) -> dict[str, Any]:
@@ -57,7 +75,7 @@ def first_states(
 
 def check_terms(plan: Plan, state: TrainState) -> None:
     """Traces each of the user's terms on a blank batch, so that a mistake in one is named."""
-    for name in sorted(plan.terms.keys() - {PRETRAINED_KL}):
+    for name in sorted(plan.terms.keys() - set(_BUILT_IN)):
         try:
             _trace(name, plan, state)
         except (TypeError, ValueError, LookupError, AttributeError) as error:

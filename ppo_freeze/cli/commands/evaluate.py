@@ -1,9 +1,14 @@
-"""Scores a saved policy, in its own env or another, and can film it beside its base."""
+"""Scores a saved policy, in its own env or another, and can film it beside its base.
+
+With --sweep, it scores the policy and its base at each value of a shift, on the same starts.
+"""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ppo_freeze.cli import sweep
 from ppo_freeze.cli.playback import Playback, PlaybackOptions, set_up
 from ppo_freeze.cli.task import Saved, Task
 from ppo_freeze.config import kinds
@@ -21,6 +26,13 @@ class Scoring(Options):
     """The score"""
 
     stochastic: bool = option(False, kinds.switch, "sample actions, as in training")
+    metrics: tuple[str, ...] = option(
+        (), kinds.listed(kinds.text), "the env's to show; by default of error, tracking or success"
+    )
+    sweep: str | None = option(None, kinds.text, "a shift's values: strength:FR_calf=1/0.5/0.2")
+    plot: str | None = option(
+        None, kinds.text, "a new .png, .svg or .pdf for the sweep; by default in the run folder"
+    )
 
 
 def _size(value: Any) -> str:
@@ -48,35 +60,60 @@ GROUPS = [Saved, Task, PlaybackOptions, Scoring, Filming]
 
 
 def run(flags: dict[str, Any]) -> None:
-    filming, stochastic = Filming.pick(flags), Scoring.pick(flags).stochastic
+    filming, scoring = Filming.pick(flags), Scoring.pick(flags)
     for name in sorted(flags.keys() & {"video_seconds", "video_size"}) if not filming.video else ():
         raise UsageError(f"`{name}` needs `video`")
+    if scoring.sweep and filming.video:
+        raise UsageError("`video` films one value: give it by `env_shift`, without `sweep`")
+    if scoring.sweep:
+        return _sweep(sweep.Sweep.read(scoring.sweep), scoring, flags)
+    if scoring.plot:
+        raise UsageError("`plot` needs `sweep`")
     gl = _check_video(filming.path, flags) if filming.video else None
     playback = set_up(flags)
-    recorder = _recorder(playback, stochastic) if filming.video else None
-    Console().facts(score(playback, stochastic))
+    recorder = _recorder(playback, scoring.stochastic) if filming.video else None
+    Console().facts(score(playback, scoring.stochastic, scoring.metrics))
     if recorder:
         _film(playback, recorder, filming, gl)
 
 
-def score(playback: Playback, stochastic: bool = False) -> dict[str, str]:
+def score(
+    playback: Playback, stochastic: bool = False, metrics: Sequence[str] = ()
+) -> dict[str, str]:
     from ppo_freeze.rollout.evaluate import Evaluator
+    from ppo_freeze.rollout.measures import measures
 
     episodes, seed = playback.options.episodes, playback.options.seed
     evaluator = Evaluator(playback.simulation, playback.env, playback.networks, episodes, seed)
-    metrics = evaluator(playback.normalizer, playback.policy, not stochastic)
-    mean, spread = metrics["eval/episode_reward"], metrics["eval/episode_reward_std"]
+    totals, broken = evaluator.episodes(playback.normalizer, playback.policy, not stochastic)
+    returns, own = totals["sum_reward"], list(measures(totals, metrics).items())[2:]
     kind = "stochastic" if stochastic else "deterministic"
-    detail = f"standard deviation {amount(spread)}, {episodes} episodes"
+    detail = f"standard deviation {amount(returns.std())}, {episodes} episodes"
     facts = {
         "env": playback.label,
         "physics": evaluator.physics,
-        "return": f"{amount(mean)} ({detail}), {kind}",
-        "length": f"{metrics['eval/avg_episode_length']:,.0f} steps on average",
+        "return": f"{amount(returns.mean())} ({detail}), {kind}",
+        "length": f"{totals['length'].mean():,.0f} steps on average",
+        **{name: sweep.with_error(*measure) for name, measure in own},
     }
-    if broken := metrics["eval/broken_episodes"]:
-        facts["not finite"] = f"{broken:.0f} episodes, which count up to that step"
+    if broken.any():
+        facts["not finite"] = f"{broken.sum()} episodes, which count up to that step"
     return facts
+
+
+def _sweep(values: sweep.Sweep, options: Scoring, flags: dict[str, Any]) -> None:
+    saved = Saved.pick(flags).read()
+    path = Path(options.plot).expanduser() if options.plot else sweep.default_plot(saved)
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UsageError(f"`plot`: expected a name that ends in .png, .svg or .pdf, got {path}")
+    check_destination(path, "plot")
+    playback = values.playback(saved, flags)
+    scores = sweep.scores_of(values, playback, options.stochastic, options.metrics)
+    sweep.show(values, scores)
+    sweep.plot(values, scores, path)
+    kind = "stochastic" if options.stochastic else "deterministic"
+    episodes = f"{playback.options.episodes} from the same starts, {kind}; mean ± standard error"
+    Console().facts({"episodes": episodes, "plot": str(path)})
 
 
 def _check_video(path: Path, flags: dict[str, Any]) -> str | None:

@@ -1,0 +1,39 @@
+"""What to show of a batch of episodes: the return, and the task's own measures."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ppo_freeze.errors import UsageError, unknown
+
+_TASKS_OWN, _BY_STEP = re.compile("(?i)error|success|tracking"), re.compile("(?i)error|tracking")
+
+
+class Measure(NamedTuple):
+    mean: float
+    error: float  # the standard error of that mean
+
+
+def measures(totals: Mapping[str, np.ndarray], names: Sequence[str] = ()) -> dict[str, Measure]:
+    """Returns the return, the length and the env's metrics of these `names`.
+
+    By default those are the ones that speak of an error, tracking or success. The first two are
+    averaged over an episode's steps, and any other is summed.
+    """
+    own = {name: x for name, x in totals.items() if name not in ("sum_reward", "length")}
+    for name in sorted(set(names) - own.keys()):
+        raise UsageError(f"`metrics`: in this env, {unknown('metric', name, own)}")
+    shown = {"return": totals["sum_reward"], "length": totals["length"]}
+    for name in names or filter(_TASKS_OWN.search, own):
+        if _BY_STEP.search(name) and not name.endswith("per_step"):
+            shown[f"{name} per step"] = own[name] / np.maximum(totals["length"], 1)
+        else:
+            shown[name] = own[name]
+    return {name: _of(np.asarray(x, float)) for name, x in shown.items()}
+
+
+def _of(values: np.ndarray) -> Measure:
+    error = values.std(ddof=1) / len(values) ** 0.5 if len(values) > 1 else np.nan
+    return Measure(float(values.mean()), float(error))

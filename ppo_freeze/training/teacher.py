@@ -1,0 +1,87 @@
+"""A run's teacher: any policy that can be loaded, fitted to the observations of the env."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppo_freeze.config.train import Config
+from ppo_freeze.errors import UsageError, brief, warn
+from ppo_freeze.networks.bound import BoundPolicy
+from ppo_freeze.networks.description import FACTORIES
+from ppo_freeze.networks.policy import Network, RecurrentNetwork
+from ppo_freeze.policies import bound_policy
+from ppo_freeze.store.policy import read_policy
+from ppo_freeze.training.start import Start
+
+_FAR = 1e6  # an action before it is squashed or clipped
+
+
+def teacher_of(config: Config, start: Start, obs_shapes: Any) -> Network | None:
+    """Returns a network from the env's observations to the teacher's deterministic actions."""
+    given, size = config.teaching.teacher, start.description.action_size
+    if given is None:
+        return None
+    teacher = _opened(given, config) if isinstance(given, str) else given
+    obs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), obs_shapes)
+    try:
+        read = _reading(teacher, obs)
+        if (width := _action(teacher, read(obs)).shape[-1]) != size:
+            raise UsageError(f"it gives {width} actions, but the env has {size}")
+    except UsageError as error:
+        raise UsageError(f"`teacher`: {error}") from None
+    ours, theirs = (
+        float(np.max(x.postprocess(jnp.full(size, _FAR))))
+        for x in (start.networks.parametric_action_distribution, teacher.distribution)
+    )
+    if theirs > 1.001 * ours:
+        warn(
+            f"`teacher`: its actions can pass {ours:g}, where the student's end. If they do, give "
+            "the student `distribution_type` normal"
+        )
+
+    def step(normalizer: None, variables: None, obs: Any, state: Any) -> Any:
+        return teacher.step(read(obs), state)
+
+    return Network(RecurrentNetwork(lambda key: None, step, teacher.initial_state))
+
+
+def _opened(path: str, config: Config) -> BoundPolicy:
+    loads = config.networks.init_from or config.networks.restore_checkpoint_path
+    saved = read_policy(path, "teacher", assume=None if loads else config.networks.assume)
+    if saved.description.kind not in FACTORIES or "function" in saved.description.base_spec:
+        raise UsageError(
+            f"`teacher`: {path} needs code of your own to run. Give its export, or in Python what "
+            "load_policy returns for it"
+        )
+    return bound_policy(saved)
+
+
+def _reading(teacher: BoundPolicy, obs: Any) -> Callable[[Any], Any]:
+    """Returns a function from the env's observations to the part that the teacher takes."""
+    if not isinstance(obs, Mapping):
+        return lambda obs: obs
+    if isinstance(known := teacher.obs_shapes, Mapping):  # the keys that it ignores may differ
+        shapes = jax.tree.map(lambda x: x.shape[1:], dict(obs))
+        keys = [key for key in obs if shapes[key] == known.get(key)]
+        return lambda obs: {key: obs[key] for key in keys}
+    with contextlib.suppress(UsageError):  # an imported file finds its own keys
+        _action(teacher, obs)
+        return lambda obs: obs
+    fitting = [key for key, x in obs.items() if getattr(x, "shape", ())[1:] == known]
+    if len(fitting) != 1 and "state" not in fitting:
+        raise UsageError(
+            f"it takes one array of shape {known}, and the env has "
+            f"{' and '.join(fitting) or 'none'} of that shape"
+        )
+    return lambda obs: obs["state" if "state" in fitting else fitting[0]]
+
+
+def _action(teacher: BoundPolicy, obs: Any) -> Any:
+    try:
+        return jax.eval_shape(lambda obs: teacher.step(obs, teacher.initial_state(1))[0], obs)
+    except TypeError as error:
+        raise UsageError(f"it fails on this env's observations: {brief(error)}") from error
