@@ -12,9 +12,11 @@ from ppo_freeze.cli.flags import checked_values, refuse_empty_entries
 from ppo_freeze.cli.task import Task
 from ppo_freeze.config.kinds import python_object, split_modules
 from ppo_freeze.config.options import fields_of, reference_of
+from ppo_freeze.config.references import anchored_arguments, names_robot
 from ppo_freeze.config.train import GROUPS, nearest_multiple, steps_per_iteration
 from ppo_freeze.errors import UsageError, suggestion
 from ppo_freeze.pretrained import BUNDLED, bundled
+from ppo_freeze.sim.legged.recipe import robot_recipe
 from ppo_freeze.store.config_file import PYTHON_OBJECTS, read_config, resumed_options
 
 Values = dict[str, Any]
@@ -43,6 +45,9 @@ def resolve(flags: Mapping[str, Any], config_file: str | None) -> tuple[Values, 
         chosen = _merged(layers)
     layers.insert(0, _recipe(chosen))
     values = _merged(layers)
+    if args := values.get("env_args"):
+        folder = Path("" if "env_args" in given else config_file or "").expanduser().parent
+        values["env_args"] = anchored_arguments(values["env"], args, folder)
     notes = _fit_batch(values, layers)
     if _WARM_UP in values and _WARM_UP not in chosen:  # a recipe's is at most a tenth of the run
         iterations = values["num_timesteps"] // steps_per_iteration(values)
@@ -71,6 +76,8 @@ def _recipe(chosen: Values) -> Values:
         users_own = own if ":" in chosen["env"] else {}  # ours and Playground's are for scratch
         given = {name: x for name, x in users_own.items() if name != "network_factory"} | chosen
         recipe |= recipes.fine_tuning_recipe(given, recipe) | users_own
+    if names_robot(chosen["env"]):
+        recipe |= robot_recipe(chosen, bool(chosen.get("base") or _inits_whole(chosen)))
     recipe = recipes.sized_for_device(recipe, chosen)
     dropped: set[str] = set()
     if chosen.get("base"):

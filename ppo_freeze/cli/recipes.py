@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ppo_freeze.config.references import names_robot
 from ppo_freeze.config.train import OPTIONS, steps_per_iteration
 from ppo_freeze.imports import load_object, quietly
 
@@ -208,7 +209,7 @@ def _suite(env: str) -> str | None:
 
 def recipe_for(env: str) -> tuple[dict[str, Any], Path]:
     """Returns what differs from `GENERAL`, and the folder that paths in it are relative to."""
-    if ":" in env:
+    if ":" in env and not names_robot(env):
         source = load_object(env, "env")
         recipe = getattr(source, "recipe", {})
         return dict(recipe), Path(inspect.getfile(source)).parent if recipe else Path()

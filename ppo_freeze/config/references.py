@@ -51,6 +51,28 @@ def names_code(text: Any) -> bool:
     return isinstance(text, str) and ".py:" in text and not os.path.exists(text)
 
 
+def names_robot(text: Any) -> bool:
+    """Returns whether it is the path of a TOML file, which as an env describes a legged robot."""
+    return isinstance(text, str) and text.lower().endswith(".toml")
+
+
+def anchored_arguments(name: str, args: dict[str, Any], folder: Path = Path()) -> dict[str, Any]:
+    """Returns an env's arguments, with an absolute path for a robot's `model`."""
+    model = args.get("model")
+    if not (names_robot(name) and model and isinstance(model, str | os.PathLike)):
+        return args
+    return args | {"model": _resolved(os.fspath(model), folder)}
+
+
+def _resolved(text: str, folder: Path) -> str:
+    # Links stay, since a file finds its neighbours beside the name that it was opened by.
+    return text if kinds.is_url(text) else os.path.abspath(folder / os.path.expanduser(text))
+
+
+def _anchored_env(text: str, folder: Path) -> str:
+    return (_resolved if names_robot(text) else anchored_spec)(text, folder)
+
+
 def _anchored_path(text: str, folder: Path) -> str:
     return text if bundled(text, folder) else str((folder / Path(text).expanduser()).absolute())
 
@@ -77,7 +99,7 @@ def _unchecked(value: Any) -> Any:
 path = Reference(kinds.text, _anchored_path)
 sources = Reference(kinds.repeated, _anchored_source)  # each `PATH[:Module,Old=New]`
 base = Reference(kinds.text, _anchored_base)  # a policy's path, or a function's `file.py:name`
-env = Reference(kinds.text, anchored_spec, metavar="NAME")
+env = Reference(kinds.text, _anchored_env, metavar="NAME")
 function = Reference(_callable, anchored_spec, load_object, metavar="FILE.py:NAME")
 # Training checks these two against the weights.
 optimizer = Reference(_unchecked, anchored_spec, load_optimizer, metavar="NAME")
