@@ -176,7 +176,7 @@ def restored(
     setting: dict[str, Any],
     dropped: Collection[str],
     other_task: bool,
-    shifted: bool,
+    shifted: bool = False,
 ) -> tuple[TrainState, str]:
     """Returns the saved state, and a note on how exact it is.
 
