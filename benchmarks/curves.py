@@ -6,7 +6,7 @@ from typing import Any
 
 import ppo_freeze
 from ppo_freeze.cli import precedence
-from ppo_freeze.cli.architecture import network_factory
+from ppo_freeze.cli.architecture import fine_tuning_factory, network_factory
 from ppo_freeze.cli.commands import train
 from ppo_freeze.cli.flags import parse
 from ppo_freeze.cli.task import Task
@@ -31,8 +31,10 @@ def typed_of(flags: str) -> dict[str, Any]:
 def options_of(flags: str) -> dict[str, Any]:
     """The keywords of `train` that these flags and their recipe come to."""
     typed = typed_of(flags)
-    factory = network_factory(typed)
-    return python_values(typed) | ({"network_factory": factory} if factory else {})
+    options, factory = python_values(typed), network_factory(typed)
+    if typed.get("base") or typed.get("init_from"):
+        factory = fine_tuning_factory(typed, read_sources(Config.of(options).networks))
+    return options | ({"network_factory": factory} if factory else {})
 
 
 class Job:
@@ -43,15 +45,20 @@ class Job:
         self.env = Task.pick(self.typed).make()
         self.last: Any = None  # the params that were last scored
 
-    def scorer(self, episodes: int, seed: int, **task: Any) -> Callable[[Any], float]:
-        """The mean deterministic return of params, on the job's env with `task` changed."""
+    def scorer(self, episodes: int, seed: int) -> Callable[..., float]:
+        """The mean deterministic return of params on the job's env, or on that env `unshifted`."""
         sources = read_sources(Config.of(self.options).networks)
         config = settled(Config.of(self.options), sources)
-        env = Task.pick(self.typed | task).make()
+        env = self.env
         simulation = Simulation(config.envs.episode_length, config.envs.action_repeat)
         start = begin(config, sources, simulation.observation_shapes(env, 1), env.action_size)
         evaluator = Evaluator(simulation, env, start.networks, episodes, seed)
-        return lambda params: evaluator(*params[:2])["eval/episode_reward"]
+
+        def score(params: Any, unshifted: bool = False) -> float:
+            bounds = evaluator.shift.neutral() if unshifted else None
+            return evaluator(*params[:2], bounds=bounds)["eval/episode_reward"]
+
+        return score
 
     def curve(
         self,

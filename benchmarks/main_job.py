@@ -1,9 +1,9 @@
 """The main job, as a user runs it: time with cold and warm caches, memory, and what it recovers.
 
-    python benchmarks/main_job.py
+    python benchmarks/main_job.py [--xla]
 
-The first seed starts from empty caches. Each result is scored again on XLA's physics, as is the
-base on the healthy ant, over 256 episodes that no run has seen.
+The first seed starts from empty caches. With --xla, each result is scored again on XLA's physics,
+as is the base on the healthy ant, over 256 episodes that no run has seen.
 """
 
 import json
@@ -45,9 +45,14 @@ if __name__ == "__main__":
             summary = json.loads(Path(run, "summary.json").read_text())
             print(
                 f"seed {seed}, {'warm' if seed else 'cold'}: {seconds:.0f} s, {memory:.1f} GB, "
-                f"return {summary['initial_return']:.0f} to {summary['final_return']:.0f}",
+                f"return {summary['initial_return']:.0f} to {summary['final_return']:.0f}, "
+                "unshifted {initial_unshifted_return:.0f} to {final_unshifted_return:.0f}".format(
+                    **summary
+                ),
                 flush=True,
             )
+        if "--xla" not in sys.argv:
+            sys.exit()
         healthy = score("ant", "--fused-physics=off")
         print(f"on XLA's physics: the base on the healthy ant {healthy:.0f}", flush=True)
         for seed, run in enumerate(runs):

@@ -1,9 +1,9 @@
-"""Residual, full fine-tuning, staged unfreezing and training from scratch, on the bundled tasks.
+"""Residual, LoRA, full fine-tuning and training from scratch, on three damaged robots.
 
-    python benchmarks/methods.py [ant] [humanoid] [--tune] [--results DIR] [--plot FILE]
+    python benchmarks/methods.py [ant] [humanoid] [go1_policy.onnx] [--tune] [--only METHOD...]
 
 Each method runs its best learning rate on seeds 0, 1 and 2. With --tune, it finds that rate again
-among three, on a seed of its own. Finished runs are kept in DIR and not run again. Expect an hour
+among three, on a seed of its own. Finished runs are kept in --results and not run again. Expect an hour
 or two on one core.
 """
 
@@ -19,9 +19,11 @@ from matplotlib.figure import Figure
 from peer import machine, use_cache
 
 from ppo_freeze.cli.recipes import BUNDLED_TASKS
+from ppo_freeze.console import amount
 
 EPISODES, SEEDS, TUNING_SEED = 128, (0, 1, 2), 100
-TARGET = 0.7  # of the base's return before the damage
+TARGETS = {"ant": 0.7, "humanoid": 0.7, "Go1": 0.85}  # of the base's return before the damage
+GO1, GO1_SHIFT = "Go1JoystickFlatTerrain", "strength:FR_calf=0.2"
 BASE = "Encoder_0,BCModel_0"
 
 
@@ -33,17 +35,28 @@ class Method(NamedTuple):
     limit: int  # past the task's budget, a run ends when it reaches the target
 
 
-BUDGETS = {"ant": 1_000_000, "humanoid": 500_000}
+BUDGETS = {"ant": 1_000_000, "humanoid": 500_000, "Go1": 750_000}
 
 
-def methods(task: str) -> dict[str, Method]:
-    steps = BUDGETS[task]
-    stages = ",".join(f"{name}@{steps // 2}" for name in BASE.split(","))
-    residual, full = f"--task {task} --freeze {BASE}", f"--task {task}"
-    staged = f"--task {task} --unfreeze {stages}"
-    scratch = f"--env {task} --env-shift {BUNDLED_TASKS[task]}"
+def methods(robot: str, base: str) -> dict[str, Method]:
+    steps = BUDGETS[robot]
     high, middle, low = (3e-4, 1e-3, 3e-3), (1e-4, 3e-4, 1e-3), (3e-5, 1e-4, 3e-4)
-    if task == "ant":
+    if robot == "Go1":
+        env = f"--env {GO1} --env-shift {GO1_SHIFT}"
+        lora = f"{env} --init-from {base} --lora {BASE} --init-noise-std 0.2"
+        return {
+            "residual": Method(f"{env} --base {base} --freeze {BASE}", high, 1e-3, steps, steps),
+            "LoRA": Method(lora, high, 1e-3, steps, steps),
+            "full": Method(f"{env} --base {base}", low, 1e-4, steps, steps),
+            "scratch": Method(f"{env} --unshifted-share 0.125", high, 1e-3, steps, steps),
+        }
+    full = f"--task {robot} --unshifted-share 0"
+    residual, scratch = (
+        f"{full} --freeze {BASE}",
+        f"--env {robot} --env-shift {BUNDLED_TASKS[robot]}",
+    )
+    staged = f"{full} --unfreeze {','.join(f'{name}@{steps // 2}' for name in BASE.split(','))}"
+    if robot == "ant":
         return {
             "residual": Method(residual, high, 1e-3, steps, steps),
             "full": Method(full, middle, 1e-3, steps, steps),
@@ -78,7 +91,7 @@ def run(flags: str, results: Path, until: tuple[int, float] | None) -> dict[str,
             )
         else:
             curve = job.curve(score, lambda _: False)
-        original = job.scorer(EPISODES, seed=1000, env_shift=None)(job.last) if until else None
+        original = score(job.last, unshifted=True) if until else None
         path.write_text(json.dumps({"flags": flags, "curve": curve, "original": original}))
     return json.loads(path.read_text())
 
@@ -87,24 +100,30 @@ def steps_to(target: float, curve: Curve) -> int | None:
     return next((step for step, value in curve if value >= target), None)
 
 
-def listed(values: list[Any], form: str = ",.0f") -> str:
-    return "; ".join("never" if value is None else format(value, form) for value in values)
+def listed(values: list[Any]) -> str:
+    return "; ".join("never" if value is None else amount(value) for value in values)
 
 
 def best_rate(method: Method, results: Path) -> float:
     flags = f"{method.flags} --num-timesteps {method.steps} --seed {TUNING_SEED}"
     runs = {rate: run(f"{flags} --learning-rate {rate}", results, None) for rate in method.rates}
+    print({rate: amount(each["curve"][-1][1]) for rate, each in runs.items()}, flush=True)
     return max(runs, key=lambda rate: runs[rate]["curve"][-1][1])
 
 
-def compare(task: str, results: Path, tune: bool, axes: Any) -> None:
-    base = run(f"--task {task} --num-timesteps 1", results, (0, 0))
+def compare(name: str, results: Path, tune: bool, only: list[str] | None, axes: Any) -> None:
+    """`name` is a bundled task's, or the path of the Go1's policy."""
+    task = name if name in BUNDLED_TASKS else "Go1"
+    every = methods(task, name)
+    base = run(f"{every['residual'].flags} --num-timesteps 1", results, (0, 0))
     damaged, healthy = base["curve"][0][1], base["original"]
-    target = TARGET * healthy
-    print(f"\n{task}: the base scores {damaged:,.0f}, and {healthy:,.0f} before the damage")
-    print(f"| Method | Rate | Return | Lowest | Steps to {target:,.0f} | On the original env |")
+    target = TARGETS[task] * healthy
+    print(f"\n{task}: the base scores {amount(damaged)}, and {amount(healthy)} before the damage")
+    print(f"| Method | Rate | Return | Lowest | Steps to {amount(target)} | On the original env |")
     budget = BUDGETS[task]
-    for color, (name, method) in enumerate(methods(task).items()):
+    for color, (name, method) in enumerate(every.items()):
+        if only and name not in only:
+            continue
         rate = best_rate(method, results) if tune else method.best
         flags = f"{method.flags} --learning-rate {rate} --num-timesteps {method.limit}"
         runs = [run(f"{flags} --seed {seed}", results, (budget, target)) for seed in SEEDS]
@@ -123,7 +142,7 @@ def compare(task: str, results: Path, tune: bool, axes: Any) -> None:
             print(f"  mean steps of the {len(reached)} that did: {statistics.mean(reached):,.0f}")
     axes.axhline(damaged, color="black", linestyle="--", lw=1, label="base alone")
     axes.axhline(target, color="gray", linestyle=":", lw=1, label="target")
-    title = f"{task}, {BUNDLED_TASKS[task]}"
+    title = f"{task}, {BUNDLED_TASKS.get(task, GO1_SHIFT)}"
     axes.set(xscale="log", xlabel="env steps", ylabel="return", title=title)
 
 
@@ -131,6 +150,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(BUNDLED_TASKS))
     parser.add_argument("--tune", action="store_true")
+    parser.add_argument("--only", nargs="+")
     parser.add_argument("--results", type=Path, default=Path("runs/methods"))
     parser.add_argument("--plot", type=Path, default=Path("runs/methods.png"))
     arguments = parser.parse_args()
@@ -140,7 +160,7 @@ if __name__ == "__main__":
     figure = Figure(figsize=(5 * len(arguments.tasks), 3.9), layout="constrained")
     for index, each in enumerate(arguments.tasks, 1):
         axes = figure.add_subplot(1, len(arguments.tasks), index)
-        compare(each, arguments.results, arguments.tune, axes)
+        compare(each, arguments.results, arguments.tune, arguments.only, axes)
     legend = figure.axes[0].get_legend_handles_labels()
     figure.legend(*legend, loc="outside lower center", ncols=6, frameon=False)
     figure.savefig(arguments.plot, dpi=110)

@@ -71,6 +71,8 @@ def repair(base: str, shift: str, healthy: float) -> None:
             print(
                 f"{shift}, seed {seed}, {'warm' if seed else 'cold'}: {seconds:.0f} s, "
                 f"{memory:.1f} GB, return {before:.1f} to {after:.1f}, {after / healthy:.1%}; "
+                f"unshifted {summary['initial_unshifted_return']:.1f} to "
+                f"{summary['final_unshifted_return']:.1f}; "
                 "velocity error {:.3f} to {:.3f}, and healthy {:.3f}".format(*errors),
                 flush=True,
             )

@@ -79,6 +79,7 @@ def _recipe(chosen: Values) -> Values:
     if names_robot(chosen["env"]):
         recipe |= robot_recipe(chosen, bool(chosen.get("base") or _inits_whole(chosen)))
     recipe = recipes.sized_for_device(recipe, chosen)
+    recipe |= recipes.teaching_recipe(chosen, recipe)
     dropped: set[str] = set()
     if chosen.get("base"):
         dropped = {"network_factory", "distribution_type", "init_from", "freeze"}

@@ -93,16 +93,19 @@ _GPU_FACTORS = {"num_envs": 4, "batch_size": 2, "num_minibatches": 2, "num_times
 _CAUTIOUS = {"critic_warmup_iterations": 10, "learning_rate": 1e-4}
 _CAUTIOUS_KL = {"pretrained_kl_cost": 0.1, "max_kl": 0.03}
 _REPAIR = {"num_timesteps": 1_500_000, "num_evals": 5, "critic_warmup_iterations": 3}
-_REPAIR_NOISE, _REPAIR_RATES = 0.2, (1e-3, 1e-4)
+_REPAIR_NOISE, _REPAIR_RATES, _UNSHIFTED_SHARE = 0.2, (1e-3, 1e-4), 0.125
+_TEACHING_RATES = 2e-3, 1e-4
 _TUNED_REPAIRS: dict[str, dict[str, Any]] = {  # what differs for the bundled tasks' robots
     "ant": {
+        "num_timesteps": 2_500_000,  # one gait for both robots takes longer to find
         "init_noise_std": 0.4,  # its base has little left to lose
         "discounting": 0.96,
         "critic_warmup_iterations": 0,
     },
     "humanoid": _LONG_UNROLLS
     | {"num_envs": 128, "num_timesteps": 500_000, "learning_rate": 3e-4}
-    | {"init_noise_std": 0.1, "critic_warmup_iterations": 5},
+    | {"init_noise_std": 0.1, "critic_warmup_iterations": 5}
+    | {"unshifted_share": 0.0},  # it keeps its old skill as it is
 }
 
 
@@ -175,10 +178,23 @@ def _repair_recipe(chosen: Mapping[str, Any], built_in: bool) -> dict[str, Any]:
     recipe |= _REPAIR | {"init_noise_std": _REPAIR_NOISE, "learning_rate": _REPAIR_RATES[0]}
     if suite == "locomotion":  # its rewards are multiplied by the time step
         recipe["reward_scaling"] = 10.0
+    if chosen.get("wrap_env", True) and not chosen.get("wrap_env_fn"):
+        recipe["unshifted_share"] = _UNSHIFTED_SHARE
     steps = {**recipe, **tuned, **chosen}["num_timesteps"]
     if steps and not (chosen.get("optimizer") or chosen.get("learning_rate_schedule")):
         recipe["learning_rate"] = tuple(zip((steps // 3, steps), _REPAIR_RATES, strict=True))
     return {name: x for name, x in (recipe | tuned).items() if built_in or name != "init_noise_std"}
+
+
+def teaching_recipe(chosen: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what changes under a teacher. The rate has fallen by the time that PPO begins."""
+    if not chosen.get("teacher"):
+        return {}
+    steps = chosen.get("distill_steps", {**recipe, **chosen}["num_timesteps"] // 2)
+    changes = {"distill_steps": steps, "entropy_cost": 0.0, "pretrained_kl_cost": 0.0}
+    if steps and not (chosen.get("optimizer") or chosen.get("learning_rate_schedule")):
+        changes["learning_rate"] = tuple(zip((steps // 2, steps), _TEACHING_RATES, strict=True))
+    return changes | ({"critic_warmup_iterations": 0} if steps else {})
 
 
 def _laptop_sizes(chosen: Mapping[str, Any]) -> dict[str, Any]:
@@ -191,7 +207,7 @@ def _laptop_sizes(chosen: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_repair(chosen: Mapping[str, Any]) -> bool:
-    return bool(chosen.get("base") and chosen.get("env_shift"))
+    return bool((chosen.get("base") or chosen.get("lora")) and chosen.get("env_shift"))
 
 
 def _on_cpu() -> bool:

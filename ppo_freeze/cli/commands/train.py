@@ -2,8 +2,9 @@
 
 With no --env, it repairs the bundled ant: a residual on a pretrained base, one leg at 20% strength.
 With --env, it trains on that env's tuned recipe, which replaces some of the defaults below.
-With --base and --env-shift, it repairs the base. Otherwise, from --base or --init-from, it starts
-with caution: a warm-up, a low rate and limits on the KL.
+With --env-shift and --base or --lora, it repairs the policy. Otherwise, from --base or --init-from,
+it starts with caution: a warm-up, a low rate and limits on the KL.
+With --teacher, the first half of the steps is distillation.
 Numbers may be typed as 2M or 50k, and `none` unsets an option.
 """
 
