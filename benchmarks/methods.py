@@ -2,9 +2,9 @@
 
     python benchmarks/methods.py [ant] [humanoid] [go1_policy.onnx] [--tune] [--only METHOD...]
 
-Each method runs its best learning rate on seeds 0, 1 and 2. With --tune, it finds that rate again
-among three, on a seed of its own. Finished runs are kept in --results and not run again. Expect an hour
-or two on one core.
+Each method runs its best learning rate on seeds 0, 1 and 2. With --tune, it finds that rate again,
+on a seed of its own. Finished runs are kept in the folder --results, and not run again. Expect an
+hour or two on one core.
 """
 
 import argparse
@@ -45,10 +45,10 @@ def methods(robot: str, base: str) -> dict[str, Method]:
         env = f"--env {GO1} --env-shift {GO1_SHIFT}"
         lora = f"{env} --init-from {base} --lora {BASE} --init-noise-std 0.2"
         return {
-            "residual": Method(f"{env} --base {base} --freeze {BASE}", high, 1e-3, steps, steps),
-            "LoRA": Method(lora, high, 1e-3, steps, steps),
-            "full": Method(f"{env} --base {base}", low, 1e-4, steps, steps),
-            "scratch": Method(f"{env} --unshifted-share 0.125", high, 1e-3, steps, steps),
+            "residual": Method(f"{env} --base {base} --freeze {BASE}", (1e-3,), 1e-3, steps, steps),
+            "LoRA": Method(lora, (1e-3, 3e-3), 1e-3, steps, steps),
+            "full": Method(f"{env} --base {base}", (1e-4, 3e-4), 1e-4, steps, steps),
+            "scratch": Method(f"{env} --unshifted-share 0.125", (1e-3,), 1e-3, steps, steps),
         }
     full = f"--task {robot} --unshifted-share 0"
     residual, scratch = (
@@ -105,6 +105,8 @@ def listed(values: list[Any]) -> str:
 
 
 def best_rate(method: Method, results: Path) -> float:
+    if len(method.rates) == 1:  # the recipe's
+        return method.rates[0]
     flags = f"{method.flags} --num-timesteps {method.steps} --seed {TUNING_SEED}"
     runs = {rate: run(f"{flags} --learning-rate {rate}", results, None) for rate in method.rates}
     print({rate: amount(each["curve"][-1][1]) for rate, each in runs.items()}, flush=True)
