@@ -50,10 +50,10 @@ def methods(robot: str, base: str) -> dict[str, Method]:
             "full": Method(f"{env} --base {base}", (1e-4, 3e-4), 1e-4, steps, steps),
             "scratch": Method(f"{env} --unshifted-share 0.125", (1e-3,), 1e-3, steps, steps),
         }
-    full = f"--task {robot} --unshifted-share 0"
+    full = f"--task {robot} --unshifted-share 0 --max-grad-norm none"
     residual, scratch = (
         f"{full} --freeze {BASE}",
-        f"--env {robot} --env-shift {BUNDLED_TASKS[robot]}",
+        f"--env {robot} --env-shift {BUNDLED_TASKS[robot]} --max-grad-norm none",
     )
     staged = f"{full} --unfreeze {','.join(f'{name}@{steps // 2}' for name in BASE.split(','))}"
     if robot == "ant":

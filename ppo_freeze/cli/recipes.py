@@ -49,7 +49,8 @@ _FAR_SIGHTED = {  # for those that gain by diving forward, and pay for it much l
 # With short unrolls, a far-sighted critic learns mostly from its own guesses, and can diverge.
 _LONG_UNROLLS = {"unroll_length": 64, "batch_size": 16, "discounting": 0.99}
 BRAX: dict[str, dict[str, Any]] = {
-    "ant": _POSITIONAL | {"num_timesteps": 2_000_000},
+    # A rare state can give the ant one huge gradient, after which it never walks again.
+    "ant": _POSITIONAL | {"num_timesteps": 2_000_000, "max_grad_norm": 1.0},
     "halfcheetah": _POSITIONAL | {"num_timesteps": 1_000_000},
     "hopper": _POSITIONAL | _FAR_SIGHTED,
     "humanoid": _POSITIONAL | {"num_timesteps": 2_000_000, "learning_rate": 5e-4},
@@ -93,11 +94,14 @@ _GPU_FACTORS = {"num_envs": 4, "batch_size": 2, "num_minibatches": 2, "num_times
 _CAUTIOUS = {"critic_warmup_iterations": 10, "learning_rate": 1e-4}
 _CAUTIOUS_KL = {"pretrained_kl_cost": 0.1, "max_kl": 0.03}
 _REPAIR = {"num_timesteps": 1_500_000, "num_evals": 5, "critic_warmup_iterations": 3}
-_REPAIR_NOISE, _REPAIR_RATES, _UNSHIFTED_SHARE = 0.2, (1e-3, 1e-4), 0.125
-_TEACHING_RATES = 2e-3, 1e-4
+_REPAIR_NOISE, _UNSHIFTED_SHARE = 0.2, 0.125
+# Each is a rate by the share of the steps that is done.
+_REPAIR_RATES, _ANT_RATES = {1 / 3: 1e-3, 1: 1e-4}, {0.16: 1e-3, 0.52: 3e-4, 1: 5e-5}
+_TEACHING_RATES = {0.5: 2e-3, 1: 1e-4}
 _TUNED_REPAIRS: dict[str, dict[str, Any]] = {  # what differs for the bundled tasks' robots
     "ant": {
         "num_timesteps": 2_500_000,  # one gait for both robots takes longer to find
+        "unshifted_share": 0.19,
         "init_noise_std": 0.4,  # its base has little left to lose
         "discounting": 0.96,
         "critic_warmup_iterations": 0,
@@ -171,19 +175,26 @@ def fine_tuning_recipe(chosen: Mapping[str, Any], scratch: Mapping[str, Any]) ->
 
 
 def _repair_recipe(chosen: Mapping[str, Any], built_in: bool) -> dict[str, Any]:
-    """Returns the recipe for a base in a shifted env. Its rate falls over the last two thirds."""
+    """Returns the recipe for a base in a shifted env. Its rate falls as it goes."""
     suite, tuned = _suite(chosen["env"]), _TUNED_REPAIRS.get(chosen["env"], {})
     # A repair is too short for Playground's large batches, on a GPU too.
     recipe: dict[str, Any] = _laptop_sizes(chosen) | _SMALL_NETWORKS if suite else {}
-    recipe |= _REPAIR | {"init_noise_std": _REPAIR_NOISE, "learning_rate": _REPAIR_RATES[0]}
+    recipe |= _REPAIR | {"init_noise_std": _REPAIR_NOISE, "learning_rate": 1e-3}
+    recipe["unshifted_share"] = _UNSHIFTED_SHARE
     if suite == "locomotion":  # its rewards are multiplied by the time step
         recipe["reward_scaling"] = 10.0
-    if chosen.get("wrap_env", True) and not chosen.get("wrap_env_fn"):
-        recipe["unshifted_share"] = _UNSHIFTED_SHARE
     steps = {**recipe, **tuned, **chosen}["num_timesteps"]
-    if steps and not (chosen.get("optimizer") or chosen.get("learning_rate_schedule")):
-        recipe["learning_rate"] = tuple(zip((steps // 3, steps), _REPAIR_RATES, strict=True))
-    return {name: x for name, x in (recipe | tuned).items() if built_in or name != "init_noise_std"}
+    recipe |= _falling(_ANT_RATES if chosen["env"] == "ant" else _REPAIR_RATES, steps, chosen)
+    wrapped = chosen.get("wrap_env_fn") or not chosen.get("wrap_env", True)
+    unfit = {"init_noise_std": not built_in, "unshifted_share": wrapped}
+    return {name: x for name, x in (recipe | tuned).items() if not unfit.get(name)}
+
+
+def _falling(rates: Mapping[float, float], steps: int, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the `learning_rate` over so many steps, unless the user has seen to the rate."""
+    if not steps or chosen.get("optimizer") or chosen.get("learning_rate_schedule"):
+        return {}
+    return {"learning_rate": tuple({int(at * steps): x for at, x in rates.items()}.items())}
 
 
 def teaching_recipe(chosen: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
@@ -192,8 +203,7 @@ def teaching_recipe(chosen: Mapping[str, Any], recipe: Mapping[str, Any]) -> dic
         return {}
     steps = chosen.get("distill_steps", {**recipe, **chosen}["num_timesteps"] // 2)
     changes = {"distill_steps": steps, "entropy_cost": 0.0, "pretrained_kl_cost": 0.0}
-    if steps and not (chosen.get("optimizer") or chosen.get("learning_rate_schedule")):
-        changes["learning_rate"] = tuple(zip((steps // 2, steps), _TEACHING_RATES, strict=True))
+    changes |= _falling(_TEACHING_RATES, steps, chosen)
     return changes | ({"critic_warmup_iterations": 0} if steps else {})
 
 
