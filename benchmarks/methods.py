@@ -83,11 +83,13 @@ def run(flags: str, results: Path, until: tuple[int, float] | None) -> dict[str,
     path = results / f"{hashlib.sha256(f'{flags} {bool(until)}'.encode()).hexdigest()[:16]}.json"
     if not path.exists():
         job = Job(flags)
-        score = job.scorer(EPISODES, seed=1000 if until else 2000)
+        costly = GO1 in flags  # an evaluation there takes as long as several iterations
+        score = job.scorer(EPISODES // 2 if costly else EPISODES, seed=1000 if until else 2000)
+        due = (lambda iteration: iteration % 12 == 0) if costly else is_due
         if until:
             steps, target = until
             curve = job.curve(
-                score, is_due, lambda c: c[-1][0] >= steps and steps_to(target, c) is not None
+                score, due, lambda c: c[-1][0] >= steps and steps_to(target, c) is not None
             )
         else:
             curve = job.curve(score, lambda _: False)
