@@ -31,9 +31,11 @@ def typed_of(flags: str) -> dict[str, Any]:
 def options_of(flags: str) -> dict[str, Any]:
     """The keywords of `train` that these flags and their recipe come to."""
     typed = typed_of(flags)
-    options, factory = python_values(typed), network_factory(typed)
+    options = python_values(typed)
     if typed.get("base") or typed.get("init_from"):
         factory = fine_tuning_factory(typed, read_sources(Config.of(options).networks))
+    else:
+        factory = network_factory(typed)
     return options | ({"network_factory": factory} if factory else {})
 
 

@@ -42,13 +42,13 @@ def methods(robot: str, base: str) -> dict[str, Method]:
     steps = BUDGETS[robot]
     high, middle, low = (3e-4, 1e-3, 3e-3), (1e-4, 3e-4, 1e-3), (3e-5, 1e-4, 3e-4)
     if robot == "Go1":
-        env = f"--env {GO1} --env-shift {GO1_SHIFT}"
+        env = f"--env {GO1} --env-shift {GO1_SHIFT} --unshifted-share 0.125"
         lora = f"{env} --init-from {base} --lora {BASE} --init-noise-std 0.2"
         return {
             "residual": Method(f"{env} --base {base} --freeze {BASE}", (1e-3,), 1e-3, steps, steps),
             "LoRA": Method(lora, (1e-3, 3e-3), 1e-3, steps, steps),
             "full": Method(f"{env} --base {base}", (1e-4, 3e-4), 1e-4, steps, steps),
-            "scratch": Method(f"{env} --unshifted-share 0.125", (1e-3,), 1e-3, steps, steps),
+            "scratch": Method(env, (1e-3,), 1e-3, steps, steps),
         }
     full = f"--task {robot} --unshifted-share 0 --max-grad-norm none"
     residual, scratch = (

@@ -94,14 +94,13 @@ _GPU_FACTORS = {"num_envs": 4, "batch_size": 2, "num_minibatches": 2, "num_times
 _CAUTIOUS = {"critic_warmup_iterations": 10, "learning_rate": 1e-4}
 _CAUTIOUS_KL = {"pretrained_kl_cost": 0.1, "max_kl": 0.03}
 _REPAIR = {"num_timesteps": 1_500_000, "num_evals": 5, "critic_warmup_iterations": 3}
-_REPAIR_NOISE, _UNSHIFTED_SHARE = 0.2, 0.125
+_REPAIR_NOISE, _UNSHIFTED_SHARE = 0.2, 0.19
 # Each is a rate by the share of the steps that is done.
 _REPAIR_RATES, _ANT_RATES = {1 / 3: 1e-3, 1: 1e-4}, {0.16: 1e-3, 0.52: 3e-4, 1: 5e-5}
 _TEACHING_RATES = {0.5: 2e-3, 1: 1e-4}
 _TUNED_REPAIRS: dict[str, dict[str, Any]] = {  # what differs for the bundled tasks' robots
     "ant": {
         "num_timesteps": 2_500_000,  # one gait for both robots takes longer to find
-        "unshifted_share": 0.19,
         "init_noise_std": 0.4,  # its base has little left to lose
         "discounting": 0.96,
         "critic_warmup_iterations": 0,
