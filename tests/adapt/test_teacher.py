@@ -20,6 +20,7 @@ def teacher(tmp_path):
     return save(net.model({"x": [1, 2]}, {"y": action}), tmp_path / "teacher.onnx")
 
 
+@pytest.mark.slow
 def test_the_student_learns_the_teachers_action_and_then_ppo_takes_over(teacher, tmp_path):
     env, run = toy.Point(privileged=True, gain=0.0), tmp_path / "run"
     options = {"teacher": teacher, "distill_steps": 150 * STRIDE, "optimizer": optax.adam(1e-2)}

@@ -74,6 +74,7 @@ def test_a_widened_import_learns_to_read_the_new_entries_and_is_exported(old, ho
     np.testing.assert_allclose(action, policy(OBS[:1]), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_trained_residual_with_memory_gains_rows_in_the_middle(old, tmp_path):
     toy.train(1, network_factory=residual(old / "run", memory="gru", memory_size=4), out=tmp_path)
     options = {"init_from": tmp_path, "network_factory": None, "widen": True}
