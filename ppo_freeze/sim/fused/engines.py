@@ -40,6 +40,8 @@ _FUNCTIONS = {
 class EngineCall(Keyed):
     """One of those functions, with the arguments that are constant filled in."""
 
+    function: Callable[..., Any]
+    arguments: Callable[[Sequence[Any]], Any]  # from one row's operands to `(args, keywords)`
     run: Callable[..., list[jax.Array]]
     results: tuple[jax.ShapeDtypeStruct, ...]
     mapped: tuple["EngineCall", Any] | None = None  # under `vmap`: one row's call, and the axes
@@ -81,18 +83,20 @@ def _opaque(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     state, state_tree = jax.tree.flatten(args[1])
     shapes = tuple(jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)) for x in state)
 
-    def run(*operands: Any) -> list[jax.Array]:
+    def arguments(operands: Sequence[Any]) -> Any:
         given = iter(operands)
-        args, keywords = jax.tree.unflatten(
-            tree, [next(given) if x is None else x for x in constants]
-        )
+        return jax.tree.unflatten(tree, [next(given) if x is None else x for x in constants])
+
+    def run(*operands: Any) -> list[jax.Array]:
+        args, keywords = arguments(operands)
         results = jax.tree.leaves(function(*args, **keywords))
         if _forms(results) != _forms(shapes):
             raise FusionError("the step changes the shape or type of its state")
         return [jnp.asarray(x, like.dtype) for x, like in zip(results, shapes, strict=True)]
 
     key = digest(function.__module__, function.__name__, jax.tree.unflatten(tree, constants))
-    call = jax.custom_jvp(lambda *x: engine_p.bind(*x, call=EngineCall(key, run, shapes)))
+    engine = EngineCall(key, function, arguments, run, shapes)
+    call = jax.custom_jvp(lambda *x: engine_p.bind(*x, call=engine))
     call.defjvp(lambda primals, tangents: jax.jvp(run, primals, tangents))
     return jax.tree.unflatten(state_tree, call(*operands))
 
@@ -105,7 +109,8 @@ def _batched(operands: Any, axes: Any, *, call: EngineCall) -> tuple[Any, list[i
     axes = tuple(axes)
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     shapes = tuple(jax.ShapeDtypeStruct((size, *x.shape), x.dtype) for x in call.results)
-    mapped = EngineCall(digest(call.key, axes), jax.vmap(call.run, axes), shapes, (call, axes))
+    key, run = digest(call.key, axes), jax.vmap(call.run, axes)
+    mapped = dataclasses.replace(call, key=key, run=run, results=shapes, mapped=(call, axes))
     return engine_p.bind(*operands, call=mapped), [0] * len(shapes)
 
 

@@ -1,0 +1,275 @@
+"""An MJX env stepped by C MuJoCo, against a plain loop over `mj_step` on a model compiled anew."""
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+import pytest
+import toy
+from mujoco import mjx
+from mujoco_playground import State, wrapper
+
+import ppo_freeze
+from ppo_freeze.errors import UsageError
+from ppo_freeze.sim.c_mujoco.fields import fields_by_path, unsupplied
+from ppo_freeze.sim.c_mujoco.simple_bodies import without_simple_bodies
+from ppo_freeze.sim.c_mujoco.simulator import Simulator
+from ppo_freeze.sim.shift import shifted
+from ppo_freeze.sim.simulation import Simulation
+
+KEY, ENVS, STEPS, SUBSTEPS = jax.random.PRNGKey(0), 3, 12, 4
+KEYS = jax.random.split(KEY, ENVS)
+ACTIONS = np.random.default_rng(0).uniform(0, 1, (STEPS, ENVS, 1)).astype(np.float32)
+XML = """<mujoco><option timestep="{timestep}"/>
+<asset><hfield name="h" nrow="2" ncol="2" size="1 1 .01 .1" elevation="0 1 0 1"/></asset>
+<worldbody><geom type="{ground}" friction="{friction}"/>
+  <body name="cube" pos="0 0 .11" simple="{simple}"><freejoint/>
+    <inertial pos="{centre} 0 0" mass="{mass}" diaginertia="{inertia} {inertia} {inertia}"/>
+    <geom name="cube" type="box" size=".1 .1 .1" friction="{friction}"/><site name="s"/></body>
+  <body name="pusher" pos="-.16 0 .14"><joint name="j" type="slide" axis="1 0 0" damping="1"/>
+    <geom size=".05" friction="{friction}"/></body>
+</worldbody><actuator><motor joint="j" gear="20"/></actuator>
+<sensor><contact geom1="cube" data="force" reduce="maxforce"/>{sensors}</sensor></mujoco>"""
+PLANE, TERRAIN = 'plane" size="1 1 1', 'hfield" hfield="h'
+
+
+def compiled(mass=1.0, centre=0.0, friction=0.5, timestep=0.005, ground=PLANE, **others):
+    others = {"simple": "auto", "sensors": "", "inertia": mass / 100} | others
+    text = XML.format(
+        mass=mass, centre=centre, friction=friction, timestep=timestep, ground=ground, **others
+    )
+    return mujoco.MjModel.from_xml_string(text)
+
+
+class Push:
+    """A ball pushes a cube. Only the last substep's force is read, as in Playground's envs."""
+
+    action_size = 1
+    mjx_model = property(lambda self: self._mjx_model)
+    unwrapped = property(lambda self: self)
+
+    def __init__(self, **model):
+        self.mj_model = compiled(**model)
+        self._mjx_model = mjx.put_model(self.mj_model, impl="jax")
+
+    def reset(self, rng):
+        data = mjx.make_data(self.mj_model, impl="jax")
+        data = mjx.forward(self._mjx_model, data.replace(qvel=jax.random.uniform(rng, (7,)) / 10))
+        return State(data, self.observe(data), jnp.zeros(()), jnp.zeros(()), {}, {})
+
+    def step(self, state, action):
+        data = self.substeps(state.data, action)
+        return state.replace(data=data, obs=self.observe(data), reward=data.qpos[0])
+
+    def substeps(self, data, action):
+        def substep(data, _):
+            return mjx.step(self._mjx_model, data.replace(ctrl=self.control(data, action))), None
+
+        return jax.lax.scan(substep, data, length=SUBSTEPS)[0]
+
+    def control(self, data, action):
+        return action
+
+    def observe(self, data):
+        return jnp.concatenate([data.qpos, data.xipos[1], data.sensordata / 100, data.time[None]])
+
+
+class Servo(Push):
+    def control(self, data, action):
+        return action - 5 * data.qpos[7:]
+
+
+class Feedback(Push):
+    """Its loop holds nothing but the step, and yet the control changes in each round."""
+
+    def substeps(self, data, action):
+        def substep(data, _):
+            return mjx.step(self._mjx_model, data.replace(qfrc_applied=data.qvel)), None
+
+        return jax.lax.scan(substep, data.replace(ctrl=action), length=SUBSTEPS)[0]
+
+
+@jax.jit
+def shared_substeps(model, data):
+    return jax.lax.fori_loop(0, SUBSTEPS, lambda _, data: mjx.step(model, data), data)
+
+
+class Helped(Push):
+    def substeps(self, data, action):
+        return shared_substeps(self._mjx_model, data.replace(ctrl=action))
+
+
+def plain_loop(env, models):
+    """Returns the observations, [step, env, ...]."""
+    rows = []
+    for number, model in enumerate(models):
+        data = mujoco.MjData(model)
+        data.qvel = jax.random.uniform(KEYS[number], (7,)) / 10
+        for action in ACTIONS[:, number]:
+            for _ in range(SUBSTEPS):
+                data.ctrl = env.control(data, action)
+                data.qfrc_applied = data.qvel * isinstance(env, Feedback)
+                mujoco.mj_step(model, data)
+            rows.append([*data.qpos, *data.xipos[1], *data.sensordata / 100, data.time])
+    return np.reshape(rows, (len(models), STEPS, -1)).swapaxes(0, 1)
+
+
+def dynamics_of(env, **options):
+    return Simulation(1000, physics="mujoco", **options).run(env, ENVS, KEY).episodes.dynamics
+
+
+def played(dynamics, models=None, actions=ACTIONS):
+    def step(state, action):
+        state, _ = dynamics.step(state, models, action, jnp.zeros(ENVS))
+        return state, state.obs
+
+    models = dynamics.env.models if models is None else models
+    return np.asarray(jax.lax.scan(step, dynamics.reset(models, KEYS), actions)[1])
+
+
+def assert_follows(ours, env, models):
+    expected = plain_loop(env, models)
+    assert expected[-1, :, 0].min() > 0.005  # the cube was pushed
+    np.testing.assert_allclose(ours, expected, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def push():
+    return Push()
+
+
+@pytest.mark.parametrize(
+    ("cls", "ground", "calls"),
+    [
+        (Push, TERRAIN, 1),
+        (Servo, PLANE, SUBSTEPS),
+        (Feedback, PLANE, SUBSTEPS),
+        (Helped, TERRAIN, 4),
+    ],
+)
+def test_steps_are_those_of_a_plain_loop(cls, ground, calls, monkeypatch):
+    env, seen, call = cls(ground=ground), [], Simulator.__call__
+    monkeypatch.setattr(Simulator, "__call__", lambda *args: seen.append(0) or call(*args))
+    assert_follows(played(dynamics_of(env)), env, [compiled(ground=ground)] * ENVS)
+    assert len(seen) == 1 + STEPS * calls
+
+
+def test_a_shift_is_as_a_model_compiled_with_it(push):
+    ours = played(dynamics_of(shifted(push, "mass:cube=2,friction=0.4")))
+    assert_follows(ours, push, [compiled(mass=2, friction=0.2)] * ENVS)
+    assert push.mj_model.body("cube").mass == 1
+
+
+def test_changes_to_the_mjx_model_alone_take_effect():
+    env = Push()
+    changes = {"opt.timestep": 0.004, "body_mass": env.mjx_model.body_mass.at[1].set(0.5)}
+    env._mjx_model = env.mjx_model.tree_replace(changes)
+    expected = compiled(mass=0.5, inertia=0.01, timestep=0.004)
+    assert_follows(played(dynamics_of(env)), env, [expected] * ENVS)
+
+
+MASSES, CENTRES = np.array([0.5, 1.0, 1.5]), np.array([0.0, 0.04, -0.03])
+
+
+def random_cubes(model, rng):
+    fields = {
+        "body_mass": jax.vmap(model.body_mass.at[1].set)(MASSES),
+        "body_ipos": jax.vmap(model.body_ipos.at[1, 0].set)(CENTRES),
+    }
+    axes = jax.tree.map(lambda _: None, model).tree_replace(dict.fromkeys(fields, 0))
+    return model.tree_replace(fields), axes
+
+
+def cubes():
+    return [compiled(*each, inertia=0.01) for each in zip(MASSES, CENTRES, strict=True)]
+
+
+def test_each_env_has_its_own_model_and_can_be_given_another(push):
+    assert push.mj_model.body("cube").simple  # so C MuJoCo would ignore its mass and its centre
+    dynamics = dynamics_of(push, randomization_fn=random_cubes)
+    assert_follows(played(dynamics), push, cubes())
+    swapped = [field[::-1] for field in dynamics.env.models]
+    assert_follows(played(dynamics, swapped), push, cubes()[::-1])
+
+
+@pytest.mark.slow
+def test_playgrounds_wrappers_randomize_it_too(push):
+    options = {"wrap_env_fn": wrapper.wrap_for_brax_training, "randomization_fn": random_cubes}
+    assert_follows(played(dynamics_of(push, **options)), push, cubes())
+
+
+def test_a_model_without_simple_bodies_is_the_compilers():
+    ours, theirs = without_simple_bodies(compiled()), compiled(simple="false")
+    assert compiled().nC < theirs.nC == ours.nC
+    for name in ("M_rownnz", "M_rowadr", "M_colind", "mapM2M", "mapM2D", "mapD2M", "D_colind"):
+        np.testing.assert_array_equal(getattr(ours, name), getattr(theirs, name))
+
+
+def test_an_env_that_blows_up_is_nan_and_no_other(push, capfd, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    actions = ACTIONS.copy()
+    actions[5, 1] = 1e9  # MuJoCo would restart this env, and go on
+    broken = np.isnan(played(dynamics_of(push), actions=actions)).all(axis=-1)
+    assert broken.T.tolist() == [[False] * STEPS, [False] * 5 + [True] * 7, [False] * STEPS]
+    assert capfd.readouterr() == ("", "")
+    assert not list(tmp_path.iterdir())
+
+
+class Reading(Push):
+    def __init__(self, path, **model):
+        super().__init__(**model)
+        self.path = path
+
+    def observe(self, data):
+        return fields_by_path(data)[self.path].ravel()
+
+
+@pytest.mark.parametrize("path", ["_impl.contact.dist", "_impl.cfrc_ext", "qfrc_inverse"])
+def test_a_field_that_c_mujoco_does_not_supply_is_refused(path):
+    name = path.removeprefix("_impl.").partition(".")[0]
+    with pytest.raises(UsageError, match=rf"`physics` is mujoco, but the env reads data\.{name},"):
+        dynamics_of(Reading(path))
+
+
+@pytest.mark.slow
+def test_each_field_that_is_supplied_means_what_it_does_in_mjx():
+    model = compiled(centre=0.02, sensors='<force site="s"/><subtreelinvel body="cube"/>')
+    data = mujoco.MjData(model)
+    data.qpos[2], data.qvel, data.ctrl, data.xfrc_applied = 1, np.arange(1, 8), 1, 0.5
+    theirs = jax.jit(mjx.forward)(mjx.put_model(model), mjx.put_data(model, data))
+    mujoco.mj_forward(model, data)
+    fields = {path: x for path, x in fields_by_path(theirs).items() if x.size}
+    supplied = fields.keys() - unsupplied(fields, model)
+    assert {"_impl.cfrc_ext", "_impl.subtree_linvel", "qfrc_bias", "xmat"} < supplied
+    for path in supplied - {"qacc_warmstart"}:
+        expected = np.ravel(getattr(data, path.removeprefix("_impl.")))
+        np.testing.assert_allclose(fields[path].ravel(), expected, 1e-4, 1e-4, err_msg=path)
+
+
+def random_terrain(model, rng):
+    heights = jax.vmap(lambda key: jax.random.uniform(key, (4,)))(rng)
+    axes = jax.tree.map(lambda _: None, model).replace(hfield_data=0)
+    return model.replace(hfield_data=heights), axes
+
+
+def test_a_field_that_all_envs_must_share_is_refused():
+    with pytest.raises(UsageError, match="varies its model's hfield_data"):
+        dynamics_of(Push(ground=TERRAIN), randomization_fn=random_terrain)
+
+
+def test_an_env_that_is_not_on_mjx_is_refused():
+    with pytest.raises(UsageError, match=r"never calls `mjx\.step`"):
+        dynamics_of(toy.Point())
+    with pytest.raises(UsageError, match="Brax's spring backend"):
+        dynamics_of(ppo_freeze.load_env("inverted_pendulum", "spring"))
+
+
+def test_an_env_without_its_mujoco_model_is_refused():
+    class Forgetful(Push):
+        def __init__(self):
+            self._mjx_model = mjx.put_model(compiled(), impl="jax")
+
+        mj_model = property(lambda self: self._mjx_model)
+
+    with pytest.raises(UsageError, match=r"doesn't hold the `mujoco\.MjModel`"):
+        dynamics_of(Forgetful())
