@@ -26,7 +26,8 @@ XML = """<mujoco><option timestep="{timestep}"/>
   <body name="cube" pos="0 0 .11" simple="{simple}"><freejoint/>
     <inertial pos="{centre} 0 0" mass="{mass}" diaginertia="{inertia} {inertia} {inertia}"/>
     <geom name="cube" type="box" size=".1 .1 .1" friction="{friction}"/><site name="s"/></body>
-  <body name="pusher" pos="-.16 0 .14"><joint name="j" type="slide" axis="1 0 0" damping="1"/>
+  <body name="pusher" pos="-.16 0 .14" simple="{simple}">
+    <joint name="j" type="slide" axis="1 0 0" damping="1"/>
     <geom size=".05" friction="{friction}"/></body>
 </worldbody><actuator><motor joint="j" gear="20"/></actuator>
 <sensor><contact geom1="cube" data="force" reduce="maxforce"/>{sensors}</sensor></mujoco>"""
@@ -54,7 +55,7 @@ class Push:
 
     def reset(self, rng):
         data = mjx.make_data(self.mj_model, impl="jax")
-        data = mjx.forward(self._mjx_model, data.replace(qvel=jax.random.uniform(rng, (7,)) / 10))
+        data = mjx.forward(self._mjx_model, data.replace(qvel=self.velocity(rng)))
         return State(data, self.observe(data), jnp.zeros(()), jnp.zeros(()), {}, {})
 
     def step(self, state, action):
@@ -66,6 +67,9 @@ class Push:
             return mjx.step(self._mjx_model, data.replace(ctrl=self.control(data, action))), None
 
         return jax.lax.scan(substep, data, length=SUBSTEPS)[0]
+
+    def velocity(self, rng):
+        return jax.random.uniform(rng, (7,)) / 10
 
     def control(self, data, action):
         return action
@@ -84,7 +88,7 @@ class Feedback(Push):
 
     def substeps(self, data, action):
         def substep(data, _):
-            return mjx.step(self._mjx_model, data.replace(qfrc_applied=data.qvel)), None
+            return mjx.step(self._mjx_model, data.replace(qfrc_applied=data.qfrc_passive)), None
 
         return jax.lax.scan(substep, data.replace(ctrl=action), length=SUBSTEPS)[0]
 
@@ -104,12 +108,16 @@ def plain_loop(env, models):
     rows = []
     for number, model in enumerate(models):
         data = mujoco.MjData(model)
-        data.qvel = jax.random.uniform(KEYS[number], (7,)) / 10
+        data.qvel = env.velocity(KEYS[number])
+        mujoco.mj_forward(model, data)
         for action in ACTIONS[:, number]:
             for _ in range(SUBSTEPS):
                 data.ctrl = env.control(data, action)
-                data.qfrc_applied = data.qvel * isinstance(env, Feedback)
+                data.qfrc_applied = data.qfrc_passive * isinstance(env, Feedback)
                 mujoco.mj_step(model, data)
+            # A box on a height field is so sensitive that the state must be rounded as ours is.
+            for field in (data.qpos, data.qvel, data.qacc_warmstart):
+                field[:] = field.astype(np.float32)
             rows.append([*data.qpos, *data.xipos[1], *data.sensordata / 100, data.time])
     return np.reshape(rows, (len(models), STEPS, -1)).swapaxes(0, 1)
 
@@ -144,8 +152,9 @@ def push():
         (Push, TERRAIN, 1),
         (Servo, PLANE, SUBSTEPS),
         (Feedback, PLANE, SUBSTEPS),
-        (Helped, TERRAIN, 4),
+        (Helped, PLANE, SUBSTEPS),
     ],
+    ids=["terrain", "servo", "feedback", "jitted helper"],
 )
 def test_steps_are_those_of_a_plain_loop(cls, ground, calls, monkeypatch):
     env, seen, call = cls(ground=ground), [], Simulator.__call__
@@ -181,7 +190,7 @@ def random_cubes(model, rng):
 
 
 def cubes():
-    return [compiled(*each, inertia=0.01) for each in zip(MASSES, CENTRES, strict=True)]
+    return [compiled(*each, inertia=0.01, simple="false") for each in zip(MASSES, CENTRES, strict=True)]
 
 
 def test_each_env_has_its_own_model_and_can_be_given_another(push):
@@ -193,7 +202,9 @@ def test_each_env_has_its_own_model_and_can_be_given_another(push):
 
 
 @pytest.mark.slow
-def test_playgrounds_wrappers_randomize_it_too(push):
+def test_playgrounds_wrappers_randomize_it_too():
+    push = Push()
+    push.velocity = lambda rng: jnp.full(7, 0.05)  # the wrappers draw other keys
     options = {"wrap_env_fn": wrapper.wrap_for_brax_training, "randomization_fn": random_cubes}
     assert_follows(played(dynamics_of(push, **options)), push, cubes())
 

@@ -31,7 +31,7 @@ def only_steps(eqn: Any) -> bool:
     call, carry = _engine_call(body.eqns[0]), body.invars[fixed_operands(eqn) :]
     if call is None or [x.aval for x in carry] != [x.aval for x in eqn.outvars]:
         return False
-    (model, data), _ = call.arguments(body.eqns[0].invars)
+    (model, data, *_), _ = call.arguments(body.eqns[0].invars)
     changing = set(map(id, carry))
     return changing.isdisjoint(map(id, jax.tree.leaves(model))) and all(
         field is carried or (path in CONTROLS and id(field) not in changing)

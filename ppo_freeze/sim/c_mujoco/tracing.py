@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import mujoco
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxpr_as_fun
 from mujoco import mjx
 
 from ppo_freeze.sim.batched import Vectorized, Wrapped
@@ -76,7 +76,10 @@ class _Rewriter:
             inside = times
             if only_steps(eqn):
                 inside, eqn = eqn.params["length"], eqn.replace(params={**eqn.params, "length": 1})
-            return with_inner(eqn, lambda x: self._rewrite(x, _known(eqn, x, values), inside))
+            new = with_inner(eqn, lambda x: self._rewrite(x, _known(eqn, x, values), inside))
+            if eqn.primitive.name == "custom_jvp_call":  # JAX prunes no results inside one
+                return calling(jaxpr_as_fun(new.params["call_jaxpr"]), eqn)
+            return new
 
         return jaxpr.replace(eqns=list(map(rewritten, jaxpr.eqns)))
 
