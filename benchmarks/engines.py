@@ -47,6 +47,7 @@ def step_rate(name: str, physics: str) -> str:
     import jax
 
     from ppo_freeze import load_env
+    from ppo_freeze.sim.fused.verify import compiled_quickly
     from ppo_freeze.sim.simulation import Simulation
 
     key, process = jax.random.PRNGKey(0), psutil.Process()
@@ -57,7 +58,8 @@ def step_rate(name: str, physics: str) -> str:
         return dynamics.step(state, models, action, jax.numpy.zeros(ENVS))[0], None
 
     actions = jax.random.uniform(key, (STEPS, *dynamics.action.shape), minval=-0.5, maxval=0.5)
-    start = jax.block_until_ready(jax.jit(dynamics.reset)(models, jax.random.split(key, ENVS)))
+    keys = jax.random.split(key, ENVS)
+    start = jax.block_until_ready(compiled_quickly(dynamics.reset, models, keys)(models, keys))
     roll = jax.jit(lambda state: jax.lax.scan(step, state, actions)).lower(start).compile()
     began, steps = now(process), 0
     while now(process).processor < began.processor + SECONDS:
