@@ -24,6 +24,7 @@ class PlaybackOptions(Options):
     seed: int = same_as(OPTIONS["seed"], help="decides the starts")
     episode_length: int = same_as(OPTIONS["episode_length"], default=GENERAL["episode_length"])
     action_repeat: int = same_as(OPTIONS["action_repeat"])
+    physics: str = same_as(OPTIONS["physics"])
     fused_physics: str = same_as(OPTIONS["fused_physics"])
     randomization_fn: Any = same_as(OPTIONS["randomization_fn"])
     network_factory: Any = same_as(
@@ -62,7 +63,7 @@ def playback_of(saved: Any, flags: dict[str, Any]) -> Playback:
         raise UsageError(f"`env`: {saved.path} doesn't say which env it is for, so name one")
     recipe = {} if task else BRAX.get(env, {})
     values = {"episodes": config.get("num_eval_envs", 128), **recipe, **config, **task, **flags}
-    values["fused_physics"] = flags.get("fused_physics", "auto")
+    values |= {name: flags.get(name, "auto") for name in ("physics", "fused_physics")}
     factory, base = own_code(values, flags)
 
     functions = python_values({k: values.get(k) for k in ("randomization_fn", "wrap_env_fn")})
@@ -71,6 +72,7 @@ def playback_of(saved: Any, flags: dict[str, Any]) -> Playback:
     simulation = Simulation(
         *settings,
         **functions,
+        physics=options.physics,
         training_steps=_step_of(saved),
         saved="randomization_fn" not in flags,
         announce=Console().say,

@@ -70,8 +70,13 @@ class Envs(Options):
 
     episode_length: int | None = option(None, integer(1, 2**24), "env steps before the time limit")
     action_repeat: int = option(1, integer(1, 1e4), "env steps that each action is held for")
+    physics: str = option(
+        "auto",
+        choice("auto", "fused", "xla", "mujoco"),
+        "auto, fused (a native kernel), xla, or mujoco (C MuJoCo, for an MJX env)",
+    )
     fused_physics: str = option(
-        "auto", choice("auto", "on", "off"), "native physics kernel: auto, on (or fail), off"
+        "auto", choice("auto", "on", "off"), "on and off are the physics fused and xla"
     )
     randomization_fn: Function | None = option(
         None, function, "(model, rng) -> (model, in_axes): a model for each env"
@@ -91,6 +96,7 @@ class Envs(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        chosen_physics(self.physics, self.fused_physics)
         if self.wrap_env and self.episode_length is None:
             raise UsageError(
                 "`episode_length`: give the number of steps in an episode, such as 1000"
@@ -432,6 +438,17 @@ OPTIONS = fields_of(GROUPS)
 def python_values(typed: Mapping[str, Any]) -> dict[str, Any]:
     """Returns those of `typed` that are keywords of `train`, with the objects that they name."""
     return {name: loaded(OPTIONS[name], x) for name, x in typed.items() if name in OPTIONS}
+
+
+def chosen_physics(physics: str, fused_physics: str) -> str:
+    """Returns the physics that the two options ask for. They must not contradict each other."""
+    implied = {"on": "fused", "off": "xla"}.get(fused_physics, physics)
+    if physics not in ("auto", implied):
+        raise UsageError(
+            f"`physics` is {physics}, but `fused_physics` is {fused_physics}, which means "
+            f"{implied}. Leave one of them at auto"
+        )
+    return implied
 
 
 def steps_per_iteration(values: Mapping[str, Any]) -> int:

@@ -23,12 +23,12 @@ def fuse(env: Any, worthwhile: bool = False) -> Any:
     """
     env = copied(env)
     core = core_of(env)
-    model = next((x for x in reached(core) if isinstance(x, mjx.Model)), None)  # Brax's are, too
+    model = _held_model(core)
     if model is None:
         raise FusionError("the env holds no model of Brax's or of MJX")
     if model.impl != mjx.Impl.JAX:
         raise FusionError(f"the env runs on MuJoCo's own {model.impl.value} physics")
-    if getattr(core, "backend", "mjx") not in ("positional", "spring", "generalized"):
+    if is_on_mjx(core):
         check_model(model, worthwhile)
     elif getattr(core, "_debug", False):
         raise FusionError("the env was made with debug=True")
@@ -42,6 +42,18 @@ def fuse(env: Any, worthwhile: bool = False) -> Any:
         elif name == "step":
             raise FusionError("the env's `step` is not a method")
     return copied(env, *swaps)
+
+
+def is_on_mjx(env: Any) -> bool:
+    """Returns whether the env's physics is MJX in JAX, and not Warp or one of Brax's own."""
+    core = core_of(env)
+    model, backend = _held_model(core), getattr(core, "backend", "mjx")
+    of_brax = backend in ("positional", "spring", "generalized")
+    return model is not None and model.impl == mjx.Impl.JAX and not of_brax
+
+
+def _held_model(core: Any) -> mjx.Model | None:
+    return next((x for x in reached(core) if isinstance(x, mjx.Model)), None)  # Brax's are, too
 
 
 def _traced(method: Callable[..., Any], name: str) -> Callable[..., Any]:

@@ -7,24 +7,27 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ppo_freeze.console import as_written
+from ppo_freeze.config.train import chosen_physics
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.batched import Vectorized, Wrapped, draw
-from ppo_freeze.sim.dynamics import Dynamics, observation_shapes
+from ppo_freeze.sim.dynamics import observation_shapes
 from ppo_freeze.sim.episodes import Episodes
-from ppo_freeze.sim.fused import FusionError, announcing, opaque_engines
-from ppo_freeze.sim.fusing import fuse
-from ppo_freeze.sim.kernels import on_kernels
+from ppo_freeze.sim.fused import announcing, opaque_engines
+from ppo_freeze.sim.physics import Choice
 from ppo_freeze.sim.placement import keep_models_local
 from ppo_freeze.sim.shift import can_be_undone
-from ppo_freeze.sim.warp import is_on_warp, seed_by_seed, warp_hint
+from ppo_freeze.sim.versions import accept_old_keywords
 from ppo_freeze.sim.wrappers import copied
 
 
 class Running(NamedTuple):
     episodes: Episodes
-    fused: bool
-    physics: str  # which, and why if it isn't the fastest
+    engine: str  # fused, mujoco, xla or warp
+    physics: str  # the same in words, and why if it isn't the fastest
+
+    @property
+    def fused(self) -> bool:
+        return self.engine == "fused"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,17 +43,19 @@ class Simulation:
     persistent_info: tuple[str, ...] = ()
     training_steps: int = 0  # that a saved policy was trained for
     announce: Callable[[str], None] = lambda message: None
-    was_fused: bool | None = None  # in the run that is resumed, whose physics `auto` keeps
+    physics: str = "auto"
+    was: str | None = None  # the engine of the run that is resumed, which `auto` keeps
     saved: bool = False  # whether the options are a saved run's, and so not to be refused
     _made: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
+        chosen_physics(self.physics, self.fused_physics)
         keep_models_local()
 
-    def resuming(self, was_fused: bool) -> "Simulation":
+    def resuming(self, was: str) -> "Simulation":
         """Returns the same simulation, for going on with a run that had this physics."""
-        resumed = dataclasses.replace(self, was_fused=was_fused, saved=True)
-        return self._made.setdefault(was_fused, resumed)
+        resumed = dataclasses.replace(self, was=was, saved=True)
+        return self._made.setdefault(was, resumed)
 
     def observation_shapes(self, env: Any, size: int) -> Any:
         """Returns one env's observation shapes. This is quick, since it builds no physics."""
@@ -104,42 +109,24 @@ class Simulation:
         def batched(env: Any) -> Vectorized | Wrapped:
             return self._batched(env, size, key, num_devices, live)
 
-        def running(dynamics: Dynamics, fused: bool, physics: str) -> Running:
-            episodes = Episodes(
-                dynamics,
-                self.episode_length,
-                self.action_repeat,
-                self.persistent_info,
-                self.training_steps,
-            )
-            return Running(episodes, fused, physics)
-
         plain = functools.cache(lambda: batched(copied(env)))
+        accept_old_keywords()
         if self.randomization_fn and isinstance(each := plain(), Vectorized):
             each.check_reach(self.saved)
-        if self.fused_physics != "on" and is_on_warp(env):
-            dynamics = Dynamics(plain(), size).changed(seed_by_seed)
-            return running(dynamics, False, "MuJoCo's own warp physics")
-        reason = "as asked"
-        if self.fused_physics == "auto" and self.was_fused is False:
-            reason = "as in the run that is resumed"
-        elif self.fused_physics != "off":
-            free = self.fused_physics == "auto" and not self.was_fused
-            try:
-                fused = fuse(env, worthwhile=free)
-                if free and jax.default_backend() != "cpu":
-                    raise FusionError(
-                        "on a GPU the kernel is untried, and needs `fused_physics` on"
-                    )
-                with announcing(self.announce):
-                    dynamics = on_kernels(batched(fused), plain, size)
-                return running(dynamics, True, "fused into one native kernel")
-            except FusionError as error:
-                if self.fused_physics == "on":
-                    raise UsageError(f"`fused_physics` is on, but {error}") from None
-                reason = as_written(f"so slower: {error}{warp_hint(env) if free else ''}")
-        dynamics = Dynamics(plain(), size)
-        return running(dynamics, False, f"through XLA, not fused, {reason}")
+        option = "`physics` is " + self.physics
+        option = "`fused_physics` is on" if self.fused_physics == "on" else option
+        asked = chosen_physics(self.physics, self.fused_physics)
+        choice = Choice(env, batched, plain, size)
+        with announcing(self.announce):
+            dynamics, engine, note = choice.make(asked, option, self.was)
+        episodes = Episodes(
+            dynamics,
+            self.episode_length,
+            self.action_repeat,
+            self.persistent_info,
+            self.training_steps,
+        )
+        return Running(episodes, engine, note)
 
     def _batched(
         self, env: Any, size: int, key: jax.Array, num_devices: int, live_shift: bool = False

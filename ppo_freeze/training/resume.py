@@ -70,6 +70,9 @@ def latest_checkpoint(run: Path) -> Checkpoint | None:
 def _read(folder: Path) -> Checkpoint:
     policy, state = read_one(folder / "policy"), read_resume(folder / "resume")
     parts = {_FORMAT_1_PARTS.get(name, name): x for name, x in state.parts.items()}
+    setting = state.record["setting"]
+    if "physics" not in setting:  # there were only these two
+        setting["physics"] = "fused" if setting["fused physics"] else "xla"
     return Checkpoint(policy, state._replace(parts=parts))
 
 
@@ -185,12 +188,15 @@ def restored(
     """
     then = checkpoint.state.record["setting"]
     changes = {k: f"{k} was {then[k]} and is {x}" for k, x in setting.items() if x != then[k]}
+    engines = {then["physics"], setting["physics"]}
+    if engines == {"xla", "warp"}:  # the env chooses Warp, and older runs recorded it as XLA
+        del changes["physics"]
     envs = {k: x for k, x in checkpoint.state.parts["env_state"].items() if k not in dropped}
     missing = {k: x for k, x in flatten(fresh.env_state).items() if k not in envs}
     unsaved = {k: x for k, x in missing.items() if k.startswith(STATES)}
     added = {k: x for k, x in missing.items() if k.startswith(ADDED)}
     # XLA keeps some fields that a kernel knows to have no effect, so there zeros will do.
-    if unsaved and "fused physics" not in changes:
+    if unsaved and "physics" not in changes:
         changes["env"] = f"the env now reads {min(unsaved).partition('/')[2]}"
     drawn = [k for k in envs if k.startswith("models/")]
     if other_task and drawn:  # from the old env
@@ -202,7 +208,8 @@ def restored(
     kept = {"env_state": added | unsaved | envs, "learner": learner}
     saved = checkpoint.state._replace(parts=checkpoint.state.parts | kept)
     parts = jax.tree.map(jax.numpy.asarray, _parts_of(fresh))  # with the types of a device
-    new_episodes = bool(changes.keys() & {"device count", "env"})
+    other_engine = "physics" in changes and "mujoco" in engines  # more than the rounding differs
+    new_episodes = other_engine or bool(changes.keys() & {"device count", "env"})
     left_fresh = dict.fromkeys(("env_state", "memory"), new_episodes)
     left_fresh["observation_counts"] = "observation_counts" not in saved.parts
     parts["observation_counts"] = jax.tree.map_with_path(  # a widened array's are by entry

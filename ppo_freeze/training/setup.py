@@ -68,7 +68,7 @@ def set_up(
     devices, schedule = Devices(config), RunSchedule(config, history.env_steps)
     schedule.values_at(history.env_steps)  # a schedule may be out of range
     if checkpoint:
-        simulation = simulation.resuming(checkpoint.state.record["setting"]["fused physics"])
+        simulation = simulation.resuming(checkpoint.state.record["setting"]["physics"])
     size = config.sizes.num_envs // devices.count
     obs_shapes = simulation.observation_shapes(env, size)
     plain = begin(config, sources, obs_shapes, int(env.action_size))
@@ -78,7 +78,7 @@ def set_up(
 
     _, rollout_key = jax.random.split(jax.random.PRNGKey(config.sizes.seed))
     key, models_key = jax.random.split(rollout_key)
-    episodes, fused, physics = simulation.run(env, size, models_key, devices.count)
+    episodes, engine, physics = simulation.run(env, size, models_key, devices.count)
     evaluates = config.evaluation.run_evals and config.evaluation.num_evals > 0
     devices.check_memory(episodes, config.evaluation.num_eval_envs * evaluates)
     checks.check_episodes(config, episodes, shift_of(env))
@@ -92,7 +92,7 @@ def set_up(
 
     task = made_from(env) | {k: vars(config.envs)[k] for k in ("episode_length", "action_repeat")}
     traits, first_params = resume.traits_of(env, config), plain.params
-    setting = {"device count": devices.count, "fused physics": fused}
+    setting = {"device count": devices.count, "physics": engine}
     precision = name_of(config.networks.matmul_precision)
     facts = {"physics": physics, "device": str(devices), "precision": precision}
     if checkpoint:

@@ -11,6 +11,7 @@ from mujoco_playground import State, wrapper
 
 import ppo_freeze
 from ppo_freeze.errors import UsageError
+from ppo_freeze.sim import physics
 from ppo_freeze.sim.c_mujoco.fields import fields_by_path, unsupplied
 from ppo_freeze.sim.c_mujoco.simple_bodies import without_simple_bodies
 from ppo_freeze.sim.c_mujoco.simulator import Simulator
@@ -189,8 +190,15 @@ def random_cubes(model, rng):
     return model.tree_replace(fields), axes
 
 
+def random_masses(model, rng):
+    masses = jax.vmap(lambda key: model.body_mass * jax.random.uniform(key, minval=0.5))(rng)
+    return model.replace(body_mass=masses), jax.tree.map(lambda _: None, model).replace(body_mass=0)
+
+
 def cubes():
-    return [compiled(*each, inertia=0.01, simple="false") for each in zip(MASSES, CENTRES, strict=True)]
+    return [
+        compiled(*each, inertia=0.01, simple="false") for each in zip(MASSES, CENTRES, strict=True)
+    ]
 
 
 def test_each_env_has_its_own_model_and_can_be_given_another(push):
@@ -284,3 +292,72 @@ def test_an_env_without_its_mujoco_model_is_refused():
 
     with pytest.raises(UsageError, match=r"doesn't hold the `mujoco\.MjModel`"):
         dynamics_of(Forgetful())
+
+
+def test_auto_takes_c_mujoco_where_no_kernel_is_built_and_it_is_faster(monkeypatch):
+    def chosen(env):
+        running = Simulation(10).run(env, ENVS, KEY)
+        return running.engine, running.physics
+
+    monkeypatch.setattr(physics.Choice, "_xla", lambda self, why: (dynamics, "xla", why))
+    rough, dynamics = Push(ground=TERRAIN), dynamics_of(Push())  # to spare tracing MJX
+    engine, note = chosen(rough)
+    assert engine == "mujoco"
+    assert "height field" in note
+    engine, note = chosen(Reading("_impl.contact.dist", ground=TERRAIN))
+    assert engine == "xla"
+    assert "data.contact" in note
+    assert Simulation(10).resuming("xla").run(rough, ENVS, KEY).engine == "xla"
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert chosen(rough)[0] == "xla"
+
+
+def test_the_two_options_must_agree(cli, point):
+    status, _, error = cli("train", "--env", point, "--physics=mujoco", "--fused-physics=off")
+    assert status == 2
+    assert "--physics is mujoco, but --fused-physics is off" in error
+    assert (
+        Simulation(5, fused_physics="off", physics="xla").run(toy.Point(), 2, KEY).engine == "xla"
+    )
+    with pytest.raises(UsageError, match="`physics` is fused, but the env holds no model"):
+        Simulation(5, physics="fused").run(toy.Point(), 2, KEY)
+
+
+def test_playgrounds_envs_may_clip_by_the_old_keywords():
+    from mujoco_playground._src.manipulation.leap_hand import reorient
+
+    Simulation(5).run(toy.Point(), 2, KEY)
+    assert reorient.jp.clip(jnp.arange(4), a_min=1, a_max=2).tolist() == [1, 1, 2, 2]
+    assert reorient.jp.clip(jnp.arange(4), 1, max=2).tolist() == [1, 1, 2, 2]
+
+
+@pytest.mark.slow
+def test_a_run_resumes_exactly_and_on_its_own_physics(push, tmp_path):
+    """The model would get a kernel under `auto`, were the run not resumed."""
+    options = {"randomization_fn": random_masses, "run_evals": False, "num_seeds": 2}
+    _, whole, _ = toy.train(2, push, physics="mujoco", **options)
+    toy.train(1, push, physics="mujoco", out=tmp_path / "run", **options)
+    _, resumed, _ = toy.train(2, push, physics="auto", resume=tmp_path / "run", **options)
+    jax.tree.map(np.testing.assert_array_equal, whole, resumed)
+    summary = toy.summary(tmp_path / "run/seed-1")
+    assert (summary["physics"], summary["fused_physics"]) == ("mujoco", False)
+    assert summary["broken_episodes"] == 0
+
+
+@pytest.mark.slow
+def test_eval_and_collect_take_the_flag(root, cli):
+    run = root / "tests/data/format_1_mjx"
+
+    def score(*flags):
+        status, output, _ = cli("eval", run, "--episodes", 4, *flags)
+        assert status == 0
+        return " ".join(output.split())
+
+    assert "C MuJoCo on all cores, as asked" in score("--physics", "mujoco")
+    flags = "--episodes", 2, "--out", "demos.npz", "--physics", "mujoco"
+    assert cli("collect", run, *flags)[0] == 0
+    status, _, error = cli(
+        "collect", run, *flags[:2], "--out=b.npz", *flags[4:], "--backend=spring"
+    )
+    assert status == 2
+    assert "spring backend" in error

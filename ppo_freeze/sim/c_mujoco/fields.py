@@ -8,7 +8,15 @@ import mujoco
 from mujoco.batch import DATA_FIELDS
 
 # C MuJoCo reads these, and a step advances them.
-STATE: tuple[str, ...] = ("time", "qpos", "qvel", "act", "history", "qacc_warmstart", "plugin_state")
+STATE: tuple[str, ...] = (
+    "time",
+    "qpos",
+    "qvel",
+    "act",
+    "history",
+    "qacc_warmstart",
+    "plugin_state",
+)
 STATE += ("plastic",) * ("plastic" in DATA_FIELDS)  # from MuJoCo 4 on
 # It reads these, and leaves them as they are.
 CONTROLS = (

@@ -36,7 +36,7 @@ def on_mujoco(batched: Vectorized | Wrapped, size: int) -> Dynamics:
     dynamics = Dynamics(ours, size)
     resets, steps = (list(calls_in(closed.jaxpr)) for closed in dynamics.jaxprs)
     if not any(call.steps for call in steps):
-        raise UnsupportedError("the env's step never calls `mjx.step`, by that name, on MJX's JAX")
+        raise UnsupportedError("the env's step never calls `mjx.step` by that name")
     check_results(resets + steps)
     dynamics.env = batched
     return dynamics.changed(lambda closed: closed.replace(jaxpr=with_callbacks(closed.jaxpr)))

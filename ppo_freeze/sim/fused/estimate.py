@@ -21,6 +21,10 @@ _PAIR_COSTS = {
 }
 
 
+class SmallModelError(FusionError):
+    """The model is so small that XLA is nearly as fast as a kernel, and faster than C MuJoCo."""
+
+
 def check_model(model: mjx.Model, worthwhile: bool) -> None:
     """Raises `FusionError` if its kernels can't be built or, with `worthwhile`, wouldn't pay."""
     groups = _colliding(model)
@@ -34,11 +38,13 @@ def check_model(model: mjx.Model, worthwhile: bool) -> None:
     if not worthwhile:
         return
     if "MESH" in shapes:
-        raise FusionError("the model collides meshes, whose kernel needs `fused_physics` on")
+        raise FusionError("the model collides meshes, whose kernel needs `physics` fused")
     if operations > _BEARABLE:
-        raise FusionError(f"{size}, so its kernel is slow to build, and needs `fused_physics` on")
+        raise FusionError(f"{size}, so its kernel is slow to build, and needs `physics` fused")
     if model.nv <= _FEW_FREEDOMS:  # XLA steps these in a few microseconds
-        raise FusionError("a model this small gains little, so its kernel needs `fused_physics` on")
+        raise SmallModelError(
+            "a model this small gains little, so its kernel needs `physics` fused"
+        )
 
 
 def _colliding(model: Any) -> list[tuple[list[str], int]]:
