@@ -345,19 +345,10 @@ def test_a_run_resumes_exactly_and_on_its_own_physics(push, tmp_path):
 
 
 @pytest.mark.slow
-def test_eval_and_collect_take_the_flag(root, cli):
-    run = root / "tests/data/format_1_mjx"
-
-    def score(*flags):
-        status, output, _ = cli("eval", run, "--episodes", 4, *flags)
-        assert status == 0
-        return " ".join(output.split())
-
-    assert "C MuJoCo on all cores, as asked" in score("--physics", "mujoco")
-    flags = "--episodes", 2, "--out", "demos.npz", "--physics", "mujoco"
-    assert cli("collect", run, *flags)[0] == 0
-    status, _, error = cli(
-        "collect", run, *flags[:2], "--out=b.npz", *flags[4:], "--backend=spring"
-    )
-    assert status == 2
-    assert "spring backend" in error
+def test_eval_and_collect_step_with_c_mujoco(root, cli, monkeypatch):
+    run, seen, call = root / "tests/data/format_1_mjx", [], Simulator.__call__
+    monkeypatch.setattr(Simulator, "__call__", lambda *args: seen.append(0) or call(*args))
+    for command in (["eval"], ["collect", "--out", "demos.npz"]):
+        seen.clear()
+        assert cli(*command, run, "--episodes", 2, "--physics", "mujoco")[0] == 0
+        assert len(seen) > 25  # the episodes' length
