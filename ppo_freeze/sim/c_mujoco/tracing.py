@@ -32,7 +32,7 @@ def on_mujoco(batched: Vectorized | Wrapped, size: int) -> Dynamics:
     """Returns the batch's dynamics on C MuJoCo, or raises `UnsupportedError`."""
     rewriter = _Rewriter([x for x in reached(batched.env) if isinstance(x, mujoco.MjModel)])
     ours: Any = copy.copy(batched)
-    ours.reset, ours.step = map(rewriter.wrap, (batched.reset, batched.step))
+    ours.reset, ours.step = rewriter.wrap(batched.reset), rewriter.wrap(batched.step)
     dynamics = Dynamics(ours, size)
     resets, steps = (list(calls_in(closed.jaxpr)) for closed in dynamics.jaxprs)
     if not any(call.steps for call in steps):
@@ -121,7 +121,7 @@ def _constants(closed: Any) -> dict[Any, Any]:
 
 def _known(eqn: Any, inner: Any, values: Sequence[Any]) -> dict[Any, Any]:
     """Returns the constants of a jaxpr that the equation calls with these values."""
-    known = {}
+    known: dict[Any, Any] = {}
     for param in eqn.params.values():
         if getattr(param, "jaxpr", None) is inner:
             known |= _constants(param)
