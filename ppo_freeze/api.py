@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 from ppo_freeze.config.options import empty_entries
-from ppo_freeze.config.train import OPTIONS, Config, Output, python_values
+from ppo_freeze.config.train import OPTIONS, Config, Output, python_values, with_both_physics
 from ppo_freeze.errors import refusing_bad_paths, warn
 from ppo_freeze.sim.load import made_from
 from ppo_freeze.store.config_file import resumed_options
@@ -22,7 +22,7 @@ def train(environment: Any, num_timesteps: int, **options: Any) -> Result:
     Args:
         environment: an env with `reset`, `step` and `action_size`, unwrapped. It is not changed.
     """
-    given = {"num_timesteps": num_timesteps, **options}
+    given = with_both_physics({"num_timesteps": num_timesteps, **options})
     with refusing_bad_paths():
         output = Output.pick(given)
         saved = resumed_options(output.resume, output.out, {"env", *given})

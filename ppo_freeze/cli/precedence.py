@@ -13,7 +13,7 @@ from ppo_freeze.cli.task import Task
 from ppo_freeze.config.kinds import python_object, split_modules
 from ppo_freeze.config.options import fields_of, reference_of
 from ppo_freeze.config.references import anchored_arguments, names_robot
-from ppo_freeze.config.train import GROUPS, nearest_multiple, steps_per_iteration
+from ppo_freeze.config.train import GROUPS, nearest_multiple, steps_per_iteration, with_both_physics
 from ppo_freeze.errors import UsageError, suggestion
 from ppo_freeze.pretrained import BUNDLED, bundled
 from ppo_freeze.sim.legged.recipe import robot_recipe
@@ -152,4 +152,4 @@ def _anchored(values: Values, folder: Path) -> Values:
 
 
 def _merged(layers: list[Values]) -> Values:
-    return {name: value for layer in layers for name, value in layer.items()}
+    return {name: value for layer in layers for name, value in with_both_physics(layer).items()}

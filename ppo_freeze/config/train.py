@@ -440,6 +440,12 @@ def python_values(typed: Mapping[str, Any]) -> dict[str, Any]:
     return {name: loaded(OPTIONS[name], x) for name, x in typed.items() if name in OPTIONS}
 
 
+def with_both_physics(values: dict[str, Any]) -> dict[str, Any]:
+    """Returns the values with both options of physics if they have one, to replace saved ones."""
+    both = {"physics": "auto", "fused_physics": "auto"}
+    return both | values if both.keys() & values.keys() else values
+
+
 def chosen_physics(physics: str, fused_physics: str) -> str:
     """Returns the physics that the two options ask for. They must not contradict each other."""
     implied = {"on": "fused", "off": "xla"}.get(fused_physics, physics)

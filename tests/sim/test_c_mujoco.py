@@ -10,6 +10,7 @@ from mujoco import mjx
 from mujoco_playground import State, wrapper
 
 import ppo_freeze
+from ppo_freeze.cli import precedence
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim import physics
 from ppo_freeze.sim.c_mujoco.fields import fields_by_path, unsupplied
@@ -352,3 +353,9 @@ def test_eval_and_collect_step_with_c_mujoco(root, cli, monkeypatch):
         seen.clear()
         assert cli(*command, run, "--episodes", 2, "--physics", "mujoco")[0] == 0
         assert len(seen) > 25  # the episodes' length
+
+
+def test_either_flag_replaces_the_physics_that_a_run_saved(root):
+    run = root / "tests/data/format_1_mjx"  # it has fused_physics = "on"
+    values, _ = precedence.resolve({"resume": str(run), "physics": "mujoco"}, None)
+    assert (values["physics"], values["fused_physics"]) == ("mujoco", "auto")

@@ -119,7 +119,7 @@ def test_an_env_that_never_reads_its_model_is_refused_unless_its_run_is_resumed(
     with pytest.raises(UsageError, match="`randomization_fn` has no effect: the step of Paid"):
         simulation.run(env, 2, KEY)
     with pytest.warns(UsageWarning, match="has no effect"):
-        simulation.resuming(False).run(env, 2, KEY)
+        simulation.resuming("xla").run(env, 2, KEY)
 
 
 def test_an_env_that_reads_its_model_only_to_reset_is_randomized():
