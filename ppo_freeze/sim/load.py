@@ -3,19 +3,22 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import mujoco
 from brax import envs as brax_envs
 
+from ppo_freeze.config import references
 from ppo_freeze.config.options import is_plain
 from ppo_freeze.errors import UsageError, brief, unknown, warn
-from ppo_freeze.imports import anchored_spec, load_object, quietly
+from ppo_freeze.imports import load_object, quietly
 from ppo_freeze.sim import BACKENDS, playground
+from ppo_freeze.sim.legged import env as legged
 from ppo_freeze.sim.placement import keep_models_local
 from ppo_freeze.sim.reach import check_reach
 from ppo_freeze.sim.shift import shift_of, shifted
-from ppo_freeze.sim.wrappers import model_of
+from ppo_freeze.sim.wrappers import core_of, model_of
 
 _BAD_ARGUMENTS = (TypeError, ValueError, LookupError, AttributeError, NotImplementedError, OSError)
 
@@ -24,10 +27,11 @@ def load_env(name: str, backend: str | None = None, shift: str | None = None, **
     """Makes an env, unwrapped, as the command line does.
 
     Args:
-        name: one of Brax's or MuJoCo Playground's envs, `file.py:Class` or `module:Class`.
+        name: one of Brax's or MuJoCo Playground's envs, a legged robot's `file.toml`,
+            `file.py:Class` or `module:Class`.
         backend: Brax's physics: positional, spring, generalized or mjx. By default the env's own.
         shift: changes to the physics, such as `strength:hip_1+ankle_1=0.2,delay=2`.
-        **args: for the env's constructor, or for Playground the overrides of its config.
+        **args: for the env's constructor, or overrides of Playground's config or a robot's file.
     """
     return make_env(name, backend, shift, args)
 
@@ -57,9 +61,9 @@ def make_env(
         model = model_of(env, "env_shift")
         check_reach(env, shift_of(env).part_of(model), model, "env_shift", saved)
     # A run keeps this, so that `eval` and `collect` can make the env again.
-    if is_plain(args):
+    if is_plain(args := references.anchored_arguments(name, args)):
         env.made_from = {
-            "env": anchored_spec(name),
+            "env": references.env.anchored(name, Path()),
             "backend": backend,
             "env_shift": shift,
             "env_args": args,
@@ -73,6 +77,23 @@ def made_from(env: Any) -> dict[str, Any]:
     A wrapper makes it another env.
     """
     return getattr(env, "__dict__", {}).get("made_from", {})
+
+
+def facts_of(env: Any) -> dict[str, str]:
+    """Returns what a robot's env made of its files, for a run to print. Other envs say nothing."""
+    core = core_of(env)
+    return core.facts if isinstance(core, legged.LeggedRobot) else {}
+
+
+@contextlib.contextmanager
+def listing_terms(env: Any) -> Iterator[None]:
+    """Adds the terms of a robot's observation to an error that says a policy doesn't fit it."""
+    try:
+        yield
+    except UsageError as error:
+        if "observations" not in str(error) or not (facts := facts_of(env)):
+            raise
+        raise UsageError(f"{error}\n  The env's state is {facts['observation']}") from None
 
 
 def check_env(env: Any, option: str) -> None:
@@ -107,6 +128,8 @@ def _mujoco_quiet() -> Iterator[None]:
 
 
 def _constructor(name: str) -> Callable[..., Any]:
+    if references.names_robot(name):
+        return functools.partial(legged.make, name)
     if ":" in name:
         return load_object(name, "env")
     if name in brax_envs._envs:
@@ -115,4 +138,4 @@ def _constructor(name: str) -> Callable[..., Any]:
         return functools.partial(playground.make, name)
     message = unknown("env", name, [*brax_envs._envs, *playground.suites()])
     hint = "" if playground.suites() else "; for MuJoCo Playground's, pip install '.[playground]'"
-    raise UsageError(f"`env`: {message}\n  Your own is file.py:Class{hint}")
+    raise UsageError(f"`env`: {message}\n  Your own is file.py:Class or robot.toml{hint}")

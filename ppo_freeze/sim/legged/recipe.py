@@ -5,8 +5,25 @@ from typing import Any
 
 # The env's rewards are multiplied by the time step.
 _ALWAYS = {"reward_scaling": 10.0, "max_grad_norm": 1.0}
+# docs/your-robot.md has what this scores on a Go1.
+_FROM_SCRATCH = {
+    "num_timesteps": 5_000_000,
+    "entropy_cost": 0.0,
+    "value_obs_key": "privileged_state",
+    "distribution_type": "normal",  # a joint's target has no bounds
+}
+_NOISE, _RATES = 0.6, (1e-3, 1e-4)
 
 
 def robot_recipe(chosen: Mapping[str, Any], fine_tuning: bool) -> dict[str, Any]:
     """Returns what changes in the general recipe, given the options that the user has chosen."""
-    return _ALWAYS | ({} if fine_tuning else {"value_obs_key": "privileged_state"})
+    if fine_tuning:
+        return dict(_ALWAYS)
+    recipe: dict[str, Any] = _ALWAYS | _FROM_SCRATCH
+    values = recipe | dict(chosen)
+    if values["distribution_type"] == "normal":
+        recipe["init_noise_std"] = _NOISE
+    steps = values["num_timesteps"]
+    if steps and not (chosen.get("optimizer") or chosen.get("learning_rate_schedule")):
+        recipe["learning_rate"] = tuple(zip((steps // 2, steps), _RATES, strict=True))
+    return recipe

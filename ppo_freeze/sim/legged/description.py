@@ -1,0 +1,223 @@
+"""What a robot's TOML file says: each key, with its default and the kind of value that it takes."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from ppo_freeze.config import kinds
+from ppo_freeze.config.kinds import choice, integer, real
+from ppo_freeze.config.options import Options, fields_of, option
+from ppo_freeze.errors import UsageError, unknown
+from ppo_freeze.sim.legged.values import Each, Range, any_number, each, interval, names, positive
+
+Section = TypeVar("Section", bound=Options)
+MOST_HISTORY = 100
+
+
+def _section(kind: type[Section], table: Any, prefix: str) -> Section:
+    """Returns a table as a section. A message names the key with `prefix` in front."""
+    if not isinstance(table, Mapping):
+        raise UsageError(f"{prefix.rstrip('.: ')}: expected a table, got {kinds.shown(table)}")
+    for key in sorted(table.keys() - fields_of([kind]).keys()):
+        raise UsageError(f"{prefix}{key}: {_unknown_key(key, list(fields_of([kind])))}")
+    try:
+        return kind(**table)
+    except UsageError as error:
+        raise UsageError(prefix + str(error).replace("`", "", 2)) from None
+
+
+def _unknown_key(key: str, choices: list[str]) -> str:
+    homes = [f"under [{name}]" for name, kind in _SECTIONS.items() if key in fields_of([kind])]
+    homes += ["at the top, before any [section]"] * (key in fields_of([Robot]))
+    return f"this key belongs {' or '.join(homes)}" if homes else unknown("key", key, choices)
+
+
+def _numbers(value: Any) -> float | tuple[float, ...]:
+    return (kinds.listed(any_number) if isinstance(value, list | tuple) else any_number)(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Robot(Options):
+    """The keys at the top of the file."""
+
+    model: str | None = option(None, kinds.text, "the MJCF file")
+    feet: tuple[str, ...] = option((), names, "bodies or geoms; by default the lowest")
+
+
+@dataclasses.dataclass(frozen=True)
+class Joints(Options):
+    """The joints that the policy moves, and their PD law. What isn't set is the model's."""
+
+    names: tuple[str, ...] = option((), names, "in the policy's order")
+    home: Each | None = option(None, each(any_number), "the pose for an action of zero")
+    kp: Each | None = option(None, each(positive), "stiffness")
+    kd: Each | None = option(None, each(real()), "damping")
+    torque_limit: Each | None = option(None, each(positive), "in either direction")
+    action_scale: Each = option(0.25, each(any_number), "radians for an action of one")
+    action_clip: float | None = option(None, positive, "actions are clipped to this size")
+
+
+@dataclasses.dataclass(frozen=True)
+class Physics(Options):
+    """The time steps, and what is given up for speed."""
+
+    timestep: float | None = option(None, real(1e-5, 0.1), "seconds; by default the model's")
+    decimation: int | None = option(None, integer(1, 1000), "physics steps for each action")
+    contacts: str = option("feet", choice("feet", "model"), "which contacts are kept")
+    solver: str = option("fast", choice("fast", "model"), "whose solver settings are used")
+    iterations: int | None = option(None, integer(1, 1000), "of the solver")
+
+
+@dataclasses.dataclass(frozen=True)
+class Term(Options):
+    """One part of the observation."""
+
+    name: str = option("?", kinds.text, "what is observed")
+    scale: float | tuple[float, ...] = option(1.0, _numbers, "a factor, or one for each entry")
+    noise: float = option(0.0, real(), "the largest size of uniform noise, before scaling")
+    history: int | None = option(None, integer(1, MOST_HISTORY), "if not the observation's")
+
+
+def _term(value: Any) -> Term:
+    table = {"name": value} if isinstance(value, str) else value
+    if not isinstance(table, Mapping) or "name" not in table:
+        raise UsageError(f"expected a name, or a table with a name, got {kinds.shown(value)}")
+    return _section(Term, table, f"{table['name']}.")
+
+
+_TERMS = "angular_velocity,gravity,command,joint_positions,joint_velocities,last_action,clock"
+
+
+@dataclasses.dataclass(frozen=True)
+class Observation(Options):
+    """What the policy sees."""
+
+    terms: tuple[Term, ...] = option(_TERMS, kinds.listed(_term), "in the policy's order")
+    size: int | None = option(None, integer(), "the width that the terms must add up to")
+    noise: float = option(1.0, real(), "a factor on each term's noise")
+    history: int = option(1, integer(1, MOST_HISTORY), "how many steps are seen")
+    order: str = option("oldest_first", choice("oldest_first", "newest_first"), "of the steps")
+    layout: str = option("by_step", choice("by_step", "by_term"), "what is kept together")
+
+
+@dataclasses.dataclass(frozen=True)
+class Commands(Options):
+    """The velocities that the robot is told to follow, in its base's frame."""
+
+    forward: Range = option((-1, 1), interval(), "m/s")
+    sideways: Range = option((-0.5, 0.5), interval(), "m/s, to the left")
+    turn: Range = option((-1, 1), interval(), "rad/s, to the left")
+    seconds: float = option(5.0, positive, "between new commands")
+    standing: float = option(0.0, real(0, 1), "the share of commands that are zero")
+
+
+@dataclasses.dataclass(frozen=True)
+class Gait(Options):
+    """The clock, and when each foot should be in the air."""
+
+    period: float = option(0.5, positive, "seconds")
+    phases: tuple[float, ...] = option((), kinds.listed(real(0, 1)), "each foot's lead")
+    stance: float = option(0.55, real(0, 0.99), "the share of the period on the ground")
+    lift: float | None = option(None, positive, "a swinging foot's height, in metres")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rewards(Options):
+    """Each term's weight. `rewards.py` has the terms."""
+
+    velocity: float = option(2.0, any_number, "following the forward and sideways command")
+    turn: float = option(1.0, any_number, "following the command to turn")
+    alive: float = option(0.5, any_number, "not having fallen")
+    gait: float | None = option(None, any_number, "feet at the heights that the clock asks for")
+    air_time: float | None = option(None, any_number, "long steps")
+    vertical_velocity: float = option(-1.0, any_number, "bouncing")
+    rocking: float = option(-0.05, any_number, "rolling and pitching")
+    tilt: float = option(-5.0, any_number, "leaning")
+    height: float = option(-10.0, any_number, "crouching or stretching")
+    pose: float = option(-0.2, any_number, "being far from home")
+    joint_limits: float = option(-5.0, any_number, "being near a joint's limit")
+    joint_velocity: float = option(0.0, any_number, "fast joints")
+    torque: float = option(-0.0001, any_number, "effort")
+    action_rate: float = option(-0.01, any_number, "jerky actions")
+    slip: float = option(-0.1, any_number, "sliding feet")
+    velocity_width: float = option(0.4, positive, "the error, in m/s, that earns 1/e")
+    turn_width: float = option(0.5, positive, "the error, in rad/s, that earns 1/e")
+
+
+@dataclasses.dataclass(frozen=True)
+class Termination(Options):
+    """What counts as a fall."""
+
+    tilt: float = option(1.0, positive, "radians from upright")
+    height: float | None = option(None, real(), "of the base; by default half of that at home")
+    touching: tuple[str, ...] | None = option(None, names, "bodies on the floor; or the base")
+
+
+@dataclasses.dataclass(frozen=True)
+class Start(Options):
+    """How an episode's start differs from standing at home."""
+
+    joints: float = option(0.1, real(), "radians at most, for each joint")
+    velocity: float = option(0.0, real(), "m/s at most, forward and sideways")
+
+
+@dataclasses.dataclass(frozen=True)
+class Pushes(Options):
+    """Sudden changes of the base's velocity."""
+
+    velocity: float = option(0.0, real(), "m/s at most, along each axis of the floor")
+    seconds: float = option(5.0, positive, "between pushes, on average")
+
+
+@dataclasses.dataclass(frozen=True)
+class Randomization(Options):
+    """What is drawn for each episode."""
+
+    friction: Range | None = option(None, interval(positive), "a factor on all friction")
+    payload: Range | None = option(None, interval(), "kilograms added to the base")
+    strength: Range | None = option(None, interval(real()), "a factor for each actuator")
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """The whole file."""
+
+    robot: Robot
+    joints: Joints
+    physics: Physics
+    observation: Observation
+    commands: Commands
+    gait: Gait
+    rewards: Rewards
+    termination: Termination
+    start: Start
+    pushes: Pushes
+    randomization: Randomization
+    given: frozenset[str]  # the keys that were set in sections, as `gait.period`
+
+    def refuse_given(self, keys: str, reason: str) -> None:
+        """Refuses any of `keys`, which are separated by spaces, since it could have no effect."""
+        for key in sorted(self.given.intersection(keys.split())):
+            raise UsageError(f"{key} has no effect, since {reason}")
+
+
+_SECTIONS: dict[str, Any] = {
+    field.name: field.type for field in dataclasses.fields(Description)[1:-1]
+}
+
+
+def describe(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> Description:
+    """Returns a file's table, checked. `overrides` have names such as `commands.forward`."""
+    table = dict(table)
+    for name, value in overrides.items():
+        section, dot, key = name.partition(".")
+        value, old = {key: value} if dot else value, table.get(section)
+        both = isinstance(old, dict) and isinstance(value, Mapping)
+        table[section] = {**table[section], **value} if both else value
+    top = list(fields_of([Robot]))
+    for key in sorted(table.keys() - {*top, *_SECTIONS}):
+        raise UsageError(f"{key}: {_unknown_key(key, [*top, *_SECTIONS])}")
+    sections = {k: _section(kind, table.get(k, {}), f"{k}.") for k, kind in _SECTIONS.items()}
+    given = frozenset(f"{name}.{key}" for name in _SECTIONS for key in table.get(name, ()))
+    robot = _section(Robot, {key: table[key] for key in top if key in table}, "")
+    return Description(robot, **sections, given=given)

@@ -1,0 +1,210 @@
+"""The env itself: `reset` and `step` for one robot."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+from brax.envs.base import Env, State
+from mujoco import mjx
+
+from ppo_freeze.config.toml_file import read_toml
+from ppo_freeze.errors import UsageError
+from ppo_freeze.sim.legged import variety
+from ppo_freeze.sim.legged.description import Description, describe
+from ppo_freeze.sim.legged.observation import Observer
+from ppo_freeze.sim.legged.readings import TOUCHING, Readings, feet_of, read, sizes_of
+from ppo_freeze.sim.legged.rewards import Reward, Step, turn_error, velocity_error
+from ppo_freeze.sim.legged.robot import Robot, build_robot
+
+_ERRORS = {"velocity_error_per_step": velocity_error, "turn_error_per_step": turn_error}
+
+
+def make(file: str, /, backend: str = "mjx", **overrides: Any) -> "LeggedRobot":
+    """Returns the env that a TOML file describes. `overrides` replace its keys."""
+    if backend != "mjx":
+        raise UsageError(f"`backend`: a robot from a TOML file runs on mjx alone, not {backend}")
+    path = Path(file).expanduser()
+    table = read_toml(path, "env")
+    try:
+        description = describe(table, overrides)
+        if not description.robot.model:
+            raise UsageError("it names no model. Give the MJCF file with `env_args` model=PATH")
+        folder = Path() if "model" in overrides else path.parent
+        robot = build_robot(folder / os.path.expanduser(description.robot.model), description)
+        return LeggedRobot(robot, description)
+    except UsageError as error:
+        raise UsageError(f"`env`: {path.name}: {error}") from None
+
+
+class LeggedRobot(Env):
+    """A robot on a level floor, which is told a velocity to follow.
+
+    Attributes:
+        mj_model: MuJoCo's form of the model that is stepped, without any shift.
+        dt: the seconds of one action.
+        facts: what was made of the files, for a run to print.
+    """
+
+    def __init__(self, robot: Robot, description: Description) -> None:
+        variety.check_variety(description, robot)
+        self._robot, self._description = robot, description
+        self._observer = Observer(description, sizes_of(robot))
+        self._reward = Reward(description, robot, "clock" in self._observer.names)
+        self._poses = variety.starting_poses(robot, description)
+        self.mj_model, self.dt = robot.model, robot.dt
+        self._check_standing()
+        try:
+            self._mjx_model = mjx.put_model(robot.model, impl="jax")
+        except NotImplementedError as error:
+            raise UsageError(f"model: MJX cannot run it: {error}") from None
+        self.facts = {
+            "robot": f"{self.action_size} joints, {1 / self.dt:.4g} actions a second, "
+            f"feet {', '.join(robot.feet)}",
+            "model changed": "; ".join(robot.changes) or "not at all",
+            "observation": self._observer.layout,
+        }
+
+    @property
+    def action_size(self) -> int:
+        return len(self._robot.qpos)
+
+    @property
+    def observation_size(self) -> dict[str, int]:
+        obs = jax.eval_shape(self.reset, jax.random.PRNGKey(0)).obs
+        return {key: x.size for key, x in obs.items()}
+
+    @property
+    def backend(self) -> str:
+        return "mjx"
+
+    def reset(self, rng: jax.Array) -> State:
+        robot, description = self._robot, self._description
+        rng, pose_key, speed_key, command_key, model_key, noise_key = jax.random.split(rng, 6)
+        row = jax.random.randint(pose_key, (), 0, len(self._poses[0]))
+        qpos, feet = jax.tree.map(lambda x: jnp.asarray(x)[row], self._poses)
+        speed = description.start.velocity * jax.random.uniform(speed_key, (2,), minval=-1)
+        data = mjx.make_data(self.mj_model, impl="jax").replace(qpos=qpos)
+        data = self._pushed(data, speed)
+        info = {
+            "rng": rng,
+            "elapsed": jnp.zeros((), jnp.int32),
+            "command": variety.draw_command(description.commands, command_key),
+            "last_action": jnp.zeros(self.action_size),
+            "feet": feet,
+            "air_time": jnp.zeros(len(robot.feet)),
+            "changes": variety.draw_changes(description, robot, model_key),
+        }
+        now = read(robot, data, feet, info["command"], info["last_action"], 0.0)
+        info["frames"] = jnp.tile(self._observer.frame(now, noise_key), (self._observer.length, 1))
+        zero = jnp.zeros(())
+        names = [*_ERRORS, "falls", *(f"reward/{name}" for name in self._reward.weights)]
+        return State(data, self._observe(now, info), zero, zero, dict.fromkeys(names, zero), info)
+
+    def step(self, state: State, action: jax.Array) -> State:
+        robot, description, before = self._robot, self._description, state.info
+        rng, push_key, command_key, noise_key = jax.random.split(before["rng"], 4)
+        if limit := description.joints.action_clip:
+            action = jnp.clip(action, -limit, limit)
+        data = self._simulate(state.pipeline_state, action, before["changes"], push_key)
+        elapsed, feet = before["elapsed"] + 1, feet_of(robot, data)
+        cycles = elapsed * (self.dt / description.gait.period)
+        now = read(robot, data, feet, before["command"], action, cycles - jnp.floor(cycles))
+        step = Step(
+            now=now,
+            feet=feet,
+            feet_before=before["feet"],
+            air_time=before["air_time"],
+            action_before=before["last_action"],
+            torques=data.qfrc_actuator[robot.qvel],
+            phase=cycles,
+            fallen=self._has_fallen(now, data).astype(state.done.dtype),
+        )
+        rewards = {f"reward/{name}": x for name, x in self._reward(step).items()}
+        errors = {name: error(now) for name, error in _ERRORS.items()}
+        metrics = {**state.metrics, **errors, "falls": step.fallen, **rewards}
+
+        # After the reward, so that an action is judged by the command that the policy saw.
+        now = now._replace(command=self._next_command(now.command, elapsed, command_key))
+        frame = self._observer.frame(now, noise_key)
+        info = before | {
+            "rng": rng,
+            "elapsed": elapsed,
+            "command": now.command,
+            "last_action": action,
+            "feet": feet,
+            "air_time": jnp.where(feet.down, 0, before["air_time"] + self.dt),
+            "frames": jnp.concatenate([frame[None], before["frames"][:-1]]),
+        }
+        # Never negative, or falling at once would be a way to stop the penalties.
+        reward = jnp.maximum(sum(rewards.values()), 0.0)
+        return State(data, self._observe(now, info), reward, step.fallen, metrics, info)
+
+    def _simulate(self, data: Any, action: jax.Array, changes: Any, key: jax.Array) -> Any:
+        """Returns the data after one action's physics steps, and perhaps a push before them."""
+        robot, pushes = self._robot, self._description.pushes
+        model = variety.changed_model(self._mjx_model, robot, changes)
+        held = robot.standing[robot.model.jnt_qposadr[robot.model.actuator_trnid[:, 0]]]
+        data = data.replace(
+            ctrl=jnp.asarray(held).at[robot.actuators].add(robot.action_scale * action)
+        )
+        if pushes.velocity:
+            data = self._pushed(data, variety.draw_push(pushes, self.dt, key))
+        return jax.lax.scan(lambda d, _: (mjx.step(model, d), None), data, length=robot.decimation)[
+            0
+        ]
+
+    def _pushed(self, data: Any, velocity: jax.Array) -> Any:
+        return data.replace(qvel=data.qvel.at[self._robot.base_qvel + np.arange(2)].add(velocity))
+
+    def _next_command(self, command: jax.Array, elapsed: jax.Array, key: jax.Array) -> jax.Array:
+        commands = self._description.commands
+        steps = int(np.clip(round(commands.seconds / self.dt), 1, 2**30))
+        return jnp.where(elapsed % steps == 0, variety.draw_command(commands, key), command)
+
+    def _has_fallen(self, now: Readings, data: Any) -> jax.Array:
+        robot, tilt = self._robot, min(self._description.termination.tilt, np.pi)
+        fallen = (-now.gravity[2] < np.cos(tilt)) | (now.height[0] < self._lowest)
+        if robot.fragile:
+            fallen |= robot.fragile.bottom(data) - robot.floor < TOUCHING
+        return fallen
+
+    @property
+    def _lowest(self) -> float:
+        """The base's height below which the robot has fallen."""
+        height = self._description.termination.height
+        return self._robot.height / 2 if height is None else height
+
+    def _check_standing(self) -> None:
+        """Refuses a robot that counts as fallen in its home pose."""
+        robot, data = self._robot, mujoco.MjData(self.mj_model)
+        data.qpos = robot.standing
+        mujoco.mj_kinematics(self.mj_model, data)
+        if robot.height <= self._lowest:
+            raise UsageError(
+                f"termination.height: at home the base is only {robot.height:.3g} m high"
+            )
+        if robot.fragile and robot.fragile.bottom(data) - robot.floor < TOUCHING:
+            raise UsageError(
+                "termination.touching: the robot lies on the floor at home, on its feet "
+                f"{', '.join(robot.feet)} and more. Check feet and joints.home"
+            )
+
+    def _observe(self, now: Readings, info: dict[str, Any]) -> dict[str, jax.Array]:
+        """Returns the policy's observation, and the critic's: all readings, and the physics."""
+        model = variety.changed_model(self._mjx_model, self._robot, info["changes"])
+        differences = [
+            (getattr(model, field) - getattr(self.mj_model, field).astype(np.float32))[index].sum()
+            for field, index in (
+                ("body_mass", ...),
+                ("geom_friction", (slice(None), 0)),
+                ("actuator_gainprm", (slice(None), 0)),
+            )
+        ]
+        return {
+            "state": self._observer.observation(info["frames"]),
+            "privileged_state": jnp.concatenate([*now, jnp.stack(differences)]),
+        }

@@ -1,0 +1,109 @@
+"""The PD law, as position servos in the model.
+
+A servo's force is `kp * (target - q) - kd * qd`, worked out at every physics step, as a deploy
+script does for a torque motor. Being in the model, it is what `--env-shift strength` scales.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import mujoco
+import numpy as np
+
+from ppo_freeze.errors import UsageError
+from ppo_freeze.sim.legged.anatomy import movable_joints
+from ppo_freeze.sim.legged.description import Joints
+from ppo_freeze.sim.legged.values import matching, spread
+
+
+class _Law(NamedTuple):
+    """What the model says of a joint's PD law. NaN is for what it doesn't say."""
+
+    kp: float = math.nan
+    kd: float = math.nan
+    torques: tuple[float, float] = (-math.inf, math.inf)
+    targets: tuple[float, float] | None = None
+
+
+def actuators_of(model: mujoco.MjModel) -> dict[str, int]:
+    """Returns each actuated joint's actuator, in the actuators' order."""
+    found: dict[str, int] = {}
+    for i in range(model.nu):
+        on_joint = model.actuator_trntype[i] == mujoco.mjtTrn.mjTRN_JOINT
+        joint = model.joint(model.actuator_trnid[i, 0]).name if on_joint else None
+        if joint is None or joint in found or joint not in movable_joints(model):
+            raise UsageError(
+                f"model: the actuator {model.actuator(i).name or i!r} must be the only one of a "
+                "hinge or a slide. Tendons and other transmissions are not supported"
+            )
+        found[joint] = i
+    return found
+
+
+def policy_joints(model: mujoco.MjModel, joints: Joints) -> list[str]:
+    """Returns the joints in the policy's order. By default that is the actuators'."""
+    known = movable_joints(model)
+    names = matching("joints.names", "joint", joints.names, known)
+    for name in (name for name in names if names.count(name) > 1):
+        raise UsageError(f"joints.names: {name!r} is listed twice")
+    if not known:
+        raise UsageError("model: the robot has no hinge or slide to move")
+    return names or list(actuators_of(model)) or known
+
+
+def install_servos(
+    spec: mujoco.MjSpec, model: mujoco.MjModel, joints: Joints, names: list[str]
+) -> list[str]:
+    """Makes a servo of each actuator, and adds those that `names` lack. Returns what changed."""
+    existing = actuators_of(model)
+    laws = dict.fromkeys(names, _Law()) | {k: _law(model, i) for k, i in existing.items()}
+    kp = spread("joints.kp", joints.kp, names, {k: x.kp for k, x in laws.items()})
+    kd = spread("joints.kd", joints.kd, names, {k: x.kd for k, x in laws.items()})
+    limits = spread("joints.torque_limit", joints.torque_limit, names, dict.fromkeys(laws, 0.0))
+    for name, law in laws.items():
+        for key in (key for key, x in {"kp": kp, "kd": kd}.items() if math.isnan(x[name])):
+            held = (
+                "" if name in names else ". It is held at home, so give it one in a table by name"
+            )
+            raise UsageError(
+                f"joints.{key}: {name!r} needs one, since the model has no servo there{held}"
+            )
+        actuator = spec.actuators[existing[name]] if name in existing else _added(spec, name)
+        if limits[name]:
+            law = law._replace(torques=(-limits[name], limits[name]))
+            spec.joint(name).actfrclimited = mujoco.mjtLimited.mjLIMITED_FALSE
+        _set_law(actuator, law._replace(kp=kp[name], kd=kd[name]))
+    changed = [name for name, law in laws.items() if (law.kp, law.kd) != (kp[name], kd[name])]
+    changes = [f"PD servos with the file's gains on {len(changed)} joints"] * bool(changed)
+    held = [name for name in laws if name not in names]
+    return changes + [f"{len(held)} other joints held at home"] * bool(held)
+
+
+def _law(model: mujoco.MjModel, index: int) -> _Law:
+    each = model.actuator(index)
+    gain, bias, gear = each.gainprm[0], each.biasprm, each.gear[0]
+    has_bias = each.biastype[0] != mujoco.mjtBias.mjBIAS_NONE
+    low, high = each.forcerange if each.forcelimited[0] else (-math.inf, math.inf)
+    if each.ctrllimited[0] and not has_bias:
+        least, most = sorted(gain * each.ctrlrange)
+        low, high = max(low, least), min(high, most)
+    torques = min(gear * low, gear * high), max(gear * low, gear * high)
+    if not (has_bias and gain > 0 and bias[1] == -gain):
+        return _Law(torques=torques)
+    targets = tuple(sorted(each.ctrlrange / gear)) if each.ctrllimited[0] else None
+    return _Law(gain * gear**2, -bias[2] * gear**2, torques, targets)
+
+
+def _added(spec: mujoco.MjSpec, joint: str) -> Any:
+    return spec.add_actuator(name=joint, target=joint, trntype=mujoco.mjtTrn.mjTRN_JOINT)
+
+
+def _set_law(actuator: Any, law: _Law) -> None:
+    actuator.gaintype, actuator.biastype = mujoco.mjtGain.mjGAIN_FIXED, mujoco.mjtBias.mjBIAS_AFFINE
+    if actuator.dyntype != mujoco.mjtDyn.mjDYN_NONE:
+        raise UsageError(f"model: the actuator of {actuator.target!r} has dynamics of its own")
+    actuator.gear[0], actuator.inheritrange = 1, 0
+    actuator.gainprm[:3], actuator.biasprm[:3] = (law.kp, 0, 0), (0, -law.kp, -law.kd)
+    limited = bool(np.isfinite(law.torques).all())
+    actuator.forcelimited, actuator.forcerange = limited, law.torques if limited else (0, 0)
+    actuator.ctrllimited, actuator.ctrlrange = bool(law.targets), law.targets or (0, 0)

@@ -1,0 +1,72 @@
+"""Making a model quick to step. Each function returns what it changed, in words."""
+
+from collections.abc import Sequence
+
+import mujoco
+
+from ppo_freeze.sim.legged.anatomy import colliding
+from ppo_freeze.sim.legged.description import Physics
+
+_ITERATIONS, _LINE_SEARCHES = 2, 5
+
+
+def keep_feet(
+    spec: mujoco.MjSpec, model: mujoco.MjModel, feet: Sequence[int], floor: int
+) -> list[str]:
+    """Leaves only the contacts between the geoms of `feet` and the floor."""
+    dropped = [pair for pair in spec.pairs if not _on_floor(model, pair.id, feet, floor)]
+    for geom in spec.geoms:
+        by_bits = geom.id in feet and _bits_meet(model, geom.id, floor)
+        geom.contype, geom.conaffinity = int(geom.id == floor), int(by_bits)
+    for pair in dropped:
+        spec.delete(pair)
+    return [
+        f"{len(feet)} of {len(colliding(model, moving=True))} geoms collide, with the floor only"
+    ]
+
+
+def reaches_floor(model: mujoco.MjModel, geom: int, floor: int) -> bool:
+    """Returns whether the model has a contact between the two."""
+    paired = any(_on_floor(model, pair, [geom], floor) for pair in range(model.npair))
+    return paired or _bits_meet(model, geom, floor)
+
+
+def _bits_meet(model: mujoco.MjModel, a: int, b: int) -> bool:
+    types, affinities = model.geom_contype, model.geom_conaffinity
+    return bool(types[a] & affinities[b] or types[b] & affinities[a])
+
+
+def _on_floor(model: mujoco.MjModel, pair: int, feet: Sequence[int], floor: int) -> bool:
+    return any({model.pair_geom1[pair], model.pair_geom2[pair]} == {x, floor} for x in feet)
+
+
+def set_options(spec: mujoco.MjSpec, physics: Physics) -> list[str]:
+    """Sets the time step and the solver."""
+    option, changes = spec.option, []
+    wanted = {"timestep": physics.timestep, "iterations": physics.iterations}
+    if physics.solver == "fast":
+        wanted |= {
+            "iterations": physics.iterations or min(option.iterations, _ITERATIONS),
+            "ls_iterations": min(option.ls_iterations, _LINE_SEARCHES),
+            "solver": mujoco.mjtSolver.mjSOL_NEWTON,
+            "cone": mujoco.mjtCone.mjCONE_PYRAMIDAL,
+            "impratio": 1.0,
+            "noslip_iterations": 0,
+        }
+        if option.integrator == mujoco.mjtIntegrator.mjINT_IMPLICIT:  # MJX lacks it
+            wanted["integrator"] = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
+        rolling = [x for x in spec.geoms if x.contype or x.conaffinity] + list(spec.pairs)
+        rolling = [x for x in rolling if x.condim > 3]
+        for each in rolling:
+            each.condim = 3
+        changes += ["no torsional or rolling friction"] * bool(rolling)
+    for name, new in wanted.items():
+        if new is not None and (old := type(new)(getattr(option, name))) != new:
+            changes.append(f"{name} {_word(old)} to {_word(new)}")
+            setattr(option, name, new)
+    return changes
+
+
+def _word(value: float) -> str:
+    name = getattr(value, "name", None)
+    return name.partition("_")[2].lower() if name else f"{value:g}"

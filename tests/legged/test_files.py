@@ -1,0 +1,222 @@
+"""What is made of a robot's two files, and what is refused. No physics is compiled here."""
+
+import jax
+import mujoco
+import numpy as np
+import pytest
+import walker
+from walker import JOINTS, write, xml
+
+import ppo_freeze
+from ppo_freeze.cli.precedence import resolve
+from ppo_freeze.config.toml_file import read_toml
+from ppo_freeze.errors import UsageError
+from ppo_freeze.sim.legged.description import describe
+from ppo_freeze.sim.legged.observation import Observer
+from ppo_freeze.sim.legged.outlines import outline_of
+from ppo_freeze.sim.legged.robot import build_robot
+from ppo_freeze.sim.load import facts_of, made_from
+
+SERVOS = "".join(f'<position joint="{x}_hip" kp="30" kv="1"/>' for x in walker.CORNERS)
+
+
+def robot_of(folder, mjcf, **table):
+    (folder / "model.xml").write_text(mjcf)
+    return build_robot(folder / "model.xml", describe(table, {}))
+
+
+def touching(model, qpos):
+    data = mujoco.MjData(model)
+    data.qpos = qpos
+    mujoco.mj_forward(model, data)
+    return {model.geom(max(pair)).name for pair in data.contact.geom}
+
+
+def test_a_model_with_servos_needs_only_its_path(tmp_path):
+    key = '<keyframe><key name="home" qpos="0 0 1 1 0 0 0 .3 .3 -.3 -.3"/></keyframe>'
+    env = ppo_freeze.load_env(write(tmp_path, xml(SERVOS, "", key), joints={}))
+    facts = facts_of(env)
+    assert facts["robot"] == "4 joints, 50 actions a second, feet fl_leg, fr_leg, rl_leg, rr_leg"
+    assert facts["model changed"] == (
+        "a floor added; 4 of 9 geoms collide, with the floor only; "
+        "iterations 100 to 2; ls_iterations 50 to 5"
+    )
+    np.testing.assert_allclose(env._robot.home, [0.3, 0.3, -0.3, -0.3])
+    assert env._robot.height == pytest.approx(0.2 * np.cos(0.3) + 0.02)
+    assert env._reward._phases.tolist() == [0, 0.5, 0.5, 0]  # a trot
+
+
+def test_only_the_feet_collide_unless_the_models_contacts_are_asked_for(tmp_path):
+    sunk = [0, 0, 0.02, 1, 0, 0, 0, 0, 0, 0, 0]
+    feet = {f"{name}_foot" for name in walker.CORNERS}
+    assert touching(robot_of(tmp_path, xml(SERVOS)).model, sunk) == feet
+    whole = robot_of(tmp_path, xml(SERVOS), physics={"contacts": "model", "solver": "model"})
+    assert touching(whole.model, sunk) == feet | {""}
+    assert (whole.changes, whole.model.opt.iterations) == ([], 100)
+
+
+def test_feet_that_collide_by_explicit_pairs_are_kept(tmp_path):
+    pairs = "".join(f'<pair geom1="floor" geom2="{x}_foot"/>' for x in walker.CORNERS)
+    pairs += '<pair geom1="fl_foot" geom2="fr_foot"/>'
+    mjcf = xml(SERVOS, extra=f"<contact>{pairs}</contact>")
+    mjcf = mjcf.replace("<default>", '<default><geom contype="0" conaffinity="0"/>')
+    robot = robot_of(tmp_path, mjcf)
+    assert robot.model.npair == 4
+    assert len(touching(robot.model, [0, 0, 0.21, 1, 0, 0, 0, 0, 0, 0, 0])) == 4
+
+
+@pytest.mark.parametrize(
+    ("actuators", "limit", "torques"),
+    [
+        (walker.MOTORS, None, [4, -2, 1, 0]),
+        ("", None, [8, -2, 1, 0]),
+        (walker.MOTORS, 6, [6, -2, 1, 0]),
+    ],
+)
+def test_torques_follow_the_pd_law_within_the_limit(tmp_path, actuators, limit, torques):
+    joints = {"kp": {"*": 10, "fl_*": 20}, "kd": 0.5, "torque_limit": limit}
+    model = robot_of(tmp_path, xml(actuators), joints=joints).model
+    data = mujoco.MjData(model)
+    data.ctrl[0], data.qpos[8], data.qvel[8] = 0.4, 0.2, -2
+    mujoco.mj_forward(model, data)
+    np.testing.assert_allclose(data.qfrc_actuator[6:], torques)
+
+
+@pytest.mark.parametrize("shape", ["sphere", "capsule", "box", "cylinder", "ellipsoid", "mesh"])
+def test_an_outline_is_as_low_as_mujoco_finds_its_geom(shape):
+    size = 'mesh="wedge"' if shape == "mesh" else 'size=".1 .12 .14"'
+    model = mujoco.MjModel.from_xml_string(f"""
+    <mujoco>
+      <asset><mesh name="wedge" vertex="0 0 0 .2 0 0 0 .1 0 0 0 -.3"/></asset>
+      <worldbody>{walker.FLOOR}<body pos="0 0 1" euler="20 30 0">
+        <freejoint/><geom type="{shape}" {size} pos=".1 0 .2" euler="40 0 10"/>
+      </body></worldbody>
+    </mujoco>""")
+    data = mujoco.MjData(model)
+    mujoco.mj_kinematics(model, data)
+    distance = mujoco.mj_geomDistance(model, data, 0, 1, 5, None)
+    rough = shape in ("cylinder", "ellipsoid")
+    assert outline_of(model, [1]).bottom(data) == pytest.approx(
+        distance, abs=0.015 if rough else 1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [10, 11, 12, 0, 1, 2]),
+        ({"order": "newest_first"}, [0, 1, 2, 10, 11, 12]),
+        ({"layout": "by_term"}, [10, 11, 0, 1, 12, 2]),
+        ({"terms": ["clock", {"name": "height", "history": 3}]}, [22, 10, 11, 12, 0, 1, 2]),
+    ],
+)
+def test_history_is_laid_out_as_the_file_says(options, expected):
+    table = {"observation": {"terms": ["clock", "height"], "history": 2} | options}
+    observer = Observer(describe(table, {}), {"clock": 2, "height": 1})
+    frames = 10 * np.arange(observer.length)[:, None] + np.arange(3)  # the tens are the age
+    assert observer.observation(frames).tolist() == expected
+
+
+def test_starts_are_drawn_within_the_files_ranges(tmp_path):
+    terms = ["command", {"name": "gravity", "noise": 0.1, "scale": 2}, "joint_positions"]
+    path = write(
+        tmp_path,
+        observation={"terms": terms},
+        commands={"turn": 0.3, "standing": 0.25},
+        start={"joints": 0.2, "velocity": 0.5},
+        randomization={"payload": [1, 2]},
+    )
+    env = ppo_freeze.load_env(path, shift="mass:trunk=2", **{"commands.forward": "0.5..0.75"})
+
+    def start(key):
+        state = env.reset(key)
+        return state.obs, state.pipeline_state.qpos, state.pipeline_state.qvel
+
+    obs, qpos, qvel = jax.device_get(
+        jax.jit(jax.vmap(start))(jax.random.split(jax.random.key(0), 400))
+    )
+    state, standing = obs["state"], ~obs["state"][:, :3].any(axis=1)
+    assert standing.mean() == pytest.approx(0.25, abs=0.06)
+    for values, ends in [
+        (state[~standing, 0], (0.5, 0.75)),
+        (state[~standing, 2], (0.3, 0.3)),
+        (state[:, 5], (-2.2, -1.8)),
+        (state[:, 6:], (-0.2, 0.2)),
+        (qvel[:, :2], (-0.5, 0.5)),
+        (obs["privileged_state"][:, 8], (-1, -1)),  # gravity, without noise
+        (obs["privileged_state"][:, -3], (4, 5)),  # the shift's 3 kg, and the payload
+    ]:
+        np.testing.assert_allclose((values.min(), values.max()), ends, atol=0.02)
+    lowest_foot = qpos[:, 2] - 0.2 * np.cos(qpos[:, 7:]).max(axis=1) - 0.02
+    np.testing.assert_allclose(lowest_foot, 0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"joint": {}}, "no key is named 'joint'. Did you mean 'joints'"),
+        ({"physics": {"time_step": 1}}, "physics.time_step: .* Did you mean 'timestep'"),
+        ({"decimation": 4}, r"decimation: this key belongs under \[physics\]"),
+        ({"physics": {"feet": []}}, "physics.feet: this key belongs at the top"),
+        ({"physics": 3}, "physics: expected a table, got 3"),
+        ({"physics": {"decimation": 0}}, "physics.decimation: expected a whole number"),
+        ({"commands": {"forward": [1, 0]}}, r"commands.forward: expected \[LOW, HIGH\]"),
+        ({"joints": JOINTS | {"names": ["fl_hop"]}}, "joints.names: .* Did you mean 'fl_hip'"),
+        ({"joints": JOINTS | {"names": ["fl_hip", "f*"]}}, "'fl_hip' is listed twice"),
+        (
+            {"joints": JOINTS | {"kp": [1, 2]}},
+            "joints.kp: expected one number or a list of 4, got 2",
+        ),
+        ({"joints": JOINTS | {"home": {"rr_hp": 1}}}, "joints.home: .* Did you mean 'rr_hip'"),
+        ({"joints": {"kd": 1}}, "joints.kp: 'fl_hip' needs one"),
+        ({"joints": {"names": ["f*"], "kp": 9, "kd": 1}}, "'rl_hip' needs one.* held at home"),
+        ({"feet": ["fl_fot"]}, "feet: .* Did you mean 'fl_foot'"),
+        ({"feet": ["floor"]}, "'floor' is no part of the robot that can collide"),
+        ({"termination": {"touching": ["trunc"]}}, "Did you mean 'trunk'"),
+        ({"termination": {"height": 1}}, "at home the base is only 0.219 m high"),
+        ({"observation": {"terms": ["gravety"]}}, "Did you mean 'gravity'"),
+        ({"observation": {"terms": [{"name": "clock", "scal": 1}]}}, "clock.scal: .* 'scale'"),
+        ({"observation": {"terms": [{"name": "clock", "scale": [1]}]}}, "a list of 2, got 1"),
+        (
+            {"observation": {"terms": ["gravity", "last_action"], "history": 2, "size": 7}},
+            "size is 7, but the terms are 14 numbers: gravity 3 x 2, last_action 4 x 2",
+        ),
+        ({"observation": {"order": "newest_first"}}, "order has no effect"),
+        ({"observation": {"terms": ["gravity"]}, "rewards": {"gait": 1}}, "has no clock"),
+        ({"gait": {"phases": [0, 0.5]}}, "one for each of fl_leg, fr_leg"),
+        ({"pushes": {"seconds": 1}}, "pushes.seconds has no effect"),
+        ({"randomization": {"payload": [-3, 0]}}, "leaves none of the base's 3 kg"),
+        ({"model": "walker.mjcf"}, "there is no file .*walker.mjcf"),
+        ({"model": "none"}, "names no model"),
+        ({"mjcf": "<mujoco><wrong/></mujoco>"}, "MuJoCo cannot load"),
+        ({"mjcf": xml().replace("<freejoint/>", "")}, "expected one free joint"),
+        ({"mjcf": xml(ground='<geom name="hill" size="1"/>')}, "level plane.* the sphere 'hill'"),
+        ({"mjcf": xml(walker.MOTORS + SERVOS)}, "must be the only one"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, table, message):
+    with pytest.raises(UsageError, match=f"^`env`: walker.toml: .*{message}"):
+        ppo_freeze.load_env(write(tmp_path, **table, start={"joints": 0}))
+
+
+def test_paths_are_recorded_so_that_they_hold_from_anywhere(tmp_path, monkeypatch):
+    write(tmp_path, model="elsewhere.xml")
+    (tmp_path / "job.toml").write_text('env = "walker.toml"\nenv_args = {model = "walker.xml"}')
+    expected = {"env": f"{tmp_path}/walker.toml", "env_args": {"model": f"{tmp_path}/walker.xml"}}
+    monkeypatch.chdir(tmp_path.parent)
+    env, model = f"{tmp_path.name}/walker.toml", f"{tmp_path.name}/walker.xml"
+    for recorded in (
+        made_from(ppo_freeze.load_env(env, model=model)),
+        resolve({"env": env, "env_args": {"model": model}}, None)[0],
+        resolve({}, f"{tmp_path.name}/job.toml")[0],
+        resolve({"env_args": {"model": model}}, f"{tmp_path.name}/job.toml")[0],
+    ):
+        assert {name: recorded[name] for name in expected} == expected
+
+
+def test_the_examples_have_the_widths_of_their_policies(root):
+    sizes = dict.fromkeys(("angular_velocity", "gravity", "command"), 3) | {"clock": 2}
+    sizes |= dict.fromkeys(("joint_positions", "joint_velocities", "last_action"), 12)
+    for name in ("unitree_g1", "unitree_go1"):
+        description = describe(read_toml(root / f"envs/{name}.toml", "env"), {})
+        assert Observer(description, sizes).size == 47
