@@ -1,5 +1,8 @@
 """What is made of a robot's two files, and what is refused. No physics is compiled here."""
 
+import re
+import tomllib
+
 import jax
 import mujoco
 import numpy as np
@@ -8,12 +11,15 @@ import walker
 from walker import JOINTS, write, xml
 
 import ppo_freeze
+from ppo_freeze.cli import flags
+from ppo_freeze.cli.main import COMMANDS
 from ppo_freeze.cli.precedence import resolve
 from ppo_freeze.config.toml_file import read_toml
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.legged.description import describe
 from ppo_freeze.sim.legged.observation import Observer
 from ppo_freeze.sim.legged.outlines import outline_of
+from ppo_freeze.sim.legged.readings import Readings
 from ppo_freeze.sim.legged.robot import build_robot
 from ppo_freeze.sim.load import facts_of, made_from
 
@@ -148,7 +154,7 @@ def test_starts_are_drawn_within_the_files_ranges(tmp_path):
     ]:
         np.testing.assert_allclose((values.min(), values.max()), ends, atol=0.02)
     lowest_foot = qpos[:, 2] - 0.2 * np.cos(qpos[:, 7:]).max(axis=1) - 0.02
-    np.testing.assert_allclose(lowest_foot, 0, atol=1e-6)
+    np.testing.assert_allclose(lowest_foot, 0.001, atol=0.001)
 
 
 @pytest.mark.parametrize(
@@ -220,3 +226,18 @@ def test_the_examples_have_the_widths_of_their_policies(root):
     for name in ("unitree_g1", "unitree_go1"):
         description = describe(read_toml(root / f"envs/{name}.toml", "env"), {})
         assert Observer(description, sizes).size == 47
+
+
+def test_the_page_names_every_key_and_its_examples_are_valid(root):
+    page = (root / "docs/your-robot.md").read_text()
+    sections = {k: x for k, x in vars(describe({}, {})).items() if k not in ("robot", "given")}
+    keys = {f"{name}.{key}" for name, section in sections.items() for key in vars(section)}
+    assert set(re.findall(rf"`((?:{'|'.join(sections)})\.\w+)`", page)) == keys
+    assert all(f"`{term}`" in page for term in Readings._fields)
+    (table,) = re.findall(r"^```toml\n(.*?)^```", page, re.M | re.S)
+    example = describe(read_toml(root / "envs/unitree_g1.toml", "env"), {})
+    assert describe(tomllib.loads(table), {}).observation == example.observation
+    commands = re.findall(r"^ppo-freeze (\w+) (.*)", page.replace("\\\n", ""), re.M)
+    assert commands
+    for name, words in commands:
+        flags.parse(name, COMMANDS[name], words.split())

@@ -14,10 +14,11 @@ from ppo_freeze.sim.legged.readings import Feet, feet_of
 from ppo_freeze.sim.legged.robot import Robot
 
 _POSES = 1024
+_CLEARANCE = 0.0015  # metres. At exactly zero, rounding would decide whether a foot touches
 
 
 def starting_poses(robot: Robot, description: Description) -> tuple[np.ndarray, Feet]:
-    """Returns poses around home, each with its lowest foot on the floor, and their feet.
+    """Returns poses around home, each with its lowest foot just off the floor, and their feet.
 
     They are worked out once by C MuJoCo, so that `reset` has no physics to compile.
     """
@@ -33,9 +34,10 @@ def starting_poses(robot: Robot, description: Description) -> tuple[np.ndarray, 
         data.qpos[robot.qpos] = np.clip(angles, *robot.ranges.T)
         mujoco.mj_kinematics(robot.model, data)
         places, heights = feet_of(robot, data, np)
-        data.qpos[robot.base_qpos + 2] -= heights.min()
+        lift = _CLEARANCE - heights.min()
+        data.qpos[robot.base_qpos + 2] += lift
         poses.append(data.qpos.copy())
-        feet.append((places, heights - heights.min()))
+        feet.append((places, heights + lift))
     return np.array(poses), Feet(*map(np.array, zip(*feet, strict=True)))
 
 
