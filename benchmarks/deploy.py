@@ -1,4 +1,4 @@
-"""Policies in plain C MuJoCo, on unchanged models, as deploy scripts run them.
+"""Policies in plain C MuJoCo, with each model's own contacts and solver, as in deploy scripts.
 
 Nothing here imports ppo_freeze, so it is an outside measure of the env and of what it teaches.
 """
@@ -12,6 +12,7 @@ import onnxruntime
 
 Controller = Callable[[np.ndarray], np.ndarray]
 SECONDS, DECIMATION = 10, 10  # both models step by 0.002 s
+GO1_KP = 40
 G1_HOME = np.tile([-0.1, 0, 0, 0.3, -0.2, 0], 2)
 G1_KP, G1_KD = np.tile([100, 100, 100, 150, 40, 40], 2), np.tile([2, 2, 2, 4, 2, 2], 2)
 
@@ -64,18 +65,22 @@ def walk_g1(
     scales = np.repeat([0.25, 1, 2, 0.25, 1, 0.05, 1], [3, 3, 2, 1, 12, 12, 14])
     act = controller(policy)
     return _walk(
-        model, data, lambda obs: act(np.float32(obs * scales)), drive, G1_HOME, 0.8, command
+        model, data, lambda obs: act(np.float32(obs[3:] * scales)), drive, G1_HOME, 0.8, command
     )
 
 
 def walk_go1(model_path: str, policy: str, command: Sequence[float]) -> Walk:
+    """The model's servos get the policy's stiffness."""
     model = mujoco.MjModel.from_xml_path(model_path)
     data = mujoco.MjData(model)
     mujoco.mj_resetDataKeyframe(model, data, 0)
     home, act = data.qpos[7:].copy(), controller(policy)
 
+    model.actuator_gainprm[:, 0], model.actuator_biasprm[:, 1] = GO1_KP, -GO1_KP
+    model.actuator_ctrllimited[:] = False
+
     def drive(action: np.ndarray) -> None:
-        data.ctrl = home + 0.25 * action
+        data.ctrl = home + 0.5 * action
 
     return _walk(model, data, lambda obs: act(np.float32(obs)), drive, home, 0.5, command)
 
@@ -97,7 +102,8 @@ def _walk(
             drive(action)
             mujoco.mj_step(model, data)
         mujoco.mju_quat2Mat(rotation.ravel(), data.qpos[3:7])
-        off = (data.qvel[:3] @ rotation)[:2] - command[:2]
+        velocity = np.r_[data.qvel[:3] @ rotation, data.qvel[3:6]]
+        off = velocity[:2] - command[:2]
         errors.append((np.linalg.norm(off), abs(data.qvel[5] - command[2])))
         poses.append(data.qpos.copy())
         if rotation[2, 2] < np.cos(1) or data.qpos[2] < lowest:
@@ -105,5 +111,5 @@ def _walk(
         angle = 2 * np.pi * data.time / period
         joints = data.qpos[7:] - home, data.qvel[6:]
         clock = np.sin(angle), np.cos(angle)
-        action = act(np.hstack([data.qvel[3:6], -rotation[2], command, *joints, action, clock]))
+        action = act(np.hstack([velocity, -rotation[2], command, *joints, action, clock]))
     return Walk(*np.mean(errors, axis=0), round(data.time, 3), poses)

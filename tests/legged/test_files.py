@@ -88,6 +88,16 @@ def test_torques_follow_the_pd_law_within_the_limit(tmp_path, actuators, limit, 
     np.testing.assert_allclose(data.qfrc_actuator[6:], torques)
 
 
+@pytest.mark.parametrize(("joints", "torque"), [({}, 30 * 0.1), ({"kp": 10}, 10 * 0.4)])
+def test_a_servos_range_of_targets_holds_only_with_its_own_gains(tmp_path, joints, torque):
+    mjcf = xml(SERVOS.replace("kv=", 'ctrlrange="-0.1 0.1" kv='))
+    model = robot_of(tmp_path, mjcf, joints=joints).model
+    data = mujoco.MjData(model)
+    data.ctrl = 0.4
+    mujoco.mj_forward(model, data)
+    np.testing.assert_allclose(data.qfrc_actuator[6:], torque)
+
+
 @pytest.mark.parametrize("shape", ["sphere", "capsule", "box", "cylinder", "ellipsoid", "mesh"])
 def test_an_outline_is_as_low_as_mujoco_finds_its_geom(shape):
     size = 'mesh="wedge"' if shape == "mesh" else 'size=".1 .12 .14"'

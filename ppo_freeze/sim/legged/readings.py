@@ -9,6 +9,7 @@ from mujoco import mjx
 from ppo_freeze.sim.legged.robot import Robot
 
 TOUCHING = 0.005  # metres above the floor, below which a foot counts as on it
+_LARGEST = 100.0  # so that one robot that blows up can't ruin the normalizer's statistics
 
 
 class Feet(NamedTuple):
@@ -55,7 +56,7 @@ def read(
 ) -> Readings:
     """Reads `qpos` and `qvel`, as a deploy script does. The data's other fields are a step old."""
     pose, velocity = data.qpos[robot.base_qpos :][:7], data.qvel[robot.base_qvel :][:6]
-    return Readings(
+    readings = Readings(
         linear_velocity=_into_frame(pose[3:], velocity[:3]),
         angular_velocity=velocity[3:],
         gravity=_into_frame(pose[3:], jnp.array([0.0, 0.0, -1.0])),
@@ -68,6 +69,7 @@ def read(
         foot_heights=feet.heights,
         foot_contacts=feet.down.astype(pose.dtype),
     )
+    return Readings(*(jnp.clip(x, -_LARGEST, _LARGEST) for x in readings))
 
 
 def _into_frame(quaternion: jax.Array, vector: jax.Array) -> jax.Array:

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 # The env's rewards are multiplied by the time step.
-_ALWAYS = {"reward_scaling": 10.0, "max_grad_norm": 1.0}
+_ALWAYS = {"reward_scaling": 10.0, "max_grad_norm": 1.0, "num_eval_envs": 64}
 # docs/your-robot.md has what this scores on a Go1.
 _FROM_SCRATCH = {
-    "num_timesteps": 5_000_000,
-    "entropy_cost": 0.0,
+    "num_timesteps": 3_000_000,
+    "entropy_cost": 5e-3,
     "value_obs_key": "privileged_state",
     "distribution_type": "normal",  # a joint's target has no bounds
 }
-_NOISE, _RATES = 0.6, (1e-3, 1e-4)
+_NOISE, _RATES = 0.6, (7e-4, 1e-4)
 
 
 def robot_recipe(chosen: Mapping[str, Any], fine_tuning: bool) -> dict[str, Any]:

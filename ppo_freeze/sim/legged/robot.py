@@ -76,6 +76,8 @@ def build_robot(path: Path, description: Description) -> Robot:
     ):  # MJX lacks some sensors, and a key's sizes may be off
         spec.delete(unused)
     model = spec.compile()
+    if physics.solver == "fast":
+        changes += simplify.damp_by_armature(model)
 
     ids, actuators = [model.joint(name).id for name in names], servos.actuators_of(model)
     scales = spread("joints.action_scale", joints.action_scale, names, dict.fromkeys(names, 0.25))

@@ -60,21 +60,24 @@ def install_servos(
     kp = spread("joints.kp", joints.kp, names, {k: x.kp for k, x in laws.items()})
     kd = spread("joints.kd", joints.kd, names, {k: x.kd for k, x in laws.items()})
     limits = spread("joints.torque_limit", joints.torque_limit, names, dict.fromkeys(laws, 0.0))
+    changed = []
     for name, law in laws.items():
         for key in (key for key, x in {"kp": kp, "kd": kd}.items() if math.isnan(x[name])):
-            held = (
-                "" if name in names else ". It is held at home, so give it one in a table by name"
-            )
+            hint = ". It is held at home, so give it one in a table by name" * (name not in names)
             raise UsageError(
-                f"joints.{key}: {name!r} needs one, since the model has no servo there{held}"
+                f"joints.{key}: {name!r} needs one, since the model has no servo there{hint}"
             )
         actuator = spec.actuators[existing[name]] if name in existing else _added(spec, name)
         if limits[name]:
             law = law._replace(torques=(-limits[name], limits[name]))
             spec.joint(name).actfrclimited = mujoco.mjtLimited.mjLIMITED_FALSE
-        _set_law(actuator, law._replace(kp=kp[name], kd=kd[name]))
-    changed = [name for name, law in laws.items() if (law.kp, law.kd) != (kp[name], kd[name])]
+        if (law.kp, law.kd) != (kp[name], kd[name]):  # a deploy script doesn't clip its targets
+            law = law._replace(kp=kp[name], kd=kd[name], targets=None)
+            changed.append(name)
+        _set_law(actuator, law)
     changes = [f"PD servos with the file's gains on {len(changed)} joints"] * bool(changed)
+    limited = [name for name in laws if limits[name]]
+    changes += [f"the file's torque limits on {len(limited)} joints"] * bool(limited)
     held = [name for name in laws if name not in names]
     return changes + [f"{len(held)} other joints held at home"] * bool(held)
 

@@ -8,6 +8,7 @@ from ppo_freeze.sim.legged.anatomy import colliding
 from ppo_freeze.sim.legged.description import Physics
 
 _ITERATIONS, _LINE_SEARCHES = 2, 5
+_Integrator, _EULER_DAMPING = mujoco.mjtIntegrator, int(mujoco.mjtDisableBit.mjDSBL_EULERDAMP)
 
 
 def keep_feet(
@@ -53,8 +54,6 @@ def set_options(spec: mujoco.MjSpec, physics: Physics) -> list[str]:
             "impratio": 1.0,
             "noslip_iterations": 0,
         }
-        if option.integrator == mujoco.mjtIntegrator.mjINT_IMPLICIT:  # MJX lacks it
-            wanted["integrator"] = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
         rolling = [x for x in spec.geoms if x.contype or x.conaffinity] + list(spec.pairs)
         rolling = [x for x in rolling if x.condim > 3]
         for each in rolling:
@@ -65,6 +64,24 @@ def set_options(spec: mujoco.MjSpec, physics: Physics) -> list[str]:
             changes.append(f"{name} {_word(old)} to {_word(new)}")
             setattr(option, name, new)
     return changes
+
+
+def damp_by_armature(model: mujoco.MjModel) -> list[str]:
+    """Integrates damping implicitly by adding the time step times it to each joint's armature.
+
+    MuJoCo's own implicit steps use the solver's forces, which are huge if it stops early, and then
+    the robot blows up. Explicit Euler uses the solver's accelerations, which stay bounded.
+    """
+    option, damping = model.opt, model.dof_damping.copy()
+    if option.integrator in (_Integrator.mjINT_IMPLICIT, _Integrator.mjINT_IMPLICITFAST):
+        damping[model.jnt_dofadr[model.actuator_trnid[:, 0]]] -= model.actuator_biasprm[:, 2]
+    elif option.integrator != _Integrator.mjINT_EULER or option.disableflags & _EULER_DAMPING:
+        return []
+    option.integrator = _Integrator.mjINT_EULER
+    option.disableflags |= _EULER_DAMPING
+    model.dof_armature += option.timestep * damping
+    mujoco.mj_setConst(model, mujoco.MjData(model))
+    return ["implicit damping as armature"] * bool(damping.any())
 
 
 def _word(value: float) -> str:
