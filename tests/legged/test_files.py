@@ -98,6 +98,20 @@ def test_a_servos_range_of_targets_holds_only_with_its_own_gains(tmp_path, joint
     np.testing.assert_allclose(data.qfrc_actuator[6:], torque)
 
 
+@pytest.mark.parametrize("integrator", ["Euler", "implicitfast"])
+def test_the_fast_solver_damps_a_joint_as_the_models_integrator_does(tmp_path, integrator):
+    mjcf = xml(SERVOS).replace("<option", f'<option integrator="{integrator}"')
+    mjcf = mjcf.replace("<joint armature", '<joint damping="8" armature')  # too much for explicit
+    fast, ends = robot_of(tmp_path, mjcf).model, []
+    assert fast.opt.disableflags == mujoco.mjtDisableBit.mjDSBL_EULERDAMP
+    for model in (fast, mujoco.MjModel.from_xml_string(mjcf)):
+        data = mujoco.MjData(model)
+        data.ctrl = 0.5, -0.3, 0.2, 0.7
+        mujoco.mj_step(model, data, 30)  # in the air
+        ends.append(data.qpos)
+    np.testing.assert_allclose(*ends, atol=1e-4)
+
+
 @pytest.mark.parametrize("shape", ["sphere", "capsule", "box", "cylinder", "ellipsoid", "mesh"])
 def test_an_outline_is_as_low_as_mujoco_finds_its_geom(shape):
     size = 'mesh="wedge"' if shape == "mesh" else 'size=".1 .12 .14"'
@@ -231,11 +245,11 @@ def test_paths_are_recorded_so_that_they_hold_from_anywhere(tmp_path, monkeypatc
 
 
 def test_the_examples_have_the_widths_of_their_policies(root):
-    sizes = dict.fromkeys(("angular_velocity", "gravity", "command"), 3) | {"clock": 2}
+    sizes = dict.fromkeys(Readings._fields, 3) | {"clock": 2}
     sizes |= dict.fromkeys(("joint_positions", "joint_velocities", "last_action"), 12)
-    for name in ("unitree_g1", "unitree_go1"):
+    for name, width in {"unitree_g1": 47, "unitree_go1": 50}.items():
         description = describe(read_toml(root / f"envs/{name}.toml", "env"), {})
-        assert Observer(description, sizes).size == 47
+        assert Observer(description, sizes).size == width
 
 
 def test_the_page_names_every_key_and_its_examples_are_valid(root):

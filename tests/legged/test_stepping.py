@@ -115,6 +115,13 @@ def test_an_episode_ends_at_a_tilt_or_a_low_base(stepped, height, roll, fallen):
     assert step(state, np.zeros(4, np.float32)).done == fallen
 
 
+def test_a_robot_that_blows_up_gives_bounded_observations(stepped):
+    state, step = stepped
+    data = state.pipeline_state
+    state = state.replace(pipeline_state=data.replace(qvel=data.qvel.at[2].set(1e4)))
+    assert np.abs(step(state, np.zeros(4, np.float32)).obs["privileged_state"]).max() == 100
+
+
 def test_pushes_commands_and_touching_follow_the_file(tmp_path, monkeypatch):
     """With the engine held still, whatever changes is the env's own doing."""
     monkeypatch.setattr(mujoco.mjx, "step", lambda model, data: data)
