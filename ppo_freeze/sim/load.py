@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -91,7 +92,7 @@ def listing_terms(env: Any) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        if "observations" not in str(error) or not (facts := facts_of(env)):
+        if not (re.search(r"\bobservations?\b", str(error)) and (facts := facts_of(env))):
             raise
         raise UsageError(f"{error}\n  The env's state is {facts['observation']}") from None
 
