@@ -48,16 +48,12 @@ def controller(path: str) -> Controller:
     return act
 
 
-def walk_g1(
-    model_path: str, policy: str, command: Sequence[float], payload: float = 0, home: bool = False
-) -> Walk:
-    """Starts with straight legs as Unitree's script does, or else at `home`."""
+def walk_g1(model_path: str, policy: str, command: Sequence[float], payload: float = 0) -> Walk:
+    """Starts with straight legs as Unitree's script does."""
     model = mujoco.MjModel.from_xml_path(model_path)
     data = mujoco.MjData(model)
     model.body("pelvis").mass += payload
     mujoco.mj_setConst(model, data)
-    if home:
-        data.qpos[2], data.qpos[7:] = 0.785, G1_HOME
 
     def drive(action: np.ndarray) -> None:
         data.ctrl = G1_KP * (G1_HOME + 0.25 * action - data.qpos[7:]) - G1_KD * data.qvel[6:]
