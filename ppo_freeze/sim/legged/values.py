@@ -22,8 +22,8 @@ def interval(number: Kind = any_number) -> Kind:
     """Returns a reader of `[LOW, HIGH]`, of `LOW..HIGH`, or of one number for both."""
 
     def convert(value: Any) -> Range:
-        ends = value.split("..") if isinstance(value, str) else value
-        ends = [number(x) for x in (ends if isinstance(ends, list | tuple) else [ends])]
+        given = value.split("..") if isinstance(value, str) else value
+        ends = [number(x) for x in (given if isinstance(given, list | tuple) else [given])]
         if len(ends) not in (1, 2) or ends[0] > ends[-1]:
             raise UsageError(f"expected [LOW, HIGH] or one number, got {kinds.shown(value)}")
         return ends[0], ends[-1]
