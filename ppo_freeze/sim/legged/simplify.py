@@ -1,0 +1,89 @@
+"""Making a model quick to step. Each function returns what it changed, in words."""
+
+from collections.abc import Sequence
+
+import mujoco
+
+from ppo_freeze.sim.legged.anatomy import colliding
+from ppo_freeze.sim.legged.description import Physics
+
+_ITERATIONS, _LINE_SEARCHES = 2, 5
+_Integrator, _EULER_DAMPING = mujoco.mjtIntegrator, int(mujoco.mjtDisableBit.mjDSBL_EULERDAMP)
+
+
+def keep_feet(
+    spec: mujoco.MjSpec, model: mujoco.MjModel, feet: Sequence[int], floor: int
+) -> list[str]:
+    """Leaves only the contacts between the geoms of `feet` and the floor."""
+    dropped = [pair for pair in spec.pairs if not _on_floor(model, pair.id, feet, floor)]
+    for geom in spec.geoms:
+        by_bits = geom.id in feet and _bits_meet(model, geom.id, floor)
+        geom.contype, geom.conaffinity = int(geom.id == floor), int(by_bits)
+    for pair in dropped:
+        spec.delete(pair)
+    return [
+        f"{len(feet)} of {len(colliding(model, moving=True))} geoms collide, with the floor only"
+    ]
+
+
+def reaches_floor(model: mujoco.MjModel, geom: int, floor: int) -> bool:
+    """Returns whether the model has a contact between the two."""
+    paired = any(_on_floor(model, pair, [geom], floor) for pair in range(model.npair))
+    return paired or _bits_meet(model, geom, floor)
+
+
+def _bits_meet(model: mujoco.MjModel, a: int, b: int) -> bool:
+    types, affinities = model.geom_contype, model.geom_conaffinity
+    return bool(types[a] & affinities[b] or types[b] & affinities[a])
+
+
+def _on_floor(model: mujoco.MjModel, pair: int, feet: Sequence[int], floor: int) -> bool:
+    return any({model.pair_geom1[pair], model.pair_geom2[pair]} == {x, floor} for x in feet)
+
+
+def set_options(spec: mujoco.MjSpec, physics: Physics) -> list[str]:
+    """Sets the time step and the solver."""
+    option, changes = spec.option, []
+    wanted = {"timestep": physics.timestep, "iterations": physics.iterations}
+    if physics.solver == "fast":
+        wanted |= {
+            "iterations": physics.iterations or min(option.iterations, _ITERATIONS),
+            "ls_iterations": min(option.ls_iterations, _LINE_SEARCHES),
+            "solver": mujoco.mjtSolver.mjSOL_NEWTON,
+            "cone": mujoco.mjtCone.mjCONE_PYRAMIDAL,
+            "impratio": 1.0,
+            "noslip_iterations": 0,
+        }
+        rolling = [x for x in spec.geoms if x.contype or x.conaffinity] + list(spec.pairs)
+        rolling = [x for x in rolling if x.condim > 3]
+        for each in rolling:
+            each.condim = 3
+        changes += ["no torsional or rolling friction"] * bool(rolling)
+    for name, new in wanted.items():
+        if new is not None and (old := type(new)(getattr(option, name))) != new:
+            changes.append(f"{name} {_word(old)} to {_word(new)}")
+            setattr(option, name, new)
+    return changes
+
+
+def damp_by_armature(model: mujoco.MjModel) -> list[str]:
+    """Integrates damping implicitly by adding the time step times it to each joint's armature.
+
+    MuJoCo's own implicit steps use the solver's forces, which are huge if it stops early, and then
+    the robot blows up. Explicit Euler uses the solver's accelerations, which stay bounded.
+    """
+    option, damping = model.opt, model.dof_damping.copy()
+    if option.integrator in (_Integrator.mjINT_IMPLICIT, _Integrator.mjINT_IMPLICITFAST):
+        damping[model.jnt_dofadr[model.actuator_trnid[:, 0]]] -= model.actuator_biasprm[:, 2]
+    elif option.integrator != _Integrator.mjINT_EULER or option.disableflags & _EULER_DAMPING:
+        return []
+    option.integrator = _Integrator.mjINT_EULER
+    option.disableflags |= _EULER_DAMPING
+    model.dof_armature += option.timestep * damping
+    mujoco.mj_setConst(model, mujoco.MjData(model))
+    return ["implicit damping as armature"] * bool(damping.any())
+
+
+def _word(value: float) -> str:
+    name = getattr(value, "name", None)
+    return name.partition("_")[2].lower() if name else f"{value:g}"
