@@ -52,6 +52,7 @@ def playback_of(saved: Any, flags: dict[str, Any]) -> Playback:
     with quietly():
         from ppo_freeze.config.train import python_values
         from ppo_freeze.policies import networks_of
+        from ppo_freeze.sim.load import listing_terms
         from ppo_freeze.sim.simulation import Simulation
 
     config = config_of(saved)
@@ -79,7 +80,8 @@ def playback_of(saved: Any, flags: dict[str, Any]) -> Playback:
     )
     chosen = Task.pick(values)
     made = chosen.make(saved=bool(task) and not flags.keys() & fields_of([Task]))
-    saved = _fitted(saved, simulation.observation_shapes(made, 1), made.action_size)
+    with listing_terms(made):
+        saved = _fitted(saved, simulation.observation_shapes(made, 1), made.action_size)
     networks, policy = networks_of(saved, factory, base)
     label = ", ".join(filter(None, [chosen.env, chosen.backend, chosen.env_shift]))
     return Playback(

@@ -30,7 +30,7 @@ class Task(Options):
     """The env"""
 
     env: str | None = option(
-        None, references.env, "a name from Brax or Playground, or file.py:Class"
+        None, references.env, "a name from Brax or Playground, robot.toml or file.py:Class"
     )
     backend: str | None = option(
         None, kinds.choice(*BACKENDS), f"Brax's physics: {', '.join(BACKENDS)}"

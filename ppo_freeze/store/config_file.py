@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import re
-import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,13 +10,11 @@ import tomli_w
 
 from ppo_freeze.config.kinds import is_url
 from ppo_freeze.config.options import is_plain
+from ppo_freeze.config.toml_file import read_toml
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.store.version import FORMAT_VERSION, check_version
 
 CONFIG, CHECKPOINTS = "config.toml", "checkpoints"  # in a run folder
-MAX_BYTES, MAX_DEPTH = 2**20, 32
-# A key of many parts takes the parser quadratic time and memory, so it is looked for first.
-_DEEP_KEY = re.compile(rf"""(?:\.[ \t]*[\w"'-]+[ \t]*){{{MAX_DEPTH}}}""")
 PYTHON_OBJECTS = "python_objects"  # the options that were given as objects, which no file can hold
 # What a run's own file leaves out was off in that run, so no recipe may fill it in.
 _UNSET_BY_A_RUN = {
@@ -32,13 +28,8 @@ _UNSET_BY_A_RUN = {
 
 def read_config(path: Path, option: str) -> dict[str, Any]:
     """Keys may be spelled as flags are, and in any letter case."""
-    try:
-        table = _table(path)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise UsageError(f"`{option}`: cannot read {path} as TOML in UTF-8: {cause}") from None
     values: dict[str, Any] = {}
-    for key, value in table.items():
+    for key, value in read_toml(path, option).items():
         name = key.lower().replace("-", "_")
         if name in values:
             raise UsageError(f"`{option}`: {path} sets {name} twice")
@@ -50,25 +41,6 @@ def read_config(path: Path, option: str) -> dict[str, Any]:
     if not isinstance(objects, list) or not all(isinstance(name, str) for name in objects):
         raise UsageError(f"`{option}`: in {path}, {PYTHON_OBJECTS} must be a list of names")
     return values
-
-
-def _table(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        content = file.read(MAX_BYTES + 1)  # a pipe or a device has no size to ask for
-    if len(content) > MAX_BYTES:
-        raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
-    text = re.sub(r"\r\n?", "\n", content.decode("utf-8-sig"))
-    with contextlib.suppress(RecursionError):
-        if not _DEEP_KEY.search(text) and _depth(table := tomllib.loads(text)) <= MAX_DEPTH:
-            repr(table)  # raises for a number with too many digits to show in a message
-            return table
-    raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
-
-
-def _depth(value: Any) -> int:
-    """Returns how deep its tables and lists are nested."""
-    items = list(value.values()) if isinstance(value, dict) else value
-    return 1 + max(map(_depth, items), default=0) if isinstance(items, list) else 0
 
 
 def is_resumable(run: Path) -> bool:

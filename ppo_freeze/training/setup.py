@@ -18,7 +18,7 @@ from ppo_freeze.networks.precision import at_precision, name_of
 from ppo_freeze.params.tree import PPONetworkParams
 from ppo_freeze.ppo.state import Learner, Plan, TrainState
 from ppo_freeze.rollout.evaluate import Evaluator
-from ppo_freeze.sim.load import made_from
+from ppo_freeze.sim.load import facts_of, listing_terms, made_from
 from ppo_freeze.sim.packing import dropped_names, unstarted
 from ppo_freeze.sim.shift import shift_of
 from ppo_freeze.sim.simulation import Simulation
@@ -71,7 +71,8 @@ def set_up(
         simulation = simulation.resuming(checkpoint.state.record["setting"]["physics"])
     size = config.sizes.num_envs // devices.count
     obs_shapes = simulation.observation_shapes(env, size)
-    plain = begin(config, sources, obs_shapes, int(env.action_size))
+    with listing_terms(env):
+        plain = begin(config, sources, obs_shapes, int(env.action_size))
     checks.check_options(config, plain, obs_shapes, resumed=bool(checkpoint))
     start, teacher = adapted(plain, config), teacher_of(config, plain, obs_shapes)
     training = plan.what_trains(config, start, obs_shapes, checkpoint)
@@ -94,7 +95,7 @@ def set_up(
     traits, first_params = resume.traits_of(env, config), plain.params
     setting = {"device count": devices.count, "physics": engine}
     precision = name_of(config.networks.matmul_precision)
-    facts = {"physics": physics, "device": str(devices), "precision": precision}
+    facts = {"physics": physics, "device": str(devices), "precision": precision} | facts_of(env)
     if checkpoint:
         if changed := resume.task_changed(checkpoint, task | traits, not schedule.iterations):
             history.initial_return = history.initial_unshifted_return = None

@@ -8,6 +8,7 @@ import mujoco
 import numpy as np
 import pytest
 import walker
+from onnx_files import playground_policy, save
 from walker import JOINTS, write, xml
 
 import ppo_freeze
@@ -265,3 +266,12 @@ def test_the_page_names_every_key_and_its_examples_are_valid(root):
     assert commands
     for name, words in commands:
         flags.parse(name, COMMANDS[name], words.split())
+
+
+@pytest.mark.parametrize("command", ["eval", "train --base"])
+def test_a_policy_of_another_width_is_told_the_terms(cli, tmp_path, command):
+    save(playground_policy(9, 4), tmp_path / "base.onnx")
+    path = write(tmp_path, observation={"terms": ["gravity", "last_action"]}, start={"joints": 0})
+    status, _, error = cli(*command.split(), "base.onnx", "--env", path)
+    assert status == 2
+    assert "state is 7 numbers: gravity 3, last_action 4" in error

@@ -186,6 +186,7 @@ def test_a_run_is_used_and_resumed_from_another_folder(cli, tmp_path, monkeypatc
         "collect ../run --episodes 2 --out demos.npz",
         "export ../run --out policy.onnx",
     ):
-        status, _, error = cli(*command.split())
+        status, printed, error = cli(*command.split())
+        assert ("4 of 9 geoms collide" in printed) == command.startswith(("train", "eval"))
         assert (status, "changed" in error) == (0, False), (command, error)
     assert onnxruntime.InferenceSession("policy.onnx").get_inputs()[0].shape == [1, 23]

@@ -82,6 +82,7 @@ def score(
 ) -> dict[str, str]:
     from ppo_freeze.rollout.evaluate import Evaluator
     from ppo_freeze.rollout.measures import measures
+    from ppo_freeze.sim.load import facts_of
 
     episodes, seed = playback.options.episodes, playback.options.seed
     evaluator = Evaluator(playback.simulation, playback.env, playback.networks, episodes, seed)
@@ -91,6 +92,7 @@ def score(
     detail = f"standard deviation {amount(returns.std())}, {episodes} episodes"
     facts = {
         "env": playback.label,
+        **facts_of(playback.env),
         "physics": evaluator.physics,
         "return": f"{amount(returns.mean())} ({detail}), {kind}",
         "length": f"{totals['length'].mean():,.0f} steps on average",
