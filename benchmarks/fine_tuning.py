@@ -14,6 +14,7 @@ from peer import machine, use_cache
 
 EPISODES, SEEDS = 512, range(3)
 FROZEN = "--freeze Encoder_0,BCModel_0"
+REPAIR = f"{FROZEN} --num-timesteps 1.5M --learning-rate 1e-3@500k,1e-4@1.5M --unshifted-share 0"
 ON_ITS_OWN_ENV = (
     f"--env ant --base ant {FROZEN}",
     "--env ant --init-from ant",
@@ -27,7 +28,7 @@ def safety() -> None:
     for flags in ON_ITS_OWN_ENV:
         print(flags)
         for seed in SEEDS:
-            job = Job(f"{flags} --seed {seed}")
+            job = Job(f"{flags} --max-grad-norm none --seed {seed}")
             curve = job.curve(job.scorer(EPISODES, 1000), watched.__contains__)
             first, *later = (value for _, value in curve)
             print(
@@ -40,7 +41,7 @@ def safety() -> None:
 def pruning() -> None:
     for sparsity in (0, 0.8):
         for seed in SEEDS:
-            job = Job(f"{FROZEN} --sparsity {sparsity} --seed {seed}")
+            job = Job(f"{REPAIR} --sparsity {sparsity} --max-grad-norm none --seed {seed}")
             curve = job.curve(job.scorer(EPISODES, 1000), lambda _: False)
             residual = jax.tree.leaves(job.last[1]["params"]["ResidualPolicy_0"])
             zeros = np.concatenate([np.ravel(x) == 0 for x in residual if x.ndim == 2]).mean()

@@ -166,5 +166,7 @@ if __name__ == "__main__":
         axes = figure.add_subplot(1, len(arguments.tasks), index)
         compare(each, arguments.results, arguments.tune, arguments.only, axes)
     legend = figure.axes[0].get_legend_handles_labels()
-    figure.legend(*legend, loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(
+        *legend, loc="outside lower center", ncols=3 * len(arguments.tasks), frameon=False
+    )
     figure.savefig(arguments.plot, dpi=110)

@@ -17,7 +17,7 @@ from pathlib import Path
 import mujoco
 import numpy as np
 import onnxruntime
-from main_job import score, timed
+from main_job import timed
 
 import ppo_freeze
 
@@ -54,7 +54,7 @@ def velocity_error(policy: str, shift: str | None) -> float:
     return float(np.mean(errors))
 
 
-def repair(base: str, shift: str, healthy: float) -> None:
+def repair(base: str, shift: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = folder
         for seed in range(3):
@@ -65,14 +65,14 @@ def repair(base: str, shift: str, healthy: float) -> None:
             export = [sys.executable, "-m", "ppo_freeze", "export", run, "--out", exported]
             subprocess.run(export, check=True, stdout=subprocess.DEVNULL)
             before, after = summary["initial_return"], summary["final_return"]
+            healthy, kept = (summary[f"{x}_unshifted_return"] for x in ("initial", "final"))
             errors = [
                 velocity_error(*x) for x in ((base, shift), (exported, shift), (exported, None))
             ]
             print(
                 f"{shift}, seed {seed}, {'warm' if seed else 'cold'}: {seconds:.0f} s, "
                 f"{memory:.1f} GB, return {before:.1f} to {after:.1f}, {after / healthy:.1%}; "
-                f"unshifted {summary['initial_unshifted_return']:.1f} to "
-                f"{summary['final_unshifted_return']:.1f}; "
+                f"unshifted {healthy:.1f} to {kept:.1f}, {kept / healthy:.1%}; "
                 "velocity error {:.3f} to {:.3f}, and healthy {:.3f}".format(*errors),
                 flush=True,
             )
@@ -80,10 +80,6 @@ def repair(base: str, shift: str, healthy: float) -> None:
 
 if __name__ == "__main__":
     base, *shifts = sys.argv[1:]
-    healthy = score(base, "--env", ENV)
-    print(
-        f"healthy: return {healthy:.1f}, velocity error {velocity_error(base, None):.3f}",
-        flush=True,
-    )
+    print(f"healthy: velocity error {velocity_error(base, None):.3f}", flush=True)
     for shift in shifts or SHIFTS:
-        repair(base, shift, healthy)
+        repair(base, shift)

@@ -62,6 +62,7 @@ def test_at_step_0_it_acts_as_before_and_without_the_option_is_told_of_it(old, n
 
 
 @pytest.mark.parametrize("how", ["init_from", "base"])
+@pytest.mark.slow
 def test_a_widened_import_learns_to_read_the_new_entries_and_is_exported(old, how, cli):
     options = {"init_from": old / "file.onnx", "network_factory": None}
     if how == "base":

@@ -36,6 +36,7 @@ def test_the_main_job_repairs_the_ant(root, tmp_path, monkeypatch):
     assert max(row.get("training/first_ratio_error", 0) for row in toy.rows(run)) < 1e-5
 
 
+@pytest.mark.slow
 def test_train_collect_clone_and_fine_tune(cli, point, tmp_path):
     assert cli("train", "--env", point, "--num_timesteps", 60 * STRIDE, "--out", "teacher")[0] == 0
     taught = toy.summary(tmp_path / "teacher")["final_return"]
@@ -82,6 +83,7 @@ def test_a_config_file_as_windows_saves_it_reads_the_same(tmp_path):
     assert "`batch_size` is 75" in notes[0]
 
 
+@pytest.mark.slow
 def test_a_brax_checkpoint_is_fine_tuned_with_its_own_network(cli, samples, tmp_path):
     flags = "--env", "inverted_pendulum", "--episode-length", 200, "--num-timesteps", 0
     status, output, _ = cli(

@@ -52,8 +52,8 @@ def test_a_gpu_gets_more_envs_and_as_many_gradient_steps(flags, monkeypatch):
 
 def test_a_repairs_rate_falls_until_the_end_of_a_gpus_budget(monkeypatch):
     pretend_gpu(monkeypatch)
-    assert recipe()["learning_rate"] == ((1_000_000, 1e-3), (3_000_000, 1e-4))
-    assert recipe(num_timesteps=9_000_000)["learning_rate"][-1] == (9_000_000, 1e-4)
+    assert recipe()["learning_rate"] == ((800_000, 1e-3), (2_600_000, 3e-4), (5_000_000, 5e-5))
+    assert recipe(num_timesteps=9_000_000)["learning_rate"][-1] == (9_000_000, 5e-5)
 
 
 @pytest.mark.parametrize("flags", [{"batch_size": 64}, {"num_envs": 64}, {"num_timesteps": 10**6}])
@@ -65,7 +65,7 @@ def test_sizes_that_fitted_a_laptops_recipe_mean_the_same_on_a_gpu(flags, monkey
 
 def test_more_envs_say_how_many_gradient_steps_they_cost():
     (note,) = precedence.resolve({"num_envs": 4096}, None)[1]
-    assert "736 gradient steps of 5,888" in note
+    assert f"{39 * 32:,} gradient steps of {306 * 32:,}" in note  # iterations for 2.5M steps
     assert "gradient" not in precedence.resolve({"num_envs": 480}, None)[1][0]
 
 

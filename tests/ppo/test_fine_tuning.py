@@ -137,6 +137,7 @@ def test_optimizer_state_carries_over_and_a_new_module_is_eased_in(residual):
 
 @pytest.mark.parametrize("stop", [pytest.param(2, marks=pytest.mark.by_hand), 3])
 @pytest.mark.filterwarnings("ignore:`unfreeze`.*stays frozen")
+@pytest.mark.slow
 def test_resuming_is_exact_at_any_stage(residual, tmp_path, stop):
     options = residual | {
         "unfreeze": "BCModel_0@256",

@@ -120,7 +120,8 @@ STARTS = list(np.random.default_rng(0).uniform(-2, 2, (len(CASES), ENVS, SIZE)).
 def program():
     """All cases in one, so that each printer's code is compiled once."""
     shapes = [jax.ShapeDtypeStruct((SIZE,), "float32")] * len(CASES)
-    as_an_engine = EngineCall("cases", every_case, tuple(shapes))  # whose sums may be reordered
+    # An engine's sums may be reordered.
+    as_an_engine = EngineCall("cases", every_case, lambda x: (x, {}), every_case, tuple(shapes))
     return trace(functools.partial(engine_p.bind, call=as_an_engine), shapes)
 
 
