@@ -22,7 +22,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TOO_BIG = re.compile("--distributed|--out teacher/")
 SHORTER = {
     "train": "--num-timesteps 0 --no-run-evals --fused-physics off",
-    "eval": "--episodes 2 --video-seconds 0.1",
+    "eval": "--episodes 2",
     "collect": "--episodes 10",
     "bc": "--epochs 1",
 }
@@ -84,6 +84,7 @@ def test_a_pages_code_runs(page, files, cli, tmp_path, monkeypatch, request):
             flags.parse(name, COMMANDS[name], words)
             if "--video" in words:
                 request.getfixturevalue("working_gl")
+                words.append("--video-seconds=0.1")
             if not TOO_BIG.search(block):
                 words = [each for word in words for each in glob.glob(word) or [word]]
                 status, _, error = cli(name, *words, *SHORTER.get(name, "").split())
