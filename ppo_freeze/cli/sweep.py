@@ -2,8 +2,10 @@
 
 import dataclasses
 import io
+import os
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from ppo_freeze.sim.amounts import Amount, doubt, read_amount
 from ppo_freeze.store.config_file import CHECKPOINTS
 from ppo_freeze.store.files import write_whole
 
-MAX_VALUES = 100
+MAX_VALUES, _AT_ONCE = 100, 4
 Scores = dict[str, dict[float, dict[str, Any]]]  # by policy and value, each measure
 
 
@@ -86,7 +88,14 @@ def scores_of(sweep: Sweep, playback: Playback, stochastic: bool, metrics: Seque
         totals, _ = evaluator.episodes(policy[0], policy[1], not stochastic, bounds=bounds)
         return measures(totals, metrics)
 
-    return {name: {x: score(each, x) for x in sweep.values} for name, each in weights.items()}
+    # One batch leaves cores idle. C MuJoCo and Warp have buffers that only one call may use.
+    cores = min(os.cpu_count() or 1, _AT_ONCE) if evaluator.engine in ("fused", "xla") else 1
+    evaluator.lower(playback.normalizer, playback.policy).compile()  # once, for all threads
+    with ThreadPoolExecutor(cores) as pool:
+        jobs = {
+            k: {x: pool.submit(score, each, x) for x in sweep.values} for k, each in weights.items()
+        }
+    return {name: {x: job.result() for x, job in each.items()} for name, each in jobs.items()}
 
 
 def show(sweep: Sweep, scores: Scores) -> None:

@@ -25,7 +25,7 @@ class Evaluator:
         self, simulation: Simulation, env: Any, networks: Any, size: int, seed: int
     ) -> None:
         models_key, key = jax.random.split(jax.random.fold_in(jax.random.PRNGKey(seed), _APART))
-        self._episodes, _, self.physics = simulation.run(env, size, models_key)
+        self._episodes, self.engine, self.physics = simulation.run(env, size, models_key)
         self._policy, self._key = Policy.of(networks), np.asarray(key)
         self.program: Callable[..., Any] = jax.jit(self._episode_totals)
         self._walltime = 0.0
