@@ -13,12 +13,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive, jaxprs_in_params
+from jax.extend.core import Primitive
 from jax.interpreters import batching, partial_eval
 
 from ppo_freeze.sim.c_mujoco.errors import UnsupportedError
 from ppo_freeze.sim.c_mujoco.fields import c_name, unsupplied
 from ppo_freeze.sim.c_mujoco.simulator import Simulator
+from ppo_freeze.sim.fused.engines import parameters_in
 from ppo_freeze.sim.fused.regions import calling, with_inner
 
 
@@ -33,11 +34,7 @@ class Call:
 
 
 def calls_in(jaxpr: Any) -> Iterator[Call]:
-    for eqn in jaxpr.eqns:
-        if eqn.primitive is mujoco_p:
-            yield eqn.params["call"]
-        for inner in jaxprs_in_params(eqn.params):
-            yield from calls_in(inner)
+    return parameters_in(jaxpr, mujoco_p, "call")
 
 
 def check_results(calls: Sequence[Call]) -> None:

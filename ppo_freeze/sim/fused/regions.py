@@ -12,10 +12,11 @@ from itertools import compress
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from ppo_freeze.sim.fused import cache
+from ppo_freeze.sim.fused.engines import parameters_in
 from ppo_freeze.sim.fused.graph import FusionError
 from ppo_freeze.sim.fused.program import Program, Region, program_of
 
@@ -48,11 +49,7 @@ def region_equation(region: Region) -> Any:
 
 
 def kernels_in(jaxpr: Any) -> Iterator[Kernel]:
-    for eqn in jaxpr.eqns:
-        if eqn.primitive is region_p:
-            yield eqn.params["kernel"]
-        for inner in jaxprs_in_params(eqn.params):
-            yield from kernels_in(inner)
+    return parameters_in(jaxpr, region_p, "kernel")
 
 
 def with_inner(eqn: Any, change: Callable[[Any], Any]) -> Any:
