@@ -3,9 +3,9 @@
     MENAGERIE_ROOT=... python benchmarks/engines.py step|train [--envs ...] [--on ...]
 
 `step` times the env's step alone, in 256 envs under random actions. `train` runs each trainer as a
-process of its own with empty caches, on two layers of 128, and times the first update and the two
-iterations after it. Each figure is given by the clock, and by processor time on all cores, which
-other jobs on the machine hardly change.
+process of its own with empty caches, on two layers of 128, and times the first update, and ten
+seconds or more of whole iterations after the second. Each figure is given by the clock,
+and by processor time on all cores, which other jobs on the machine hardly change.
 """
 
 import argparse
@@ -27,6 +27,7 @@ ROBOTS = (
     *("PandaPickCube", "LeapCubeReorient"),
 )
 ENVS, STEPS, SECONDS = 256, 8, 3
+ITERATIONS, TRAINING_SECONDS = 200, 10
 HERE = Path(__file__).parent
 
 
@@ -70,7 +71,8 @@ def step_rate(name: str, physics: str) -> str:
 
 def train_rate(name: str, trainer: str) -> str:
     recipe = small(name)
-    flags = f"{recipe.flags} --num-timesteps {4 * recipe.stride} --num-evals 5 --no-run-evals"
+    flags = f"{recipe.flags} --num-timesteps {ITERATIONS * recipe.stride} --no-run-evals"
+    flags += f" --num-evals {ITERATIONS + 1}" * (trainer == "Brax")  # it reports only at those
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         run, output = Path(folder, "run"), stack.enter_context(Path(folder, "output").open("w+"))
         command = [HERE.parent / "train.py", f"--physics={trainer}", f"--out={run}"]
@@ -85,16 +87,23 @@ def train_rate(name: str, trainer: str) -> str:
         stack.callback(process.wait)
         stack.callback(lambda: process.poll() is None and process.kill())
         began, times = now(process), dict[int, Time]()
-        first, second, last = (recipe.stride * n for n in (1, 2, 4))
-        while last not in times and process.poll() is None:
-            time.sleep(0.02)
+        first, second = recipe.stride, 2 * recipe.stride  # Brax compiles again for the second
+
+        def enough() -> bool:
+            return second in times and (
+                times[max(times)].clock >= times[second].clock + TRAINING_SECONDS
+            )
+
+        while not enough() and process.poll() is None:
+            time.sleep(0.05)
             text = "".join(path.read_text() for path in run.glob("metrics.jsonl"))
             for line in text.split("\n")[:-1]:
                 times.setdefault(json.loads(line)["env_steps"], now(process))
         output.seek(0)
         lines = output.read().strip().splitlines()
-    if last not in times:
+    if not enough():
         return f"failed: {lines[-1][:200]}"
+    last = max(times)
     chosen = "".join(f" ({' '.join(x.split()[1:])})" for x in lines if x.split()[:1] == ["physics"])
     return (
         f"first update after {times[first].clock - began.clock:.0f} s, "

@@ -65,7 +65,7 @@ def told(walks: list[Walk]) -> str:
     return f"off by {error:.3f} m/s and {turn:.3f} rad/s, {ending}"
 
 
-def walk(model: str, base: str) -> None:
+def walk(model: str, base: str, seeds: list[int]) -> None:
     """In the env, 16 episodes for each command share one kernel, since each is set in `info`."""
     import jax
 
@@ -74,22 +74,24 @@ def walk(model: str, base: str) -> None:
 
     env = load_env(str(ENVS / "unitree_g1.toml"), model=model, commands={"seconds": 2 * SECONDS})
     commands, policy = np.repeat(np.float32(G1_COMMANDS), 16, axis=0), load_policy(base)
-    key = jax.random.PRNGKey(0)
-    episodes = Simulation(None, fused_physics="on").run(env, len(commands), key).episodes
-    envs = jax.jit(episodes.start)(episodes.env.models, key)
-    envs.state.info["command"] = commands
-    step, memory = jax.jit(episodes.step), policy.initial_state((len(commands),))
-    action, errors, falls = np.zeros((len(commands), env.action_size), np.float32), [], False
-    for _ in range(round(SECONDS / env.dt)):
-        envs, _ = step(envs, action)
-        action, memory = policy.step(envs.state.obs["state"], memory)
-        errors.append(envs.state.metrics["velocity_error_per_step"])
-        falls |= np.asarray(envs.state.done) > 0
-    means = np.mean(errors, axis=0).reshape(len(G1_COMMANDS), -1).mean(axis=1)
-    print(f"in the env, {np.sum(falls)} of {len(commands)} fell")
-    for command, error in zip(G1_COMMANDS, means, strict=True):
-        plain = told([walk_g1(model, base, command)])
-        print(f"{command}: in the env {error:.3f} m/s; in C MuJoCo {plain}")
+    simulation = Simulation(None, physics="fused")
+    episodes = simulation.run(env, len(commands), jax.random.PRNGKey(0)).episodes
+    start, step = jax.jit(episodes.start), jax.jit(episodes.step)
+    for seed in seeds:
+        envs = start(episodes.env.models, jax.random.PRNGKey(seed))
+        envs.state.info["command"] = commands
+        memory, errors, falls = policy.initial_state((len(commands),)), [], False
+        action = np.zeros((len(commands), env.action_size), np.float32)
+        for _ in range(round(SECONDS / env.dt)):
+            envs, _ = step(envs, action)
+            action, memory = policy.step(envs.state.obs["state"], memory)
+            errors.append(envs.state.metrics["velocity_error_per_step"])
+            falls |= np.asarray(envs.state.done) > 0
+        means = np.mean(errors, axis=0).reshape(len(G1_COMMANDS), -1).mean(axis=1)
+        listed = ", ".join(f"{x:.3f}" for x in means)
+        print(f"seed {seed}, in the env: off by {listed} m/s, {np.sum(falls)} fell", flush=True)
+    for command in G1_COMMANDS:
+        print(f"{command} in C MuJoCo: {told([walk_g1(model, base, command)])}")
 
 
 def payload(model: str, base: str, options: argparse.Namespace) -> None:
@@ -162,15 +164,15 @@ if __name__ == "__main__":
     jobs = parser.add_subparsers(dest="job", required=True)
     for job in (jobs.add_parser(name) for name in ("walk", "payload", "scratch")):
         job.add_argument("model")
+        job.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     for name in ("walk", "payload"):
         jobs.choices[name].add_argument("base")
     for name in ("payload", "scratch"):
         jobs.choices[name].add_argument("--out", type=Path, required=True)
-        jobs.choices[name].add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     jobs.choices["payload"].add_argument("--picture")
     given = parser.parse_args()
     if given.job == "walk":
-        walk(given.model, given.base)
+        walk(given.model, given.base, given.seeds)
     else:
         with tempfile.TemporaryDirectory() as cache:
             os.environ["XDG_CACHE_HOME"] = cache

@@ -6,6 +6,7 @@ These names, and the command line, are the public interface. They load on first 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ppo_freeze import brax_on_mujoco_4
 from ppo_freeze.imports import quietly
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ _HOMES = {
     "make_residual_networks": "policies",
     "train": "api",
 }
+
+brax_on_mujoco_4.adapt_when_needed()
 
 
 def __getattr__(name: str) -> Any:

@@ -96,11 +96,12 @@ _CAUTIOUS_KL = {"pretrained_kl_cost": 0.1, "max_kl": 0.03}
 _REPAIR = {"num_timesteps": 1_500_000, "num_evals": 5, "critic_warmup_iterations": 3}
 _REPAIR_NOISE, _UNSHIFTED_SHARE = 0.2, 0.19
 # Each is a rate by the share of the steps that is done.
-_REPAIR_RATES, _ANT_RATES = {1 / 3: 1e-3, 1: 1e-4}, {0.16: 1e-3, 0.52: 3e-4, 1: 5e-5}
+_REPAIR_RATES = {1 / 3: 1e-3, 1: 1e-4}
 _TEACHING_RATES = {0.5: 2e-3, 1: 1e-4}
 _TUNED_REPAIRS: dict[str, dict[str, Any]] = {  # what differs for the bundled tasks' robots
     "ant": {
         "num_timesteps": 2_500_000,  # one gait for both robots takes longer to find
+        "rates": {0.16: 1e-3, 0.52: 3e-4, 1: 5e-5},
         "init_noise_std": 0.4,  # its base has little left to lose
         "discounting": 0.96,
         "critic_warmup_iterations": 0,
@@ -175,7 +176,7 @@ def fine_tuning_recipe(chosen: Mapping[str, Any], scratch: Mapping[str, Any]) ->
 
 def _repair_recipe(chosen: Mapping[str, Any], built_in: bool) -> dict[str, Any]:
     """Returns the recipe for a base in a shifted env. Its rate falls as it goes."""
-    suite, tuned = _suite(chosen["env"]), _TUNED_REPAIRS.get(chosen["env"], {})
+    suite, tuned = _suite(chosen["env"]), dict(_TUNED_REPAIRS.get(chosen["env"], {}))
     # A repair is too short for Playground's large batches, on a GPU too.
     recipe: dict[str, Any] = _laptop_sizes(chosen) | _SMALL_NETWORKS if suite else {}
     recipe |= _REPAIR | {"init_noise_std": _REPAIR_NOISE, "learning_rate": 1e-3}
@@ -183,7 +184,7 @@ def _repair_recipe(chosen: Mapping[str, Any], built_in: bool) -> dict[str, Any]:
     if suite == "locomotion":  # its rewards are multiplied by the time step
         recipe["reward_scaling"] = 10.0
     steps = {**recipe, **tuned, **chosen}["num_timesteps"]
-    recipe |= _falling(_ANT_RATES if chosen["env"] == "ant" else _REPAIR_RATES, steps, chosen)
+    recipe |= _falling(tuned.pop("rates", _REPAIR_RATES), steps, chosen)
     wrapped = chosen.get("wrap_env_fn") or not chosen.get("wrap_env", True)
     unfit = {"init_noise_std": not built_in, "unshifted_share": wrapped}
     return {name: x for name, x in (recipe | tuned).items() if not unfit.get(name)}

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from ppo_freeze.report.groups import grouped
 from ppo_freeze.report.plots import draw
-from ppo_freeze.report.runs import EVALUATION, TRAINING, UNSHIFTED, read_run
+from ppo_freeze.report.runs import EVALUATION, TRAINING, read_run
 from ppo_freeze.report.sections import learning_curve
 from ppo_freeze.store.config_file import seed_folders
 from ppo_freeze.store.files import write_whole
+from ppo_freeze.store.run_folder import UNSHIFTED
 
 CURVE = "curve.png"
 

@@ -18,7 +18,6 @@ from ppo_freeze.store.run_folder import METRICS
 
 STEPS, EPOCH = "env_steps", "epoch"  # what the rows of PPO and of cloning are keyed by
 EVALUATION, TRAINING = "eval/episode_reward", "episode/sum_reward"
-UNSHIFTED = "eval/unshifted_episode_reward"
 _ROWS_AT_ONCE = 5000
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from ppo_freeze.report.groups import Group
 from ppo_freeze.report.plots import Line, Plot
-from ppo_freeze.report.runs import EPOCH, EVALUATION, STEPS, TRAINING, UNSHIFTED
+from ppo_freeze.report.runs import EPOCH, EVALUATION, STEPS, TRAINING
+from ppo_freeze.store.run_folder import UNSHIFTED
 
 _LOSSES = {
     "training/total_loss": "Total loss",

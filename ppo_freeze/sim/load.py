@@ -86,6 +86,12 @@ def facts_of(env: Any) -> dict[str, str]:
     return core.facts if isinstance(core, legged.LeggedRobot) else {}
 
 
+def settings_of(env: Any) -> dict[str, Any]:
+    """Returns what a robot's file said when its env was made. Other envs have no such file."""
+    core = core_of(env)
+    return core.settings if isinstance(core, legged.LeggedRobot) else {}
+
+
 @contextlib.contextmanager
 def listing_terms(env: Any) -> Iterator[None]:
     """Adds the terms of a robot's observation to an error that says a policy doesn't fit it."""

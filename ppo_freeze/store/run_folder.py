@@ -20,6 +20,7 @@ from ppo_freeze.store.resume import ResumeState, write_resume
 from ppo_freeze.store.version import FORMAT_VERSION
 
 METRICS, SUMMARY = "metrics.jsonl", "summary.json"
+UNSHIFTED = "eval/unshifted_episode_reward"  # the metric of the return with the shift undone
 _LOCK = ".lock"
 
 

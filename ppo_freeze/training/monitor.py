@@ -4,6 +4,7 @@ from ppo_freeze.config.train import Config
 from ppo_freeze.ppo.state import ScheduledValues
 from ppo_freeze.rollout.collect import EpisodeStats
 from ppo_freeze.rollout.evaluate import Evaluator
+from ppo_freeze.store.run_folder import UNSHIFTED
 from ppo_freeze.store.weights import Weights
 from ppo_freeze.training.health import Health
 from ppo_freeze.training.metrics import Totals
@@ -75,10 +76,10 @@ class Monitor:
                     *weights[:2], deterministic, step, evaluator.shift.neutral()
                 )
                 unshifted = float(totals["sum_reward"].mean())
-                metrics["eval/unshifted_episode_reward"] = unshifted
+                metrics[UNSHIFTED] = unshifted
             if deterministic:
                 self.score = metrics["eval/episode_reward"]
-                self.unshifted_score = metrics.get("eval/unshifted_episode_reward")
+                self.unshifted_score = metrics.get(UNSHIFTED)
             return metrics
 
         deterministic = self._config.evaluation.deterministic_eval

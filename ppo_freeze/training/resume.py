@@ -16,7 +16,7 @@ from ppo_freeze.networks.normalizer import counts_of
 from ppo_freeze.optim.stages import Stage
 from ppo_freeze.params.tree import leaves_of, path_name
 from ppo_freeze.ppo.state import Plan, TrainState
-from ppo_freeze.sim.load import made_from
+from ppo_freeze.sim.load import made_from, settings_of
 from ppo_freeze.sim.packing import ADDED, STATES
 from ppo_freeze.store.config_file import CHECKPOINTS
 from ppo_freeze.store.policy import (
@@ -116,6 +116,7 @@ def traits_of(env: Any, config: Config) -> dict[str, Any]:
     """
     other = config.evaluation.eval_env
     traits = {"randomization_fn": getattr(config.envs.randomization_fn, "__name__", None)}
+    traits |= settings_of(env)
     traits |= {f"eval_env.{name}": x for name, x in made_from(other).items() if name != "env"}
     for option, each in {"environment": env, "eval_env": other}.items():
         core = getattr(each, "unwrapped", each)

@@ -170,11 +170,13 @@ def test_the_whole_step_is_fused_and_is_plain_mujocos_under_a_shift(tmp_path):
     np.testing.assert_allclose(envs.state.obs["state"][0, :4], expected, atol=5e-3)
 
 
-@pytest.mark.by_hand
-def test_a_run_is_used_and_resumed_from_another_folder(cli, tmp_path, monkeypatch):
+@pytest.mark.slow
+@pytest.mark.parametrize("physics", ["mujoco", pytest.param("fused", marks=pytest.mark.by_hand)])
+def test_a_run_is_used_and_resumed_from_another_folder(cli, tmp_path, monkeypatch, physics):
     write(tmp_path, model="none")
     save(playground_policy(23, 4), tmp_path / "base.onnx")
     env = "--env=walker.toml", "--env-args=model=walker.xml", "--episode-length=20"
+    env += (f"--physics={physics}",)
     sizes = "--num-envs=8", "--batch-size=1", "--num-eval-envs=8", "--num-evals=2"
     repair = "--base=base.onnx", "--env-shift=mass:trunk=2", "--freeze=Encoder_0,BCModel_0"
     assert cli("train", *env, *sizes, *repair, "--num-timesteps=256", "--out=run")[0] == 0
@@ -182,11 +184,14 @@ def test_a_run_is_used_and_resumed_from_another_folder(cli, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path / "elsewhere")
     for command in (
         "train --resume ../run --num-timesteps 512",
-        "eval ../run",
-        "collect ../run --episodes 2 --out demos.npz",
+        f"eval ../run --physics {physics}",
+        f"collect ../run --episodes 2 --out demos.npz --physics {physics}",
         "export ../run --out policy.onnx",
     ):
         status, printed, error = cli(*command.split())
         assert ("4 of 9 geoms collide" in printed) == command.startswith(("train", "eval"))
         assert (status, "changed" in error) == (0, False), (command, error)
+    write(tmp_path, model="none", rewards={"alive": 3})
+    status, _, error = cli("train", "--resume=../run", "--num-timesteps=768")
+    assert (status, "rewards.alive was 0.5 and is 3" in " ".join(error.split())) == (0, True)
     assert onnxruntime.InferenceSession("policy.onnx").get_inputs()[0].shape == [1, 23]

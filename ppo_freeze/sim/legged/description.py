@@ -195,6 +195,13 @@ class Description:
     randomization: Randomization
     given: frozenset[str]  # the keys that were set in sections, as `gait.period`
 
+    def settings(self) -> dict[str, Any]:
+        """Returns each key's value in plain types, but for the model's path."""
+        values = {"feet": self.robot.feet}
+        for name in _SECTIONS:
+            values |= {f"{name}.{k}": x for k, x in dataclasses.asdict(getattr(self, name)).items()}
+        return values
+
     def refuse_given(self, keys: str, reason: str) -> None:
         """Refuses any of `keys`, which are separated by spaces, since it could have no effect."""
         for key in sorted(self.given.intersection(keys.split())):

@@ -47,6 +47,7 @@ class LeggedRobot(Env):
         mj_model: MuJoCo's form of the model that is stepped, without any shift.
         dt: the seconds of one action.
         facts: what was made of the files, for a run to print.
+        settings: each key's value, by which a resumed run can tell that the file was edited.
     """
 
     def __init__(self, robot: Robot, description: Description) -> None:
@@ -61,6 +62,7 @@ class LeggedRobot(Env):
             self._mjx_model = mjx.put_model(robot.model, impl="jax")
         except NotImplementedError as error:
             raise UsageError(f"model: MJX cannot run it: {error}") from None
+        self.settings = description.settings()
         self.facts = {
             "robot": f"{self.action_size} joints, {1 / self.dt:.4g} actions a second, "
             f"feet {', '.join(robot.feet)}",
@@ -153,9 +155,11 @@ class LeggedRobot(Env):
         )
         if pushes.velocity:
             data = self._pushed(data, variety.draw_push(pushes, self.dt, key))
-        return jax.lax.scan(lambda d, _: (mjx.step(model, d), None), data, length=robot.decimation)[
-            0
-        ]
+
+        def substep(data: Any, _: None) -> tuple[Any, None]:
+            return mjx.step(model, data), None
+
+        return jax.lax.scan(substep, data, length=robot.decimation)[0]
 
     def _pushed(self, data: Any, velocity: jax.Array) -> Any:
         return data.replace(qvel=data.qvel.at[self._robot.base_qvel + np.arange(2)].add(velocity))

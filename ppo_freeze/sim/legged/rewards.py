@@ -37,9 +37,8 @@ class Reward:
     def __init__(self, description: Description, robot: Robot, has_clock: bool) -> None:
         options, gait = description.rewards, description.gait
         if not has_clock:
-            keys = "gait.period gait.phases gait.stance gait.lift" + " rewards.gait" * bool(
-                options.gait
-            )
+            keys = "gait.period gait.phases gait.stance gait.lift"
+            keys += " rewards.gait" if options.gait else ""
             description.refuse_given(keys, "the observation has no clock")
         # A policy can keep to a gait only if it sees the clock.
         defaults = {"gait": 1.0 * has_clock, "air_time": 2.0 * (not has_clock)}

@@ -70,10 +70,8 @@ def build_robot(path: Path, description: Description) -> Robot:
         changes += simplify.keep_feet(spec, original, soles, floor)
     changes += servos.install_servos(spec, original, joints, names)
     changes += simplify.set_options(spec, physics)
-    for unused in (
-        *spec.sensors,
-        *spec.keys,
-    ):  # MJX lacks some sensors, and a key's sizes may be off
+    # MJX lacks some sensors, and a key's sizes may be off.
+    for unused in (*spec.sensors, *spec.keys):
         spec.delete(unused)
     model = spec.compile()
     if physics.solver == "fast":

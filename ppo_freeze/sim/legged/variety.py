@@ -22,12 +22,8 @@ def starting_poses(robot: Robot, description: Description) -> tuple[np.ndarray, 
 
     They are worked out once by C MuJoCo, so that `reset` has no physics to compile.
     """
-    data, random, size = (
-        mujoco.MjData(robot.model),
-        np.random.default_rng(0),
-        description.start.joints,
-    )
-    poses, feet = [], []
+    data, random = mujoco.MjData(robot.model), np.random.default_rng(0)
+    size, poses, feet = description.start.joints, [], []
     for _ in range(_POSES if size else 1):
         angles = robot.home + random.uniform(-size, size, len(robot.home))
         data.qpos = robot.standing
