@@ -27,7 +27,7 @@ ROBOTS = (
     *("PandaPickCube", "LeapCubeReorient"),
 )
 ENVS, STEPS, SECONDS = 256, 8, 3
-ITERATIONS, TRAINING_SECONDS = 200, 10
+ITERATIONS, TRAINING_SECONDS, IDLE_SECONDS = 200, 10, 30
 HERE = Path(__file__).parent
 
 
@@ -94,13 +94,18 @@ def train_rate(name: str, trainer: str) -> str:
                 times[max(times)].clock >= times[second].clock + TRAINING_SECONDS
             )
 
+        busy = began
         while not enough() and process.poll() is None:
             time.sleep(0.05)
+            if (current := now(process)).processor > busy.processor + 1:
+                busy = current
+            if current.clock > busy.clock + IDLE_SECONDS:
+                return f"stalled after {busy.clock - began.clock:.0f} s"
             text = "".join(path.read_text() for path in run.glob("metrics.jsonl"))
             for line in text.split("\n")[:-1]:
                 times.setdefault(json.loads(line)["env_steps"], now(process))
         output.seek(0)
-        lines = output.read().strip().splitlines()
+        lines = output.read().strip().splitlines() or ["it printed nothing"]
     if not enough():
         return f"failed: {lines[-1][:200]}"
     last = max(times)

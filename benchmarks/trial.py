@@ -45,12 +45,14 @@ def brax(folder: Path, flags: list[str]) -> None:
     from peer import brax_train
 
     from ppo_freeze.sim.load import playground_suite
+    from ppo_freeze.sim.versions import accept_old_keywords
 
     log, job = Log(folder), Job(" ".join(flags))
     options = dict(job.options)
     if playground_suite(job.typed["env"]):
         from mujoco_playground import wrapper
 
+        accept_old_keywords()
         options["wrap_env_fn"] = wrapper.wrap_for_brax_training
     brax_train(job.env, progress_fn=log, policy_params_fn=lambda step, *_: log(step, {}), **options)
 
