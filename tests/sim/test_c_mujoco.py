@@ -1,5 +1,9 @@
 """An MJX env stepped by C MuJoCo, against a plain loop over `mj_step` on a model compiled anew."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import mujoco
@@ -359,3 +363,25 @@ def test_either_flag_replaces_the_physics_that_a_run_saved(root):
     run = root / "tests/data/format_1_mjx"  # it has fused_physics = "on"
     values, _ = precedence.resolve({"resume": str(run), "physics": "mujoco"}, None)
     assert (values["physics"], values["fused_physics"]) == ("mujoco", "auto")
+
+
+ON_ONE_CORE = """
+import os
+os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+import jax, jax.numpy as jnp, numpy as np
+from ppo_freeze.sim.c_mujoco.calls import _from_host
+
+def step(x, _):
+    return _from_host(lambda x: np.asarray(x) + 1, x, [x @ jnp.eye(301)]), None
+
+roll = jax.jit(lambda x: jax.lax.scan(step, x, length=20)[0])
+print({float(np.mean(roll(np.zeros((n, 301), "f")))) for n in (256, 1001, 4096, 4096)})
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="it can't be kept to one core")
+def test_a_call_of_the_host_after_a_large_product_returns_on_one_core(root):
+    command = [sys.executable, "-c", ON_ONE_CORE]
+    printed = subprocess.check_output(command, cwd=root, text=True, timeout=120)
+    assert printed.split()[-1] == "{20.0}"

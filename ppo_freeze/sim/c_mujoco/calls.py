@@ -6,13 +6,14 @@ back, and it is known before anything runs whether C MuJoCo can supply them.
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import batching, partial_eval
 
@@ -79,13 +80,28 @@ def _callback(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
 
     shape = jax.ShapeDtypeStruct((*call.batch, sum(sizes)), dtype)
     arrays = packed(operands[:count]), packed(operands[count:])
-    rows = jax.pure_callback(on_host, shape, *arrays, vmap_method="broadcast_all")
+    rows = _from_host(on_host, shape, arrays)
     return [
         x.reshape(*call.batch, *like.shape).astype(like.dtype)
         for x, (_, like) in zip(
             jnp.split(rows, np.cumsum(sizes)[:-1], -1), call.results, strict=True
         )
     ]
+
+
+def _from_host(function: Callable[..., np.ndarray], shape: Any, arrays: Sequence[Any]) -> jax.Array:
+    """Returns the function's result. On a CPU, it reads XLA's own buffers.
+
+    `pure_callback` may leave a copy of its arguments to one of XLA's threads, and then waits for
+    ever if all of them are in callbacks, as the only one is on a single core.
+    """
+    if jax.default_backend() != "cpu":
+        return jax.pure_callback(function, shape, *arrays, vmap_method="broadcast_all")
+
+    def fill(context: Any, result: Any, *buffers: Any) -> None:
+        np.asarray(result)[...] = function(*map(np.asarray, buffers))
+
+    return buffer_callback(fill, shape, vmap_method="broadcast_all")(*arrays)
 
 
 def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
