@@ -27,7 +27,7 @@ ROBOTS = (
     *("PandaPickCube", "LeapCubeReorient"),
 )
 ENVS, STEPS, SECONDS = 256, 8, 3
-ITERATIONS, TRAINING_SECONDS, IDLE_SECONDS = 200, 10, 30
+ITERATIONS, TRAINING_SECONDS, IDLE_SECONDS, LONGEST_SECONDS = 200, 10, 30, 480
 HERE = Path(__file__).parent
 
 
@@ -101,6 +101,9 @@ def train_rate(name: str, trainer: str) -> str:
                 busy = current
             if current.clock > busy.clock + IDLE_SECONDS:
                 return f"stalled after {busy.clock - began.clock:.0f} s"
+            if current.clock > began.clock + LONGEST_SECONDS:
+                updates = [f"{x.clock - began.clock:.0f} s" for step, x in times.items() if step]
+                return f"stopped after {LONGEST_SECONDS} s, with updates after {updates}"
             text = "".join(path.read_text() for path in run.glob("metrics.jsonl"))
             for line in text.split("\n")[:-1]:
                 times.setdefault(json.loads(line)["env_steps"], now(process))
