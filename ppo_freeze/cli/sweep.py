@@ -15,7 +15,7 @@ from ppo_freeze.config.options import checked
 from ppo_freeze.console import Console, amount
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.imports import quietly
-from ppo_freeze.sim.amounts import Amount, doubt, read_amount
+from ppo_freeze.sim.shifts.value import Amount, doubt, read_amount
 from ppo_freeze.store.config_file import CHECKPOINTS
 from ppo_freeze.store.files import write_whole
 

@@ -10,7 +10,7 @@ import numpy as np
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.params.tree import merge
 from ppo_freeze.sim.reach import check_reach
-from ppo_freeze.sim.shift import Shift, shift_of, with_bounds
+from ppo_freeze.sim.shifts.applied import Shift, shift_of, with_bounds
 from ppo_freeze.sim.wrappers import model_of, with_model
 
 # The fields of the model that differ by env, then the bounds of a shift. Each is [env, ...].

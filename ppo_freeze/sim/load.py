@@ -18,7 +18,7 @@ from ppo_freeze.sim import BACKENDS, playground
 from ppo_freeze.sim.legged import env as legged
 from ppo_freeze.sim.placement import keep_models_local
 from ppo_freeze.sim.reach import check_reach
-from ppo_freeze.sim.shift import shift_of, shifted
+from ppo_freeze.sim.shifts.applied import shift_of, shifted
 from ppo_freeze.sim.wrappers import core_of, model_of
 
 _BAD_ARGUMENTS = (TypeError, ValueError, LookupError, AttributeError, NotImplementedError, OSError)

@@ -15,7 +15,7 @@ from ppo_freeze.sim.episodes import Episodes
 from ppo_freeze.sim.fused import announcing, opaque_engines
 from ppo_freeze.sim.physics import Choice
 from ppo_freeze.sim.placement import keep_models_local
-from ppo_freeze.sim.shift import can_be_undone
+from ppo_freeze.sim.shifts.applied import can_be_undone
 from ppo_freeze.sim.versions import accept_old_keywords
 from ppo_freeze.sim.wrappers import copied
 

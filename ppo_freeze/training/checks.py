@@ -11,7 +11,7 @@ from ppo_freeze.networks.policy import Network, Policy
 from ppo_freeze.networks.precision import WIDE, at_precision
 from ppo_freeze.networks.residual import has_residual
 from ppo_freeze.sim.episodes import Episodes
-from ppo_freeze.sim.shift import Shift
+from ppo_freeze.sim.shifts.applied import Shift
 from ppo_freeze.training.schedule import RunSchedule
 from ppo_freeze.training.start import Start
 

@@ -14,7 +14,7 @@ from ppo_freeze.ppo.loss import Coefficients
 from ppo_freeze.ppo.state import ScheduledValues
 from ppo_freeze.sim.curriculum import as_words
 from ppo_freeze.sim.episodes import Progress
-from ppo_freeze.sim.shift import Shift
+from ppo_freeze.sim.shifts.applied import Shift
 from ppo_freeze.training.terms import terms_of
 
 

@@ -20,7 +20,7 @@ from ppo_freeze.ppo.state import Learner, Plan, TrainState
 from ppo_freeze.rollout.evaluate import Evaluator
 from ppo_freeze.sim.load import facts_of, listing_terms, made_from
 from ppo_freeze.sim.packing import dropped_names, unstarted
-from ppo_freeze.sim.shift import shift_of
+from ppo_freeze.sim.shifts.applied import shift_of
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.training import checks, plan, resume, terms
 from ppo_freeze.training.adapters import adapted

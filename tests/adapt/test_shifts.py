@@ -13,7 +13,7 @@ from toy import STRIDE
 
 import ppo_freeze
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.shift import shifted
+from ppo_freeze.sim.shifts.applied import shifted
 from ppo_freeze.sim.simulation import Simulation
 
 KEY = jax.random.PRNGKey(0)

@@ -20,7 +20,7 @@ from ppo_freeze.sim import physics
 from ppo_freeze.sim.c_mujoco.fields import fields_by_path, unsupplied
 from ppo_freeze.sim.c_mujoco.simple_bodies import without_simple_bodies
 from ppo_freeze.sim.c_mujoco.simulator import Simulator
-from ppo_freeze.sim.shift import shifted
+from ppo_freeze.sim.shifts.applied import shifted
 from ppo_freeze.sim.simulation import Simulation
 
 KEY, ENVS, STEPS, SUBSTEPS = jax.random.PRNGKey(0), 3, 12, 4

@@ -16,7 +16,7 @@ from brax.envs.wrappers import training
 import ppo_freeze
 from ppo_freeze.errors import UsageError, UsageWarning
 from ppo_freeze.sim.load import make_env
-from ppo_freeze.sim.shift import shifted
+from ppo_freeze.sim.shifts.applied import shifted
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.sim.wrappers import with_model
 

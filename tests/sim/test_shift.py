@@ -7,7 +7,7 @@ import toy
 import ppo_freeze
 from ppo_freeze.cli.task import Task
 from ppo_freeze.errors import UsageWarning
-from ppo_freeze.sim.shift import shifted
+from ppo_freeze.sim.shifts.applied import shifted
 
 KEY = jax.random.PRNGKey(0)
 

@@ -46,6 +46,7 @@ class LeggedRobot(Env):
     Attributes:
         mj_model: MuJoCo's form of the model that is stepped, without any shift.
         dt: the seconds of one action.
+        observer: what lays out the policy's observation.
         facts: what was made of the files, for a run to print.
         settings: each key's value, by which a resumed run can tell that the file was edited.
     """
@@ -53,8 +54,8 @@ class LeggedRobot(Env):
     def __init__(self, robot: Robot, description: Description) -> None:
         variety.check_variety(description, robot)
         self._robot, self._description = robot, description
-        self._observer = Observer(description, sizes_of(robot))
-        self._reward = Reward(description, robot, "clock" in self._observer.names)
+        self.observer = Observer(description, sizes_of(robot))
+        self._reward = Reward(description, robot, "clock" in self.observer.names)
         self._poses = variety.starting_poses(robot, description)
         self.mj_model, self.dt = robot.model, robot.dt
         self._check_standing()
@@ -67,7 +68,7 @@ class LeggedRobot(Env):
             "robot": f"{self.action_size} joints, {1 / self.dt:.4g} actions a second, "
             f"feet {', '.join(robot.feet)}",
             "model changed": "; ".join(robot.changes) or "not at all",
-            "observation": self._observer.layout,
+            "observation": self.observer.layout,
         }
 
     @property
@@ -101,7 +102,7 @@ class LeggedRobot(Env):
             "changes": variety.draw_changes(description, robot, model_key),
         }
         now = read(robot, data, feet, info["command"], info["last_action"], 0.0)
-        info["frames"] = jnp.tile(self._observer.frame(now, noise_key), (self._observer.length, 1))
+        info["frames"] = jnp.tile(self.observer.frame(now, noise_key), (self.observer.length, 1))
         zero = jnp.zeros(())
         names = [*_ERRORS, "falls", *(f"reward/{name}" for name in self._reward.weights)]
         return State(data, self._observe(now, info), zero, zero, dict.fromkeys(names, zero), info)
@@ -131,7 +132,7 @@ class LeggedRobot(Env):
 
         # After the reward, so that an action is judged by the command that the policy saw.
         now = now._replace(command=self._next_command(now.command, elapsed, command_key))
-        frame = self._observer.frame(now, noise_key)
+        frame = self.observer.frame(now, noise_key)
         info = before | {
             "rng": rng,
             "elapsed": elapsed,
@@ -209,6 +210,6 @@ class LeggedRobot(Env):
             )
         ]
         return {
-            "state": self._observer.observation(info["frames"]),
+            "state": self.observer.observation(info["frames"]),
             "privileged_state": jnp.concatenate([*now, jnp.stack(differences)]),
         }

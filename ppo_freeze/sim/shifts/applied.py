@@ -14,10 +14,10 @@ from brax.envs.base import Wrapper
 
 from ppo_freeze.config import kinds
 from ppo_freeze.errors import UsageError, brief
-from ppo_freeze.sim.amounts import Amount, doubt, read_amount
-from ppo_freeze.sim.changes import Change, change_of
 from ppo_freeze.sim.copying import reached
 from ppo_freeze.sim.reach import refuse
+from ppo_freeze.sim.shifts.changes import Change, change_of
+from ppo_freeze.sim.shifts.value import Amount, doubt, read_amount
 from ppo_freeze.sim.wrappers import copied, core_of, model_of, with_model
 
 _DRAW = 0x5817  # folded into an episode's key, so that the env's own start is as without a range
