@@ -1,7 +1,7 @@
 """An export with the inputs and outputs that a deploy script expects."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,14 @@ from ppo_freeze.export.shell import Parts, parts_of, set_into_shell, states_of, 
 from ppo_freeze.importers.onnx.file import declared, opset_of, refusing
 from ppo_freeze.networks.graph.spec import GraphSpec
 
+OWN_METADATA = "ppo_freeze."  # the start of each key that describes the exported policy
+
 
 class Deployment:
-    """A controller as an ONNX model. With an imported `base`, it has that file's interface."""
+    """A controller as an ONNX model. With an imported `base`, it has that file's interface.
+
+    `metadata` is written beside that file's own. Its keys should start with `OWN_METADATA`.
+    """
 
     def __init__(
         self,
@@ -26,6 +31,7 @@ class Deployment:
         input_names: Sequence[str] = (),
         output_names: Sequence[str] = (),
         any_batch: bool = False,
+        metadata: Mapping[str, str] | None = None,
     ) -> None:
         base = base and widened(base, controller)
         self._parts: Parts = parts_of(controller, base)
@@ -42,6 +48,7 @@ class Deployment:
         ]
         self._first_names = [each.name for each in graph.input]
         _rename(graph, input_names, output_names)
+        _set_metadata(self._model, metadata or {})
 
     @property
     def label(self) -> str:
@@ -106,6 +113,12 @@ class Deployment:
             return [np.concatenate(each)[:size] for each in zip(*calls, strict=True)]
 
         return act
+
+
+def _set_metadata(model: onnx.ModelProto, metadata: Mapping[str, str]) -> None:
+    """Adds `metadata`, and drops what an earlier export said of the policy that it held."""
+    kept = {x.key: x.value for x in model.metadata_props if not x.key.startswith(OWN_METADATA)}
+    helper.set_model_props(model, {**kept, **metadata})
 
 
 def _rename(graph: onnx.GraphProto, inputs: Sequence[str], outputs: Sequence[str]) -> None:
