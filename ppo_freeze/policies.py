@@ -22,8 +22,9 @@ from ppo_freeze.networks.function import compare_functions
 from ppo_freeze.networks.imported_critic import why_unused
 from ppo_freeze.networks.mlp import as_base
 from ppo_freeze.networks.policy import Policy
+from ppo_freeze.networks.precision import at_precision
 from ppo_freeze.networks.reading import is_shape, shapes_of
-from ppo_freeze.networks.residual import make_base_networks
+from ppo_freeze.networks.residual import DEFAULT_BOUND, make_base_networks, with_residual_of
 from ppo_freeze.params.load import load_into
 from ppo_freeze.params.tree import Tree, leaves_of
 from ppo_freeze.store.policy import SavedPolicy, read_policy
@@ -69,6 +70,7 @@ def make_residual_networks(
     *,
     base: str | PathLike[str] | Callable[[Any], Any],
     residual_scale: float = 1.0,
+    residual_bound: float = DEFAULT_BOUND,
     init_noise_std: float = 0.3,
     policy_hidden_layer_sizes: Sequence[int] = (128, 128),
     value_hidden_layer_sizes: Sequence[int] = (128, 128),
@@ -81,13 +83,15 @@ def make_residual_networks(
 ) -> BuiltInNetworks:
     """A `network_factory` for `ResidualPolicy_0` on a pretrained `Encoder_0` and `BCModel_0`.
 
-    Actions are drawn from `Normal(base + residual_scale * residual, std)` and clipped to the
-    base's bounds. The residual starts at zero. The base trains too, unless it is frozen. The critic
-    is new, unless the base is a checkpoint of rsl_rl's with one that fits.
+    Actions are drawn from `Normal(base + residual, std)` and clipped to the base's bounds. The
+    residual starts at zero. The base trains too, unless it is frozen. The critic is new, unless the
+    base is a checkpoint of rsl_rl's with one that fits.
 
     Args:
         base: a cloned or imported policy or an MLP, as any path or name that `load_policy` takes.
             Or a JAX function from one raw observation to an action, which has no weights or bounds.
+        residual_scale: a factor on the residual, before it is bounded.
+        residual_bound: the most that it adds to an action, on any input, in the action's units.
         init_noise_std: the starting `std`, in the action's units.
         policy_hidden_layer_sizes: of the residual, which `activation` is for too.
         policy_obs_key: what the residual reads of dict observations; by default as the base.
@@ -119,6 +123,7 @@ def make_residual_networks(
         memory_size=memory_size,
         activation=activation_name(activation),
         residual_scale=checked("residual_scale", kinds.real(), residual_scale),
+        residual_bound=checked("residual_bound", kinds.real(1e-6, 1e6), residual_bound),
         init_noise_std=checked("init_noise_std", kinds.real(above=True), init_noise_std),
         policy_obs_key=policy_obs_key,
         value_obs_key=value_obs_key,
@@ -139,7 +144,7 @@ def networks_of(
         raise UsageError("`base`: `network_factory` makes the whole network, so give only one")
     if factory and not description.action_size:
         description = _with_action_size(saved, factory)
-    networks = description.build(factory or description.factory(base))
+    networks = at_precision(description.build(factory or description.factory(base)), "auto")
     if isinstance(networks, BuiltInNetworks):
         compare_functions(description.base_spec, networks.options.get("spec", {}))
     assumed = [name for name in saved.assumed if not factory or name == "normalize_observations"]
@@ -149,6 +154,7 @@ def networks_of(
         fresh = jax.jit(networks.policy_network.init)(jax.random.PRNGKey(0))
         return networks, {k: {**x, **saved.weights.policy.get(k, {})} for k, x in fresh.items()}
     shapes = jax.eval_shape(networks.policy_network.init, jax.random.PRNGKey(0))
+    shapes = with_residual_of(saved.weights.policy, shapes)
     loaded = load_into(shapes, saved.weights.policy)
     odd = [leaf.name for leaf in leaves_of(shapes) if leaf.name not in loaded.names]
     if odd or loaded.unused:

@@ -19,6 +19,7 @@ from ppo_freeze.networks.built_in import activation_name
 from ppo_freeze.networks.description import Description
 from ppo_freeze.networks.mlp import as_base
 from ppo_freeze.networks.modules import CONSTANTS, BasePolicy, BaseSpec, Spec, spec_of
+from ppo_freeze.networks.precision import multiplying_at
 from ppo_freeze.networks.residual import make_base_networks
 from ppo_freeze.optim.step import GradientStep
 from ppo_freeze.params.tree import Tree, movement
@@ -115,7 +116,10 @@ class Cloner:
 
     def _loss(self, variables: Tree, data: Any, rows: jax.Array) -> jax.Array:
         observations, actions, weights = data
-        errors = (BasePolicy(self.spec).apply(variables, observations[rows]) - actions[rows]) ** 2
+        with multiplying_at("auto"):
+            errors = (
+                BasePolicy(self.spec).apply(variables, observations[rows]) - actions[rows]
+            ) ** 2
         return jnp.mean(errors if weights is None else weights[rows][..., None] * errors)
 
     def _mean_loss(self, variables: Tree, data: Any, rows: jax.Array) -> jax.Array:
@@ -220,7 +224,9 @@ def _starting_point(demos: Demos, rows: np.ndarray, options: Cloning) -> tuple[S
     activation = activation_name(options.activation)
     # A policy reads one array, so keys that were joined here must come joined from the env.
     key = demos.obs_keys[0] if len(demos.obs_keys) == 1 else "state"
-    spec = BaseSpec(*sizes, options.encoder_sizes, activation, squash, low, high, key)
+    spec = BaseSpec(
+        *sizes, options.encoder_sizes, activation, squash, low, high, key, clipped_except=()
+    )
     variables = dict(
         BasePolicy(spec).init(jax.random.PRNGKey(options.seed), demos.observations[:1])
     )

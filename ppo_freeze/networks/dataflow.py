@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from ppo_freeze.networks.policy import Network
+from ppo_freeze.networks.policy import Network, Policy, RecurrentNetwork
 from ppo_freeze.params.tree import Tree, leaves_of
 
 _TRIAL_ROWS = 8
@@ -77,6 +77,16 @@ def normalized_inputs(
         for key in means
         if trace.downstream(jax.tree.leaves([means[key], stds[key]])) & meets_weights
     }
+
+
+def moves_action(
+    policy: Policy, normalizer: Any, variables: Tree, obs_shapes: Any, positions: Collection[int]
+) -> bool:
+    """Returns whether the deterministic action depends on any of the weights at `positions`."""
+    acting = RecurrentNetwork(policy.network.init, policy.act, policy.initial_state)
+    trace = Trace(Network(acting), normalizer, variables, obs_shapes)
+    reached = trace.downstream(trace.weights[i] for i in positions)
+    return not reached.isdisjoint(variables_in(trace.outputs))
 
 
 def rows_interact(network: Network, normalizer: Any, variables: Tree, obs_shapes: Any) -> bool:

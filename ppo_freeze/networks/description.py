@@ -14,11 +14,13 @@ from brax.training.agents.ppo.networks_vision import make_ppo_networks_vision
 
 from ppo_freeze.errors import UsageError, UsageTypeError, brief, unknown
 from ppo_freeze.networks.built_in import BuiltInNetworks, activation_name
+from ppo_freeze.networks.clipping import ClippedExcept, clipping
 from ppo_freeze.networks.graph.spec import GraphSpec
 from ppo_freeze.networks.modules import stateless
 from ppo_freeze.networks.reading import shapes_of
 from ppo_freeze.networks.recurrent import make_recurrent_networks
 from ppo_freeze.networks.residual import make_base_networks
+from ppo_freeze.networks.wider import widening
 
 Factory = Callable[..., Any]
 
@@ -48,6 +50,7 @@ class Description:
     observation_size: Any  # a shape, or a dict of those to any depth
     action_size: int
     normalize_observations: bool
+    clipped_except: ClippedExcept = None  # which normalized observations are clipped
 
     def __post_init__(self) -> None:
         # JSON turns tuples into lists. Shapes go back, and options are kept as JSON has them.
@@ -63,6 +66,15 @@ class Description:
     def base_spec(self) -> dict[str, Any]:
         """The fields that describe the base; none if the network has none."""
         return self.options.get("spec", {})
+
+    @property
+    def needs_code(self) -> bool:
+        """Whether the network or its base is the user's own, which no checkpoint can hold."""
+        return self.kind not in FACTORIES or "function" in self.base_spec
+
+    def columns(self, key: str | None, size: int) -> list[int] | None:
+        """Returns the entries that a widened base reads, as `widening` asks for them."""
+        return self.options.get("columns")
 
     def factory(self, base: Callable[[Any], Any] | None = None) -> Factory:
         """Returns what makes the network. If its base is a function, `base` must be that."""
@@ -84,7 +96,9 @@ class Description:
     def build(self, factory: Factory | None = None) -> Any:
         """Returns the networks, from `factory` if given."""
         sizes = self.observation_size, self.action_size
-        return build(factory or self.factory(), *sizes, self.normalize_observations)
+        with widening(self.columns if self.options.get("widen") else None):
+            made = build(factory or self.factory(), *sizes, self.normalize_observations)
+        return clipping(made, self.clipped_except)
 
 
 def bind_factory(kind: str, options: Mapping[str, Any]) -> Factory:

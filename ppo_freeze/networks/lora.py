@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ppo_freeze.networks.policy import with_apply
+from ppo_freeze.networks.policy import Apply, with_applies
 from ppo_freeze.params.tree import Leaf, Tree, leaves_of
 
 PRETRAINED, FACTORS = "pretrained", ("lora_a", "lora_b")
@@ -48,12 +48,7 @@ def merged(params: Tree) -> Tree:
 def merging(networks: Any) -> Any:
     """Returns the networks, made to take variables that have adapters."""
 
-    def of(network: Any) -> Any:
-        def apply(normalizer: Any, variables: Tree, *inputs: Any) -> Any:
-            return network.apply(normalizer, merged(variables), *inputs)
+    def apply(inner: Apply, normalizer: Any, variables: Tree, *inputs: Any) -> Any:
+        return inner(normalizer, merged(variables), *inputs)
 
-        return with_apply(network, apply)
-
-    return networks.replace(
-        policy_network=of(networks.policy_network), value_network=of(networks.value_network)
-    )
+    return with_applies(networks, apply)

@@ -75,6 +75,8 @@ def as_base(
     if description.normalize_observations:
         saved = {"mean": normalizer.mean, "std": normalizer.std}
         statistics = {name: x[key] if isinstance(x, Mapping) else x for name, x in saved.items()}
+        spared = description.clipped_except
+        spec["clipped_except"] = spared.get(key) if isinstance(spared, Mapping) else spared
     encoder = {f"Dense_{i}": dict(layer) for i, layer in enumerate(hidden)}
     # Under tanh_normal, the second half of the last layer is the noise.
     params = {"BCModel_0": {"Dense_0": {name: x[..., :size] for name, x in head.items()}}}

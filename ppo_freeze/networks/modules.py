@@ -13,13 +13,15 @@ from flax import linen as nn
 
 from ppo_freeze.config import kinds
 from ppo_freeze.config.options import checked
+from ppo_freeze.networks.clipping import clipping_std
 from ppo_freeze.networks.function import FunctionSpec
 from ppo_freeze.networks.graph.spec import GraphSpec
-from ppo_freeze.networks.policy import with_apply
+from ppo_freeze.networks.policy import Apply, with_applies
 from ppo_freeze.params.tree import leaves_of
 
 CONSTANTS = "constants"  # a collection that is saved with the weights and seen by no optimizer
 NEW_INPUTS = "NewInputs_0"
+_LARGEST_INPUT = 1e3  # of a residual, for what no normalizer has brought within a few deviations
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +37,7 @@ class BaseSpec:
     low: tuple[float, ...] | None = None
     high: tuple[float, ...] | None = None
     obs_key: str = "state"  # which entry it reads, when observations are a dict
+    clipped_except: tuple[int, ...] | None = None  # see `ClippedExcept`
 
 
 Spec = BaseSpec | GraphSpec
@@ -46,6 +49,14 @@ def spec_of(fields: Mapping[str, Any]) -> Spec:
         return GraphSpec(**fields)
     frozen: dict[str, Any] = {k: tuple(x) if isinstance(x, list) else x for k, x in fields.items()}
     return BaseSpec(**frozen)
+
+
+def fields_of_spec(spec: Spec | FunctionSpec) -> dict[str, Any]:
+    """Returns what a checkpoint holds of a base. One that clips nothing doesn't speak of it."""
+    fields = dataclasses.asdict(spec)
+    if fields.get("clipped_except") is None:
+        fields.pop("clipped_except", None)
+    return fields
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,36 +81,31 @@ def stateless(networks: Any) -> Any:
 
     An nnx module writes statistics and counts into the variables that it is merged from.
     """
-    if "flax.nnx" not in sys.modules or not hasattr(networks, "replace"):
+    if "flax.nnx" not in sys.modules:
         return networks
 
-    def on_copy(network: Any) -> Any:
-        def apply(normalizer: Any, variables: Any, *inputs: Any) -> Any:
-            leaves = [
-                x.value if x.is_weight else jnp.asarray(x.value) for x in leaves_of(variables)
-            ]
-            copy = jax.tree.unflatten(jax.tree.structure(variables), leaves)
-            return network.apply(normalizer, copy, *inputs)
+    def apply(inner: Apply, normalizer: Any, variables: Any, *inputs: Any) -> Any:
+        leaves = [x.value if x.is_weight else jnp.asarray(x.value) for x in leaves_of(variables)]
+        copy = jax.tree.unflatten(jax.tree.structure(variables), leaves)
+        return inner(normalizer, copy, *inputs)
 
-        return network and with_apply(network, apply)  # one that is only loaded needs no critic
-
-    policy, value = on_copy(networks.policy_network), on_copy(networks.value_network)
-    return networks.replace(policy_network=policy, value_network=value)
+    return with_applies(networks, apply)
 
 
 class Encoder(nn.Module):
     """Raw observations to features, through the statistics that it was trained with."""
 
-    sizes: Sequence[int]
-    activation: str
+    spec: BaseSpec
 
     @nn.compact
     def __call__(self, obs: jax.Array) -> jax.Array:
-        mean = self.variable(CONSTANTS, "mean", jnp.zeros, obs.shape[-1])
-        std = self.variable(CONSTANTS, "std", jnp.ones, obs.shape[-1])
-        x = (obs - mean.value) / std.value
-        for size in self.sizes:
-            x = ACTIVATION[self.activation](nn.Dense(size)(x))
+        mean = self.variable(CONSTANTS, "mean", jnp.zeros, obs.shape[-1]).value
+        std = self.variable(CONSTANTS, "std", jnp.ones, obs.shape[-1]).value
+        if self.spec.clipped_except is not None:
+            std = clipping_std(obs, mean, std, self.spec.clipped_except)
+        x = (obs - mean) / std
+        for size in self.spec.encoder_sizes:
+            x = ACTIVATION[self.spec.activation](nn.Dense(size)(x))
         return x
 
 
@@ -131,24 +137,39 @@ class Memory(nn.Module):
 
 
 class ResidualPolicy(nn.Module):
-    """A correction to the base's action, zero at first, and the noise to explore with."""
+    """The base's action with a correction that is zero at first, and the noise to explore with.
+
+    Its constants say how it acts. `scale` multiplies the correction, which then stays within
+    `bound`. The base's action is first clipped to `low` and `high`, or no correction and no noise
+    could bring one that is far outside back. Formats 1 and 2 hold only a `scale`.
+    """
 
     sizes: Sequence[int]
     activation: str
-    scale: float
+    constants: Mapping[str, np.ndarray]  # those of a new residual
     init_noise_std: float
     memory: MemorySpec | None
 
     @nn.compact
     def __call__(self, obs: jax.Array, base_action: jax.Array, state: Any) -> tuple[Any, ...]:
+        if self.is_initializing():
+            for name, value in self.constants.items():
+                self.put_variable(CONSTANTS, name, jnp.asarray(value, jnp.float32))
+        constants = self.variables[CONSTANTS]
+        if "low" in constants:
+            base_action = jnp.clip(base_action, constants["low"], constants["high"])
         x = jnp.concatenate([obs, base_action], axis=-1)
+        if "bound" in constants:
+            x = jnp.clip(jnp.where(jnp.isnan(x), 0, x), -_LARGEST_INPUT, _LARGEST_INPUT)
         if self.memory:
             x, state = Memory(self.memory)(x, state)
         for size in self.sizes:
             x = ACTIVATION[self.activation](nn.Dense(size)(x))
         residual = nn.Dense(base_action.shape[-1], kernel_init=nn.initializers.zeros)(x)
-        scale = self.variable(CONSTANTS, "scale", lambda: jnp.array(self.scale, jnp.float32))
-        return scale.value * residual, Noise(self.init_noise_std)(base_action), state
+        residual *= constants["scale"]
+        if "bound" in constants:  # not a clip, beyond which it would have no gradient
+            residual = constants["bound"] * jnp.tanh(residual / constants["bound"])
+        return base_action + residual, Noise(self.init_noise_std)(base_action), state
 
 
 class Noise(nn.Module):
@@ -180,9 +201,10 @@ class Actor(nn.Module):
     spec: Spec | FunctionSpec
     residual_sizes: Sequence[int] | None
     activation: str
-    residual_scale: float
+    residual_constants: Mapping[str, np.ndarray]
     init_noise_std: float
     memory: MemorySpec | None  # of the residual
+    columns: Sequence[int] | None  # the base's entries of a wider input; None: the first
 
     @nn.nowrap
     def initial_state(self) -> dict[str, Any]:
@@ -196,14 +218,14 @@ class Actor(nn.Module):
         action, base = _base_action(self, self.spec, self._own(raw, normalized), state["base"])
         if self.residual_sizes is None:
             return (action, Noise(self.init_noise_std)(action)), {**state, "base": base}
-        residual, std, memory = ResidualPolicy(
+        action, std, memory = ResidualPolicy(
             self.residual_sizes,
             self.activation,
-            self.residual_scale,
+            self.residual_constants,
             self.init_noise_std,
             self.memory,
         )(normalized, action, state["residual"])
-        return (action + residual, std), {"base": base, "residual": memory}
+        return (action, std), {"base": base, "residual": memory}
 
     @nn.nowrap
     def _own(self, raw: jax.Array, normalized: jax.Array) -> jax.Array:
@@ -214,10 +236,20 @@ class Actor(nn.Module):
         if isinstance(self.spec, FunctionSpec) or raw.shape[-1] == self.spec.observation_size:
             return raw
         size = self.spec.observation_size
+        columns = np.array(self.columns or range(size))
+        own = _entries(raw, columns)
         if self.residual_sizes is not None:
-            return raw[..., :size]
+            return own
+        gained = _entries(normalized, np.delete(np.arange(normalized.shape[-1]), columns))
         layer = nn.Dense(size, use_bias=False, kernel_init=nn.initializers.zeros, name=NEW_INPUTS)
-        return raw[..., :size] + layer(normalized[..., size:])
+        return own + layer(gained)
+
+
+def _entries(x: jax.Array, columns: np.ndarray) -> jax.Array:
+    """Returns `x[..., columns]`, as a slice where it is one."""
+    if (np.diff(columns) == 1).all():
+        return x[..., columns[0] : columns[-1] + 1]
+    return x[..., columns]
 
 
 def _base_action(
@@ -227,7 +259,7 @@ def _base_action(
     if isinstance(spec, FunctionSpec):  # the caller has applied it, since it reads all the keys
         return raw, state
     if isinstance(spec, BaseSpec):
-        return BCModel(spec)(Encoder(spec.encoder_sizes, spec.activation)(raw)), state
+        return BCModel(spec)(Encoder(spec)(raw)), state
     if parent.is_initializing():
         for collection, modules in spec.blank_variables().items():
             for name, leaves in modules.items():

@@ -1,14 +1,18 @@
 """The one way to call a policy or a critic: with a state, which is empty if it has no memory."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from brax.training.agents.ppo.networks import PPONetworks
 from brax.training.networks import FeedForwardNetwork
 
 from ppo_freeze.params.tree import Tree
+
+Apply = Callable[..., Any]  # (normalizer, variables, obs), and with a memory also the state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,11 +114,22 @@ class Policy(Network):
         return self.distribution.sample(logits, key), state
 
 
-def with_apply(network: Any, apply: Callable[..., Any]) -> Any:
-    """Returns a network of the same sort with another `apply`."""
-    if isinstance(network, RecurrentNetwork):
-        return dataclasses.replace(network, apply=apply)
-    return FeedForwardNetwork(network.init, apply)
+def with_applies(networks: PPONetworks, apply: Apply) -> PPONetworks:
+    """Returns the networks, each of which now runs `apply(its_own_apply, *arguments)`."""
+
+    def wrapped(network: Any) -> Any:
+        if network is None:  # a policy that is only loaded needs no critic
+            return None
+        outer = functools.partial(apply, network.apply)
+        if isinstance(network, RecurrentNetwork):
+            return dataclasses.replace(network, apply=outer)
+        return FeedForwardNetwork(network.init, outer)
+
+    policy = wrapped(networks.policy_network)
+    critic = wrapped(getattr(networks, "value_network", None))
+    if isinstance(networks, PPONetworks):
+        return networks.replace(policy_network=policy, value_network=critic)
+    return PPONetworks(policy, critic, networks.parametric_action_distribution)
 
 
 def as_steps(tree: Any) -> Any:

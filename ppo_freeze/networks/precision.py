@@ -9,30 +9,22 @@ from brax.training.agents.ppo.networks import PPONetworks
 from flax import linen as nn
 
 from ppo_freeze.hardware import resolved_precision
-from ppo_freeze.networks.policy import with_apply
+from ppo_freeze.networks.policy import Apply, with_applies
 
 # Narrower layers cost little, and among them are the last ones, whose digits matter most.
 WIDE = 64
 
 
-def at_precision(networks: Any, precision: str) -> Any:
+def at_precision(networks: PPONetworks, precision: str) -> PPONetworks:
     """Returns the same networks, multiplying as `matmul_precision` asks."""
-    precision = resolved_precision(precision)
-    if precision == "auto":
+    if resolved_precision(precision) == "auto":
         return networks
 
-    def changed(network: Any) -> Any:
-        def apply(*args: Any) -> Any:
-            with _context(precision):
-                return network.apply(*args)
+    def apply(inner: Apply, *args: Any) -> Any:
+        with multiplying_at(precision):
+            return inner(*args)
 
-        return with_apply(network, apply)
-
-    return PPONetworks(
-        changed(networks.policy_network),
-        changed(networks.value_network),
-        networks.parametric_action_distribution,
-    )
+    return with_applies(networks, apply)
 
 
 def name_of(precision: str) -> str:
@@ -47,9 +39,12 @@ def name_of(precision: str) -> str:
     return chosen or f"JAX's default for {device.device_kind}"
 
 
-def _context(precision: str) -> contextlib.AbstractContextManager[Any]:
-    """Returns a context for tracing. XLA ignores JAX's own bfloat16 setting on a CPU."""
-    if precision == "bfloat16":
+def multiplying_at(precision: str) -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which networks are traced at this `matmul_precision`."""
+    precision = resolved_precision(precision)
+    if precision == "auto":
+        return contextlib.nullcontext()
+    if precision == "bfloat16":  # XLA ignores JAX's own setting for it on a CPU
         return nn.intercept_methods(_wide_layers_in_bfloat16)
     return jax.default_matmul_precision("highest")
 

@@ -1,11 +1,11 @@
 """A base policy, with or without a residual, as Brax's `PPONetworks`."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from brax.training import distribution, networks, types
 
 from ppo_freeze.errors import UsageError
@@ -13,14 +13,24 @@ from ppo_freeze.networks.built_in import BuiltInNetworks
 from ppo_freeze.networks.function import FunctionSpec, for_batches, function_spec
 from ppo_freeze.networks.graph.spec import GraphSpec
 from ppo_freeze.networks.imported_critic import CriticSpec, fitting_keys, make_imported_critic
-from ppo_freeze.networks.modules import CONSTANTS, Actor, Spec, memory_spec, spec_of
+from ppo_freeze.networks.modules import (
+    CONSTANTS,
+    Actor,
+    BaseSpec,
+    Spec,
+    fields_of_spec,
+    memory_spec,
+    spec_of,
+)
 from ppo_freeze.networks.policy import RecurrentNetwork
 from ppo_freeze.networks.reading import Reader, shapes_of
 from ppo_freeze.networks.recurrent import make_critic
-from ppo_freeze.networks.wider import HINT, is_widening, narrowed
+from ppo_freeze.networks.wider import HINT, asked_columns, narrowed
 from ppo_freeze.params.tree import Tree
 
 BASE_MODULES = ("Encoder_0", "BCModel_0")
+RESIDUAL = "ResidualPolicy_0"
+DEFAULT_BOUND = 1.0
 
 
 class ClippedNormal(distribution.NormalDistribution):
@@ -47,6 +57,7 @@ def make_base_networks(
     value_hidden_layer_sizes: Sequence[int] = (128, 128),
     activation: str = "swish",
     residual_scale: float = 1.0,
+    residual_bound: float = DEFAULT_BOUND,
     init_noise_std: float = 0.1,
     policy_obs_key: str | None = None,
     value_obs_key: str | None = None,
@@ -55,20 +66,28 @@ def make_base_networks(
     imported_critic: CriticSpec | None = None,
     critic_weights: Tree = None,
     widen: bool = False,
+    columns: Sequence[int] | None = None,
 ) -> BuiltInNetworks:
     """Returns networks on a base, with a residual if there are `policy_hidden_layer_sizes`.
 
     `spec` describes the base, or is a function that serves as one. An `imported_critic` is used
     if it fits the observations, in place of a new one with `value_hidden_layer_sizes`. With
-    `widen`, the base may take only the first entries of an observation.
+    `widen`, the base may take only some entries of an observation: `columns`, or else the first.
     """
     shapes, preprocess = shapes_of(observation_size), preprocess_observations_fn
-    base, read_raw, raw_size = _base_for(spec, shapes, action_size, widen or is_widening())
+    find_columns = asked_columns()
+    base, read_raw, raw_size = _base_for(spec, shapes, action_size, widen or bool(find_columns))
+    widened = not isinstance(base, FunctionSpec) and raw_size > base.observation_size
+    if widened and find_columns and not isinstance(base, FunctionSpec):
+        columns = find_columns(base.obs_key, base.observation_size)
     read = Reader(shapes, policy_obs_key or base.obs_key, preprocess)
     read_for_critic = Reader(shapes, value_obs_key or base.obs_key, preprocess)
     residual_sizes = None if policy_hidden_layer_sizes is None else tuple(policy_hidden_layer_sizes)
     remembers = None if memory is None else memory_spec(memory, memory_size)
-    actor = Actor(base, residual_sizes, activation, residual_scale, init_noise_std, remembers)
+    constants = {"scale": np.array(residual_scale), "bound": np.array(residual_bound)}
+    if isinstance(base, BaseSpec) and base.squash == "none" and base.low:
+        constants |= {"low": np.array(base.low), "high": np.array(base.high)}
+    actor = Actor(base, residual_sizes, activation, constants, init_noise_std, remembers, columns)
     blank, first = (jnp.zeros(raw_size), jnp.zeros(read.size)), actor.initial_state()
 
     def init(key: jax.Array) -> Tree:
@@ -86,7 +105,7 @@ def make_base_networks(
         )
     critic = make_critic(read_for_critic, value_hidden_layer_sizes, activation, remembers)
     options: dict[str, Any] = {
-        "spec": dataclasses.asdict(base),
+        "spec": fields_of_spec(base),
         "policy_hidden_layer_sizes": residual_sizes,
         "value_hidden_layer_sizes": tuple(value_hidden_layer_sizes),
         "activation": activation,
@@ -95,8 +114,10 @@ def make_base_networks(
         "value_obs_key": read_for_critic.key,
         **({"memory": remembers.cell, "memory_size": remembers.size} if remembers else {}),
     }
-    if not isinstance(base, FunctionSpec) and raw_size > base.observation_size:
+    if widened:
         options["widen"] = True
+    if widened and columns:
+        options["columns"] = list(columns)
     keys = fitting_keys(imported_critic, shapes, read_for_critic.key) if imported_critic else []
     keys = [key for key in keys if value_obs_key in (None, key)]
     if imported_critic and keys and not remembers:
@@ -107,12 +128,49 @@ def make_base_networks(
 
 
 def has_residual(policy: Tree) -> bool:
-    return isinstance(policy, Mapping) and "ResidualPolicy_0" in policy.get(CONSTANTS, {})
+    return isinstance(policy, Mapping) and RESIDUAL in policy.get(CONSTANTS, {})
+
+
+def residual_constants(policy: Tree) -> dict[str, jax.Array]:
+    """Returns the constants that `ResidualPolicy` describes, or none if there is no residual."""
+    return dict(policy[CONSTANTS][RESIDUAL]) if has_residual(policy) else {}
+
+
+def with_residual_constants(policy: Tree, constants: Mapping[str, Any]) -> Tree:
+    """Returns the policy's variables, in which the residual has these constants and no others."""
+    return {**policy, CONSTANTS: {**policy[CONSTANTS], RESIDUAL: dict(constants)}}
+
+
+def with_residual_of(saved: Tree, policy: Tree) -> Tree:
+    """Returns `policy` with the constants of the residual in `saved`, if both have one."""
+    if has_residual(saved) and has_residual(policy):
+        return with_residual_constants(policy, residual_constants(saved))
+    return policy
+
+
+def residual_bound(policy: Tree) -> float | None:
+    """Returns the most that the policy's residual adds to an action, or None if nothing says."""
+    bound = residual_constants(policy).get("bound")
+    return None if bound is None else float(str(np.float32(bound)))  # 0.3, not 0.30000001
+
+
+def residual_in_words(policy: Tree) -> str:
+    """Returns how far the policy can be from its base, or nothing if it has no residual."""
+    constants, bound = residual_constants(policy), residual_bound(policy)
+    if not constants:
+        return ""
+    if bound is None:
+        return "has no bound, as it was saved"
+    words = f"adds at most {bound:g} to each of the base's actions, on any input"
+    if "low" in constants:
+        low, high = np.min(constants["low"]), np.max(constants["high"])
+        words += f", once that is clipped to its range, within {low:g} to {high:g}"
+    return words
 
 
 def with_residual_scale(policy: Tree, scale: Any) -> Tree:
     """Returns the policy's variables with another scale, which is saved like any constant."""
-    return {**policy, CONSTANTS: {**policy[CONSTANTS], "ResidualPolicy_0": {"scale": scale}}}
+    return with_residual_constants(policy, residual_constants(policy) | {"scale": scale})
 
 
 def _base_for(

@@ -9,6 +9,8 @@ import numpy as np
 from ppo_freeze.config.train import Config
 from ppo_freeze.console import Console, amount
 from ppo_freeze.networks import normalizer
+from ppo_freeze.networks.clipping import DEVIATIONS
+from ppo_freeze.networks.residual import BASE_MODULES, residual_in_words
 from ppo_freeze.optim.pruning import is_kernel
 from ppo_freeze.optim.schedules import peak
 from ppo_freeze.params.select import covering_paths
@@ -88,7 +90,7 @@ def _show_one(console: Console, summary: Mapping[str, Any]) -> None:
             **_unshifted([summary]),
             **facts,
         }
-    console.facts(facts | _losses([summary]))
+    console.facts(facts | _residual(summary) | _losses([summary]))
 
 
 def _show_several(console: Console, summaries: Mapping[int, Mapping[str, Any]]) -> None:
@@ -102,7 +104,7 @@ def _show_several(console: Console, summaries: Mapping[int, Mapping[str, Any]]) 
     rate = np.mean([summary["steps_per_second"] for summary in each])
     facts["steps"] = f"{each[0]['env_steps']:,} a seed, at {rate:,.0f} a second"
     console.say()
-    console.facts(facts | _losses(each))
+    console.facts(facts | _residual(each[0]) | _losses(each))
 
 
 def spread(values: Sequence[float]) -> str:
@@ -135,6 +137,16 @@ def _unshifted(summaries: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     return {"unshifted": returns} if returns else {}
 
 
+def _residual(summary: Mapping[str, Any]) -> dict[str, str]:
+    bound = summary.get("residual_bound")
+    if bound is None:
+        return {}
+    words = f"within {bound:g} of the base in each action, on any input"
+    if any(summary["moved"].get(f"policy/{name}") for name in BASE_MODULES):
+        words += "; but the base has trained too, and nothing bounds that"
+    return {"residual": words}
+
+
 def _losses(summaries: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     broken, skipped = (sum(x[k] for x in summaries) for k in ("broken_episodes", "skipped_updates"))
     text = f"{broken:,} episodes left out, {skipped:,} updates skipped"
@@ -152,12 +164,16 @@ def _normalizer(config: Config, start: Start, plan: Plan) -> str:
         else "held, since frozen weights are or may be behind it"
     )
 
+    clipped_except = start.description.clipped_except
+
     def describe(key: normalizer.Key) -> str:
         source = start.normalizer_origins.get(key)
         name = "" if key is None else f"{key}: "
         state = held if key in plan.normalizer.held else "updating"
         if key in normalizer.partly_held(start.observation_counts) - plan.normalizer.held:
             state = "updating" if options.hold_normalizer is False else "only new entries updating"
+        if key in normalizer.by_key(clipped_except) and clipped_except is not None:
+            state += f", clipped at {DEVIATIONS:g} deviations"
         return f"{name}{f'from {source}' if source else 'fresh'}, {state}"
 
     return "; ".join(map(describe, sorted(normalizer.keys_of(start.normalizer), key=str))) + own
@@ -165,6 +181,8 @@ def _normalizer(config: Config, start: Start, plan: Plan) -> str:
 
 def _fine_tuning(config: Config, start: Start, plan: Plan) -> dict[str, str]:
     facts = {}
+    if words := residual_in_words(start.params.policy):
+        facts["residual"] = words
     if iterations := config.optimization.critic_warmup_iterations:
         facts["warm-up"] = f"only the critic learns in the first {iterations:,} iterations"
     if unfreeze := config.networks.unfreeze:

@@ -10,8 +10,8 @@ from ppo_freeze.config.optimizers import AtLearningRate
 from ppo_freeze.config.train import OPTIONS, Config
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks import normalizer
-from ppo_freeze.networks.dataflow import normalized_inputs
-from ppo_freeze.networks.policy import Network
+from ppo_freeze.networks.dataflow import moves_action, normalized_inputs
+from ppo_freeze.networks.policy import Network, Policy
 from ppo_freeze.networks.precision import at_precision
 from ppo_freeze.optim.fit import states_in
 from ppo_freeze.optim.pruning import is_kernel
@@ -48,6 +48,8 @@ def what_trains(
     if checkpoint and callable(config.optimization.learning_rate):
         rate = checkpoint.state.record["reference_rate"]  # a function's peak depends on the budget
     stages = stages_of(config, start, rate)
+    if not checkpoint:
+        _check_action_can_change(start, stages[-1].step, obs_shapes)
     held = held_keys(config, start, stages[0].step, obs_shapes)
     pruned = pruned_kernels(config, start, stages)
     if checkpoint:
@@ -112,6 +114,23 @@ def stages_of(config: Config, start: Start, rate: float) -> list[Stage]:
         _check_scalable(stages[-1].step, start)
     _warn_of_last_stage(config, start, stages[-1].step)
     return stages
+
+
+def _check_action_can_change(start: Start, step: GradientStep, obs_shapes: Any) -> None:
+    """Refuses a run in which the policy trains, but only its noise does."""
+    leaves = [leaf for leaf in leaves_of(start.params) if leaf.path[0] == "policy"]
+    weights = [leaf for leaf in leaves if leaf.is_weight]
+    positions = [i for i, leaf in enumerate(leaves) if leaf.name in step.trainable]
+    if len(positions) in (0, len(weights)):
+        return
+    policy = Policy.of(start.networks)
+    if not moves_action(policy, start.normalizer, start.params.policy, obs_shapes, positions):
+        paths = ", ".join(covering_paths(weights, {leaves[i].name for i in positions}))
+        raise UsageError(
+            f"`freeze`: of the policy, only {paths} would train, which is its noise, so its "
+            "actions could never change.\n  Give the policy as `base`, which puts a residual on "
+            "the frozen layers, or adapt them with `lora`, or leave a layer unfrozen"
+        )
 
 
 def _check_scalable(step: GradientStep, start: Start) -> None:

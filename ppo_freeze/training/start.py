@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from brax.envs.base import Env
 from brax.training.acme.running_statistics import RunningStatisticsState
-from brax.training.agents.ppo.networks import make_ppo_networks
+from brax.training.agents.ppo.networks import PPONetworks, make_ppo_networks
 
 from ppo_freeze.config.kinds import split_modules
 from ppo_freeze.config.options import checked
@@ -15,19 +16,26 @@ from ppo_freeze.config.train import Config, Networks
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.memory import check_weights_fit
 from ppo_freeze.networks import normalizer
+from ppo_freeze.networks.built_in import BuiltInNetworks
+from ppo_freeze.networks.clipping import ClippedExcept, clipping
 from ppo_freeze.networks.description import Description, build, describe
 from ppo_freeze.networks.function import compare_functions
 from ppo_freeze.networks.imported_critic import why_unused
-from ppo_freeze.networks.modules import NEW_INPUTS
+from ppo_freeze.networks.modules import CONSTANTS, NEW_INPUTS
 from ppo_freeze.networks.outputs import check_outputs
-from ppo_freeze.networks.residual import BASE_MODULES
-from ppo_freeze.networks.wider import HINT, narrowed, widening
+from ppo_freeze.networks.reading import shapes_of
+from ppo_freeze.networks.residual import BASE_MODULES, RESIDUAL, has_residual, with_residual_of
+from ppo_freeze.networks.wider import HINT, Columns, narrowed, widening
 from ppo_freeze.params.load import load_into
 from ppo_freeze.params.select import covering_paths
 from ppo_freeze.params.tree import PPONetworkParams, leaves_of, weights_of
+from ppo_freeze.sim.legged.observation import Observer
+from ppo_freeze.sim.wrappers import core_of
 from ppo_freeze.store.policy import SavedPolicy, read_policy
 from ppo_freeze.store.weights import Weights, as_weights
-from ppo_freeze.training import widen
+from ppo_freeze.training import limits, widen
+
+_RESIDUAL_SCALE = f"policy/{RESIDUAL}/scale ({CONSTANTS})"  # every saved residual has this leaf
 
 
 class Source(NamedTuple):
@@ -52,6 +60,7 @@ class Start:
     origins: dict[str, str]  # for each leaf that isn't fresh, where it came from
     normalizer_origins: dict[normalizer.Key, str]
     notes: list[str]
+    clipped_except: dict[normalizer.Key, list[int]]  # for each key that is clipped
     loaded_obs_keys: set[str] = dataclasses.field(default_factory=set)  # that saved policies read
     widened: frozenset[str] = frozenset()  # the weights that were given new inputs
     behind_adapters: frozenset[str] = frozenset()  # those that `lora` keeps frozen
@@ -82,8 +91,15 @@ def whole_policy(sources: list[Source]) -> SavedPolicy | None:
     return whole[-1] if whole else None
 
 
-def begin(config: Config, sources: list[Source], obs_shapes: Any, action_size: int) -> Start:
+def begin(
+    config: Config,
+    sources: list[Source],
+    obs_shapes: Any,
+    action_size: int,
+    env: Env | None = None,
+) -> Start:
     """Makes the networks, with the keys that Brax would use, and loads the sources into them."""
+    observer = getattr(core_of(env), "observer", None)  # of a robot from a TOML file
     factory, whole = config.networks.network_factory, whole_policy(sources)
     notes = []
     if whole and whole.assumed and (whole.is_graph_file or not factory):
@@ -95,7 +111,9 @@ def begin(config: Config, sources: list[Source], obs_shapes: Any, action_size: i
     if whole and whole.is_graph_file and not config.networks.widen:
         _check_graph(next(each for each in sources if each.saved is whole), *sizes)
     normalized = config.normalization.normalize_observations
-    with widening(config.networks.widen):
+    columns = widen.columns_in(observer) if config.networks.widen else None
+    as_saved = whole and whole.description.observation_size == shapes_of(sizes[0])
+    with widening(whole.description.columns if columns and whole and as_saved else columns):
         networks = build(factory, *sizes, normalized)
     description = Description(*describe(factory, networks), *sizes, normalized)
 
@@ -111,7 +129,9 @@ def begin(config: Config, sources: list[Source], obs_shapes: Any, action_size: i
     check_weights_fit(shapes)
     check_outputs(networks, statistics, shapes, obs_shapes, action_size)
     params = init(key)
-    start = Start(networks, description, params, statistics, counts, {}, {}, notes)
+    start = Start(networks, description, params, statistics, counts, {}, {}, notes, {})
+    if _clips(config, networks, observer):
+        start.clipped_except = {key: [] for key in normalizer.keys_of(statistics)}
     if getattr(networks, "pretrained", False):
         critic = "imported_critic" in description.options
         base = [
@@ -129,14 +149,51 @@ def begin(config: Config, sources: list[Source], obs_shapes: Any, action_size: i
         compare_functions(whole.description.base_spec, description.base_spec)
     for source in sources:
         try:
-            _load(start, source, config, obs_shapes)
+            _load(start, source, config, obs_shapes, columns)
         except UsageError as error:
             raise UsageError(f"`{source.option}`: {source.label}: {error}") from None
     start.widened |= {x.name for x in weights_of(start.params) if NEW_INPUTS in x.path}
     widened = start.widened or description.options.get("widen")
     if config.networks.widen and not (widened or config.output.resume):
         raise UsageError("`widen`: no policy is loaded that takes fewer inputs than the env gives")
+    resumed = whole if sources and sources[-1].option == "resume" else None
+    _settle_clipping(start, resumed)
+    _settle_residual(start, config, env, bool(resumed))
     return start
+
+
+def _settle_residual(start: Start, config: Config, env: Env | None, resumed: bool) -> None:
+    """Gives the residual its limits. One that was loaded keeps the range that it had."""
+    policy = start.params.policy
+    is_new = has_residual(policy) and _RESIDUAL_SCALE not in start.origins
+    users_wrappers = config.envs.wrap_env_fn or not config.envs.wrap_env  # they may rescale
+    if is_new and env is not None and not users_wrappers:
+        policy = limits.with_range_of(env, policy, start.description)
+    start.params = start.params.replace(policy=policy)
+
+
+def _clips(config: Config, networks: PPONetworks, observer: Observer | None) -> bool:
+    """Returns whether the networks clip what a new normalizer gives them.
+
+    Brax's networks and the user's are left as Brax would run them, unless they are meant for a
+    robot or learn from a teacher, and are not saved for Brax.
+    """
+    if isinstance(networks, BuiltInNetworks):
+        return True
+    beyond_brax = observer is not None or config.teaching.teacher is not None
+    return beyond_brax and not config.output.save_checkpoint_path
+
+
+def _settle_clipping(start: Start, resumed: SavedPolicy | None) -> None:
+    """Makes the networks clip, and their description say so. A resumed run clips as it did."""
+    clipped_except: ClippedExcept = None
+    if resumed:
+        clipped_except = resumed.description.clipped_except
+    elif start.description.normalize_observations and start.clipped_except:
+        keyed = {key: x for key, x in start.clipped_except.items() if key is not None}
+        clipped_except = dict(sorted(keyed.items())) or start.clipped_except[None]
+    start.description = dataclasses.replace(start.description, clipped_except=clipped_except)
+    start.networks = clipping(start.networks, clipped_except)
 
 
 def _check_graph(source: Source, shapes: Any, action_size: int) -> None:
@@ -158,19 +215,24 @@ def _saved_key(start: Start, source: Source, key: normalizer.Key, keys: Collecti
     return (reads or "state") if key is None and None not in keys else key
 
 
-def _growth(start: Start, source: Source) -> widen.Growth:
+def _growth(start: Start, source: Source, columns: Columns | None) -> widen.Growth:
     saved = source.saved
     shapes = (
         saved.description.observation_size if saved else _shapes(source.weights.normalizer.mean)
     )
     then, now = map(normalizer.by_key, (shapes, start.description.observation_size))
-    each = {
-        k: widen.growth_of(then.get(_saved_key(start, source, k, then)), x) for k, x in now.items()
-    }
-    return {key: sizes for key, sizes in each.items() if sizes}
+    growth = {}
+    for key, shape in now.items():
+        before = then.get(_saved_key(start, source, key, then))
+        if before and widen.has_grown(before, shape):
+            found = columns(key, before[0]) if columns else None
+            growth[key] = widen.Grown(np.array(found or range(before[0])), shape[0])
+    return growth
 
 
-def _load(start: Start, source: Source, config: Config, obs_shapes: Any) -> None:
+def _load(
+    start: Start, source: Source, config: Config, obs_shapes: Any, columns: Columns | None
+) -> None:
     ours, with_critic = start.description, config.networks.restore_value_fn
     critic = source.saved and source.saved.description.options.get("imported_critic")
     if critic and with_critic and "imported_critic" not in ours.options:
@@ -178,7 +240,7 @@ def _load(start: Start, source: Source, config: Config, obs_shapes: Any) -> None
         if not source.modules:
             warn(f"`{source.option}`: {why_unused(critic, ours.observation_size, ours.options)}")
     saved = PPONetworkParams(source.weights.policy, source.weights.value if with_critic else None)
-    growth, fit = _growth(start, source), None
+    growth, fit = _growth(start, source, columns), None
     if growth and config.networks.widen:
         fit = widen.zero_rows(
             start.networks,
@@ -193,6 +255,9 @@ def _load(start: Start, source: Source, config: Config, obs_shapes: Any) -> None
         start.params, names, unused, resized = load_into(start.params, saved, source.modules, fit)
     except UsageError as error:
         raise UsageError(f"{error}.\n  {HINT}" if growth and not fit else error) from None
+    if _RESIDUAL_SCALE in names:
+        policy = with_residual_of(source.weights.policy, start.params.policy)
+        start.params = start.params.replace(policy=policy)
     start.widened |= resized
     start.origins |= dict.fromkeys(names, source.label)
     complaints = list(_differences(start.description, source, names))
@@ -246,8 +311,8 @@ def _load_normalizer(
     first, means = not start.normalizer_origins, saved[0]
     for key, mean in fields[0].items():
         match = _saved_key(start, source, key, means)
-        if key in growth and match in means and len(means[match]) == growth[key][0]:
-            wider = widen.wider_statistics([x[match] for x in saved], len(mean), hold)
+        if key in growth and match in means and len(means[match]) == len(growth[key].old):
+            wider = widen.wider_statistics([x[match] for x in saved], growth[key], hold)
             for values, x in zip(saved, wider, strict=True):
                 values[match] = x
         if match not in means or _shapes(means[match]) != _shapes(mean):
@@ -266,10 +331,28 @@ def _load_normalizer(
                     lambda x, like: np.asarray(x, like.dtype), values[match], field[key]
                 )
             start.normalizer_origins[key] = source.label
+            _clip_as_saved(start, source, key, match, growth)
     if source.label in start.normalizer_origins.values():
         mean, std, sums, start.observation_counts = (field.get(None, field) for field in fields)
         count = theirs.count if first or not source.modules else ours.count
         start.normalizer = ours.replace(mean=mean, std=std, summed_variance=sums, count=count)
+
+
+def _clip_as_saved(
+    start: Start, source: Source, key: normalizer.Key, match: normalizer.Key, growth: widen.Growth
+) -> None:
+    """Clips loaded statistics as their policy did, so that it acts the same, and new entries."""
+    spared = None
+    if source.saved:
+        spared = normalizer.by_key(source.saved.description.clipped_except).get(match)
+    elif isinstance(start.networks, BuiltInNetworks):
+        spared = []
+    if key in growth:
+        old = growth[key].old
+        spared = (old if spared is None else old[spared]).tolist()
+    start.clipped_except.pop(key, None)
+    if spared is not None:
+        start.clipped_except[key] = spared
 
 
 def _shapes(tree: Any) -> Any:

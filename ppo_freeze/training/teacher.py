@@ -11,7 +11,6 @@ import numpy as np
 from ppo_freeze.config.train import Config
 from ppo_freeze.errors import UsageError, brief, warn
 from ppo_freeze.networks.bound import BoundPolicy
-from ppo_freeze.networks.description import FACTORIES
 from ppo_freeze.networks.policy import Network, RecurrentNetwork
 from ppo_freeze.policies import bound_policy
 from ppo_freeze.store.policy import read_policy
@@ -52,7 +51,7 @@ def teacher_of(config: Config, start: Start, obs_shapes: Any) -> Network | None:
 def _opened(path: str, config: Config) -> BoundPolicy:
     loads = config.networks.init_from or config.networks.restore_checkpoint_path
     saved = read_policy(path, "teacher", assume=None if loads else config.networks.assume)
-    if saved.description.kind not in FACTORIES or "function" in saved.description.base_spec:
+    if saved.description.needs_code:
         raise UsageError(
             f"`teacher`: {path} needs code of your own to run. Give its export, or in Python what "
             "load_policy returns for it"

@@ -1,7 +1,7 @@
-"""Loading a saved policy into a network whose observations have more entries, at their end."""
+"""Loading a saved policy into a network whose observations have more entries."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -9,17 +9,47 @@ import numpy as np
 from ppo_freeze.errors import UsageError
 from ppo_freeze.networks.normalizer import Key, by_key
 from ppo_freeze.networks.policy import Network
+from ppo_freeze.networks.wider import Columns
 from ppo_freeze.params.load import Fit, load_into
 from ppo_freeze.params.tree import PPONetworkParams, leaves_of
+from ppo_freeze.sim.legged.observation import Observer
 
-Growth = Mapping[Key, tuple[int, int]]  # the old and the new size of each key that has grown
 _TRIAL_ROWS = 4
 
 
-def growth_of(then: Any, now: Any) -> tuple[int, int] | None:
-    """Returns both sizes, if the shapes are those of a flat array that has grown."""
+class Grown(NamedTuple):
+    """A flat array that has more entries than it had."""
+
+    old: np.ndarray  # where the old entries now are, in rising order
+    size: int
+
+    @property
+    def new(self) -> np.ndarray:
+        return np.delete(np.arange(self.size), self.old)
+
+    def padded(self, value: np.ndarray, blank: float, offset: int = 0, axis: int = 0) -> np.ndarray:
+        """Returns an array whose old entries begin at `offset`, with `blank` for each new one."""
+        return np.insert(value, offset + np.searchsorted(self.old, self.new), blank, axis)
+
+
+Growth = Mapping[Key, Grown]
+
+
+def columns_in(observer: Observer | None) -> Columns:
+    """Returns what finds a narrower policy's entries: the first, unless they are a history's."""
+
+    def columns(key: Key, size: int) -> list[int] | None:
+        if observer is None or observer.length == 1 or key != "state":
+            return None
+        return observer.columns_of(size)
+
+    return columns
+
+
+def has_grown(then: Any, now: Any) -> bool:
+    """Returns whether the shapes are those of a flat array that has grown."""
     flat = all(isinstance(shape, tuple) and len(shape) == 1 for shape in (then, now))
-    return (then[0], now[0]) if flat and then < now else None
+    return flat and then < now
 
 
 def zero_rows(
@@ -61,15 +91,18 @@ def _padding(growth: Growth, first: Mapping[str, bool]) -> Fit:
         if np.ndim(value) != np.ndim(target.value):
             return value
         gains = np.subtract(np.shape(target.value), np.shape(value))
-        olds = [old for old, new in growth.values() if new - old == gains.sum()]
-        if np.count_nonzero(gains) != 1 or not olds:
+        alike = [grown for grown in growth.values() if len(grown.new) == gains.sum()]
+        if np.count_nonzero(gains) != 1 or not alike:
             return value
         axis = int(gains.argmax())
         size = value.shape[axis]
-        at = max((x for x in olds if x <= size), default=size)
-        at = at if first.get(target.path[0], True) else size
-        # A scale, such as a clone's deviation, must not become zero.
-        return np.insert(value, [at] * gains[axis], 0 if target.is_weight else 1, axis)
+        blank = 0 if target.is_weight else 1  # a scale, such as a deviation, must not become zero
+        fitting = [grown for grown in alike if len(grown.old) <= size]
+        if not fitting:  # the layer reads only the entries of an earlier widening
+            return np.insert(value, [size] * gains[axis], blank, axis)
+        grown = max(fitting, key=lambda grown: len(grown.old))
+        offset = 0 if first.get(target.path[0], True) else size - len(grown.old)
+        return grown.padded(value, blank, offset, axis)
 
     return pad
 
@@ -82,16 +115,16 @@ def _ignores(
         lambda x: random.uniform(0, 1, (_TRIAL_ROWS, *x.shape)).astype(x.dtype), shapes
     )
     other = jax.tree.map(np.array, obs)
-    for key, (old, _) in growth.items():
-        by_key(other)[key][:, old:] += 1
+    for key, grown in growth.items():
+        by_key(other)[key][:, grown.new] += 1
     step = jax.jit(network.first_step)
     outputs = (jax.tree.leaves(step(statistics, variables, x)) for x in (obs, other))
     return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(*outputs, strict=True))
 
 
-def wider_statistics(saved: list[Any], size: int, hold: bool) -> list[np.ndarray]:
-    """Returns a mean, deviation, sum of squares and count, with fresh entries up to `size`."""
+def wider_statistics(saved: list[Any], grown: Grown, hold: bool) -> list[np.ndarray]:
+    """Returns a mean, deviation, sum of squares and count, in which the new entries are fresh."""
     mean, std, sums, count = saved
     counts = np.full(len(mean), np.inf if hold else count, np.float32)
     pairs = zip((mean, std, sums, counts), (0, 1, 0, 0), strict=True)
-    return [np.pad(x, (0, size - len(x)), constant_values=blank) for x, blank in pairs]
+    return [grown.padded(np.asarray(x), blank) for x, blank in pairs]

@@ -1,8 +1,14 @@
 import functools
 import re
+import types
 
+import jax
+import numpy as np
 import pytest
 import toy
+from onnx_files import observations, playground_policy, save
+
+import ppo_freeze
 
 WIDE = functools.partial(toy.SMALL, policy_hidden_layer_sizes=(64,))
 
@@ -33,3 +39,32 @@ def test_a_run_in_bfloat16_keeps_float32_weights_and_says_so(tmp_path):
 def test_bfloat16_is_refused_where_it_would_change_nothing():
     with pytest.raises(ValueError, match="the networks have none"):
         toy.ready(matmul_precision="bfloat16")
+
+
+@pytest.fixture
+def on_a_gpu(monkeypatch):
+    """Makes the choice of a precision take JAX's backend for a GPU."""
+    backend = types.SimpleNamespace(config=jax.config, default_backend=lambda: "gpu")
+    monkeypatch.setattr("ppo_freeze.hardware.jax", backend)
+
+
+def test_on_a_gpu_a_loaded_policy_multiplies_in_float32(on_a_gpu):
+    text = jax.jit(ppo_freeze.load_policy("ant")).lower(np.zeros(27)).as_text()
+    assert {"HIGHEST" in line for line in re.findall(r"dot_general.*", text)} == {True}
+
+
+@pytest.mark.parametrize("command", ["eval", "collect", "bc"])
+def test_on_a_gpu_the_commands_multiply_in_float32(on_a_gpu, cli, point, tmp_path, command):
+    save(playground_policy(), "p.onnx")
+    np.savez("rows.npz", observations=observations(40, 4), actions=observations(40, 2))
+    arguments = "p.onnx", "--env", point, "--episodes=2", "--episode-length=2"
+    if command == "bc":
+        arguments = "--demos=rows.npz", "--epochs=1", "--encoder-sizes=4", "--out=clone"
+    jax.config.update("jax_dump_ir_to", str(tmp_path / "programs"))
+    try:
+        assert cli(command, *arguments)[0] == 0
+    finally:
+        jax.config.update("jax_dump_ir_to", "")
+    programs = [file.read_text() for file in (tmp_path / "programs").glob("*compile.mlir")]
+    text = "".join(each for each in programs if "stablehlo.while" in each)  # episodes or an epoch
+    assert {"HIGHEST" in line for line in re.findall(r"stablehlo.dot_general.*", text)} == {True}

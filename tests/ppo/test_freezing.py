@@ -9,6 +9,7 @@ import optax
 import pytest
 import toy
 from brax.training.acme.running_statistics import normalize
+from onnx_files import playground_policy, save
 
 import ppo_freeze
 from ppo_freeze.params.tree import keep
@@ -114,3 +115,15 @@ def test_the_size_of_a_trained_module_does():
     small, large = update_flops(8), update_flops(256)
     assert large[0] > 10 * small[0]
     assert large[1] > 10 * small[1]
+
+
+def test_a_run_in_which_only_the_noise_would_train_is_refused(tmp_path):
+    file = save(playground_policy(), tmp_path / "p.onnx")
+    imported = {"init_from": file, "network_factory": None}
+    with pytest.raises(ValueError, match=r"only policy/Noise_0 would train(.|\n)*as `base`"):
+        toy.ready(freeze=["Encoder_0", "BCModel_0"], **imported)
+    toy.ready(freeze=["Encoder_0"], unfreeze={"BCModel_0": 1}, iterations=2, **imported)
+    normal = functools.partial(toy.SMALL, distribution_type="normal")
+    first = toy.train(0, network_factory=normal)[1]
+    with pytest.raises(ValueError, match="only policy/std_param would train"):
+        toy.ready(network_factory=normal, restore_params=first, freeze=["MLP_0", "Dense_0"])

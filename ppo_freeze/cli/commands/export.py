@@ -60,6 +60,7 @@ def run(flags: dict[str, Any]) -> None:
     saved = Saved.pick(flags).read()
     controller = _controller_of(saved, flags)
     from ppo_freeze.export.check import BATCH_SIZES, largest_difference
+    from ppo_freeze.networks.residual import residual_in_words
 
     form = _in_format(out.suffix, controller, saved, options)
     data = form.serialize()
@@ -67,10 +68,12 @@ def run(flags: dict[str, Any]) -> None:
     write_whole(out, data)
     tensors = {name: ", ".join(starmap(_tensor, x)) for name, x in form.tensors().items() if x}
     sizes = " and ".join(map(str, BATCH_SIZES))
+    residual = residual_in_words(saved.weights.policy)
     Console().facts(
         {
             "file": f"{out} ({form.label}; {len(data) / 1000:,.0f} kB)",
             **tensors,
+            **({"residual": residual} if residual else {}),
             "largest difference": f"{difference:.1e} from the policy, for batches of {sizes}",
         }
     )
@@ -82,10 +85,29 @@ def _in_format(suffix: str, controller: Any, saved: Any, options: Exporting) -> 
         from ppo_freeze.export.deployment import Deployment
 
         settings = {name: getattr(options, name) for name in _ONLY_ONNX}
-        return Deployment(controller, saved.description.graph, **settings)
+        return Deployment(
+            controller, saved.description.graph, metadata=_metadata(saved), **settings
+        )
     from ppo_freeze.export.jax_format import JaxExport
 
     return JaxExport(controller)
+
+
+def _metadata(saved: Any) -> dict[str, str]:
+    """Returns what the ONNX file says of how far its action can be from the base's."""
+    from ppo_freeze.export.deployment import OWN_METADATA
+    from ppo_freeze.networks.residual import residual_bound, residual_constants
+
+    constants, bound = (
+        residual_constants(saved.weights.policy),
+        residual_bound(saved.weights.policy),
+    )
+    if bound is None:
+        return {}
+    metadata = {f"{OWN_METADATA}residual_bound": str(bound)}
+    for end in sorted(constants.keys() & {"low", "high"}):
+        metadata[f"{OWN_METADATA}base_{end}"] = ",".join(map(str, constants[end]))
+    return metadata
 
 
 def _controller_of(saved: Any, flags: dict[str, Any]) -> Any:
@@ -93,7 +115,9 @@ def _controller_of(saved: Any, flags: dict[str, Any]) -> Any:
         from ppo_freeze.export.controller import Controller
         from ppo_freeze.policies import networks_of
 
-    networks, policy = networks_of(saved, *own_code(config_of(saved) | flags, flags))
+    # A run's config may name Python files, which are imported only if there is no other way.
+    config = config_of(saved) if saved.description.needs_code else {}
+    networks, policy = networks_of(saved, *own_code(config | flags, flags))
     shapes = saved.description.observation_size
     return Controller(networks, saved.weights.normalizer, policy, shapes)
 

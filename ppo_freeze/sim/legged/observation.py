@@ -41,6 +41,7 @@ class Observer:
         if options.layout == "by_term":
             entries.sort(key=lambda entry: owners[entry[1]])
         self._ages, self._columns = np.transpose(entries)
+        self._terms = owners[self._columns]
         self.size = len(entries)
         parts = zip(self.names, widths, lengths, strict=True)
         listed = ", ".join(f"{name} {width}{f' x {n}' * (n > 1)}" for name, width, n in parts)
@@ -52,6 +53,21 @@ class Observer:
             description.refuse_given("observation.order observation.layout", "there is no history")
         if options.noise and not self._noise.any():
             description.refuse_given("observation.noise", "no term has noise")
+
+    def columns_of(self, size: int) -> list[int]:
+        """Returns the entries that a policy of `size` inputs knows, which is fewer than there are.
+
+        Those are the newest steps of the first terms, with as many of the terms as will fit.
+        """
+        for terms in range(len(self.names), 0, -1):
+            for steps in range(1, self.length + 1):
+                known = (self._terms < terms) & (self._ages < steps)
+                if known.sum() == size:
+                    return np.flatnonzero(known).tolist()
+        raise UsageError(
+            f"`widen`: the policy takes {size} observations, and no number of the newest steps of "
+            "the first terms makes that many. Put new terms last"
+        )
 
     def frame(self, readings: Readings, key: jax.Array) -> jax.Array:
         values = jnp.concatenate([getattr(readings, name) for name in self.names])
