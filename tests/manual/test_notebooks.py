@@ -1,10 +1,14 @@
+import importlib.util
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import nbclient
 import nbformat
+import numpy as np
 import onnx_files
 import pytest
+from IPython.core.inputtransformer2 import TransformerManager
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 
@@ -24,6 +28,22 @@ def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch, request):
     assert any("image/png" in output.get("data", {}) for output in outputs)
     text = "".join(output.get("text", "") for output in outputs)
     assert not re.findall("(?:warning|error):.*", text, re.I)  # a failed command stops no cell
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_no_install_replaces_the_numpy_that_the_kernel_has_loaded(path, monkeypatch):
+    """As on Colab, which has NumPy and JAX's plugin for a GPU, and none of the rest."""
+    installs = []
+    shell = SimpleNamespace(run_line_magic=lambda _, line: installs.append(line.format(**names)))
+    names = {"get_ipython": lambda: shell}
+    cells = [cell.source for cell in nbformat.read(path, as_version=4).cells]
+    with monkeypatch.context() as patch:
+        patch.setattr(importlib.util, "find_spec", {"numpy", "jax_cuda12_plugin"}.__contains__)
+        for cell in filter(lambda cell: "%pip" in cell, cells):
+            filled = cell.replace('SOURCE = ""', 'SOURCE = "."')
+            exec(TransformerManager().transform_cell(filled), names)
+    assert len(installs) >= 2
+    assert all(f'"numpy=={np.__version__}"' in line for line in installs), installs
 
 
 def test_the_notebooks_install_alike_and_are_saved_without_output():
