@@ -12,6 +12,8 @@ import rich.console
 import rich.progress
 import rich.table
 
+from ppo_freeze.errors import printable
+
 _SECONDS_BETWEEN_LINES = 20
 FLAGS: ContextVar[Collection[str]] = ContextVar("flags", default=())  # set by the command line
 
@@ -22,7 +24,7 @@ def as_written(message: str) -> str:
     def flag(found: re.Match[str]) -> str:
         return f"--{found[1].replace('_', '-')}" if found[1] in FLAGS.get() else found[0]
 
-    return re.sub(r"`(\w+)`", flag, message)
+    return re.sub(r"`(\w+)`", flag, printable(message))
 
 
 def amount(value: float) -> str:
@@ -30,7 +32,7 @@ def amount(value: float) -> str:
 
 
 class Console:
-    """Standard output, or nothing if not `verbose`. Text is never read as markup."""
+    """Standard output, or nothing if not `verbose`. Text is never markup or an escape."""
 
     def __init__(self, verbose: bool = True) -> None:
         self.rich = rich.console.Console(
@@ -40,7 +42,7 @@ class Console:
             self.rich.width = 200  # a log has no edge to fold at
 
     def say(self, message: str = "") -> None:
-        self.rich.print(message, soft_wrap=True)
+        self.rich.print(printable(message), soft_wrap=True)
 
     def note(self, message: str) -> None:
         """Says a message that names options, as the caller would write them."""
@@ -50,13 +52,16 @@ class Console:
         """Prints a table whose second column holds numbers."""
         table = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False)
         for index, title in enumerate(header):
-            table.add_column(title, justify="right" if index == 1 else "left", overflow="fold")
+            table.add_column(
+                printable(title), justify="right" if index == 1 else "left", overflow="fold"
+            )
         for row in rows:
-            table.add_row(*row)
+            table.add_row(*map(printable, row))
         self.rich.print(table)
 
     def facts(self, facts: dict[str, str]) -> None:
         """Prints names and values in two columns."""
+        facts = {printable(name): value for name, value in facts.items()}
         width = max(map(len, facts))
         for name, value in facts.items():
             self.say(f" {name:<{width}}  {value}")
@@ -95,7 +100,7 @@ class Progress:
         if done > self._done_before:
             left = (now - self._began) * (self._total - done) / (done - self._done_before)
             line += f"  {timedelta(seconds=round(left))} left"
-        self._bar.update(self._task, completed=done, description=line)
+        self._bar.update(self._task, completed=done, description=printable(line))
         if self._bar.disable and (news or now - self._last_line > _SECONDS_BETWEEN_LINES):
             self._console.say(line)
             self._last_line = now

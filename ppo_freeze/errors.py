@@ -6,14 +6,25 @@ Messages put an option's name in backticks; the command line shows it as the fla
 import contextlib
 import difflib
 import errno
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 
 _BAD_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
+# What a terminal obeys, what turns text around, and the bytes of a name that isn't UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    r"""Returns the text with control characters spelt out, as in `\x1b`. Lines and tabs stay."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class UsageError(ValueError):
     """A mistake in the arguments or files given. The message says what to change."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class UsageTypeError(UsageError, TypeError):
@@ -27,9 +38,12 @@ class UsageWarning(UserWarning):
 class RunError(RuntimeError):
     """A run that began well cannot go on. Its checkpoints are whole."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 def warn(message: str) -> None:
-    warnings.warn(message, UsageWarning, stacklevel=2)
+    warnings.warn(printable(message), UsageWarning, stacklevel=2)
 
 
 @contextlib.contextmanager
@@ -61,5 +75,5 @@ def unknown(what: str, name: str, choices: Iterable[str]) -> str:
 
 def brief(error: BaseException, limit: int = 200) -> str:
     """Returns another library's exception in one line, without the arrays that it may print."""
-    line = str(error).strip().partition("\n")[0]
+    line = printable(str(error).strip().partition("\n")[0])
     return f"{type(error).__name__}: {line[:limit]}{'...' if len(line) > limit else ''}"

@@ -35,7 +35,8 @@ def require(extra: str, *modules: str) -> None:
 def load_object(spec: str, option: str) -> Any:
     """Returns what `file.py:name` or `package.module:name` refers to. `option` is for messages."""
     source, _, name = spec.rpartition(":")
-    if not source:
+    is_module = all(part.isidentifier() for part in source.replace("-", "_").split("."))
+    if not (source.endswith(".py") or is_module):
         raise UsageError(f"`{option}`: expected file.py:name or module:name, got {spec!r}")
     path = Path(source).expanduser().resolve()
     if source.endswith(".py") and not path.is_file():

@@ -8,6 +8,7 @@ import logging
 import re
 import sys
 import tempfile
+import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -114,7 +115,13 @@ def _hide_repeated_errors() -> None:
             report(unraisable)
 
     sys.unraisablehook = report_others
-    logging.getLogger("absl").addFilter(lambda x: not (x.exc_info and "orbax" in x.pathname))
+    logging.getLogger("absl").addFilter(lambda record: not _is_orbax_traceback(record))
+
+
+def _is_orbax_traceback(record: logging.LogRecord) -> bool:
+    """Goes by the frames, since the record names absl's own file if its logger was made early."""
+    frames = traceback.extract_tb(record.exc_info[2]) if record.exc_info else []
+    return any("orbax" in Path(frame.filename).parts for frame in frames)
 
 
 def _on_host(tree: Any) -> Any:

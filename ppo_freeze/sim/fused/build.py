@@ -26,6 +26,7 @@ _FLAGS = "-std=c++17 -O1 -fexpensive-optimizations -ffp-contract=fast -fPIC -fvi
 # Division and square roots to within 2 ulp take no branch, which the exact ones do.
 _CUDA_FLAGS = "-std=c++17 --ftz=true --prec-div=false --prec-sqrt=false -w"
 _MOST_COMPILERS, _SECONDS_BETWEEN_LINES = 16, 10
+_LINES_SHOWN = 3
 
 
 class Target(NamedTuple):
@@ -126,9 +127,23 @@ def _find(language: str, variable: str, names: list[str]) -> list[str]:
 
 
 def _run(command: list[str]) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise FusionError(f"the compiler ({command[0]}) cannot start: {error.strerror}") from None
     if done.returncode:
-        errors = [line for line in done.stderr.splitlines() if "error" in line]
-        cause = errors[0][:200] if errors else f"exit status {done.returncode}"
-        raise FusionError(f"the compiler ({command[0]}) failed: {cause}")
+        raise FusionError(f"the compiler ({command[0]}) failed: {_cause(done)}")
     return done.stdout
+
+
+def _cause(done: subprocess.CompletedProcess[str]) -> str:
+    """Returns the first lines that a failed compiler printed, in one line, and how it ended.
+
+    The first have the cause, in any language. The linker's word "error" comes only after it.
+    """
+    lines = [line.strip() for line in (done.stderr.strip() or done.stdout).splitlines()]
+    lines = [line[:300] for line in lines if line]
+    errors = [line for line in lines if "error" in line.lower()]
+    shown = dict.fromkeys(lines[:_LINES_SHOWN] + errors[:1])
+    end = f"exit status {done.returncode}" if done.returncode > 0 else f"signal {-done.returncode}"
+    return "; ".join([*shown, end])
