@@ -32,7 +32,8 @@ def train(environment: Any, num_timesteps: int, **options: Any) -> Result:
         given.pop("resume", None)
     typed = {name: x for name, x in saved.items() if name not in given}
     source = made_from(environment) or {"env": environment}
-    return run(environment, Config.of(python_values(typed) | given, typed | source))
+    named = {"env", "base", *given}  # in Python, these two are inside objects that are given
+    return run(environment, Config.of(python_values(typed) | given, typed | source, named))
 
 
 def count_gradient_steps(num_timesteps: int, **options: Any) -> int:

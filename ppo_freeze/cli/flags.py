@@ -90,18 +90,27 @@ def _add(section: Any, field: dataclasses.Field[Any], default: Any) -> None:
             f"--no-{flag[2:]}", action="store_false", **{**settings, "help": argparse.SUPPRESS}
         )
     else:
-        repeats = getattr(kind, "check", kind) is kinds.repeated
-        action = "append" if repeats else _Joined if field.metadata["adds"] else "store"
+        check = getattr(kind, "check", kind)
+        action: str | type[argparse.Action] = "store"
+        if check is kinds.repeated:
+            action = "append"
+        elif getattr(check, "adds", False):
+            action = _Joined
         metavar = getattr(kind, "metavar", "X")
         section.add_argument(*names, action=action, metavar=metavar, **settings)
 
 
 class _Joined(argparse.Action):
-    """A second `--freeze` adds to the first, where dropping the first would go unnoticed."""
+    """A second `--freeze` adds to the first, where dropping the first would go unnoticed.
+
+    `none` drops what came before it.
+    """
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         earlier = getattr(namespace, self.dest, None)
-        setattr(namespace, self.dest, values if earlier is None else f"{earlier},{values}")
+        if earlier not in (None, "none", "[]") and values != "none":
+            values = f"{earlier},{values}"
+        setattr(namespace, self.dest, values)
 
 
 def _dashed(argument: str) -> str:

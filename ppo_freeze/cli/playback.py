@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ppo_freeze.cli.architecture import ARCHITECTURE, base_function, network_factory
 from ppo_freeze.cli.recipes import BRAX, GENERAL
-from ppo_freeze.cli.task import Saved, Task
+from ppo_freeze.cli.task import Saved, Task, is_same_env, laid_over
 from ppo_freeze.config import kinds
 from ppo_freeze.config.options import Options, checked, fields_of, option, same_as
 from ppo_freeze.config.train import MAX_ENVS, OPTIONS
@@ -14,6 +14,9 @@ from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.imports import quietly
 from ppo_freeze.store.config_file import CONFIG, PYTHON_OBJECTS, read_config
+from ppo_freeze.store.inputs import RobotFiles, check_code
+
+_CODE = ("env", "randomization_fn", "wrap_env_fn", "network_factory", "base")  # that playback runs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +30,7 @@ class PlaybackOptions(Options):
     physics: str = same_as(OPTIONS["physics"])
     fused_physics: str = same_as(OPTIONS["fused_physics"])
     randomization_fn: Any = same_as(OPTIONS["randomization_fn"])
+    wrap_env_fn: Any = same_as(OPTIONS["wrap_env_fn"])
     network_factory: Any = same_as(
         OPTIONS["network_factory"], help="the policy's, if it is your own"
     )
@@ -52,19 +56,13 @@ def playback_of(saved: Any, flags: dict[str, Any]) -> Playback:
     with quietly():
         from ppo_freeze.config.train import python_values
         from ppo_freeze.policies import networks_of
-        from ppo_freeze.sim.load import listing_terms
+        from ppo_freeze.sim.load import listing_terms, settings_of
         from ppo_freeze.sim.simulation import Simulation
+        from ppo_freeze.store.policy import task_changes
 
-    config = config_of(saved)
-    task = {name: x for name, x in saved.task.items() if x is not None}
-    if flags.get("env", task.get("env")) != task.get("env"):
-        task, config = {}, config | {"randomization_fn": None, "wrap_env_fn": None}
-    env = flags.get("env") or task.get("env")
-    if not env:
-        raise UsageError(f"`env`: {saved.path} doesn't say which env it is for, so name one")
-    recipe = {} if task else BRAX.get(env, {})
-    values = {"episodes": config.get("num_eval_envs", 128), **recipe, **config, **task, **flags}
-    values |= {name: flags.get(name, "auto") for name in ("physics", "fused_physics")}
+    task, values = task_of(saved, flags), options_of(saved, flags)
+    in_use = {name: values.get(name) for name in _CODE if task or name != "env"}
+    check_code(saved.inputs, in_use, flags)
     factory, base = own_code(values, flags)
 
     functions = python_values({k: values.get(k) for k in ("randomization_fn", "wrap_env_fn")})
@@ -79,7 +77,13 @@ def playback_of(saved: Any, flags: dict[str, Any]) -> Playback:
         announce=Console().say,
     )
     chosen = Task.pick(values)
-    made = chosen.make(saved=bool(task) and not flags.keys() & fields_of([Task]))
+    as_saved = bool(task) and not flags.keys() & fields_of([Task])
+    files = RobotFiles.to_restore(saved.inputs, saved.run, flags) if task else None
+    made = chosen.make(as_saved, files)
+    # A run of format 2 has no copy of its robot, but it has what the robot's file said.
+    own_robot = task and not flags.keys() & {"env", "env_args"}
+    if own_robot and (changes := task_changes(saved.traits, settings_of(made))):
+        warn(f"`env`: the robot's file has changed since the run: {', '.join(changes)}")
     with listing_terms(made):
         saved = _fitted(saved, simulation.observation_shapes(made, 1), made.action_size)
     networks, policy = networks_of(saved, factory, base)
@@ -87,6 +91,26 @@ def playback_of(saved: Any, flags: dict[str, Any]) -> Playback:
     return Playback(
         made, simulation, networks, saved.weights.normalizer, policy, options, label, saved
     )
+
+
+def options_of(saved: Any, flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options in force: the flags, over those of the policy's run."""
+    config, task = config_of(saved), task_of(saved, flags)
+    env = flags.get("env") or task.get("env")
+    if not env:
+        raise UsageError(f"`env`: {saved.path} doesn't say which env it is for, so name one")
+    if not task:
+        config = BRAX.get(env, {}) | config | dict.fromkeys(("randomization_fn", "wrap_env_fn"))
+    values = laid_over({"episodes": config.get("num_eval_envs", 128), **config, **task}, flags)
+    return values | {name: flags.get(name, "auto") for name in ("physics", "fused_physics")}
+
+
+def task_of(saved: Any, flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns how the policy's run made its env, or nothing if the flags name another env."""
+    if not (saved.task.get("env") and is_same_env(saved.task, flags)):
+        return {}
+    # An earlier checkpoint may have had no shift where the run's config now has one.
+    return {name: x for name, x in saved.task.items() if x is not None or name == "env_shift"}
 
 
 def _step_of(saved: Any) -> int:
@@ -145,7 +169,7 @@ def _check_sizes(description: Any, shapes: Any, action_size: int) -> None:
 
 def config_of(saved: Any) -> dict[str, Any]:
     """Returns the options of the run that the policy lies in, if it does."""
-    run = saved.path.absolute().parent.parent.parent if saved.path else None
+    run = saved.run if saved.path else None
     if not (run and saved.task and (run / CONFIG).is_file()):
         return {}
     config = read_config(run / CONFIG, "run")

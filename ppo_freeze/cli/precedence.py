@@ -9,7 +9,7 @@ from ppo_freeze.cli import recipes
 from ppo_freeze.cli.architecture import ARCHITECTURE, Architecture
 from ppo_freeze.cli.cluster import Cluster
 from ppo_freeze.cli.flags import checked_values, refuse_empty_entries
-from ppo_freeze.cli.task import Task
+from ppo_freeze.cli.task import Task, laid_over
 from ppo_freeze.config.kinds import python_object, split_modules
 from ppo_freeze.config.options import fields_of, reference_of
 from ppo_freeze.config.references import anchored_arguments, names_robot
@@ -27,12 +27,7 @@ _WARM_UP = "critic_warmup_iterations"
 
 def resolve(flags: Mapping[str, Any], config_file: str | None) -> tuple[Values, list[str]]:
     """Returns the options, and notes on what was adjusted."""
-    given = {name: x for name, x in flags.items() if name in _FIELDS}
-    layers = [_from_file(Path(config_file).expanduser(), given)] if config_file else []
-    layers.append(
-        _anchored(given, Path()) | {k: given[k] for k in given.keys() & {"out", "resume"}}
-    )
-    layers = [{k: x for k, x in each.items() if (k, x) != ("env", None)} for each in layers]
+    layers = _named_layers(flags, config_file)
     chosen = _merged(layers)
     if saved := resumed_options(chosen.get("resume"), chosen.get("out"), chosen):
         layers.insert(0, _checked(saved, Path(chosen["resume"]), "resume"))
@@ -46,13 +41,28 @@ def resolve(flags: Mapping[str, Any], config_file: str | None) -> tuple[Values, 
     layers.insert(0, _recipe(chosen))
     values = _merged(layers)
     if args := values.get("env_args"):
-        folder = Path("" if "env_args" in given else config_file or "").expanduser().parent
+        by_flag = "model" in (flags.get("env_args") or {})
+        folder = Path("" if by_flag else config_file or "").expanduser().parent
         values["env_args"] = anchored_arguments(values["env"], args, folder)
     notes = _fit_batch(values, layers)
     if _WARM_UP in values and _WARM_UP not in chosen:  # a recipe's is at most a tenth of the run
         iterations = values["num_timesteps"] // steps_per_iteration(values)
         values[_WARM_UP] = min(values[_WARM_UP], iterations // 10)
     return values, notes
+
+
+def named_options(flags: Mapping[str, Any], config_file: str | None) -> Values:
+    """Returns the options that this command was given, without a recipe's or a resumed run's."""
+    return _merged(_named_layers(flags, config_file))
+
+
+def _named_layers(flags: Mapping[str, Any], config_file: str | None) -> list[Values]:
+    given = {name: x for name, x in flags.items() if name in _FIELDS}
+    layers = [_from_file(Path(config_file).expanduser(), given)] if config_file else []
+    layers.append(
+        _anchored(given, Path()) | {k: given[k] for k in given.keys() & {"out", "resume"}}
+    )
+    return [{k: x for k, x in each.items() if (k, x) != ("env", None)} for each in layers]
 
 
 def _bundled_task(name: str, chosen: Values) -> Values:
@@ -72,6 +82,8 @@ def _recipe(chosen: Values) -> Values:
     if own.get("network_factory"):
         general = {name: x for name, x in general.items() if name not in ARCHITECTURE}
     recipe = general | own | recipes.machine_recipe(chosen)
+    if recipes.takes_the_rate((own | chosen).get("optimizer")):
+        chosen = chosen | {"optimizer": None}  # so it gets the rates that the default would
     if chosen.get("base") or _inits_whole(chosen):
         users_own = own if ":" in chosen["env"] else {}  # ours and Playground's are for scratch
         given = {name: x for name, x in users_own.items() if name != "network_factory"} | chosen
@@ -152,4 +164,7 @@ def _anchored(values: Values, folder: Path) -> Values:
 
 
 def _merged(layers: list[Values]) -> Values:
-    return {name: value for layer in layers for name, value in with_both_physics(layer).items()}
+    values: Values = {}
+    for layer in layers:
+        values = laid_over(values, with_both_physics(layer))
+    return values

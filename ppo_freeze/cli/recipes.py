@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ppo_freeze.config.optimizers import AtLearningRate, load_optimizer
 from ppo_freeze.config.references import names_robot
 from ppo_freeze.config.train import OPTIONS, steps_per_iteration
+from ppo_freeze.errors import UsageError
 from ppo_freeze.imports import load_object, quietly
 
 # Each is named for its env, and for the bundled base that was trained there before the damage.
@@ -85,7 +87,7 @@ _LAPTOP = {
 }
 _SMALL_NETWORKS = {f"{x}_hidden_layer_sizes": (128, 128) for x in ("policy", "value")}
 _NAMING_LAYERS: tuple[str, ...] = ("init_from", "freeze", "unfreeze", "module_learning_rates")
-_NAMING_LAYERS += ("optimizer", "post_update_fn")  # by their labels
+_NAMING_LAYERS += ("post_update_fn",)  # by their labels
 
 # A GPU's sizes over a laptop's. It takes as many gradient steps, in half as many iterations.
 _GPU_FACTORS = {"num_envs": 4, "batch_size": 2, "num_minibatches": 2, "num_timesteps": 2}
@@ -113,13 +115,21 @@ _TUNED_REPAIRS: dict[str, dict[str, Any]] = {  # what differs for the bundled ta
 }
 
 
+def takes_the_rate(optimizer: str | None) -> bool:
+    """Returns whether the optimizer takes the run's `learning_rate`, as the default Adam does."""
+    return not optimizer or isinstance(load_optimizer(optimizer, "optimizer"), AtLearningRate)
+
+
 def machine_recipe(chosen: Mapping[str, Any]) -> dict[str, Any]:
     """Returns what changes in the recipe of one of Playground's robots on a CPU."""
     if _suite(chosen["env"]) not in ("locomotion", "manipulation") or not _on_cpu():
         return {}
     # Options that name the layers of Playground's networks need those networks.
-    named = any(chosen.get(name) for name in _NAMING_LAYERS) and not chosen.get("base")
-    return _laptop_sizes(chosen) | ({} if named else _SMALL_NETWORKS)
+    named = any(chosen.get(name) for name in _NAMING_LAYERS)
+    named |= ":" in (chosen.get("optimizer") or "")  # the user's own may have labels
+    if named and not chosen.get("base"):
+        return _laptop_sizes(chosen)
+    return _laptop_sizes(chosen) | _SMALL_NETWORKS
 
 
 def sized_for_device(recipe: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
@@ -180,7 +190,8 @@ def _repair_recipe(chosen: Mapping[str, Any], built_in: bool) -> dict[str, Any]:
     # A repair is too short for Playground's large batches, on a GPU too.
     recipe: dict[str, Any] = _laptop_sizes(chosen) | _SMALL_NETWORKS if suite else {}
     recipe |= _REPAIR | {"init_noise_std": _REPAIR_NOISE, "learning_rate": 1e-3}
-    recipe["unshifted_share"] = _UNSHIFTED_SHARE
+    too_few = round(_UNSHIFTED_SHARE * chosen.get("num_envs", GENERAL["num_envs"])) == 0
+    recipe["unshifted_share"] = 0.0 if too_few else _UNSHIFTED_SHARE
     if suite == "locomotion":  # its rewards are multiplied by the time step
         recipe["reward_scaling"] = 10.0
     steps = {**recipe, **tuned, **chosen}["num_timesteps"]
@@ -238,7 +249,10 @@ def recipe_for(env: str) -> tuple[dict[str, Any], Path]:
     if ":" in env and not names_robot(env):
         source = load_object(env, "env")
         recipe = getattr(source, "recipe", {})
-        return dict(recipe), Path(inspect.getfile(source)).parent if recipe else Path()
+        if not isinstance(recipe, Mapping):
+            raise UsageError(f"`env`: the `recipe` of {env} must be a dict of options")
+        defined = source if inspect.isclass(source) or inspect.isfunction(source) else type(source)
+        return dict(recipe), Path(inspect.getfile(defined)).parent if recipe else Path()
     suite = _suite(env)
     return _playground_recipe(env, suite) if suite else BRAX.get(env, {}), Path()
 

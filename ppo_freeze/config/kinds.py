@@ -18,6 +18,15 @@ Kind = Callable[[Any], Any]
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9}
 
 
+def additive(kind: Kind) -> Kind:
+    """Marks a kind whose value is a collection of entries, so that a second flag adds to the first.
+
+    A list of numbers is one value, such as a shape, and there the last flag wins.
+    """
+    kind.adds = True  # type: ignore[attr-defined]
+    return kind
+
+
 def _number(value: Any, expected: str) -> float:
     if isinstance(value, str):
         factor = _SUFFIXES.get(value[-1:].lower(), 1)
@@ -96,6 +105,7 @@ def text(value: Any) -> str:
     return value
 
 
+@additive
 def text_list(value: Any) -> str:
     """Reads a string that holds a list, which its user parses."""
     return text(value)
@@ -132,7 +142,7 @@ def listed(item: Kind) -> Kind:
             raise UsageTypeError(f"expected a list, got {shown(value)}")
         return tuple(item(each) for each in value)
 
-    return convert
+    return additive(convert) if item is text else convert
 
 
 def repeated(value: Any) -> tuple[str, ...]:
@@ -160,7 +170,7 @@ def table(item: Kind, separator: str = "=") -> Kind:
             value = {name.strip(): setting.strip() for name, _, setting in pairs}
         return {text(name): item(setting) for name, setting in value.items()}
 
-    return convert
+    return additive(convert)
 
 
 def scheduled(number: Kind) -> Kind:

@@ -35,7 +35,10 @@ def load_optimizer(spec: str, option: str) -> Any:
         except (TypeError, ValueError) as error:
             raise UsageError(f"`optimizer`: cannot make {spec}: {brief(error)}") from error
 
-    unfilled = list(inspect.signature(make).parameters)[len(args) :]
+    try:
+        unfilled = list(inspect.signature(make).parameters)[len(args) :]
+    except ValueError:  # one of Python's own types
+        raise UsageError(f"`optimizer`: {name} makes no optimizer") from None
     if "learning_rate" in unfilled and "learning_rate" not in keywords:
         return AtLearningRate(lambda rate: call(learning_rate=rate))
     return call()

@@ -5,7 +5,7 @@ This file imports nothing slow, because `--help` reads it.
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -88,7 +88,7 @@ class Envs(Options):
         0.0, real(0, 0.99), "the share of envs that train without the shift, to keep the old skill"
     )
     persistent_info: tuple[str, ...] = option(
-        (), kinds.listed(text), "keys of the env's info that outlast an episode", adds=True
+        (), kinds.listed(text), "keys of the env's info that outlast an episode"
     )
     vision: bool = option(False, switch, "the env renders pixels, so `action_repeat` must be 1")
     augment_pixels: bool = option(False, switch, "shift pixels/... observations while learning")
@@ -111,19 +111,19 @@ class Envs(Options):
 class Networks(Options):
     """Which networks, where their weights come from, and what is frozen"""
 
-    freeze: tuple[str, ...] = option(
-        (), kinds.listed(text), "modules that don't train, by name", adds=True
-    )
+    freeze: tuple[str, ...] = option((), kinds.listed(text), "modules that don't train, by name")
     unfreeze: dict[str, int] | None = option(
         None,
         kinds.table(integer(0), "@"),
         "NAME@STEP,...: modules that are frozen until that step",
-        adds=True,
     )
     lora: tuple[str, ...] = option(
-        (), kinds.listed(text), "modules whose dense layers train only by an adapter", adds=True
+        (), kinds.listed(text), "modules whose dense layers train only by an adapter"
     )
     lora_rank: int = option(4, integer(1, 2**12), "the rank of each adapter")
+    residual_bound: float | None = option(
+        None, real(1e-6, 1e6), "the most that a residual adds to an action, if not its own"
+    )
     network_factory: Function | None = option(
         None, function, "makes the networks, as in Brax; by default Brax's MLPs", alias="--network"
     )
@@ -136,7 +136,9 @@ class Networks(Options):
     )
     restore_value_fn: bool = option(True, switch, "if not, the critic starts fresh")
     widen: bool = option(
-        False, switch, "the observation has more entries, at its end, than the loaded policy's"
+        False,
+        switch,
+        "the observation has more entries than the loaded policy's: at its end, or more history",
     )
     assume: dict[str, Any] | None = option(
         None, kinds.table(kinds.python_object), "NAME=VALUE,...: what imported files don't record"
@@ -163,7 +165,7 @@ class Objective(Options):
         0.0, scheduled(real()), "* weight of the KL from the policy that the run starts with"
     )
     loss_terms: dict[str, Any] | None = option(
-        None, references.named_objects, "losses of your own, each logged under its name", adds=True
+        None, references.named_objects, "losses of your own, each logged under its name"
     )
     reward_scaling: float = option(1.0, real(-math.inf), "factor on rewards, in the loss only")
     normalize_advantage: bool = option(True, switch, "standardize each minibatch's advantages")
@@ -191,6 +193,9 @@ class Teaching(Options):
         Reference(_policy, references.path.anchor),
         "a policy whose actions to learn; it may read other observations",
     )
+    teacher_assume: dict[str, Any] | None = option(
+        None, kinds.table(kinds.python_object), "laid over `assume`, for the teacher alone"
+    )
     distill_steps: int = option(0, integer(0), "first env steps, in which only the teacher counts")
     distill_noise_std: float = option(
         0.1, real(above=True), "the noise that the student learns to act with in those steps"
@@ -201,7 +206,9 @@ class Teaching(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("distill_steps", "teacher_cost") if self.teacher is None else ():
+        for name in (
+            ("teacher_assume", "distill_steps", "teacher_cost") if self.teacher is None else ()
+        ):
             if getattr(self, name):
                 raise UsageError(f"`{name}` needs `teacher`")
 
@@ -373,14 +380,22 @@ class Config:
     given: frozenset[str] = frozenset()  # the options that the caller set
     # What a saved config holds beside the options: the env, and the text that named any object.
     typed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    named: frozenset[str] = frozenset()  # those of `given` that came from no recipe or resumed run
 
     @classmethod
-    def of(cls, values: Mapping[str, Any], typed: Mapping[str, Any] | None = None) -> Self:
+    def of(
+        cls,
+        values: Mapping[str, Any],
+        typed: Mapping[str, Any] | None = None,
+        named: Iterable[str] = (),
+    ) -> Self:
         """Sorts keywords into their groups, and checks them."""
         for name in values.keys() - OPTIONS.keys():
             raise UsageTypeError(f"train() has no keyword {name!r}.{suggestion(name, OPTIONS)}")
         groups: list[Any] = [group.pick(values) for group in GROUPS]
-        config = dataclasses.replace(cls(*groups), given=frozenset(values), typed=typed or {})
+        config = dataclasses.replace(
+            cls(*groups), given=frozenset(values), typed=typed or {}, named=frozenset(named)
+        )
         if config.evaluation.run_evals and config.envs.episode_length is None:
             raise UsageError("`episode_length`: evaluation needs it; or set `run_evals` to false")
         return config

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppo_freeze.errors import UsageError
+from ppo_freeze.config.kinds import split_modules
+from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks.mlp import as_base
 from ppo_freeze.networks.modules import NEW_INPUTS
 from ppo_freeze.networks.residual import BASE_MODULES, has_residual, with_residual_scale
 from ppo_freeze.params.load import load_into
 from ppo_freeze.params.tree import Tree, weights_of
 from ppo_freeze.report.records import Records, covers
-from ppo_freeze.store.config_file import CHECKPOINTS
+from ppo_freeze.store.config_file import CHECKPOINTS, PYTHON_OBJECTS
 from ppo_freeze.store.policy import SavedPolicy, read_policy
 
 _ADDED = ("ResidualPolicy_0", "Noise_0", NEW_INPUTS)  # on a base, with no effect at first
@@ -37,7 +38,8 @@ def base_of(saved: SavedPolicy, policy: Tree) -> StartingWeights | None:
     assert saved.path
     checkpoint = saved.path.absolute().parent
     records = Records(checkpoint.parent.parent, checkpoint)
-    if has_residual(policy) and _base_stayed_frozen(records, policy):
+    fresh_residual = has_residual(policy) and not _may_load_a_residual(records.config)
+    if fresh_residual and _base_stayed_frozen(records, policy):
         return StartingWeights(
             saved.weights.normalizer, _bare(policy), "this policy without its residual"
         )
@@ -55,6 +57,17 @@ def base_of(saved: SavedPolicy, policy: Tree) -> StartingWeights | None:
         )
     except UsageError:
         return _named(records.config, saved, policy)
+
+
+def _may_load_a_residual(config: Mapping[str, Any]) -> bool:
+    """Returns whether the run may have gone on from an earlier repair, which is then its base."""
+    if config.get("restore_checkpoint_path") or "restore_params" in config.get(PYTHON_OBJECTS, ()):
+        return True
+    for source in config.get("init_from", ()):
+        modules = split_modules(source)[1]
+        if not modules or not all(name.endswith(BASE_MODULES) for name in modules.values()):
+            return True
+    return False
 
 
 def _base_stayed_frozen(records: Records, policy: Tree) -> bool:
@@ -92,6 +105,7 @@ def _named(config: Mapping[str, Any], saved: SavedPolicy, policy: Tree) -> Start
     if missing := fresh.difference(_ADDED):
         raise NoBaseError(f"the run started from {path}, which has no {min(missing)}")
     start = _bare(loaded.tree) if fresh and has_residual(policy) else loaded.tree
+    warn(f"the run's step 0 is no longer kept, so its base is {path} as that is now")
     return StartingWeights(_normalizer(saved, source), start, path)
 
 

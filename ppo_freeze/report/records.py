@@ -7,7 +7,7 @@ from typing import Any
 
 from ppo_freeze.errors import brief, warn
 from ppo_freeze.store import policy, resume
-from ppo_freeze.store.config_file import CHECKPOINTS, CONFIG, PYTHON_OBJECTS, read_config
+from ppo_freeze.store.config_file import CHECKPOINTS, CONFIG, loads_weights, read_config
 from ppo_freeze.store.run_folder import SUMMARY
 from ppo_freeze.store.version import FORMAT_VERSION, check_version
 
@@ -27,11 +27,9 @@ class Records:
     @property
     def pretrained(self) -> bool:
         """Whether the run started from weights that it was given."""
-        if any(map(self.config.get, ("base", "init_from", "restore_checkpoint_path"))):
-            return True
         # In Python, a base is inside the `network_factory`, so only a checkpoint shows it.
         on_a_base = self.policy.get("network", {}).get("kind") == "base" and bool(self.resume)
-        return on_a_base or "restore_params" in self.config.get(PYTHON_OBJECTS, ())
+        return on_a_base or loads_weights(self.config)
 
     @property
     def frozen(self) -> list[str] | None:

@@ -82,6 +82,14 @@ def resumed_options(resume: str | None, out: str | None, given: Collection[str])
     return values
 
 
+def loads_weights(config: Mapping[str, Any]) -> bool:
+    """Returns whether a run with these saved options starts from weights that it was given."""
+    options = ("base", "init_from", "restore_checkpoint_path")
+    if any(config.get(name, "none") not in ("none", []) for name in options):
+        return True
+    return "restore_params" in config.get(PYTHON_OBJECTS, ())
+
+
 def has_checkpoint(run: Path) -> bool:
     """Returns whether the run has a checkpoint; with several seeds, whether each has one."""
     if seeds := seed_folders(run):

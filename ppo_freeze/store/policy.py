@@ -1,5 +1,6 @@
 """A saved policy: finding it from any path that a user may give, reading it and writing it."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -7,13 +8,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ppo_freeze.config import kinds
+from ppo_freeze.config.inputs import Inputs
+from ppo_freeze.config.references import env_name
 from ppo_freeze.errors import UsageError, suggestion, warn
 from ppo_freeze.importers.assumptions import assumptions
 from ppo_freeze.importers.formats import READABLE, import_policy
 from ppo_freeze.networks.description import Description
 from ppo_freeze.pretrained import BUNDLED, bundled
-from ppo_freeze.store import arrays
-from ppo_freeze.store.config_file import seed_folders
+from ppo_freeze.store import arrays, inputs
+from ppo_freeze.store.config_file import CHECKPOINTS, seed_folders
 from ppo_freeze.store.weights import Weights, as_weights
 
 T = TypeVar("T")
@@ -29,11 +32,17 @@ class SavedPolicy:
     path: Path | None = None
     assumed: dict[str, Any] = dataclasses.field(default_factory=dict)  # what no file recorded
     traits: dict[str, Any] = dataclasses.field(default_factory=dict)  # of its env, beyond `task`
+    inputs: Inputs = dataclasses.field(
+        default_factory=dict
+    )  # the user's files, as its run had them
+    # Whether it is an imported graph as its file has it: with no noise, and for no one env.
+    is_graph_file: bool = False
 
     @property
-    def is_graph_file(self) -> bool:
-        """Whether it is an imported graph as its file has it: with no noise, and for no one env."""
-        return bool(self.description.graph and self.path and self.path.is_file())
+    def run(self) -> Path:
+        """The run folder that it lies in, if it lies in one."""
+        assert self.path
+        return self.path.absolute().parent.parent.parent
 
     def assumption_note(self, names: Iterable[str] = ()) -> str:
         listed = ",".join(f"{name}={self.assumed[name]}" for name in names or self.assumed)
@@ -44,6 +53,7 @@ def write_policy(folder: Path, saved: SavedPolicy) -> None:
     record: dict[str, Any] = {"network": dataclasses.asdict(saved.description), "task": saved.task}
     parts = tuple(part for part in saved.weights if part is not None)
     record |= {"traits": saved.traits, "return": saved.score}
+    record |= {"inputs": inputs.to_record(saved.inputs), "graph_file": saved.is_graph_file}
     arrays.write_recorded(folder / RECORD, parts, record)
 
 
@@ -70,6 +80,15 @@ def locate(source: str) -> Path:
             f"  expected {READABLE}, or a bundled policy: {', '.join(names)}"
         )
     return path
+
+
+def latest_inputs(run: Path) -> Inputs:
+    """Returns the user's files as the run's latest checkpoint records them."""
+    for step in step_folders(run / CHECKPOINTS):
+        with contextlib.suppress(arrays.DamagedError):
+            record = arrays.read_record(step / "policy" / RECORD)
+            return inputs.from_record(record.get("inputs", {}))
+    return {}
 
 
 def step_folders(parent: Path) -> list[Path]:
@@ -101,7 +120,9 @@ def task_changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
     def plain(name: str, value: Any) -> Any:
         if name == "env":
-            return value.rpartition(":")[2]
+            return env_name(value)
+        if name == "env_args" and value and isinstance(value.get("model"), str):
+            value = value | {"model": Path(value["model"]).name}
         return None if value in ("", {}) else json.loads(json.dumps(value), parse_constant=str)
 
     pairs = {
@@ -157,8 +178,16 @@ def read_one(path: Path, assume: Mapping[str, Any] | None = None) -> SavedPolicy
         tree, record = arrays.read_recorded(path / RECORD)
         if assume:
             warn(f"`assume`: {path} records its whole network, so nothing is assumed of it")
-        description = Description(**record["network"])
-        task, score, traits = record["task"], record["return"], record.get("traits", {})
-        return SavedPolicy(as_weights(tree), description, task, score, path, traits=traits)
+        return SavedPolicy(
+            weights=as_weights(tree),
+            description=Description(**record["network"]),
+            task=record["task"],
+            score=record["return"],
+            path=path,
+            traits=record.get("traits", {}),
+            inputs=inputs.from_record(record.get("inputs", {})),
+            is_graph_file=record.get("graph_file", False),
+        )
     weights, description, assumed = import_policy(path, assume or {})
-    return SavedPolicy(weights, description, path=path, assumed=assumed)
+    graph_file = bool(description.graph) and path.is_file()
+    return SavedPolicy(weights, description, path=path, assumed=assumed, is_graph_file=graph_file)

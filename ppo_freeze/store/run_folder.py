@@ -5,6 +5,7 @@ import json
 import math
 import os
 import shutil
+import tomllib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -14,13 +15,21 @@ import filelock
 
 from ppo_freeze.errors import RunError, UsageError, refusing_bad_paths, warn
 from ppo_freeze.store import arrays, files
-from ppo_freeze.store.config_file import CHECKPOINTS, CONFIG, config_text, is_resumable
+from ppo_freeze.store.config_file import (
+    CHECKPOINTS,
+    CONFIG,
+    config_text,
+    is_resumable,
+    loads_weights,
+)
+from ppo_freeze.store.inputs import INPUTS, write_copies
 from ppo_freeze.store.policy import SavedPolicy, rankings, step_folders, write_policy
 from ppo_freeze.store.resume import ResumeState, write_resume
 from ppo_freeze.store.version import FORMAT_VERSION
 
 METRICS, SUMMARY = "metrics.jsonl", "summary.json"
 UNSHIFTED = "eval/unshifted_episode_reward"  # the metric of the return with the shift undone
+TEACHER = Path(INPUTS, "teacher")
 _LOCK = ".lock"
 
 
@@ -52,6 +61,7 @@ class RunFolder:
         self._lock = filelock.FileLock(path / _LOCK, blocking=False)
         self._writer = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
+        self._loads_weights = False
 
     def __enter__(self) -> Self:
         option = "out" if self._new else "resume"
@@ -83,7 +93,18 @@ class RunFolder:
             self._lock.release()
 
     def write_config(self, values: Mapping[str, Any]) -> None:
-        self._write(CONFIG, config_text(values))
+        text = config_text(values)
+        self._loads_weights = loads_weights(tomllib.loads(text))
+        self._write(CONFIG, text)
+
+    def write_teacher(self, teacher: SavedPolicy) -> None:
+        """Keeps the teacher as it was read, in place of any earlier one."""
+        folder = self.path / TEACHER
+        if teacher.path and teacher.path.resolve() == folder.resolve():
+            return
+        with self._writing(folder), files.arriving(folder) as partial:
+            write_policy(partial, teacher)
+            files.remove(folder)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.wait()
@@ -133,6 +154,7 @@ class RunFolder:
         folder = self.path / CHECKPOINTS / f"{step:012d}"
         with self._writing(folder):
             folder.parent.mkdir(exist_ok=True)
+            write_copies(self.path, policy.inputs)
             with files.arriving(folder) as partial:
                 partial.mkdir()
                 write_policy(partial / "policy", policy)
@@ -142,8 +164,9 @@ class RunFolder:
                     arrays.read_arrays(part)
             saved = step_folders(folder.parent)
             best = {each[0].parent for each in rankings(x / "policy" for x in saved) if each}
-            # An imported policy's file may go, and then only step 0 has its weights.
-            first = folder.with_name(f"{0:012d}") if policy.description.graph else None
+            # The files that a run started from may change, and then only step 0 has their weights.
+            pretrained = self._loads_weights or policy.description.kind == "base"
+            first = folder.with_name(f"{0:012d}") if pretrained and state else None
             for old in set(saved[self._keep :]) - {*best, first}:
                 # Renamed first, so that half a checkpoint is never seen under a step's name.
                 shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))

@@ -5,7 +5,7 @@ from typing import Any
 
 from ppo_freeze.errors import UsageError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def check_version(version: Any, path: Path) -> None:

@@ -43,6 +43,10 @@ class Recorder:
             self._boards.append(TensorBoard(folder.path / "tensorboard", saved_step))
             stack.callback(self._boards[-1].close)
 
+    def keep_teacher(self, teacher: SavedPolicy | None) -> None:
+        if self.folder and teacher:
+            self.folder.write_teacher(teacher)
+
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         if self.folder:
             self.folder.log({"env_steps": step, **metrics})

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from ppo_freeze.config.inputs import Inputs
 from ppo_freeze.config.train import Config
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks.description import Description
@@ -19,6 +20,7 @@ from ppo_freeze.ppo.state import Plan, TrainState
 from ppo_freeze.sim.load import made_from, settings_of
 from ppo_freeze.sim.packing import ADDED, STATES
 from ppo_freeze.store.config_file import CHECKPOINTS
+from ppo_freeze.store.inputs import joint_digest
 from ppo_freeze.store.policy import (
     SavedPolicy,
     first_readable,
@@ -109,7 +111,7 @@ def first_params(checkpoint: Checkpoint, params: Any) -> Any:
     return state.restore("first_params", params) if "first_params" in state.parts else params
 
 
-def traits_of(env: Any, config: Config) -> dict[str, Any]:
+def traits_of(env: Any, config: Config, inputs: Inputs) -> dict[str, Any]:
     """Returns what tells this run's envs from others, beyond the `task` that it trains on.
 
     Of an env that `load_env` didn't make, that is its class and the arguments that it has kept.
@@ -117,6 +119,10 @@ def traits_of(env: Any, config: Config) -> dict[str, Any]:
     other = config.evaluation.eval_env
     traits = {"randomization_fn": getattr(config.envs.randomization_fn, "__name__", None)}
     traits |= settings_of(env)
+    # A robot's TOML file is told by its settings, which name the key that has changed.
+    for option in ("model" if "model" in inputs else "env", "randomization_fn", "wrap_env_fn"):
+        if option in inputs:
+            traits[f"the digest of {option}"] = joint_digest(inputs[option])
     traits |= {f"eval_env.{name}": x for name, x in made_from(other).items() if name != "env"}
     for option, each in {"environment": env, "eval_env": other}.items():
         core = getattr(each, "unwrapped", each)
@@ -180,12 +186,11 @@ def restored(
     setting: dict[str, Any],
     dropped: Collection[str],
     other_task: bool,
-    shifted: bool = False,
 ) -> tuple[TrainState, str]:
     """Returns the saved state, and a note on how exact it is.
 
     `dropped` names the fields of the envs that this run doesn't keep, which format 1 held. The
-    models of `shifted` envs are made again from the seed, since format 1 saved them shifted.
+    envs' models are made again from the seed, since earlier formats saved them in other forms.
     """
     then = checkpoint.state.record["setting"]
     changes = {k: f"{k} was {then[k]} and is {x}" for k, x in setting.items() if x != then[k]}
@@ -199,12 +204,14 @@ def restored(
     # XLA keeps some fields that a kernel knows to have no effect, so there zeros will do.
     if unsaved and "physics" not in changes:
         changes["env"] = f"the env now reads {min(unsaved).partition('/')[2]}"
+    stale = {k for k in envs if k.startswith(STATES)} - flatten(fresh.env_state).keys()
+    if stale or any(k.startswith(f"{STATES}info/shift_") for k in unsaved):
+        changes["env"] = "the env's state has other fields"
     drawn = [k for k in envs if k.startswith("models/")]
     if other_task and drawn:  # from the old env
         changes["env"] = "the env has changed"
-    if shifted:
-        models = {k: x for k, x in flatten(fresh.env_state).items() if k.startswith("models/")}
-        envs = {k: x for k, x in envs.items() if not k.startswith("models/")} | models
+    models = {k: x for k, x in flatten(fresh.env_state).items() if k.startswith("models/")}
+    envs = {k: x for k, x in envs.items() if not k.startswith("models/")} | models
     learner = _without_moments_of_state(checkpoint.state.parts["learner"], fresh.learner)
     kept = {"env_state": added | unsaved | envs, "learner": learner}
     saved = checkpoint.state._replace(parts=checkpoint.state.parts | kept)

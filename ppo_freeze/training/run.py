@@ -12,6 +12,7 @@ from ppo_freeze.hardware import warn_of_unused_gpu
 from ppo_freeze.ppo.iteration import iterate_seeds
 from ppo_freeze.sim.load import check_env
 from ppo_freeze.sim.simulation import Simulation
+from ppo_freeze.store.inputs import check_code
 from ppo_freeze.store.run_folder import RunFolder, check_unused
 from ppo_freeze.training import display, seeds
 from ppo_freeze.training.recorder import Recorder, write_curve
@@ -48,6 +49,7 @@ def run(env: Any, config: Config, factory_for: FactoryFor | None = None) -> Resu
             parent.write_config(seeds.whole_values(config, lead.config))
         for seed in every:
             seed.recorder.open(stack, seed.saved_step, finished=not seed.setup.schedule.iterations)
+            seed.recorder.keep_teacher(seed.setup.teacher)
         display.show_start(console, lead, output.folder)
         if config.sizes.num_timesteps or output.folder:
             # A kill between two seeds' saves leaves some behind.
@@ -87,6 +89,7 @@ def _prepare(
     folder = _claim(output, stack)
     checkpoint = latest_checkpoint(output.folder) if output.folder and output.resume else None
     if checkpoint:
+        check_code(checkpoint.policy.inputs, config.typed, config.named)
         sources = [Source("resume", "the checkpoint", checkpoint.policy.weights, checkpoint.policy)]
     else:
         sources = read_sources(config.networks, config.teaching.teacher is not None)

@@ -52,7 +52,12 @@ class Seed:
     def policy(self, score: float | None = None) -> SavedPolicy:
         setup = self.setup
         return SavedPolicy(
-            self.weights(), setup.start.description, setup.task, score, traits=setup.traits
+            self.weights(),
+            setup.start.description,
+            setup.task,
+            score,
+            traits=setup.traits,
+            inputs=setup.inputs,
         )
 
     def resume_state(self) -> ResumeState:
@@ -201,8 +206,8 @@ class Runner:
         metrics = seed.monitor.evaluate(
             weights, 0, scored=True, for_caller=told or bool(self._folder)
         )
-        seed.history.initial_return = seed.monitor.score
-        seed.history.initial_unshifted_return = seed.monitor.unshifted_score
+        seed.history.initial_return = _finite(seed.monitor.score)
+        seed.history.initial_unshifted_return = _finite(seed.monitor.unshifted_score)
         seed.recorder.log(0, metrics)
         seed.recorder.log_weights(0, PPONetworkParams(*weights[1:]))
         self._save(seed)
@@ -249,8 +254,7 @@ class Runner:
     def _save(self, seed: Seed) -> None:
         """Saves a checkpoint, if the run has a folder. All hosts must call this together."""
         if self._folder:
-            state, score = seed.resume_state(), seed.monitor.score
-            policy = seed.policy(score if math.isfinite(score or 0) else None)
+            state, policy = seed.resume_state(), seed.policy(_finite(seed.monitor.score))
             seed.recorder.save(self.step, policy, state)
             seed.saved_step = self.step
 
@@ -276,3 +280,8 @@ class Runner:
         return display.status(
             self.seeds[0].history, self._schedule.last_step, monitors, self._count
         )
+
+
+def _finite(score: float | None) -> float | None:
+    """Returns None for the NaN of an evaluation in which every episode broke."""
+    return score if score is not None and math.isfinite(score) else None

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from brax.training.agents.ppo.networks import make_inference_fn
 
+from ppo_freeze.config.inputs import Inputs
 from ppo_freeze.config.train import Config
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError
@@ -16,15 +17,18 @@ from ppo_freeze.networks.bound import recurrent_inference_fn
 from ppo_freeze.networks.policy import Network, Policy
 from ppo_freeze.networks.precision import at_precision, name_of
 from ppo_freeze.params.tree import PPONetworkParams
+from ppo_freeze.policies import bound_policy
 from ppo_freeze.ppo.state import Learner, Plan, TrainState
 from ppo_freeze.rollout.evaluate import Evaluator
 from ppo_freeze.sim.load import facts_of, listing_terms, made_from
 from ppo_freeze.sim.packing import dropped_names, unstarted
 from ppo_freeze.sim.shifts.applied import shift_of
 from ppo_freeze.sim.simulation import Simulation
+from ppo_freeze.store.policy import SavedPolicy
 from ppo_freeze.training import checks, plan, resume, terms
 from ppo_freeze.training.adapters import adapted
 from ppo_freeze.training.devices import Devices, local_copy
+from ppo_freeze.training.inputs import inputs_of, read_teacher
 from ppo_freeze.training.resume import Checkpoint, History
 from ppo_freeze.training.schedule import RunSchedule
 from ppo_freeze.training.start import Source, Start, begin, whole_policy
@@ -46,6 +50,8 @@ class Setup:
     first_params: PPONetworkParams  # at step 0 of the run, even if it is resumed
     task: dict[str, Any]  # how to make the env again
     traits: dict[str, Any]  # what else tells it from other envs
+    inputs: Inputs  # the user's files
+    teacher: SavedPolicy | None  # if it was read from a path
     setting: dict[str, Any]  # what an exact resume depends on
     facts: dict[str, str]  # for the start-up table
     make_policy: Callable[..., Any]  # as Brax's `train` returns it
@@ -74,7 +80,10 @@ def set_up(
     with listing_terms(env):
         plain = begin(config, sources, obs_shapes, int(env.action_size))
     checks.check_options(config, plain, obs_shapes, resumed=bool(checkpoint))
-    start, teacher = adapted(plain, config), teacher_of(config, plain, obs_shapes)
+    start = adapted(plain, config)
+    saved_teacher = read_teacher(config, config.output.folder if checkpoint else None)
+    taught = config.replace(teacher=bound_policy(saved_teacher)) if saved_teacher else config
+    teacher = teacher_of(taught, plain, obs_shapes)
     training = plan.what_trains(config, start, obs_shapes, checkpoint)
 
     _, rollout_key = jax.random.split(jax.random.PRNGKey(config.sizes.seed))
@@ -92,7 +101,8 @@ def set_up(
     terms.check_terms(first_plan, state)
 
     task = made_from(env) | {k: vars(config.envs)[k] for k in ("episode_length", "action_repeat")}
-    traits, first_params = resume.traits_of(env, config), plain.params
+    inputs = inputs_of(env, config.typed)
+    traits, first_params = resume.traits_of(env, config, inputs), plain.params
     setting = {"device count": devices.count, "physics": engine}
     precision = name_of(config.networks.matmul_precision)
     facts = {"physics": physics, "device": str(devices), "precision": precision} | facts_of(env)
@@ -100,9 +110,7 @@ def set_up(
         if changed := resume.task_changed(checkpoint, task | traits, not schedule.iterations):
             history.initial_return = history.initial_unshifted_return = None
         dropped = dropped_names(episodes)
-        state, facts["resumed"] = resume.restored(
-            checkpoint, state, setting, dropped, changed, bool(shift_of(env).entries)
-        )
+        state, facts["resumed"] = resume.restored(checkpoint, state, setting, dropped, changed)
         first_params = resume.first_params(checkpoint, lora.merged(state.learner.params))
         keys = normalizer.keys_of(state.normalizer)
         start.normalizer_origins = dict.fromkeys(keys, "the checkpoint")
@@ -116,6 +124,8 @@ def set_up(
         first_params=local_copy(first_params),
         task=task,
         traits=traits,
+        inputs=inputs,
+        teacher=saved_teacher,
         setting=setting,
         facts=facts,
         make_policy=_inference_fn(config, plain),

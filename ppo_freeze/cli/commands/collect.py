@@ -59,9 +59,13 @@ def run(flags: dict[str, Any]) -> None:
         out.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             np.savez(file, allow_pickle=False, **columns)
-    mean = amount(columns["rewards"].sum() / episodes)
+    kept = len(np.unique(columns["episode"]))
+    mean = amount(columns["rewards"].sum() / kept)
+    broken = (
+        f"; {episodes - kept} more were not finite, and are left out" if kept < episodes else ""
+    )
     kind = f"stochastic, with action noise {options.noise:g}" if options.noise else "deterministic"
     Console().say(
-        f"{out}: {len(columns['actions']):,} steps of {episodes} episodes, "
-        f"mean return {mean} ({kind})"
+        f"{out}: {len(columns['actions']):,} steps of {kept} episodes, "
+        f"mean return {mean} ({kind}){broken}"
     )

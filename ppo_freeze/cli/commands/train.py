@@ -32,7 +32,8 @@ from ppo_freeze.config.train import GROUPS as TRAINING
 from ppo_freeze.config.train import Config, python_values
 from ppo_freeze.console import Console
 from ppo_freeze.imports import quietly
-from ppo_freeze.store.config_file import has_checkpoint
+from ppo_freeze.store.config_file import has_checkpoint, seed_folders
+from ppo_freeze.store.inputs import RobotFiles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Presets(Options):
 
 GROUPS = [Task, Architecture, *TRAINING, Presets, cluster.Cluster]
 DEFAULTS = {**recipes.GENERAL, "out": "runs/ENV-DATE-TIME-ID"}
+_OTHER_POLICIES = ("init_from", "restore_checkpoint_path", "teacher")  # which `assume` serves too
 
 
 def run(flags: dict[str, Any]) -> None:
@@ -64,17 +66,27 @@ def run(flags: dict[str, Any]) -> None:
                 values["network_factory"] = network_factory(typed)
             else:
                 factory_for = functools.partial(fine_tuning_factory, typed)
-        if typed.get("base") and not (
-            typed.get("init_from") or typed.get("restore_checkpoint_path")
-        ):
+        if typed.get("base") and not any(map(typed.get, _OTHER_POLICIES)):
             values.pop("assume", None)  # it was for the base
         if "learning_rate" not in flags:  # it is the recipe's, which an optimizer may overrule
             warnings.filterwarnings("ignore", "`learning_rate` has no effect")
         # Before the env, which takes seconds to make.
-        config = Config.of(values, {"network_factory": None, **typed})
+        named = precedence.named_options(flags, flags.get("config"))
+        config = Config.of(values, {"network_factory": None, **typed}, named)
         for note in notes:
             Console(config.output.verbose).note(note)
-        train(Task.pick(typed).make(saved=_resumes(typed)), config, factory_for)
+        train(_env(typed, named), config, factory_for)
+
+
+def _env(typed: dict[str, Any], named: dict[str, Any]) -> Any:
+    """Makes the env. A resumed robot is the one that was saved, unless it is `named` again."""
+    from ppo_freeze.store.policy import latest_inputs
+
+    if not _resumes(typed):
+        return Task.pick(typed).make()
+    run = Path(typed["resume"]).expanduser()
+    run = next(iter(seed_folders(run)), run)
+    return Task.pick(typed).make(True, RobotFiles.to_restore(latest_inputs(run), run, named))
 
 
 def _network_is_saved(typed: dict[str, Any], flags: dict[str, Any]) -> bool:
