@@ -190,7 +190,7 @@ def _repair_recipe(chosen: Mapping[str, Any], built_in: bool) -> dict[str, Any]:
     # A repair is too short for Playground's large batches, on a GPU too.
     recipe: dict[str, Any] = _laptop_sizes(chosen) | _SMALL_NETWORKS if suite else {}
     recipe |= _REPAIR | {"init_noise_std": _REPAIR_NOISE, "learning_rate": 1e-3}
-    too_few = round(_UNSHIFTED_SHARE * chosen.get("num_envs", GENERAL["num_envs"])) == 0
+    too_few = round(_UNSHIFTED_SHARE * _envs_a_device(chosen)) == 0
     recipe["unshifted_share"] = 0.0 if too_few else _UNSHIFTED_SHARE
     if suite == "locomotion":  # its rewards are multiplied by the time step
         recipe["reward_scaling"] = 10.0
@@ -199,6 +199,13 @@ def _repair_recipe(chosen: Mapping[str, Any], built_in: bool) -> dict[str, Any]:
     wrapped = chosen.get("wrap_env_fn") or not chosen.get("wrap_env", True)
     unfit = {"init_noise_std": not built_in, "unshifted_share": wrapped}
     return {name: x for name, x in (recipe | tuned).items() if not unfit.get(name)}
+
+
+def _envs_a_device(chosen: Mapping[str, Any]) -> float:
+    import jax
+
+    local = min(jax.local_device_count(), chosen.get("max_devices_per_host") or math.inf)
+    return chosen.get("num_envs", GENERAL["num_envs"]) / (local * jax.process_count())
 
 
 def _falling(rates: Mapping[float, float], steps: int, chosen: Mapping[str, Any]) -> dict[str, Any]:

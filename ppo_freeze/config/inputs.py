@@ -110,6 +110,8 @@ def _imported(node: ast.AST, folder: Path, top: Path) -> list[Path]:
         return []
     files = []
     for name in names:
+        if name.partition(".")[0] == "ppo_freeze":  # a script in our clone has us as a neighbour
+            continue
         module = start
         for part in filter(None, name.split(".")):
             files += [module / f"{part}.py", module / part / "__init__.py"]

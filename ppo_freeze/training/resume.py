@@ -205,7 +205,7 @@ def restored(
     if unsaved and "physics" not in changes:
         changes["env"] = f"the env now reads {min(unsaved).partition('/')[2]}"
     stale = {k for k in envs if k.startswith(STATES)} - flatten(fresh.env_state).keys()
-    if stale or any(k.startswith(f"{STATES}info/shift_") for k in unsaved):
+    if stale or any("/info/shift_" in k for k in unsaved):
         changes["env"] = "the env's state has other fields"
     drawn = [k for k in envs if k.startswith("models/")]
     if other_task and drawn:  # from the old env

@@ -13,6 +13,7 @@ import numpy as np
 from ppo_freeze.console import Console, Progress
 from ppo_freeze.errors import RunError
 from ppo_freeze.networks import lora, normalizer
+from ppo_freeze.networks.residual import residual_bound
 from ppo_freeze.optim.stages import carried_over
 from ppo_freeze.params.tree import PPONetworkParams, movement
 from ppo_freeze.ppo.state import Plan, ScheduledValues, TrainState
@@ -82,6 +83,7 @@ class Seed:
             "fused_physics": setup.setting["physics"] == "fused",
             "matmul_precision": setup.facts["precision"],
             "frozen": self.plan.gradient_step.frozen,
+            "residual_bound": residual_bound(self.weights().policy),
             "moved": movement(setup.first_params, PPONetworkParams(*self.weights()[1:])),
             "priming_steps": history.priming_steps,
             "broken_episodes": history.broken_episodes,

@@ -78,7 +78,7 @@ def set_up(
     size = config.sizes.num_envs // devices.count
     obs_shapes = simulation.observation_shapes(env, size)
     with listing_terms(env):
-        plain = begin(config, sources, obs_shapes, int(env.action_size))
+        plain = begin(config, sources, obs_shapes, int(env.action_size), env)
     checks.check_options(config, plain, obs_shapes, resumed=bool(checkpoint))
     start = adapted(plain, config)
     saved_teacher = read_teacher(config, config.output.folder if checkpoint else None)

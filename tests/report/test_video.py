@@ -80,7 +80,8 @@ def test_a_frozen_base_is_in_the_policy_itself(tuned, tmp_path):
 
 
 def test_a_base_that_trained_is_read_from_where_the_config_says(thawed):
-    assert_base_acts_as(thawed, TEACHER)
+    with pytest.warns(UserWarning, match="step 0 is no longer kept.*as that is now"):
+        assert_base_acts_as(thawed, TEACHER)
 
 
 def test_init_from_is_the_kept_step_0_or_else_the_file_that_it_names(tmp_path):
@@ -90,7 +91,8 @@ def test_init_from_is_the_kept_step_0_or_else_the_file_that_it_names(tmp_path):
     edit(run / "config.toml", "init_from = []", f'init_from = ["{first}"]')
     assert_base_acts_as(run, TEACHER / "checkpoints/000000000000")
     (run / "checkpoints/000000000000").rename(first)
-    assert_base_acts_as(run, first)
+    with pytest.warns(UserWarning, match="as that is now"):
+        assert_base_acts_as(run, first)
     edit(run / "config.toml", str(first), f"{first}:hidden_0")
     with pytest.raises(NoBaseError, match=r"took only .*first:hidden_0"):
         base_of(saved, saved.weights.policy)

@@ -8,6 +8,7 @@ import pytest
 import toy
 
 import ppo_freeze
+from ppo_freeze.cli import playback
 from ppo_freeze.store.resume import read_resume
 
 slow = pytest.mark.slow
@@ -58,6 +59,14 @@ def test_a_run_scores_what_it_did_and_exports(expected, cli, tmp_path, name):
     assert status == 0
     assert f" {toy.summary(tmp_path / name)['final_return']:.3g} (standard" in output
     assert cli("export", name)[0] == 0
+
+
+@slow
+def test_an_edit_of_a_robots_file_is_named_though_the_run_has_no_copy(expected, tmp_path):
+    with (tmp_path / "walker.toml").open("a") as file:
+        file.write("[rewards]\nalive = 3\n")
+    with pytest.warns(UserWarning, match="rewards.alive was 0.5 and is 3"):
+        playback.set_up({"run": str(tmp_path / "robot")})
 
 
 @slow

@@ -12,7 +12,9 @@ GROUPS = [Saved]
 
 def run(flags: dict[str, Any]) -> None:
     saved = Saved.pick(flags).read()
+    from ppo_freeze.networks.clipping import DEVIATIONS
     from ppo_freeze.networks.normalizer import count_of
+    from ppo_freeze.networks.residual import residual_in_words
     from ppo_freeze.params.tree import PPONetworkParams, by_module, count, weights_of
     from ppo_freeze.store.arrays import read_record
     from ppo_freeze.store.policy import step_folders
@@ -27,6 +29,8 @@ def run(flags: dict[str, Any]) -> None:
     rows = [(name, f"{count(leaves):,}", layers(leaves)) for name, leaves in modules.items()]
     console.table(("module", "parameters", "kernels"), rows)
     seen = f"on, from {float(count_of(saved.weights.normalizer)):,.0f} observations"
+    if description.clipped_except is not None:
+        seen += f"; clipped at {DEVIATIONS:g} deviations"
     options = {name: x for name, x in description.options.items() if name != "spec"}
     facts = {
         "checkpoint": str(saved.path),
@@ -34,6 +38,7 @@ def run(flags: dict[str, Any]) -> None:
         "observations": json.dumps(description.observation_size),
         "actions": str(description.action_size or "not recorded"),
         "normalizer": seen if description.normalize_observations else "off",
+        "residual": residual_in_words(saved.weights.policy),
         "env": _listed(saved.task),
         "return": "" if saved.score is None else f"{amount(saved.score)} (deterministic)",
     }
