@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.export.program import trace
+from ppo_freeze.networks.graph.spec import GraphSpec
 from ppo_freeze.networks.policy import Policy
 from ppo_freeze.params.tree import Tree
 
@@ -28,10 +29,11 @@ class Controller:
         base_states: for the states of an imported base, their names here by those in its file.
         outputs: the name of the action, then of each state's next value.
         program: the computation for a batch of one.
+        variables: the policy's weights and constants.
     """
 
     def __init__(self, networks: Any, normalizer: Any, variables: Tree, obs_shapes: Any) -> None:
-        self._policy, self._weights = Policy.of(networks), (normalizer, variables)
+        self._policy, self._normalizer, self.variables = Policy.of(networks), normalizer, variables
         self.takes_dict = isinstance(obs_shapes, Mapping)
         nested = obs_shapes if self.takes_dict else {_LONE_INPUT: obs_shapes}
         self._paths = {"/".join(path): path for path in flatten_dict(nested)}
@@ -74,13 +76,20 @@ class Controller:
         ]
         with jax.default_matmul_precision("highest"):  # accelerators otherwise round to 3 digits
             action, after = self._policy.act(
-                *self._weights, self.as_argument(obs), jax.tree.unflatten(structure, state)
+                self._normalizer,
+                self.variables,
+                self.as_argument(obs),
+                jax.tree.unflatten(structure, state),
             )
         pairs = zip(jax.tree.leaves(after), firsts, strict=True)
         return [
             action,
             *(_plus(x.astype(jnp.float32), -1.0 * y).reshape(size, -1) for x, y in pairs),
         ]
+
+    def keys_of(self, base: GraphSpec) -> list[str]:
+        """Returns the inputs that an imported base reads, in its order."""
+        return (base.obs_keys or []) if self.takes_dict else list(self.inputs)
 
     def _unused(self, name: str) -> str:
         return self._unused(f"next_{name}") if name in self._shapes | self.states else name

@@ -11,7 +11,7 @@ from onnx import helper
 from ppo_freeze.errors import UsageError
 from ppo_freeze.export import onnx_format
 from ppo_freeze.export.controller import Controller, Named
-from ppo_freeze.export.shell import Parts, parts_of, set_into_shell, states_of, widened
+from ppo_freeze.export.shell import feeds_of, set_into_shell, states_of, widened
 from ppo_freeze.importers.onnx.file import declared, opset_of, refusing
 from ppo_freeze.networks.graph.spec import GraphSpec
 
@@ -34,12 +34,16 @@ class Deployment:
         metadata: Mapping[str, str] | None = None,
     ) -> None:
         base = base and widened(base, controller)
-        self._parts: Parts = parts_of(controller, base)
+        self._feeds = feeds_of(controller, base)
+        flags = base.start_flags if base else []
+        self._going_on = {flag["input"]["name"]: 1 - flag["at_start"] for flag in flags}
         self._states = dict(zip(controller.states, states_of(controller, base), strict=True))
         self._model = onnx_format.translate(controller)
         if base:
             states = list(self._states.values())
-            self._model = set_into_shell(self._model, base, self._parts, states, any_batch)
+            self._model = set_into_shell(
+                self._model, controller, base, self._feeds, states, any_batch
+            )
         graph = self._model.graph
         action = base.output["name"] if base else controller.outputs[0]
         names = [each.name for each in graph.output]
@@ -66,7 +70,7 @@ class Deployment:
             "inputs": self._model.graph.input,
             "output": [action],
             "next states": states,
-            "as in the imported file": others,
+            "other outputs": others,
         }
         return {k: [(x.name, declared(x), _dtype(x)) for x in each] for k, each in groups.items()}
 
@@ -74,15 +78,16 @@ class Deployment:
         """Returns the model as onnxruntime runs it, in the form of the controller's `step`."""
         session = onnx_format.session_of(data)
         inputs = dict(zip(self._first_names, self._model.graph.input, strict=True))
-        port = next(iter(self._parts.values()))[0]
+        port = self._feeds[0].ports[0]
         batch = declared(inputs[port["name"]])[0] if port["batched"] else 1
         batch = 1 if any(x["batch_axis"] is None for x in self._states.values()) else batch
 
         def run(obs: Named, rows: np.ndarray) -> list[np.ndarray]:
             given = {}
-            for key, ports in self._parts.items():
+            for keys, ports in self._feeds:
                 ends = np.cumsum([math.prod(port["shape"]) for port in ports])
-                parts = np.split(obs[key][rows].reshape(len(rows), -1), ends[:-1], axis=1)
+                joined = np.hstack([obs[key][rows].reshape(len(rows), -1) for key in keys])
+                parts = np.split(joined, ends[:-1], axis=1)
                 for port, part in zip(ports, parts, strict=True):
                     given[port["name"]] = part.reshape([-1] * port["batched"] + port["shape"])
             for key, state in self._states.items():
@@ -95,7 +100,8 @@ class Deployment:
             feed = {}
             for name, value in inputs.items():  # those that the action doesn't read get zeros
                 shape = [n if isinstance(n, int) else len(rows) for n in declared(value)]
-                feed[value.name] = np.asarray(given.get(name, np.zeros(shape)), _dtype(value))
+                blank = np.full(shape, self._going_on.get(name, 0))
+                feed[value.name] = np.asarray(given.get(name, blank), _dtype(value))
             with refusing(f"onnxruntime cannot run the export for a batch of {len(rows)}"):
                 results = session.run(None, feed)
             axes = [0, *(state["batch_axis"] or 0 for state in self._states.values())]

@@ -35,19 +35,26 @@ Value = Rows | np.ndarray  # an array is a constant, the same for each row
 
 
 class OnnxBuilder:
-    """Nodes and constants. `some_input` names a tensor from which to read the batch size."""
+    """Nodes and constants, whose names start with `prefix`.
 
-    def __init__(self, some_input: str) -> None:
+    `some_input` names a tensor from which to read the batch size.
+    """
+
+    def __init__(self, some_input: str, prefix: str = "") -> None:
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
-        self._some_input = some_input
+        self._some_input, self._prefix = some_input, prefix
 
     def add(self, op: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
         """Adds a node, and returns its output's name."""
         names = [x if isinstance(x, str) else self._constant(x) for x in inputs]
-        name = f"{op}:{len(self.nodes)}"
+        name = f"{self._prefix}{op}:{len(self.nodes)}"
         self.nodes.append(helper.make_node(op, names, [name], name, **attributes))
         return name
+
+    def name(self, tensor: str, name: str) -> None:
+        """Gives a tensor another name too."""
+        self.nodes.append(helper.make_node("Identity", [tensor], [name]))
 
     def cast(self, x: str | np.ndarray, dtype: Any) -> str:
         return self.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
@@ -82,7 +89,7 @@ class OnnxBuilder:
         return Rows(name, tuple(x.shape[axis] for axis in after), shape)
 
     def _constant(self, array: np.ndarray) -> str:
-        name = f"constant:{len(self.constants)}"
+        name = f"{self._prefix}constant:{len(self.constants)}"
         self.constants.append(numpy_helper.from_array(array, name))
         return name
 

@@ -1,5 +1,6 @@
 """A controller as an ONNX model, translated from its program one primitive at a time."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.export import elementwise, moves, reductions
 from ppo_freeze.export.controller import Controller
 from ppo_freeze.export.graph import OnnxBuilder, Rows, Shape, UntranslatableError
-from ppo_freeze.export.program import Equation, Slot
+from ppo_freeze.export.program import Equation, Program, Slot
 
 # Those of ONNX 1.8, since the runtime on a robot is often years old.
 OPSET, IR_VERSION = 13, 7
@@ -23,7 +24,14 @@ _OTHER_ROUTE = "Export it in JAX's own format instead, with `out` policy.jaxexpo
 
 def translate(controller: Controller) -> onnx.ModelProto:
     """Returns the model, with the weights inside."""
-    program, inputs = controller.program, controller.inputs | controller.states
+    inputs = controller.inputs | controller.states
+    return translate_program(controller.program, inputs, controller.outputs)
+
+
+def translate_program(
+    program: Program, inputs: Mapping[str, Shape], names: Sequence[str]
+) -> onnx.ModelProto:
+    """Returns a model with these `inputs`, each without its batch, and outputs of these `names`."""
     graph = OnnxBuilder(next(iter(inputs)))
     values: dict[Slot, Any] = {
         program.inputs[name]: Rows(name, shape, (1, *shape)) for name, shape in inputs.items()
@@ -32,11 +40,11 @@ def translate(controller: Controller) -> onnx.ModelProto:
         operands = [values.get(slot, slot.constant) for slot in equation.inputs]
         values.update(zip(equation.outputs, _results(graph, equation, operands), strict=True))
     outputs = []
-    for name, slot in zip(controller.outputs, program.outputs, strict=True):
+    for name, slot in zip(names, program.outputs, strict=True):
         value = values.get(slot, slot.constant)
         value = value if isinstance(value, Rows) else np.asarray(value)
         result = graph.rows(value, slot.aval.shape[1:])
-        graph.nodes.append(helper.make_node("Identity", [result], [name]))
+        graph.name(result, name)
         outputs.append(_declared(name, slot.aval.shape[1:], slot.aval.dtype))
     declared = [_declared(name, shape, np.float32) for name, shape in inputs.items()]
     whole = helper.make_graph(graph.nodes, "policy", declared, outputs, graph.constants)

@@ -104,8 +104,8 @@ def _pool(graph: OnnxBuilder, equation: Equation, x: Rows) -> Value:
     window, strides, padding = (
         equation.params[name] for name in ("window_dimensions", "window_strides", "padding")
     )
-    if {*equation.params["base_dilation"], *equation.params["window_dilation"]} != {1}:
-        raise UntranslatableError("with dilation")
+    if set(equation.params["base_dilation"]) != {1}:
+        raise UntranslatableError("with a dilated input")
     axes = range(len(x.shape))
     space = [a for a in axes if (window[a], strides[a], *padding[a]) != (1, 1, 0, 0)]
     if not space:
@@ -118,11 +118,20 @@ def _pool(graph: OnnxBuilder, equation: Equation, x: Rows) -> Value:
         "strides": [strides[axis] for axis in space],
         "pads": _pads([padding[axis] for axis in space]),
     }
+    dilations = [equation.params["window_dilation"][axis] for axis in space]
+    dtype = equation.result.dtype
     if equation.primitive.name == "reduce_window_max":
-        name = graph.add("MaxPool", source, **settings)
+        if set(dilations) != {1}:  # onnxruntime takes no padding as wide as the kernel
+            pads = integers(_pads([(0, 0), (0, 0), *(padding[axis] for axis in space)]))
+            source = graph.add("Pad", source, pads, np.array(-np.inf, dtype))
+            del settings["pads"]
+        name = graph.add("MaxPool", source, dilations=dilations, **settings)
+    elif set(dilations) != {1}:  # AveragePool has no dilations in our opset
+        ones = np.ones((channels, 1, *settings["kernel_shape"]), dtype)
+        name = graph.add("Conv", source, ones, dilations=dilations, group=channels, **settings)
     else:
         mean = graph.add("AveragePool", source, count_include_pad=1, **settings)
-        name = graph.add("Mul", mean, np.array(math.prod(window), equation.result.dtype))
+        name = graph.add("Mul", mean, np.array(math.prod(window), dtype))
     shape = tuple(equation.result.shape[axis] for axis in order)
     result = Rows(name, (channels, *shape[len(rest) :]), shape)
     return graph.transposed(result, np.argsort(order).tolist())

@@ -8,24 +8,29 @@ import base64
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import onnx
 import onnx.compose
 from onnx import TensorProto, helper
-from onnx.version_converter import convert_version
 
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.export.controller import Controller
 from ppo_freeze.export.graph import OnnxBuilder, integers
-from ppo_freeze.importers.onnx.file import declared, needed_for, opset_of, refusing
+from ppo_freeze.export.other_outputs import join_other_outputs
+from ppo_freeze.importers.onnx.file import declared
 from ppo_freeze.networks.graph.inputs import Port, State
 from ppo_freeze.networks.graph.spec import GraphSpec
 
-# For each input of a controller, the inputs of the model that lie end to end in it.
-Parts = dict[str, list[Port]]
-
-_INNER = "ppo_freeze/"  # keeps the names of the policy's tensors apart from the file's
 _GAINED = "new_observations"
+
+
+class Feed(NamedTuple):
+    """Inputs of a controller and inputs of the model that, each end to end, are one array."""
+
+    keys: list[str]
+    ports: list[Port]
 
 
 def widened(base: GraphSpec, controller: Controller) -> GraphSpec:
@@ -33,7 +38,7 @@ def widened(base: GraphSpec, controller: Controller) -> GraphSpec:
 
     They lengthen the file's one input. If it has several, or other outputs, they are a new input.
     """
-    keys = (base.obs_keys or []) if controller.takes_dict else list(controller.inputs)
+    keys = controller.keys_of(base)
     shape = controller.inputs.get(keys[0], ()) if len(keys) == 1 else ()
     gained = math.prod(shape) - base.observation_size
     if gained <= 0:
@@ -56,18 +61,23 @@ def widened(base: GraphSpec, controller: Controller) -> GraphSpec:
     return dataclasses.replace(base, inputs=inputs, shell=text)
 
 
-def parts_of(controller: Controller, base: GraphSpec | None) -> Parts:
-    parts = {
-        key: [Port(name=key, dtype=TensorProto.FLOAT, batched=True, shape=list(shape))]
-        for key, shape in controller.inputs.items()
-    }
-    if not base:
-        return parts
-    keys = (base.obs_keys or []) if controller.takes_dict else list(parts)
-    groups = [base.inputs] if len(keys) == 1 else [[port] for port in base.inputs]
-    for key in parts.keys() - set(keys):
-        warn(f"the residual reads {key}, so the export has an input that the imported file lacks")
-    return parts | {key: ports for key, ports in zip(keys, groups, strict=True) if key in parts}
+def feeds_of(controller: Controller, base: GraphSpec | None) -> list[Feed]:
+    """Returns where each of the controller's inputs comes from: a base's as in its file."""
+    keys, feeds = controller.keys_of(base) if base else [], []
+    if base and len(keys) == len(base.inputs):
+        feeds = [Feed([key], [port]) for key, port in zip(keys, base.inputs, strict=True)]
+    elif base:
+        feeds = [Feed(keys, base.inputs)]
+    for key, shape in controller.inputs.items():
+        if key in keys:
+            continue
+        if base:
+            warn(
+                f"the residual reads {key}, so the export has an input that the imported file lacks"
+            )
+        port = Port(name=key, dtype=TensorProto.FLOAT, batched=True, shape=list(shape))
+        feeds.append(Feed([key], [port]))
+    return [feed for feed in feeds if controller.inputs.keys() >= set(feed.keys)]
 
 
 def states_of(controller: Controller, base: GraphSpec | None) -> list[State]:
@@ -87,7 +97,12 @@ def states_of(controller: Controller, base: GraphSpec | None) -> list[State]:
 
 
 def set_into_shell(
-    policy: onnx.ModelProto, base: GraphSpec, parts: Parts, states: list[State], any_batch: bool
+    policy: onnx.ModelProto,
+    controller: Controller,
+    base: GraphSpec,
+    feeds: list[Feed],
+    states: list[State],
+    any_batch: bool,
 ) -> onnx.ModelProto:
     """Returns the imported file's model, with its action computed by `policy`."""
     shell = onnx.load_model_from_string(base64.b64decode(base.shell))
@@ -95,8 +110,9 @@ def set_into_shell(
     if not action.type.tensor_type.HasField("shape"):
         shape = ["batch"] * base.output["batched"] + base.output["shape"]
         action.CopyFrom(helper.make_tensor_value_info(action.name, base.output["dtype"], shape))
-    policy = _connected(policy, base, parts, states)
-    ours = {port["name"] for ports in parts.values() for port in ports}
+    prefix = _free_prefix(shell.graph)
+    policy = _connected(policy, base, feeds, states, prefix)
+    ours = {port["name"] for feed in feeds for port in feed.ports}
     added = ours - {port["name"] for port in base.inputs}
     new_states = [each for each in states if each not in base.states]
     if new_states:
@@ -104,21 +120,11 @@ def set_into_shell(
     added |= {name for each in new_states for name in (each["input"]["name"], each["output"])}
     shell.graph.input.extend(each for each in policy.graph.input if each.name in added)
     shell.graph.output.extend(each for each in policy.graph.output if each.name in added)
-    _warn_of_lookalikes(shell.graph, action)
     if any_batch:
         _open_batch(shell.graph, base)
 
-    if shell.graph.node:  # all nodes must be of one opset
-        opset = max(opset_of(shell), opset_of(policy))
-        given, computed = len(shell.graph.input), {each.name for each in policy.graph.output}
-        shell.graph.input.extend(each for each in shell.graph.output if each.name in computed)
-        with refusing(f"the imported file's other outputs can't be joined to it in opset {opset}"):
-            rest, policy = convert_version(shell, opset), convert_version(policy, opset)
-        del shell.graph.input[given:]
-        policy.graph.node.extend(rest.graph.node)
-        policy.graph.initializer.extend(rest.graph.initializer)
-        policy.opset_import.extend(x for x in shell.opset_import if x.domain not in ("", "ai.onnx"))
-        policy.ir_version = max(policy.ir_version, shell.ir_version)
+    if shell.graph.node or shell.graph.initializer:
+        policy = join_other_outputs(policy, shell, base, controller, prefix)
     for field in ("input", "output"):
         policy.graph.ClearField(field)
         getattr(policy.graph, field).extend(getattr(shell.graph, field))
@@ -128,35 +134,57 @@ def set_into_shell(
     return policy
 
 
+def _free_prefix(graph: onnx.GraphProto) -> str:
+    """Returns what keeps the policy's names apart from the file's, which may be an export too."""
+    names = [name for node in graph.node for name in (node.name, *node.input, *node.output)]
+    prefix = "ppo_freeze/"
+    while any(name.startswith(prefix) for name in names):
+        prefix = f"_{prefix}"
+    return prefix
+
+
 def _connected(
-    policy: onnx.ModelProto, base: GraphSpec, parts: Parts, states: Sequence[State]
+    policy: onnx.ModelProto,
+    base: GraphSpec,
+    feeds: list[Feed],
+    states: Sequence[State],
+    prefix: str,
 ) -> onnx.ModelProto:
     """Returns the policy between nodes that give its inputs and its action the file's forms."""
-    policy = onnx.compose.add_prefix(policy, _INNER)
-    joints, inner = OnnxBuilder(""), policy.graph
+    policy = onnx.compose.add_prefix(policy, prefix)
+    joints, inner = OnnxBuilder("", f"{prefix}joint/"), policy.graph
+    shapes = {value.name.removeprefix(prefix): declared(value)[1:] for value in inner.input}
 
     def converted(name: str, now: int, wanted: int, shape: list[int], same_shape: bool) -> str:
         name = name if now == wanted else joints.add("Cast", name, to=wanted)
         return name if same_shape else joints.add("Reshape", name, integers(shape))
 
-    for value, ports in zip(inner.input, parts.values(), strict=False):
-        rows = []
-        for port in ports:
-            shape = declared(value)[1:] if len(ports) == 1 else [math.prod(port["shape"])]
-            same = port["batched"] and port["shape"] == shape
-            rows.append(
-                converted(port["name"], port["dtype"], TensorProto.FLOAT, [-1, *shape], same)
-            )
-        joined = rows[0]
-        if len(rows) > 1:
-            joined = joints.reshape(joints.add("Concat", *rows, axis=1), declared(value)[1:])
-        joints.nodes.append(helper.make_node("Identity", [joined], [value.name]))
-    for value, state in zip(inner.input[len(parts) :], states, strict=True):
+    def rows_of(port: Port, shape: list[int]) -> str:
+        same = port["batched"] and port["shape"] == shape
+        return converted(port["name"], port["dtype"], TensorProto.FLOAT, [-1, *shape], same)
+
+    for keys, ports in feeds:
+        if len(keys) == len(ports):
+            joints.name(rows_of(ports[0], shapes[keys[0]]), prefix + keys[0])
+            continue
+        rows = [rows_of(port, [math.prod(port["shape"])]) for port in ports]
+        joined = joints.add("Concat", *rows, axis=1)
+        for key in dict.fromkeys(keys):
+            start = sum(math.prod(shapes[each]) for each in keys[: keys.index(key)])
+            bounds = integers([start]), integers([start + math.prod(shapes[key])])
+            part = joints.add("Slice", joined, *bounds, integers([1]))
+            joints.name(joints.reshape(part, shapes[key]), prefix + key)
+    zero = np.zeros((), np.float32)
+    for value, state in zip(inner.input[len(inner.input) - len(states) :], states, strict=True):
         port, axis = state["input"], state["batch_axis"]
         order = sorted(range(len(port["shape"])), key=lambda x: x != axis)
         name = joints.add("Transpose", port["name"], perm=order) if axis else port["name"]
         name = converted(name, port["dtype"], TensorProto.FLOAT, [-1, *declared(value)[1:]], False)
-        joints.nodes.append(helper.make_node("Identity", [name], [value.name]))
+        for flag in base.start_flags:  # these clear a residual's memory too
+            at_start = np.array(flag["at_start"], np.float32)
+            starts = joints.add("Equal", rows_of(flag["input"], [1]), at_start)
+            name = joints.add("Where", starts, zero, name)
+        joints.name(name, value.name)
     joints.nodes.extend(inner.node)
     for value, state in zip(inner.output[1:], states, strict=True):
         port, axis = state["input"], state["batch_axis"]
@@ -169,15 +197,17 @@ def _connected(
         if axis:
             order = [*range(1, axis + 1), 0, *range(axis + 1, len(shape))]
             name = joints.add("Transpose", name, perm=order)
-        joints.nodes.append(helper.make_node("Identity", [name], [state["output"]]))
+        joints.name(name, state["output"])
     port, shape = base.output, [-1] * base.output["batched"] + base.output["shape"]
     same = port["batched"] and len(port["shape"]) == 1
     action = converted(inner.output[0].name, TensorProto.FLOAT, port["dtype"], shape, same)
-    joints.nodes.append(helper.make_node("Identity", [action], [port["name"]]))
+    joints.name(action, port["name"])
 
+    fed = [port for feed in feeds for port in feed.ports]
+    flags = [flag["input"] for flag in base.start_flags]
     *inputs, output = (
         helper.make_tensor_value_info(x["name"], x["dtype"], ["batch"] * x["batched"] + x["shape"])
-        for x in (*(port for ports in parts.values() for port in ports), base.output)
+        for x in (*fed, *flags, base.output)
     )
     outputs = [output]
     for state in states:
@@ -188,20 +218,6 @@ def _connected(
     constants = [*joints.constants, *inner.initializer]
     policy.graph.CopyFrom(helper.make_graph(joints.nodes, "policy", inputs, outputs, constants))
     return policy
-
-
-def _warn_of_lookalikes(graph: onnx.GraphProto, action: onnx.ValueInfoProto) -> None:
-    """Warns of other outputs, such as a sampled action, that a script may fetch in place of the
-    tuned one.
-    """
-    for output in graph.output:
-        nodes, needed = needed_for([output.name], graph.node)
-        layered = any(node.op_type in ("Gemm", "MatMul") for node in nodes)
-        if layered and action.name not in needed and declared(output) == declared(action):
-            warn(
-                f"the output {output.name} is still the imported file's. "
-                f"The new action is {action.name}"
-            )
 
 
 def _open_batch(graph: onnx.GraphProto, base: GraphSpec) -> None:

@@ -97,6 +97,19 @@ def test_an_ambiguous_key_must_be_chosen(file):
     close(first_action(file, {"a": 4, "state": 4}, {"a": obs["a"], "state": obs["b"]}), wanted)
 
 
+def test_one_input_may_be_several_keys_end_to_end(file):
+    save(playground_policy(inputs=7), file)
+    obs = {"a": observations(3, 1), "b": observations(3, 2, 3, seed=2), "c": observations(3, 2)}
+    sizes, keys = {"a": 1, "b": (2, 3), "c": 2}, "policy_obs_key=b+a"
+    wanted = expected(file, obs=np.hstack([obs["b"].reshape(3, 6), obs["a"]]))
+    close(ppo_freeze.load_policy(file, assume=keys)(obs), wanted)
+    close(first_action(file, sizes, obs, assume=keys), wanted)
+    with pytest.raises(ValueError, match=r"policy_obs_key=KEY\+KEY"):
+        residual_on(file, sizes)
+    with pytest.raises(ValueError, match=r"reads obs \(7,\) from b\+c"):
+        residual_on(file, sizes, assume="policy_obs_key=b+c")
+
+
 def test_an_image_is_read_only_in_the_files_own_layout(file):
     net = Net()
     x = net.Flatten(net.Conv("image", net.random(1, 3, 3, 3)))
@@ -120,6 +133,50 @@ def test_the_action_is_chosen_among_several_outputs(file, capsys):
     close(chosen(obs), expected(file, "log_std", obs=obs))
     with pytest.raises(ValueError, match="drawn at random, by RandomNormalLike"):
         ppo_freeze.load_policy(file, assume={"output": "actions"})
+
+
+def constant(net, mean):
+    return net.Identity(net.random(1, 2))
+
+
+def constant_in_the_means_shape(net, mean):
+    return net.Expand(net.random(2), net.Shape(mean))
+
+
+def constant_plus_zeros(net, mean):
+    return net.Add(net.Mul(mean, 0.0), net.random(2))
+
+
+def index_as_a_float(net, mean):
+    return net.Cast(net.ArgMax(mean, axis=1), to=TensorProto.FLOAT)
+
+
+def row_of_a_table(net, mean):
+    return net.Gather(net.random(2, 2), net.ArgMax(mean, axis=1, keepdims=0))
+
+
+@pytest.mark.parametrize(
+    "decoy",
+    [constant, constant_in_the_means_shape, constant_plus_zeros, index_as_a_float, row_of_a_table],
+)
+def test_a_constant_or_a_choice_is_never_the_action(decoy, file):
+    net, obs = Net(), observations(3, 4)
+    mean = net.dense("obs", 4, 2)
+    other = decoy(net, mean)
+    save(net.model({"obs": [1, 4]}, {"action_info": other, "mean": mean}), file)
+    close(ppo_freeze.load_policy(file)(obs), expected(file, "mean", obs=obs))
+    save(net.model({"obs": [1, 4]}, {"action": other}), file)
+    with pytest.raises(ValueError, match=r"its output action is (constant|discrete)"):
+        ppo_freeze.load_policy(file)
+
+
+@pytest.mark.parametrize(("action", "other", "width"), [("action", "logits", 2), ("21", "22", 1)])
+def test_what_lies_beside_a_discrete_action_does_not_stand_in_for_it(action, other, width, file):
+    net = Net()
+    choice = index_as_a_float(net, net.dense("obs", 4, 2))
+    save(net.model({"obs": [1, 4]}, {action: choice, other: net.dense("obs", 4, width)}), file)
+    with pytest.raises(ValueError, match=f"its output {action} is discrete"):
+        ppo_freeze.load_policy(file)
 
 
 def test_layers_are_named_and_statistics_are_no_weights(file):

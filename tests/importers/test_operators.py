@@ -110,3 +110,27 @@ def test_operators_compute_what_onnxruntime_does(operators, opset, tmp_path):
     obs = observations(4, 2, 5, 6)
     actions = ppo_freeze.load_policy(path)(obs)
     np.testing.assert_allclose(actions, expected(path, obs=obs), rtol=1e-5, atol=1e-5)
+
+
+def pools(net, x):
+    """Those that onnx's own evaluator gets wrong, or that an export has to spell out."""
+    line, cube = net.Reshape(x, [0, 10, 6]), net.Reshape(x, [0, 1, 2, 5, 6])
+    for pool in (net.MaxPool, net.AveragePool, net.LpPool):
+        yield pool(line, kernel_shape=[3], pads=[1, 1])
+        yield pool(x, kernel_shape=[3, 3], pads=[1, 2, 1, 0])
+        yield pool(x, kernel_shape=[2, 3], strides=[3, 1], auto_pad="SAME_LOWER")
+        yield pool(x, kernel_shape=[2, 2], dilations=[2, 3], strides=[2, 3], ceil_mode=1)
+        yield pool(cube, kernel_shape=[2, 1, 2], pads=[1, 0, 0, 0, 0, 1])
+    yield net.AveragePool(line, kernel_shape=[3], strides=[2], ceil_mode=1, count_include_pad=1)
+    yield net.MaxPool(x, kernel_shape=[2, 2], outputs=2)[0]
+    yield from (net.GlobalMaxPool(line), net.GlobalMaxPool(cube), net.GlobalLpPool(x, p=3))
+
+
+def test_pooling_is_imported_and_exported_as_onnxruntime_does_it(cli):
+    net, obs = Net(19), observations(4, 2, 5, 6)
+    action = net.Concat(*[net.Flatten(x) for x in pools(net, "obs")], axis=1)
+    save(net.model({"obs": ["batch", 2, 5, 6]}, {"action": action}), "p.onnx")
+    status, _, error = cli("export", "p.onnx", "--out", "new.onnx")
+    assert status == 0, error
+    wanted = expected("p.onnx", obs=obs)
+    np.testing.assert_allclose(expected("new.onnx", obs=obs), wanted, rtol=1e-5, atol=1e-5)

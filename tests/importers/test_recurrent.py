@@ -10,15 +10,17 @@ from onnx_files import (
     Net,
     expected,
     expected_episode,
+    flagged_policy,
     imported_episode,
     observations,
     playground_policy,
     recurrent_policy,
     save,
+    session,
 )
 
 import ppo_freeze
-from ppo_freeze.errors import UsageWarning
+from ppo_freeze.errors import UsageError, UsageWarning
 from ppo_freeze.networks.graph.spec import GraphSpec
 from ppo_freeze.store.policy import read_policy
 
@@ -63,6 +65,30 @@ def test_assume_settles_which_output_is_the_state(tmp_path):
         actions, expected_episode(path, OBS, {"memory": "second"}), atol=1e-5
     )
     assert read_policy(path, "path", assume="state=none").description.observation_size == (7,)
+
+
+@pytest.mark.parametrize(("flag", "at_start"), [("episode_starts", 1), ("input_2", 0)])
+def test_an_input_that_clears_the_state_is_no_observation(flag, at_start, tmp_path):
+    path = save(flagged_policy(flag, at_start), tmp_path / "p.onnx")
+    runner, state, theirs = session(path), observations(1, 1, 3), []
+    for step, row in enumerate(OBS):
+        value = np.float32([1 - at_start if step else at_start])
+        action, state = runner.run(None, {"obs": row[None], "h_in": state, flag: value})
+        theirs.append(action[0])
+    np.testing.assert_allclose(imported_episode(read_policy(path, "path"), OBS), theirs, atol=1e-5)
+
+
+def test_a_number_that_does_more_than_clear_the_state_is_observed_or_refused(tmp_path):
+    def with_input(name):
+        net = Net()
+        memory = net.Tanh(net.Add(net.dense("obs", 4, 3), net.Mul("memory", net.Add(name, 0.5))))
+        inputs = {"obs": [1, 4], "memory": [1, 3], name: [1, 1]}
+        model = net.model(inputs, {"actions": net.dense(memory, 3, 2), "next_memory": memory})
+        return save(model, tmp_path / f"{name}.onnx")
+
+    assert read_policy(with_input("phase"), "path").description.observation_size == (5,)
+    with pytest.raises(UsageError, match="is_first seems to mark an episode's start"):
+        read_policy(with_input("is_first"), "path")
 
 
 def test_layers_over_a_window_of_history_need_no_state(tmp_path):

@@ -72,6 +72,10 @@ FILES = {
     ),
     "only the batch may be left open": graph(lambda net: net.Relu("obs"), {"obs": ["n", "t", 4]}),
     "is discrete": graph(lambda net: net.ArgMax("obs", axis=1)),
+    "onnxruntime and the ONNX standard pad differently": graph(
+        lambda net: net.MaxPool("obs", kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER"),
+        {"obs": [1, 1, 7]},
+    ),
     "holds NaNs": graph(lambda net: net.MatMul("obs", np.nan * net.random(4, 2))),
     "its MatMul node": graph(lambda net: net.MatMul("obs", net.random(5, 2))),
 }

@@ -142,11 +142,10 @@ def test_flags_name_the_tensors_of_any_export(cli, samples):
 
 def test_an_output_like_the_action_that_stays_the_files_is_pointed_out(cli):
     net = Net()
-    mean = net.dense("obs", 4, 2)
-    outputs = {"actions": net.Add(mean, net.RandomNormalLike(mean)), "mu": mean}
+    outputs = {"actions": net.dense("obs", 4, 2), "second_head": net.dense("obs", 4, 2)}
     save(net.model({"obs": [1, 4]}, outputs), "p.onnx")
     status, _, error = cli("export", "p.onnx")
-    assert status == 0 and "actions is still the imported file's" in error
+    assert status == 0 and "second_head is still the imported file's" in error
 
 
 def test_cloning_goes_on_from_a_file(cli):

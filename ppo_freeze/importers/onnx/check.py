@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 import onnx.version_converter
 from onnx import helper
-from onnx.reference import ReferenceEvaluator
 
 from ppo_freeze.errors import UsageError
+from ppo_freeze.importers.onnx.evaluator import evaluator_of
 from ppo_freeze.importers.onnx.file import needed_for, opset_of, refusing
 from ppo_freeze.networks.graph.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
@@ -52,7 +52,7 @@ def _reference_steps(
     model: onnx.ModelProto, spec: GraphSpec
 ) -> tuple[np.ndarray, dict[str, np.ndarray], list[np.ndarray]]:
     """Returns, for a few steps in a row, the observations, the states fed, and each output."""
-    evaluator: Any = ReferenceEvaluator(_policy_only(model, spec))
+    evaluator: Any = evaluator_of(_policy_only(model, spec))
     generator, state = np.random.default_rng(0), spec.initial_state()
     rows, states, outputs = [], [], []
     for spread in _SPREADS:

@@ -1,6 +1,7 @@
 """Loading an ONNX file and the weights beside it, with sizes checked before anything is read."""
 
 import contextlib
+import graphlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,7 +15,11 @@ from onnx import external_data_helper, helper
 from ppo_freeze.errors import UsageError, brief
 
 MAX_BYTES = 2**30  # for the file, for all its weights, and for what is computed from them
+MAX_NODES = 10_000  # with its functions spelled out. Each node is traced and compiled.
+MAX_DEPTH = 100  # of functions that call functions
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
+
+FunctionKey = tuple[str, str, str]  # the domain, the name and the overload
 
 
 def check_size(size: int, what: str) -> None:
@@ -52,7 +57,8 @@ def load(path: Path) -> onnx.ModelProto:
         check_size(sum(bytes_of(x.dims, x.data_type) for x in tensors), "its weights")
         for tensor in filter(external_data_helper.uses_external_data, tensors):
             _load_external(tensor, path.parent)
-        return onnx.inliner.inline_local_functions(model) if model.functions else model
+        _check_count(len(_nodes_in(model.graph)))
+        return _inlined(model)
 
 
 def opset_of(model: onnx.ModelProto) -> int:
@@ -85,6 +91,65 @@ def needed_for(
             kept.append(node)
             needed |= reads(node)
     return kept[::-1], needed
+
+
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Returns the model with its own functions spelled out, one level of calls at a time.
+
+    onnx's inliner drops a function's default attributes, and doesn't limit the size of its result.
+    """
+    functions = {(x.domain, x.name, x.overload): x for x in model.functions}
+    order = graphlib.TopologicalSorter(dict.fromkeys(functions, ()))
+    for caller, function in functions.items():
+        for callee in {_callee(node) for node in _nodes_in(function)} & functions.keys():
+            order.add(callee, caller)
+    order.prepare()
+    for _ in range(MAX_DEPTH + 1):
+        level = {key: functions[key] for key in order.get_ready()}
+        if not level:
+            return model
+        _prepare_calls(model.graph, level)
+        model.ClearField("functions")
+        model.functions.extend(level.values())
+        model = onnx.inliner.inline_local_functions(model)
+        order.done(*level)
+    raise UsageError(f"its functions call each other deeper than the limit of {MAX_DEPTH} levels")
+
+
+def _prepare_calls(
+    graph: onnx.GraphProto, functions: dict[FunctionKey, onnx.FunctionProto]
+) -> None:
+    """Gives each call of `functions` its default attributes, and checks the size that it adds."""
+    nodes = _nodes_in(graph)
+    count, size = len(nodes), sum(node.ByteSize() for node in graph.node)
+    for node in nodes:
+        if function := functions.get(_callee(node)):
+            given = {each.name for each in node.attribute}
+            node.attribute.extend(x for x in function.attribute_proto if x.name not in given)
+            count += len(_nodes_in(function)) - 1
+            size += function.ByteSize()
+            _check_count(count)
+            check_size(size, "spelling out its functions")
+
+
+def _callee(node: onnx.NodeProto) -> FunctionKey:
+    return node.domain, node.op_type, node.overload
+
+
+def _nodes_in(body: onnx.GraphProto | onnx.FunctionProto) -> list[onnx.NodeProto]:
+    """Returns the nodes at any depth: those in branches too."""
+    nodes = list(body.node)
+    for node in body.node:
+        for attribute in node.attribute:
+            nodes += _nodes_in(attribute.g)
+    return nodes
+
+
+def _check_count(nodes: int) -> None:
+    if nodes > MAX_NODES:
+        raise UsageError(
+            f"with any functions spelled out, it has more than the limit of {MAX_NODES:,} nodes"
+        )
 
 
 def _tensors(message: Any) -> Iterator[onnx.TensorProto]:

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 
 from ppo_freeze.errors import UsageError
+from ppo_freeze.importers.onnx.evaluator import evaluator_of
 from ppo_freeze.importers.onnx.file import (
     bytes_of,
     check_size,
@@ -123,7 +123,7 @@ class Folded:
             [helper.make_empty_tensor_value_info(name) for name in values],
             [helper.make_empty_tensor_value_info(name) for name in node.output if name],
         )
-        evaluator = ReferenceEvaluator(graph, opsets={node.domain: self._opset})
+        evaluator = evaluator_of(graph, {node.domain: self._opset})
         results = map(np.asarray, evaluator.run(None, values))
         self.constants.update(zip(evaluator.output_names, results, strict=True))
 
@@ -133,6 +133,8 @@ class Folded:
             attributes["num_outputs"] = len(proto.output)
         if proto.op_type.endswith("Softmax") and self._opset < 13:
             attributes = {"axis": 1, "joins_later_axes": 1} | attributes
+        if proto.op_type.endswith("Pool"):
+            _check_pooling(attributes)
         inputs = list(proto.input)
         outputs = [name or f"unused/{len(self.nodes)}/{i}" for i, name in enumerate(proto.output)]
         node = Node(op=proto.op_type, inputs=inputs, outputs=outputs, attributes=attributes)
@@ -148,6 +150,16 @@ class Folded:
             check_size(result.dtype.itemsize * math.prod(result.shape), f"its tensor {name}")
         self.shapes |= results
         self.nodes.append(node)
+
+
+def _check_pooling(attributes: dict[str, Any]) -> None:
+    axes = zip(attributes.get("kernel_shape", ()), attributes.get("dilations", ()), strict=False)
+    dilated = any(size > 1 and dilation > 1 for size, dilation in axes)
+    if dilated and attributes.get("auto_pad", "").startswith("SAME"):
+        raise UsageError(
+            "it pools with dilations under auto_pad, which onnxruntime and the ONNX standard "
+            "pad differently. Export it with explicit pads"
+        )
 
 
 def _plain(attribute: onnx.AttributeProto) -> Any:

@@ -1,53 +1,23 @@
-"""A model's inputs and outputs: which is the action, and what an export must keep of them."""
+"""A model's inputs and outputs, and what an export must keep of them."""
 
 import base64
 import math
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
 from onnx import helper
 
-from ppo_freeze.errors import UsageError, unknown
+from ppo_freeze.errors import UsageError
 from ppo_freeze.importers.onnx.file import check_size, declared, needed_for
 from ppo_freeze.networks.graph.elementwise import DTYPES
 from ppo_freeze.networks.graph.inputs import Port
-
-# Words in an output's name that speak for or against its being the action.
-_HINTS = {
-    r"std|sigma|var|prob|value|critic|mask|shape|version|memory": -4,
-    r"state|hidden|cell|recurrent|^[hc]x?_?(out|n)": -3,
-    r"determin": 2,
-    r"act": 2,
-    r"mean|(\b|_)mus?(\b|_)": 1,
-}
 
 
 def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     """Returns what a caller must feed. Older exporters list the weights as inputs too."""
     weights = {tensor.name for tensor in graph.initializer}
     return [each for each in graph.input if each.name not in weights]
-
-
-def choose_action(graph: onnx.GraphProto, chosen: str | None) -> onnx.ValueInfoProto:
-    """Returns the output that is most like a deterministic action, or of equals the first."""
-    outputs = {each.name: each for each in graph.output}
-    if chosen:
-        if chosen not in outputs:
-            raise UsageError(f"`assume`: {unknown('output', chosen, outputs)}")
-        return outputs[chosen]
-
-    def likeness(output: onnx.ValueInfoProto) -> tuple[Any, ...]:
-        nodes, _ = needed_for([output.name], graph.node)
-        return (
-            DTYPES.get(output.type.tensor_type.elem_type) == "float32",
-            not any(node.op_type.startswith(("Random", "Multinomial")) for node in nodes),
-            sum(x for words, x in _HINTS.items() if re.search(words, output.name.lower())),
-            any(isinstance(n, int) and n > 1 for n in declared(output)),
-        )
-
-    return max(graph.output, key=likeness)
 
 
 def batch_of(action: onnx.ValueInfoProto) -> list[Any]:
@@ -85,7 +55,7 @@ def output_port(action: onnx.ValueInfoProto, computed: Any, inputs: Sequence[Por
     """Describes the output. `computed` has the action's shape and type for one observation."""
     if computed.dtype.kind != "f":
         raise UsageError(f"its output {action.name} is discrete, and actions must be continuous")
-    batched = inputs[0]["batched"] and computed.ndim > 1 and computed.shape[0] == 1
+    batched = any(x["batched"] for x in inputs) and computed.ndim > 1 and computed.shape[0] == 1
     return _port(action, batched, computed.shape[batched:])
 
 

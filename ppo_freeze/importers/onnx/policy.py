@@ -16,6 +16,8 @@ from ppo_freeze.importers.onnx.bounds import bounds_of
 from ppo_freeze.importers.onnx.check import check_import
 from ppo_freeze.importers.onnx.folding import Folded
 from ppo_freeze.importers.onnx.naming import name_constants
+from ppo_freeze.importers.onnx.outputs import check_action, choose_action
+from ppo_freeze.importers.onnx.start_flags import without_start_flags
 from ppo_freeze.networks.description import Description
 from ppo_freeze.networks.graph.inputs import State, joined_shape
 from ppo_freeze.networks.graph.spec import GraphSpec
@@ -29,7 +31,7 @@ def read(path: Path, assume: Mapping[str, Any]) -> Imported:
     try:
         model = file.load(path)
         with file.refusing("it is damaged"):
-            action = interface.choose_action(model.graph, assume.get("output"))
+            action = choose_action(model.graph, assume.get("output"))
             if "state" in assume:
                 pairs = states.parse_pairs(assume["state"])
             else:
@@ -46,6 +48,7 @@ def translate(
     model: onnx.ModelProto, action: onnx.ValueInfoProto, carried: list[State]
 ) -> tuple[GraphSpec, Tree]:
     """Returns the graph and its variables, checked against onnx's reference evaluator."""
+    check_action(model.graph, action.name)
     pairs = {each["input"]["name"]: each["output"] for each in carried}
     inputs, outputs = interface.input_ports(model.graph, action, pairs), list(pairs.values())
     folded = Folded(model, inputs + [each["input"] for each in carried], [action.name, *outputs])
@@ -55,6 +58,7 @@ def translate(
     shell = interface.shell_of(model, [action.name, *outputs])
     spec = GraphSpec(inputs, port, nodes, literals, leaves, shell, states=carried)
     check_import(model, spec, variables)
+    spec = without_start_flags(spec, variables)
     return dataclasses.replace(spec, **bounds_of(spec, variables)), variables
 
 

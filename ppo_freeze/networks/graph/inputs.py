@@ -27,6 +27,13 @@ class State(TypedDict):
     initial: dict[str, Any] | None  # its value at an episode's start, as a literal; None for zeros
 
 
+class StartFlag(TypedDict):
+    """An input by which a recurrent file is told to clear its state."""
+
+    input: Port
+    at_start: int  # its value at an episode's first step, 0 or 1. Later it has the other.
+
+
 def leading_axes(shape: Shape, wanted: Sequence[int], batched: bool) -> Shape | None:
     """Returns the axes in front of an array of shape `wanted`, or None if `shape` doesn't fit.
 
@@ -51,10 +58,30 @@ def joined_shape(ports: Sequence[Port]) -> Shape:
     return (sum(math.prod(port["shape"]) for port in ports),)
 
 
+def shared_axes(shapes: Sequence[Shape], size: int, batched: bool) -> Shape | None:
+    """Returns the leading axes of arrays whose other axes hold `size` entries in all, or None."""
+    most = min(map(len, shapes)) if batched else 0
+    for rank in reversed(range(most + 1)):
+        leading = {shape[:rank] for shape in shapes}
+        if len(leading) == 1 and sum(math.prod(shape[rank:]) for shape in shapes) == size:
+            return leading.pop()
+    return None
+
+
+def are_fed_by(ports: Sequence[Port], shapes: Sequence[Shape], batched: bool) -> bool:
+    """Returns whether arrays fit the inputs: one for each, or else all of them end to end."""
+    if len(shapes) == 1:
+        return leading_axes(shapes[0], joined_shape(ports), batched) is not None
+    if len(shapes) != len(ports):
+        return shared_axes(shapes, math.prod(joined_shape(ports)), batched) is not None
+    pairs = zip(shapes, ports, strict=True)
+    return all(leading_axes(shape, port["shape"], batched) is not None for shape, port in pairs)
+
+
 def matching_keys(
     ports: Sequence[Port], shapes: Mapping[str, Shape], chosen: Sequence[str] | None, batched: bool
 ) -> list[str]:
-    """Returns a key of `shapes` for each input, or one key that holds them all end to end."""
+    """Returns a key of `shapes` for each input, or keys that hold them all end to end."""
 
     def fitting(wanted: Sequence[int]) -> list[str]:
         return [k for k, x in shapes.items() if leading_axes(x, wanted, batched) is not None]
@@ -65,8 +92,7 @@ def matching_keys(
     if chosen:
         for key in set(chosen) - shapes.keys():
             raise UsageError(unknown("observation", key, shapes))
-        options = [joined] if len(chosen) == 1 else each
-        if len(chosen) != len(options) or not all(map(list.__contains__, options, chosen)):
+        if not are_fed_by(ports, [shapes[key] for key in chosen], batched):
             raise UsageError(
                 f"the policy reads {takes} from {'+'.join(chosen)}, but is given {has}"
             )
@@ -79,7 +105,10 @@ def matching_keys(
     if not all(options) or len({key for keys in options for key in keys}) < len(ports):
         options = [joined]
     if not all(options):
-        raise UsageError(f"the policy takes {takes}, but the observations are {has}")
+        message = f"the policy takes {takes}, but the observations are {has}"
+        if len(shapes) > len(ports):
+            message += ".\n  If it reads several end to end, give `assume` policy_obs_key=KEY+KEY"
+        raise UsageError(message)
     keys = ["state" if "state" in keys else keys[0] for keys in options]
     clear = all(len(each) == 1 or "state" in each for each in options)
     if not clear or len(set(keys)) < len(keys):

@@ -15,7 +15,17 @@ from flax import traverse_util
 from ppo_freeze.errors import UsageError
 from ppo_freeze.networks.graph import program
 from ppo_freeze.networks.graph.elementwise import DTYPES
-from ppo_freeze.networks.graph.inputs import Port, State, joined_shape, leading_axes, matching_keys
+from ppo_freeze.networks.graph.inputs import (
+    Port,
+    Shape,
+    StartFlag,
+    State,
+    are_fed_by,
+    joined_shape,
+    leading_axes,
+    matching_keys,
+    shared_axes,
+)
 from ppo_freeze.params.tree import Tree
 
 
@@ -34,6 +44,8 @@ class GraphSpec:
     obs_keys: list[str] | None = None  # what it reads of a dict; None: whatever fits
     obs_key: str = "state"  # what a residual and a critic read by default
     states: list[State] = dataclasses.field(default_factory=list)  # none if feed-forward
+    start_flags: list[StartFlag] = dataclasses.field(default_factory=list)  # among the `literals`
+    trained_keys: list[str] | None = None  # what it read in training, if its file tells
 
     @property
     def observation_size(self) -> int:
@@ -47,7 +59,7 @@ class GraphSpec:
         """Returns the spec with its keys chosen for an env. One of other sizes raises."""
         wanted, spec = joined_shape(self.inputs), self
         if isinstance(shapes, Mapping):
-            keys = matching_keys(self.inputs, shapes, self.obs_keys, batched=False)
+            keys = self._keys_in(shapes, batched=False)
             # An MLP makes little of an image, so another key comes first.
             own = sorted(keys, key=lambda key: key != "state")
             usual = [key for key in (*own, "state") if key in shapes]
@@ -67,7 +79,9 @@ class GraphSpec:
         parts = [obs]
         if isinstance(obs, Mapping):
             shapes = {key: jnp.asarray(x).shape for key, x in obs.items()}
-            parts = [obs[key] for key in matching_keys(self.inputs, shapes, self.obs_keys, True)]
+            parts = [obs[key] for key in self._keys_in(shapes, batched=True)]
+        if len(parts) not in (1, len(self.inputs)):
+            parts = [self._end_to_end([jnp.asarray(part) for part in parts])]
         wanted = [joined_shape(self.inputs)] if len(parts) == 1 else self._shapes
         rows = []
         for part, shape in zip(map(jnp.asarray, parts), wanted, strict=True):
@@ -139,6 +153,19 @@ class GraphSpec:
         actions, after = jax.vmap(one)(rows.reshape(-1, self.observation_size), flat)
         after = {name: x.reshape(state[name].shape).astype("float32") for name, x in after.items()}
         return actions.reshape(*rows.shape[:-1], self.action_size), after
+
+    def _keys_in(self, shapes: Mapping[str, Shape], batched: bool) -> list[str]:
+        """Returns the keys that were chosen, or else those of its training, or any that fit."""
+        trained = self.trained_keys or []
+        known = not self.obs_keys and trained and set(trained) <= shapes.keys()
+        if known and are_fed_by(self.inputs, [shapes[key] for key in trained], batched):
+            return trained
+        return matching_keys(self.inputs, shapes, self.obs_keys, batched)
+
+    def _end_to_end(self, parts: list[jax.Array]) -> jax.Array:
+        leading = shared_axes([part.shape for part in parts], self.observation_size, batched=True)
+        rows = [jax.lax.collapse(part, len(leading or ())) for part in parts]
+        return jnp.concatenate(rows, axis=-1)
 
     @property
     def _shapes(self) -> list[tuple[int, ...]]:

@@ -79,10 +79,25 @@ def _average_pool(x: Any, count_include_pad: int = 0, **settings: Any) -> Any:
     return sums / counts
 
 
+def _lp_pool(x: Any, p: int = 2, **settings: Any) -> Any:
+    return _root(_pool(jnp.abs(x) ** p, 0.0, jax.lax.add, _window(x, **settings)), p)
+
+
+def _global_lp_pool(x: Any, p: int = 2) -> Any:
+    return _root(jnp.sum(jnp.abs(x) ** p, range(2, x.ndim), keepdims=True), p)
+
+
+def _root(x: Any, degree: int) -> Any:
+    """Takes a root, with a slope of 0 at zero, where the gradient would be NaN."""
+    return jnp.where(x == 0, 0, jnp.where(x == 0, 1, x) ** (1 / degree))
+
+
 OPERATORS: dict[str, Callable[..., Any]] = {
     "Conv": _convolution,
     "MaxPool": _max_pool,
     "AveragePool": _average_pool,
+    "LpPool": _lp_pool,
+    "GlobalLpPool": _global_lp_pool,
     "GlobalMaxPool": lambda x: jnp.max(x, range(2, x.ndim), keepdims=True),
     "GlobalAveragePool": lambda x: jnp.mean(x, range(2, x.ndim), keepdims=True),
 }
