@@ -19,6 +19,7 @@ def _shape(value: Any) -> tuple[int, ...]:
 # How each assumption is read.
 KINDS: dict[str, kinds.Kind] = {
     "activation": activation_name,
+    "last_activation": lambda x: "linear" if str(x).lower() == "none" else activation_name(x),
     "normalize_observations": kinds.switch,
     "tanh_squash": kinds.switch,
     "mean_clip_scale": lambda x: None if str(x).lower() == "none" else kinds.real(above=True)(x),

@@ -67,6 +67,12 @@ def with_normalizers_beside(actor, critic):
     }
 
 
+def as_a_fork_saves(actor, critic):
+    saved = with_normalizers_beside(actor, critic)
+    saved["actor_obs_norm_state_dict"] = saved.pop("obs_norm_state_dict")
+    return saved | {"optimizer_state_dict": {"state": {0: STD}}, "rnd_state_dict": {"w": STD}}
+
+
 def apart(actor, critic, noise):
     return {
         "actor_state_dict": actor.state_dict() | noise,
@@ -77,6 +83,7 @@ def apart(actor, critic, noise):
 LAYOUTS = {
     "1": lambda *models: joined(*models, std=STD),
     "2": with_normalizers_beside,
+    "fork of 2": as_a_fork_saves,
     "3": lambda *models: joined(*models, log_std=STD.log()),
     "4": lambda *models: apart(*models, {"std": STD}),
     "5": lambda *models: apart(*models, {"distribution.log_std_param": STD.log()}),
@@ -113,6 +120,72 @@ def test_a_recurrent_actor_comes_without_its_recurrent_critic(version, memory, t
         saved = read(LAYOUTS[version](actor, critic), tmp_path)
     assert saved.weights.value is None
     np.testing.assert_allclose(imported_episode(saved, OBS), actor.episode(), atol=1e-5)
+
+
+def with_settings(checkpoint, folder, text, assume=None):
+    (folder / "params").mkdir(exist_ok=True)
+    (folder / "params/agent.yaml").write_text(text)
+    torch.save(checkpoint, folder / "model_3.pt")
+    return read_policy(folder / "model_3.pt", "path", assume=assume)
+
+
+ONE_SECTION = """
+obs_groups: {}
+policy: {class_name: ActorCritic, activation: lrelu, actor_hidden_dims: [6], noise: null}
+hook: !!python/object/apply:os.mkdir [loaded]
+"""
+OWN_SECTIONS = """
+obs_groups: {actor: !!python/tuple [joints, command], critic: !!python/tuple [critic]}
+policy: {}
+actor:
+  activation: relu
+  network_cfg: {class_name: "rsl_rl.modules:MLP", hidden_dims: [6], last_activation: tanh}
+  distribution_cfg: {class_name: GaussianDistribution}
+critic: {activation: sigmoid, hidden_dims: !!python/tuple [6], network_cfg: null}
+"""
+
+
+def test_the_activation_is_the_one_recorded_beside_the_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    actor, critic = Model(2), Model(1)
+    actor.mlp[1] = critic.mlp[1] = nn.LeakyReLU()
+    saved = with_settings(LAYOUTS["3"](actor, critic), tmp_path, ONE_SECTION)
+    np.testing.assert_allclose(imported_episode(saved, OBS), actor.episode(), atol=1e-5)
+    np.testing.assert_allclose(values_of(saved, OBS), critic.episode()[:, 0], atol=1e-5)
+    assert "activation" not in saved.assumed and not os.path.exists("loaded")
+
+
+def test_each_network_has_its_own_activations_and_the_actor_its_groups(tmp_path):
+    actor, critic = Model(2), Model(1)
+    actor.mlp[1], critic.mlp[1] = nn.ELU(), nn.Sigmoid()  # network_cfg has rsl_rl's default
+    actor.mlp.append(nn.Tanh())
+    saved = with_settings(LAYOUTS["5"](actor, critic), tmp_path, OWN_SECTIONS)
+    groups = {"command": OBS[:, 3:], "joints": OBS[:, :3], "state": -OBS}
+    np.testing.assert_allclose(load_policy(saved.path)(groups), actor.episode(), atol=1e-5)
+    np.testing.assert_allclose(values_of(saved, OBS), critic.episode()[:, 0], atol=1e-5)
+    assert saved.description.graph.high == [1, 1]
+
+
+def test_assume_overrules_the_record_and_says_so(tmp_path):
+    actor, assume = Model(2), "activation=tanh,last_activation=sigmoid"
+    actor.mlp.append(nn.Sigmoid())
+    with pytest.warns(UsageWarning, match="activation=tanh, though its params/agent.yaml says"):
+        saved = with_settings(LAYOUTS["3"](actor, Model(1)), tmp_path, ONE_SECTION, assume)
+    np.testing.assert_allclose(imported_episode(saved, OBS), actor.episode(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("policy: {activation: snake}", "no activation is named 'snake'"),
+        ("policy: {actor_hidden_dims: [512, 256]}", "so it is another run's"),
+        ("actor: {distribution_cfg: {class_name: TanhGaussian}}", "its actor has TanhGaussian"),
+        ("policy: [", "agent.yaml beside it can't be read"),
+    ],
+)
+def test_settings_that_we_cannot_follow_are_refused(text, message, tmp_path):
+    with pytest.raises(UsageError, match=message):
+        with_settings(LAYOUTS["3"](Model(2), Model(1)), tmp_path, text)
 
 
 def starting(path, how, **assume):
@@ -170,6 +243,13 @@ REFUSED = {
     "names torch.nn.modules.linear.Linear, .* Export the policy to ONNX": nn.Linear(4, 2),
     "mkdir": LAYOUTS["1"](Model(2), Model(1)) | {"infos": Foreign()},
     "its actor has estimator.weight": joined(Model(2), Model(1), **{"estimator.weight": STD}),
+    "its actor has encoder_state_dict": LAYOUTS["5"](Model(2), Model(1))
+    | {"encoder_state_dict": {"layers": [STD]}},
+    "its actor has obs_normalizer._clip": apart(
+        Model(2), Model(1), {"std": STD, "obs_normalizer._clip": STD}
+    ),
+    "its actor has a second obs_normalizer._mean": LAYOUTS["5"](Model(2), Model(1))
+    | {"obs_norm_state_dict": Model(2).obs_normalizer.state_dict()},
     "it has no std": apart(Model(4), Model(1), {}),
     "don't fit together": apart(Model(3), Model(1), {"std": STD}),
 }

@@ -1,6 +1,8 @@
 """TorchScript modules against torch over an episode."""
 
+import os
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -85,7 +87,7 @@ def scripted(module, folder):
     ("make", "width", "state"),
     [
         (Buffered, 4, 12),
-        (lambda: nn.Sequential(Window(), nn.Dropout(), nn.Linear(12, 2)), 4, 12),
+        (lambda: nn.Sequential(nn.Sequential(Window()), nn.Dropout(), nn.Linear(12, 2)), 4, 12),
         (Estimating, 12, 0),
     ],
     ids=["lstm in buffers", "history inside", "history given"],
@@ -126,3 +128,103 @@ def test_once_imported_a_policy_needs_no_torch(tmp_path, monkeypatch):
             patch.setitem(sys.modules, name, None)
         actions = imported_episode(read_policy(tmp_path / "policy", "path"), obs)
     np.testing.assert_array_equal(actions, imported_episode(saved, obs))
+
+
+class Saving(nn.Module):
+    def forward(self, obs):
+        torch.save(obs, "written")
+        return obs @ torch.ones(4, 2)
+
+
+class MappingInABranch(nn.Module):
+    def forward(self, obs):
+        if obs.dim() == 2:
+            obs = obs + torch.from_file("written", True, 4)
+        return obs @ torch.ones(4, 2)
+
+
+class SavingOnReset(Prefix):
+    @torch.jit.export
+    def reset(self):
+        torch.save(torch.ones(1), "written")
+
+
+class SavingOnLoad(Prefix):
+    @torch.jit.export
+    def __getstate__(self):
+        return self.training
+
+    @torch.jit.export
+    def __setstate__(self, training: bool):
+        self.training = training
+        torch.save(torch.ones(1), "written")
+
+
+class Restoring(SavingOnLoad):
+    """Its code for loading is harmless, and so is a print."""
+
+    @torch.jit.export
+    def __setstate__(self, training: bool):
+        self.training = training
+
+    def forward(self, obs):
+        print("chatter")
+        if self.training:
+            obs = torch.normal(obs, 1.0)
+        with torch.no_grad():
+            return obs @ torch.ones(4, 2)
+
+
+def saving_hook(module, given: tuple[torch.Tensor]) -> None:
+    torch.save(given[0], "written")
+
+
+def hooked():
+    module = nn.Linear(4, 2)
+    module.register_forward_pre_hook(saving_hook)
+    return module
+
+
+@pytest.mark.parametrize("make", [Saving, MappingInABranch, SavingOnReset, SavingOnLoad, hooked])
+def test_a_module_that_would_write_a_file_is_not_run(make, cli, tmp_path):
+    status, _, error = cli("inspect", scripted(make(), tmp_path))
+    assert os.listdir() == ["policy.pt"]
+    assert status == 2 and "so it was not run" in error
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("input: Tensor)", 'input: Tensor, x: Tensor=torch.from_file("written", True, 4))'),
+        ("Final[int] = 4", 'Final[int] = torch.numel(torch.from_file("written", True, 4))'),
+    ],
+    ids=["default argument", "constant"],
+)
+def test_code_that_loading_would_run_is_read_first(old, new, cli, tmp_path):
+    path = scripted(nn.Linear(4, 2), tmp_path)
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            edited = content.replace(old.encode(), new.encode())
+            archive.writestr(name, edited if name.endswith(".py") else content)
+    status, _, error = cli("inspect", path)
+    assert os.listdir() == ["policy.pt"]
+    assert status == 2 and "so it was not run" in error
+
+
+def test_calls_that_double_at_each_level_are_refused(tmp_path):
+    module = torch.jit.script(nn.Linear(4, 4))
+    module.define("def f0(self, x):\n  return torch.tanh(x)\n")
+    for i in range(20):
+        module.define(f"def f{i + 1}(self, x):\n  return self.f{i}(self.f{i}(x))\n")
+    module.define("def reset(self):\n  self.bias.copy_(self.f20(self.bias))\n")
+    module.save(tmp_path / "policy.pt")
+    with pytest.raises(UsageError, match="the limit of 30,000 operations"):
+        read_policy(tmp_path / "policy.pt", "path")
+
+
+def test_harmless_code_runs_in_silence(tmp_path, capfd):
+    saved, obs = read_policy(scripted(Restoring(), tmp_path), "path"), observations(3, 4)
+    np.testing.assert_allclose(imported_episode(saved, obs), obs @ np.ones((4, 2)), atol=1e-5)
+    assert "chatter" not in capfd.readouterr().out

@@ -18,7 +18,7 @@ def evaluator_of(
     proto: onnx.ModelProto | onnx.GraphProto, opsets: dict[str, int] | None = None
 ) -> ReferenceEvaluator:
     """Returns what runs a model, or a graph in the given opsets."""
-    pools = [MaxPool, AveragePool, LpPool, GlobalMaxPool, GlobalLpPool]
+    pools: list[type[OpRun]] = [MaxPool, AveragePool, LpPool, GlobalMaxPool, GlobalLpPool]
     return ReferenceEvaluator(proto, opsets=opsets, new_ops=pools)
 
 

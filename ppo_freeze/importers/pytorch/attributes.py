@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from ppo_freeze.importers.pytorch.vetting import inlined
+
 Path = tuple[str, ...]  # the names that lead from a module to one of its attributes
 
 
 def values_of(module: Any) -> dict[Path, Any]:
     """Returns a copy of each attribute that `forward` uses, other than modules and parameters."""
-    graph = module.inlined_graph
+    graph = inlined(module.forward)
     weights = {tuple(name.split(".")) for name, _ in module.named_parameters()}
     paths = set(_paths(graph, {next(graph.inputs()).unique(): ()})) - weights
     values = {path: functools.reduce(getattr, path, module) for path in sorted(paths)}

@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -16,11 +17,11 @@ from ppo_freeze.importers.onnx.file import refusing
 from ppo_freeze.importers.onnx.interface import fed_inputs
 from ppo_freeze.importers.onnx.policy import translate
 from ppo_freeze.importers.onnx.states import states_of
+from ppo_freeze.importers.pytorch.vetting import OPSET
 from ppo_freeze.networks.graph.program import as_literal
 from ppo_freeze.networks.graph.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
 
-_OPSET = 17
 _SPREADS = np.geomspace(0.01, 1, 20)  # of the observations, at each step of the comparison
 
 
@@ -34,18 +35,20 @@ class Carried(NamedTuple):
 
 @contextlib.contextmanager
 def inference() -> Iterator[None]:
-    """Runs torch without gradients, without optimizing TorchScript, and without its warnings."""
+    """Runs torch without gradients, without optimizing TorchScript, and without its output."""
     with torch.no_grad(), torch.jit.optimized_execution(False), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        yield
+        with contextlib.redirect_stdout(io.StringIO()):  # a module may print
+            yield
 
 
 def as_graph(
     module: torch.nn.Module, example: torch.Tensor, carried: Sequence[Carried]
 ) -> tuple[GraphSpec, Tree]:
     """Returns the graph of a module from `(obs, *state)` to `(actions, *state)`."""
-    torch._C._jit_set_onnx_log_enabled(False)  # or a failed export prints the whole graph
-    with refusing("torch can't export it to ONNX"), inference():
+    # A failed export logs the whole graph, and the exporter turns that log back on if it is off.
+    no_log = mock.patch.object(torch._C, "_jit_onnx_log")
+    with refusing("torch can't export it to ONNX"), inference(), no_log:
         # Only the older exporter takes TorchScript, and it needs no other package.
         torch.onnx.export(
             module,
@@ -53,7 +56,7 @@ def as_graph(
             buffer := io.BytesIO(),
             input_names=["obs", *(each.input for each in carried)],
             output_names=["actions", *(each.output for each in carried)],
-            opset_version=_OPSET,
+            opset_version=OPSET,
             dynamo=False,
         )
     model = onnx.load_model_from_string(buffer.getvalue())

@@ -11,17 +11,20 @@ import torch
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.importers.onnx.file import check_size, refusing
+from ppo_freeze.importers.pytorch.vetting import vetted_archive
 from ppo_freeze.importers.sniffing import TO_ONNX
 
 _DAMAGED = "it is damaged or cut short"
 
 
 def load_module(path: Path) -> Any:
-    """Returns a TorchScript module in evaluation mode. Loading it can run the file's code."""
+    """Returns a TorchScript module in evaluation mode. Its methods are yet to be vetted."""
     _check_archive(path)
+    with refusing(_DAMAGED):
+        archive = vetted_archive(path)
     with refusing("it is damaged, or needs operators that torch lacks"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return torch.jit.load(path, map_location="cpu").eval()
+        return torch.jit.load(archive, map_location="cpu").eval()
 
 
 def load_checkpoint(path: Path) -> Any:

@@ -7,32 +7,44 @@ from typing import Any
 
 import numpy as np
 
-from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.errors import UsageError, unknown, warn
 from ppo_freeze.importers.assumptions import Imported, warn_of_idle
 from ppo_freeze.importers.onnx.file import refusing
 from ppo_freeze.importers.onnx.policy import as_imported
 from ppo_freeze.importers.pytorch.convert import as_graph, check_against_torch, inference
 from ppo_freeze.importers.pytorch.file import load_checkpoint
-from ppo_freeze.importers.pytorch.rsl_rl_actor import STD_OFFSET, Actor
+from ppo_freeze.importers.pytorch.rsl_rl_actor import ACTIVATIONS, STD_OFFSET, Actor
 from ppo_freeze.importers.pytorch.rsl_rl_layouts import Network, networks_in
+from ppo_freeze.importers.pytorch.rsl_rl_settings import (
+    FILE,
+    USUAL_ACTIVATION,
+    Settings,
+    settings_beside,
+)
 from ppo_freeze.importers.sniffing import TO_ONNX
-
-_USUAL_ACTIVATION = "elu"
+from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.params.tree import Tree
 
 
 def read(path: Path, assume: Mapping[str, Any]) -> Imported:
     """Returns the actor as a graph with `Noise_0`, and the critic as Brax's value MLP."""
-    warn_of_idle(assume, ("activation", "critic", "policy_obs_key"), path)
-    activation = assume.get("activation", _USUAL_ACTIVATION)
+    warn_of_idle(assume, ("activation", "last_activation", "critic", "policy_obs_key"), path)
     try:
         with refusing("its tensors don't fit together"):
             actor, critic = networks_in(load_checkpoint(path))
-            spec, variables = _graph_of(actor, activation)
-            imported = as_imported(spec, variables, assume, {"activation": activation})
+            recorded, of_critic = settings_beside(path)
+            _check_plain(actor, recorded)
+            activation, last_activation = _activations(recorded, assume, path)
+            spec, variables = _graph_of(actor, activation, last_activation)
+            spec = dataclasses.replace(spec, trained_keys=recorded.obs_keys)
+            assumed = {} if activation == recorded.activation else {"activation": activation}
+            imported = as_imported(spec, variables, assume, assumed)
             if not assume.get("critic", True):
                 return imported
-            if not (flaw := _flaw_of(critic)):
-                return _with_critic(imported, critic, activation, "critic" in assume)
+            if of_critic.activation == recorded.activation or not of_critic.activation:
+                of_critic = of_critic._replace(activation=activation)
+            if not (flaw := _flaw_of(critic, of_critic)):
+                return _with_critic(imported, critic, of_critic, "critic" in assume)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     if critic.layers or critic.unknown:
@@ -40,15 +52,41 @@ def read(path: Path, assume: Mapping[str, Any]) -> Imported:
     return imported
 
 
-def _graph_of(network: Network, activation: str) -> tuple[Any, Any]:
-    if network.unknown:
+def _check_plain(actor: Network, recorded: Settings) -> None:
+    """Raises unless the actor has only rsl_rl's plain parts, and the settings are its own."""
+    if foreign := ", ".join(actor.unknown) or recorded.foreign_class:
         raise UsageError(
-            f"its actor has {', '.join(network.unknown):.120}, which rsl_rl's plain networks lack. "
-            f"{TO_ONNX}"
+            f"its actor has {foreign:.120}, which rsl_rl's plain networks lack. {TO_ONNX}"
         )
+    sizes = [len(bias) for _, bias in actor.layers[:-1]]
+    inputs = actor.layers[0][0].shape[1]
+    theirs = [inputs if size == -1 else size for size in recorded.hidden_sizes or sizes]
+    if theirs != sizes:
+        raise UsageError(
+            f"its actor has the hidden layers {sizes}, but the {FILE} beside it has "
+            f"{theirs!s:.120}, so it is another run's. Move one of them away"
+        )
+
+
+def _activations(recorded: Settings, assume: Mapping[str, Any], path: Path) -> list[str]:
+    """Returns the actor's hidden and last activations: as assumed, as recorded, or the usual."""
+    names = []
+    for setting, usual in (("activation", USUAL_ACTIVATION), ("last_activation", "linear")):
+        theirs = getattr(recorded, setting)
+        name = assume.get(setting, theirs or usual)
+        if name not in ACTIVATIONS:
+            source = "`assume`" if setting in assume else f"in the {FILE} beside it"
+            raise UsageError(f"{source}: {unknown('activation', name[:80], ACTIVATIONS)}")
+        if theirs and name != theirs:
+            warn(f"`assume`: {path} gets {setting}={name}, though its {FILE} says {theirs:.80}")
+        names.append(name)
+    return names
+
+
+def _graph_of(network: Network, activation: str, last_activation: str) -> tuple[GraphSpec, Tree]:
     if network.log_std is None:  # the last layer gives more than the actions then
         raise UsageError(f"it has no std, so its actor is no plain Gaussian one. {TO_ONNX}")
-    actor = Actor(network, activation).eval()
+    actor = Actor(network, activation, last_activation).eval()
     state = [each.initial for each in actor.carried]
     with inference():
         size = actor(actor.example, *state)[0].numel()
@@ -65,12 +103,14 @@ def _graph_of(network: Network, activation: str) -> tuple[Any, Any]:
     return spec, variables | {"params": variables["params"] | {"Noise_0": {"log_std": log_std}}}
 
 
-def _flaw_of(critic: Network) -> str:
+def _flaw_of(critic: Network, settings: Settings) -> str:
     """Returns why the critic is not Brax's value MLP, or nothing if it is."""
     if critic.memory:
         return "is recurrent"
-    if critic.unknown or not critic.layers:
+    if critic.unknown or not critic.layers or settings.foreign_class:
         return "is no plain MLP"
+    if settings.activation not in ACTIVATIONS or settings.last_activation not in (None, "linear"):
+        return "has other activations than a plain MLP"
     widths = [critic.layers[0][0].shape[1], *(len(bias) for _, bias in critic.layers)]
     shapes = [weight.shape for weight, _ in critic.layers]
     statistics = [critic.normalizer[key] for key in ("_mean", "_std") if critic.normalizer]
@@ -82,7 +122,7 @@ def _flaw_of(critic: Network) -> str:
     return "" if all(x.isfinite().all() for x in tensors) else "holds NaNs or infinities"
 
 
-def _with_critic(imported: Imported, critic: Network, activation: str, asked: bool) -> Imported:
+def _with_critic(imported: Imported, critic: Network, settings: Settings, asked: bool) -> Imported:
     layers = {
         f"hidden_{i}": {"kernel": weight.numpy().T.copy(), "bias": bias.numpy()}
         for i, (weight, bias) in enumerate(critic.layers)
@@ -90,7 +130,7 @@ def _with_critic(imported: Imported, critic: Network, activation: str, asked: bo
     size = critic.layers[0][0].shape[1]
     spec = {
         "sizes": [len(bias) for _, bias in critic.layers[:-1]],
-        "activation": activation,
+        "activation": settings.activation,
         "mean": [0.0] * size,
         "std": [1.0] * size,
     }

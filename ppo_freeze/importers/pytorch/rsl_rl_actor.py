@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ppo_freeze.errors import UsageError, unknown
 from ppo_freeze.importers.pytorch.convert import Carried
 from ppo_freeze.importers.pytorch.rsl_rl_layouts import Network, Tensors
 
 STD_OFFSET = 0.01  # what rsl_rl's normalizer adds to the deviation before it divides
 
 # Those that rsl_rl offers, under Brax's names.
-_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "elu": functional.elu,
     "selu": functional.selu,
     "celu": functional.celu,
@@ -32,11 +31,13 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 class Actor(torch.nn.Module):
     """A module from `(obs, *state)` to `(actions, *state)`, named as Isaac Lab exports it."""
 
-    def __init__(self, network: Network, activation: str) -> None:
+    def __init__(self, network: Network, activation: str, last_activation: str) -> None:
         super().__init__()
-        if activation not in _ACTIVATIONS:
-            raise UsageError(f"`assume`: {unknown('activation', activation, _ACTIVATIONS)}")
-        self.network, self.activation = network, _ACTIVATIONS[activation]
+        self.network = network
+        self.activation, self.last_activation = (
+            ACTIVATIONS[activation],
+            ACTIVATIONS[last_activation],
+        )
         self.memory = _memory(network.memory) if network.memory else None
         self.example = torch.zeros(1, network.layers[0][0].shape[1])
         self.carried: list[Carried] = []
@@ -55,7 +56,7 @@ class Actor(torch.nn.Module):
         *hidden, head = self.network.layers
         for layer in hidden:
             x = self.activation(functional.linear(x, *layer))
-        return functional.linear(x, *head), *state
+        return self.last_activation(functional.linear(x, *head)), *state
 
 
 def _memory(tensors: Tensors) -> Any:

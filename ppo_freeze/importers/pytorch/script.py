@@ -14,6 +14,7 @@ from ppo_freeze.importers.onnx.policy import as_imported
 from ppo_freeze.importers.pytorch import attributes
 from ppo_freeze.importers.pytorch.convert import Carried, as_graph, check_against_torch, inference
 from ppo_freeze.importers.pytorch.file import load_module
+from ppo_freeze.importers.pytorch.vetting import check_graph, inlined
 from ppo_freeze.importers.sniffing import TO_ONNX
 
 _RESETS = "reset_memory", "reset"  # the methods that Legged Gym's and Isaac Lab's exporters write
@@ -33,7 +34,12 @@ def read(path: Path, assume: Mapping[str, Any]) -> Imported:
 def _imported(module: Any, assume: Mapping[str, Any]) -> Imported:
     _check_signature(module)
     with refusing("torch can't run it"), inference():
-        _reset(module)
+        resets = _resets_of(module)
+        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        for function in (module.forward, *resets, *hooks):
+            check_graph(inlined(function))
+        for reset in resets:  # it may have been saved in the middle of an episode
+            reset()
         trial = _Trial(module)
         example, assumed = trial.find_input(assume.get("observation_size"))
         output = _choose_output(module(example.clone()), assume.get("output"))
@@ -61,11 +67,10 @@ def _check_signature(module: Any) -> None:
         raise UsageError(f"its forward takes ({takes:.200}), not one tensor. {TO_ONNX}")
 
 
-def _reset(module: Any) -> None:
-    """Resets the module's state, since it may have been saved in the middle of an episode."""
-    for name in _RESETS:
-        if module._c._has_method(name) and len(getattr(module, name).schema.arguments) == 1:
-            getattr(module, name)()
+def _resets_of(module: Any) -> list[Any]:
+    """Returns the methods that reset the module's state."""
+    methods = [module._c._get_method(name) for name in _RESETS if module._c._has_method(name)]
+    return [method for method in methods if len(method.schema.arguments) == 1]
 
 
 def _choose_output(result: Any, chosen: str | None) -> int | None:

@@ -1,0 +1,170 @@
+"""Refusing a TorchScript file whose code could do more than compute, before any of it runs.
+
+torch runs some of a file's code unasked: while loading, the default arguments, the constants and
+`__setstate__`, and later other special methods. So `vetted_archive` reads those as text. The
+methods that we call are read as graphs once they are loaded, by `check_graph`.
+"""
+
+import ast
+import functools
+import importlib
+import io
+import re
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.onnx._internal.torchscript_exporter.registration import registry
+
+from ppo_freeze.errors import UsageError
+from ppo_freeze.importers.onnx.file import MAX_DEPTH
+from ppo_freeze.importers.sniffing import TO_ONNX
+
+OPSET = 17  # of the export through which a module is translated
+_MAX_CODE_BYTES = 2**22
+_MAX_NODES = 30_000  # with its calls spelled out. Most are constants and checks.
+
+# The members that make up a module. torch is not shown the others, such as its mobile formats.
+_MEMBERS = (
+    r"(data|constants)(\.pkl|/\d+)|(\.data/)?version|byteorder|code/.*\.py|\.data/[\w.]+\.storage"
+)
+# What torch's exporter resolves without a rule: objects, containers, checks and writes in place.
+_RESOLVED = {
+    *("prim::GetAttr", "prim::SetAttr", "prim::CreateObject", "prim::isinstance", "prim::abs"),
+    *("prim::TupleUnpack", "prim::TupleSlice", "prim::DictConstruct", "prim::NumToTensor"),
+    *("prim::RaiseException", "prim::Print", "aten::warn", "aten::copy_", "aten::copy"),
+    *("aten::_set_item", "aten::extend", "aten::clear", "aten::reverse", "aten::dict"),
+    *("aten::keys", "aten::values", "aten::items", "aten::update"),
+    *("prim::Enter", "prim::Exit", "aten::set_grad_enabled"),
+}
+# The names that TorchScript's source calls, other than operators and the file's own functions.
+_BUILT_INS = {"annotate", "unchecked_cast", "uninitialized", "bool", "int", "float", "range"}
+
+
+def vetted_archive(path: Path) -> io.BytesIO:
+    """Returns a copy of the file that is safe to load. torch so reads just what we have read."""
+    copy, code_bytes = io.BytesIO(), 0
+    with zipfile.ZipFile(path) as archive, zipfile.ZipFile(copy, "w") as vetted:
+        members = {name.partition("/")[2]: name for name in archive.namelist()}
+        for name in (name for name in members if re.fullmatch(_MEMBERS, name)):
+            content = archive.read(members[name])
+            is_code = name.endswith(".py")
+            if (is_code or name.endswith(".pkl")) and b"torch.classes" in content:
+                raise _refusal("a C++ class of torch's, as quantized layers do")
+            if is_code:
+                code_bytes += len(content)
+                if code_bytes > _MAX_CODE_BYTES:
+                    raise UsageError(f"its code is past the limit of {_MAX_CODE_BYTES >> 20} MiB")
+                _check_source(content.decode())
+            vetted.writestr(f"module/{name}", content)
+    copy.seek(0)
+    return copy
+
+
+def inlined(function: Any) -> Any:
+    """Returns a function's graph with its calls spelled out, one level at a time."""
+    graph = function.graph.copy()
+    for _ in range(MAX_DEPTH):
+        if not any(graph.findAllNodes(kind) for kind in ("prim::CallMethod", "prim::CallFunction")):
+            break
+        with torch.jit.optimized_execution(False):  # or torch would run what is constant
+            torch._C._jit_pass_inline(graph)
+        if _size_of(graph) > _MAX_NODES:
+            raise UsageError(f"its code has more than the limit of {_MAX_NODES:,} operations")
+    return graph
+
+
+def check_graph(block: Any, in_branch: bool = False) -> None:
+    """Raises unless each operator of an inlined graph is one that we translate.
+
+    torch's own layers have branches that a policy never takes, such as those for training. An
+    operator in a branch need only be a function of tensors and numbers.
+    """
+    for node in block.nodes():
+        kind = node.kind()
+        if not (_is_translated(kind) or (in_branch and _only_computes(kind))):
+            raise _refusal(f"the operator {kind}")
+        for inner in node.blocks():
+            check_graph(inner, in_branch or kind == "prim::If")
+
+
+def _size_of(block: Any) -> int:
+    return sum(1 + sum(map(_size_of, node.blocks())) for node in block.nodes())
+
+
+def _check_source(text: str) -> None:
+    # torch never writes these, and it would end a line or a comment elsewhere than Python does.
+    if re.search(r"[\x00-\x09\x0b-\x1f]", text):
+        raise UsageError("it is damaged: its code has control characters")
+    tree = ast.parse(text)
+    # An operator with constant arguments may be run when its function is compiled.
+    usual = {id(x.value) for x in ast.walk(tree) if getattr(x, "attr", "") in ("prim", "aten")}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and node.id == "ops" and id(node) not in usual:
+            raise _refusal("an operator from outside torch's core")
+    for name, code in _unasked_code(tree):
+        for node in ast.walk(code):
+            if isinstance(node, ast.Call) and not _is_harmless(node.func):
+                raise _refusal(f"{ast.unparse(node.func):.80} in {name:.80}")
+            if _bound_name(node) in (*_BUILT_INS, "torch", "ops"):
+                raise _refusal(f"{_bound_name(node)} as a variable in {name:.80}")
+
+
+def _unasked_code(scope: ast.Module | ast.ClassDef) -> Iterator[tuple[str, ast.AST]]:
+    """Yields all the code but the bodies of ordinary functions, each part with a name for it."""
+    for statement in scope.body:
+        if isinstance(statement, ast.ClassDef):
+            yield from _unasked_code(statement)
+        elif not isinstance(statement, ast.FunctionDef):
+            yield "a constant", statement
+        elif statement.decorator_list or re.fullmatch(r"__(?!init__)\w+__", statement.name):
+            yield statement.name, statement
+        else:
+            for default in filter(None, (*statement.args.defaults, *statement.args.kw_defaults)):
+                yield f"a default argument of {statement.name}", default
+
+
+def _is_harmless(function: ast.expr) -> bool:
+    name = ast.unparse(function)
+    operator = re.fullmatch(r"(?:torch|ops\.(prim|aten))\.(\w+)", name)
+    if operator:
+        return _is_translated(f"{operator[1] or 'aten'}::{operator[2]}")
+    return name in _BUILT_INS
+
+
+def _bound_name(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        return node.id
+    if isinstance(node, ast.FunctionDef):
+        return node.name
+    return node.arg if isinstance(node, ast.arg) else None
+
+
+@functools.cache
+def _is_translated(kind: str) -> bool:
+    """Returns whether torch exports the operator to ONNX, or works it out while it exports."""
+    for opset in range(9, OPSET + 1):  # importing an opset's rules registers them
+        importlib.import_module(f"torch.onnx.symbolic_opset{opset}")
+    if kind in _RESOLVED or registry.is_registered_op(kind.removesuffix("_"), OPSET):
+        return kind.startswith(("aten::", "prim::"))
+    results = [[str(x.type) for x in schema.returns] for schema in _schemas(kind)]
+    # Python's own operations, which give a number, a text or an item of a container.
+    return bool(results) and all(types and "Tensor" not in str(types) for types in results)
+
+
+def _only_computes(kind: str) -> bool:
+    """Returns whether the operator gives a result, and takes no text such as a file's name."""
+    schemas = _schemas(kind) if kind.startswith("aten::") else []
+    types = [str(x.type) for schema in schemas for x in schema.arguments]
+    return any(schema.returns for schema in schemas) and not re.search(r"\bstr\b", str(types))
+
+
+def _schemas(kind: str) -> list[Any]:
+    core = kind.startswith(("aten::", "prim::"))
+    return torch._C._jit_get_schemas_for_operator(kind) if core else []
+
+
+def _refusal(use: str) -> UsageError:
+    return UsageError(f"it uses {use}, which we don't translate, so it was not run. {TO_ONNX}")
