@@ -81,13 +81,13 @@ def recurrent_policy(op="LSTM", names=("h_in", "c_in", "h_out", "c_out"), batch=
     return net.model(inputs, {"actions": action} | outputs)
 
 
-def flagged_policy(flag, at_start):
+def flagged_policy(flag, at_start, state="h_in"):
     """A GRU whose state is cleared where the input `flag` is `at_start`, as in sb3-contrib."""
     net = Net()
     kept = net.Reshape(net.Sub(1.0, flag) if at_start else flag, [1, -1, 1])
-    weights, start = (net.random(1, 9, 4), net.random(1, 9, 3)), net.Mul(kept, "h_in")
+    weights, start = (net.random(1, 9, 4), net.random(1, 9, 3)), net.Mul(kept, state)
     _, after = net.GRU(net.Unsqueeze("obs", [0]), *weights, "", "", start, hidden_size=3, outputs=2)
-    inputs = {"obs": ["batch", 4], "h_in": [1, "batch", 3], flag: ["batch"]}
+    inputs = {"obs": ["batch", 4], state: [1, "batch", 3], flag: ["batch"]}
     return net.model(inputs, {"actions": net.dense(net.Squeeze(after, [0]), 3, 2), "h_out": after})
 
 

@@ -33,6 +33,12 @@ class Feed(NamedTuple):
     ports: list[Port]
 
 
+def can_lengthen(base: GraphSpec) -> bool:
+    """Returns whether the file has one flat input that only the action and the states read."""
+    shell = onnx.load_model_from_string(base64.b64decode(base.shell))
+    return len(base.inputs) == 1 and len(base.inputs[0]["shape"]) == 1 and not shell.graph.node
+
+
 def widened(base: GraphSpec, controller: Controller) -> GraphSpec:
     """Returns the base's interface, with the entries that the policy's observation has gained.
 
@@ -43,10 +49,10 @@ def widened(base: GraphSpec, controller: Controller) -> GraphSpec:
     gained = math.prod(shape) - base.observation_size
     if gained <= 0:
         return base
-    shell, (port, *others) = onnx.load_model_from_string(base64.b64decode(base.shell)), base.inputs
+    shell, port = onnx.load_model_from_string(base64.b64decode(base.shell)), base.inputs[0]
     value = next(each for each in shell.graph.input if each.name == port["name"])
     dims, batch = value.type.tensor_type.shape.dim, declared(value)[: port["batched"]]
-    if others or shell.graph.node or len(port["shape"]) != 1:
+    if not can_lengthen(base):
         warn(f"the policy was widened, so the export has an input {_GAINED} for the new entries")
         new = Port(name=_GAINED, dtype=port["dtype"], batched=port["batched"], shape=[gained])
         shell.graph.input.append(

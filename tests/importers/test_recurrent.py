@@ -67,13 +67,15 @@ def test_assume_settles_which_output_is_the_state(tmp_path):
     assert read_policy(path, "path", assume="state=none").description.observation_size == (7,)
 
 
-@pytest.mark.parametrize(("flag", "at_start"), [("episode_starts", 1), ("input_2", 0)])
-def test_an_input_that_clears_the_state_is_no_observation(flag, at_start, tmp_path):
-    path = save(flagged_policy(flag, at_start), tmp_path / "p.onnx")
+@pytest.mark.parametrize(
+    ("flag", "at_start", "name"), [("episode_starts", 1, "h_in"), ("arg_2", 0, "arg_1")]
+)
+def test_an_input_that_clears_the_state_is_no_observation(flag, at_start, name, tmp_path):
+    path = save(flagged_policy(flag, at_start, name), tmp_path / "p.onnx")
     runner, state, theirs = session(path), observations(1, 1, 3), []
     for step, row in enumerate(OBS):
         value = np.float32([1 - at_start if step else at_start])
-        action, state = runner.run(None, {"obs": row[None], "h_in": state, flag: value})
+        action, state = runner.run(None, {"obs": row[None], name: state, flag: value})
         theirs.append(action[0])
     np.testing.assert_allclose(imported_episode(read_policy(path, "path"), OBS), theirs, atol=1e-5)
 

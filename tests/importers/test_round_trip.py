@@ -37,7 +37,8 @@ def succeeds(cli, *arguments):
 
 def interface(path):
     model = onnx.load(path)
-    return list(model.graph.input), list(model.graph.output), list(model.metadata_props)
+    theirs = [each for each in model.metadata_props if each.key != "ppo_freeze.residual_bound"]
+    return list(model.graph.input), list(model.graph.output), theirs
 
 
 def critics_key(run):
@@ -121,6 +122,24 @@ def test_an_export_keeps_the_files_other_inputs_and_outputs(opset, cli, point):
         *(session(x).run(None, feed) for x in ("new.onnx", "p.onnx")), strict=True
     ):
         close(ours, theirs)
+
+
+@pytest.mark.slow
+def test_a_file_that_reads_two_keys_trains_and_goes_back_as_one_input(cli):
+    obs = observations(5, 6)
+    net = Net()
+    head = net.dense("obs", 6, 2)
+    outputs = {"actions": head, "joint_targets": net.Mul(head, 0.25)}
+    save(net.model({"obs": [1, 6]}, outputs), "p.onnx")
+    start = "--base", "p.onnx", "--assume", "policy_obs_key=privileged_state+proprio"
+    short = "--num-timesteps", toy.STRIDE, "--no-run-evals"
+    succeeds(cli, "train", *ENV, *start, *short, "--out", "run")
+    succeeds(cli, "export", "run", "--out", "new.onnx")
+    assert interface("new.onnx") == interface("p.onnx")
+    trained = ppo_freeze.load_policy("run")({"privileged_state": obs[:, :2], "proprio": obs[:, 2:]})
+    assert np.abs(trained - expected("p.onnx", obs=obs)).max() > 1e-3
+    close(expected("new.onnx", "actions", obs=obs), trained)
+    close(expected("new.onnx", "joint_targets", obs=obs), 0.25 * trained)
 
 
 def test_flags_name_the_tensors_of_any_export(cli, samples):

@@ -213,6 +213,7 @@ def test_code_that_loading_would_run_is_read_first(old, new, cli, tmp_path):
     assert status == 2 and "so it was not run" in error
 
 
+@pytest.mark.slow
 def test_calls_that_double_at_each_level_are_refused(tmp_path):
     module = torch.jit.script(nn.Linear(4, 4))
     module.define("def f0(self, x):\n  return torch.tanh(x)\n")

@@ -75,6 +75,11 @@ def declared(value: onnx.ValueInfoProto) -> list[Any]:
     return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in dims]
 
 
+def is_wide(value: onnx.ValueInfoProto) -> bool:
+    """Returns whether it is declared with more than one entry, other than for an open batch."""
+    return any(isinstance(n, int) and n > 1 for n in declared(value))
+
+
 def reads(node: onnx.NodeProto) -> set[str]:
     """Returns the names of a node's inputs, and of what the branches inside it read."""
     inner = [each for attribute in node.attribute for each in attribute.g.node]

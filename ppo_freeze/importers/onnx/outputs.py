@@ -7,7 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ppo_freeze.errors import UsageError, unknown
-from ppo_freeze.importers.onnx.file import declared, needed_for, reads
+from ppo_freeze.importers.onnx.file import is_wide, needed_for, reads
 from ppo_freeze.importers.onnx.interface import fed_inputs
 from ppo_freeze.networks.graph.elementwise import DTYPES
 
@@ -56,11 +56,11 @@ def choose_action(graph: onnx.GraphProto, chosen: str | None) -> onnx.ValueInfoP
             unusable.append(output)
     if not usable:
         return max(unusable or graph.output, key=_score)
-    best = max(usable, key=lambda output: (_score(output), _is_wide(output)))
+    best = max(usable, key=lambda output: (_score(output), is_wide(output)))
     if _score(best) > 0:
         return best
     # Of equals the first counts, and a lone number without a telling name is likely a value.
-    return max([best, *unusable] if _is_wide(best) else [*unusable, best], key=_score)
+    return max([best, *unusable] if is_wide(best) else [*unusable, best], key=_score)
 
 
 def check_action(graph: onnx.GraphProto, action: str) -> None:
@@ -75,10 +75,6 @@ def check_action(graph: onnx.GraphProto, action: str) -> None:
 
 def _score(output: onnx.ValueInfoProto) -> int:
     return sum(x for words, x in _HINTS.items() if re.search(words, output.name.lower()))
-
-
-def _is_wide(output: onnx.ValueInfoProto) -> bool:
-    return any(isinstance(n, int) and n > 1 for n in declared(output))
 
 
 def _is_random(graph: onnx.GraphProto, output: onnx.ValueInfoProto) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx
 
 from ppo_freeze.errors import UsageError, unknown, warn
-from ppo_freeze.importers.onnx.file import check_size, declared, needed_for
+from ppo_freeze.importers.onnx.file import check_size, declared, is_wide, needed_for
 from ppo_freeze.importers.onnx.folding import Folded
 from ppo_freeze.importers.onnx.interface import batch_of, fed_inputs
 from ppo_freeze.networks.graph import moves, recurrent
@@ -19,6 +19,7 @@ Value = onnx.ValueInfoProto
 _AFFIXES = r"(in|out)(put)?s?|next|new|prev|last|[\W_]"
 _MEMORY = r"hidden|mem|carry|cell|rnn|lstm|gru|recurrent|^[hc]x?([\W_\d]|$)"
 _MOVES = {*moves.OPERATORS, "Identity", "Cast"}
+_CLEARS = {"Mul", "Where"}
 _FIRST_START = 5  # of an LSTM's or a GRU's inputs, the first that holds a starting state
 _CHOOSE = "Name each pair with `assume` state=IN=OUT+IN=OUT, or give state=none"
 
@@ -116,7 +117,10 @@ def check_states(folded: Folded, states: Sequence[State]) -> None:
 
 
 def _places(graph: onnx.GraphProto) -> dict[str, frozenset[tuple[int, int]]]:
-    """Returns the recurrent layers' slots that a tensor fills or is taken from, by moves alone."""
+    """Returns the recurrent layers' slots that a tensor fills or is taken from, by moves alone.
+
+    On its way in, a state may also be cleared by a flag, which is one number and fills no slot.
+    """
     starts: dict[str, set[tuple[int, int]]] = {}
     ends: dict[str, set[tuple[int, int]]] = {}
     for number, node in reversed(list(enumerate(graph.node))):
@@ -124,12 +128,13 @@ def _places(graph: onnx.GraphProto) -> dict[str, frozenset[tuple[int, int]]]:
             for slot, name in enumerate(node.input[_FIRST_START : _FIRST_START + 2]):
                 starts.setdefault(name, set()).add((number, slot))
             ends |= {name: {(number, slot)} for slot, name in enumerate(node.output[1:]) if name}
-        elif node.op_type in _MOVES:
-            slots = (starts.get(name, ()) for name in node.output)
-            starts.setdefault(node.input[0], set()).update(*slots)
+        elif node.op_type in _MOVES | _CLEARS:
+            slots = [starts.get(name, ()) for name in node.output]
+            for name in node.input if node.op_type in _CLEARS else node.input[:1]:
+                starts.setdefault(name, set()).update(*slots)
     for node in (node for node in graph.node if node.op_type in _MOVES):
         ends[node.output[0]] = set().union(*(ends.get(name, ()) for name in node.input))
-    found = {x.name: starts.get(x.name) for x in graph.input}
+    found = {x.name: starts.get(x.name) for x in graph.input if is_wide(x)}
     found |= {y.name: ends.get(y.name) for y in graph.output}
     return {name: frozenset(slots) for name, slots in found.items() if slots}
 

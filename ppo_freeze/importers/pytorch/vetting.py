@@ -100,7 +100,8 @@ def _check_source(text: str) -> None:
         raise UsageError("it is damaged: its code has control characters")
     tree = ast.parse(text)
     # An operator with constant arguments may be run when its function is compiled.
-    usual = {id(x.value) for x in ast.walk(tree) if getattr(x, "attr", "") in ("prim", "aten")}
+    attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    usual = {id(node.value) for node in attributes if node.attr in ("prim", "aten")}
     for node in ast.walk(tree):
         if isinstance(node, ast.Name) and node.id == "ops" and id(node) not in usual:
             raise _refusal("an operator from outside torch's core")
