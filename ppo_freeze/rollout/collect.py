@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from ppo_freeze.params.tree import PPONetworkParams
 from ppo_freeze.rollout.agent import Agent, Inputs, Memory
-from ppo_freeze.sim.episodes import EnvState, Episodes, Outcome, all_finite, where
+from ppo_freeze.sim.branching import where
+from ppo_freeze.sim.episodes import EnvState, Episodes, Outcome, all_finite
 
 
 class Batch(NamedTuple):

@@ -10,9 +10,11 @@ import numpy as np
 
 from ppo_freeze.networks.policy import Policy
 from ppo_freeze.rollout.collect import per_episode
+from ppo_freeze.rollout.measures import with_broken_as_worst
 from ppo_freeze.sim.batched import at_bounds
+from ppo_freeze.sim.branching import where
 from ppo_freeze.sim.curriculum import as_words
-from ppo_freeze.sim.episodes import RENAMED, EnvState, where
+from ppo_freeze.sim.episodes import RENAMED, EnvState
 from ppo_freeze.sim.simulation import Simulation
 
 _APART = 2  # training takes the first two keys of a seed
@@ -45,12 +47,13 @@ class Evaluator:
         step: int | None = None,
         bounds: np.ndarray | None = None,
     ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """Returns each episode's totals, and whether it broke.
+        """Returns each episode's totals, and whether it broke, in which case they are the worst.
 
         `step` is the run's, and `bounds` replace those of the env's shift.
         """
         arguments = self._arguments(normalizer, policy, deterministic, step, bounds)
-        return jax.device_get(self.program(*arguments))
+        totals, broken = jax.device_get(self.program(*arguments))
+        return with_broken_as_worst(totals, broken), broken
 
     def __call__(self, *args: Any, **keywords: Any) -> dict[str, float]:
         """Returns the statistics of `episodes`, which takes the same arguments."""

@@ -9,6 +9,7 @@ import numpy as np
 from ppo_freeze.errors import UsageError, unknown
 
 _TASKS_OWN, _BY_STEP = re.compile("(?i)error|success|tracking"), re.compile("(?i)error|tracking")
+_IS_BAD = re.compile("(?i)error|falls")
 
 
 class Measure(NamedTuple):
@@ -27,11 +28,39 @@ def measures(totals: Mapping[str, np.ndarray], names: Sequence[str] = ()) -> dic
         raise UsageError(f"`metrics`: in this env, {unknown('metric', name, own)}")
     shown = {"return": totals["sum_reward"], "length": totals["length"]}
     for name in names or filter(_TASKS_OWN.search, own):
-        if _BY_STEP.search(name) and not name.endswith("per_step"):
+        if _is_averaged(name):
             shown[f"{name} per step"] = own[name] / np.maximum(totals["length"], 1)
         else:
             shown[name] = own[name]
     return {name: _of(np.asarray(x, float)) for name, x in shown.items()}
+
+
+def with_broken_as_worst(
+    totals: Mapping[str, np.ndarray], broken: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Returns the totals, in which no episode that broke looks better than any that didn't.
+
+    One that stops early has had no time for errors or costs. If all broke, there is no score.
+    """
+    scored = dict(totals)
+    if not broken.any():
+        return scored
+    for name in totals.keys() - {"length"}:
+        values = totals[name]
+        steps = np.maximum(totals["length"], 1) if _is_averaged(name) else 1
+        whole = (values / steps)[~broken]
+        if broken.all():
+            scored[name] = np.full_like(values, np.nan)
+        elif _IS_BAD.search(name):
+            scored[name] = np.where(broken, np.fmax(values, whole.max() * steps), values)
+        elif name == "sum_reward" or _TASKS_OWN.search(name):
+            scored[name] = np.where(broken, np.fmin(values, whole.min() * steps), values)
+    return scored
+
+
+def _is_averaged(name: str) -> bool:
+    """Returns whether the metric's total is a sum that is shown as a mean over the steps."""
+    return bool(_BY_STEP.search(name)) and not name.endswith("per_step")
 
 
 def _of(values: np.ndarray) -> Measure:

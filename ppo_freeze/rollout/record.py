@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppo_freeze.errors import RunError
 from ppo_freeze.networks.policy import Policy
 from ppo_freeze.sim.episodes import EnvState, Episodes
 
@@ -15,7 +16,8 @@ def record(
     """Returns one episode for each env, one after the other, with a row a step.
 
     The env gets the deterministic action plus Gaussian `noise`, and the row holds the action
-    without it: a clone then also sees how the policy recovers from mistakes.
+    without it: a clone then also sees how the policy recovers from mistakes. An episode
+    that breaks is left out.
     """
 
     actor = Policy.of(networks)
@@ -36,7 +38,11 @@ def record(
     keys = jax.random.split(key, 1 + -(-episodes.episode_length // episodes.action_repeat))
     steps = run(episodes.env.models, keys)
     obs, actions, outcome = jax.tree.map(lambda x: np.asarray(x).swapaxes(0, 1), steps)
-    kept = (np.cumsum(outcome.ended, axis=1) == outcome.ended) & ~outcome.broken
+    kept = np.cumsum(outcome.ended, axis=1) == outcome.ended
+    broken = (kept & outcome.broken).any(axis=1)
+    if broken.all():
+        raise RunError(f"all {len(broken)} episodes ended in a NaN or an infinity")
+    kept &= ~broken[:, None]  # the steps before a NaN are suspect too
     timeouts = outcome.out_of_time | outcome.cut
     columns = {
         **{

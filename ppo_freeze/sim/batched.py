@@ -1,17 +1,17 @@
 """An env as two functions of a batch, `reset` and `step`: through our `vmap` or the user's."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.params.tree import merge
+from ppo_freeze.sim.randomization import fields_by_env
 from ppo_freeze.sim.reach import check_reach
-from ppo_freeze.sim.shifts.applied import Shift, shift_of, with_bounds
-from ppo_freeze.sim.wrappers import model_of, with_model
+from ppo_freeze.sim.shifts.applied import AppliedShifts, shift_of, with_bounds
+from ppo_freeze.sim.wrappers import with_model
 
 # The fields of the model that differ by env, then the bounds of a shift. Each is [env, ...].
 Models = list[Any]
@@ -30,10 +30,10 @@ class Vectorized:
         keys: Any,
         live_shift: bool = False,
     ) -> None:
-        self.env, self.shift = env, shift_of(env) if live_shift else Shift()
+        self.env, self.shift = env, shift_of(env) if live_shift else AppliedShifts()
         self._fields: Models = []
         if randomization_fn:
-            self._shared, varying = _randomize(env, randomization_fn, keys, live_shift)
+            self._shared, varying = fields_by_env(env, randomization_fn, keys, not live_shift)
             self._fields, self._varying = jax.tree.flatten(varying)
         self.models = list(self._fields)
         if live_shift:
@@ -65,7 +65,7 @@ class Wrapped:
     """An env that the user's wrappers have batched. They repeat actions and restart episodes."""
 
     def __init__(self, env: Any) -> None:
-        self.env, self.shift = env, Shift()
+        self.env, self.shift = env, AppliedShifts()
         self.models: Models = []
 
     def reset(self, models: Models, keys: jax.Array) -> Any:
@@ -90,51 +90,3 @@ def _full_precision() -> contextlib.AbstractContextManager[Any]:
     """
     on_cpu = jax.default_backend() == "cpu"
     return contextlib.nullcontext() if on_cpu else jax.default_matmul_precision("highest")
-
-
-def draw(model: Any, *, env: Any, randomization_fn: Callable[..., Any], rng: Any) -> Any:
-    """Returns `(models, in_axes)`, drawn around the unshifted model and then shifted."""
-    shift = shift_of(env)
-    result = randomization_fn(shift.undo(model), rng=rng)
-    with _expecting_models():
-        models, in_axes = result
-        if shift.fields:
-            models = jax.vmap(shift.apply, (in_axes,), in_axes)(models)
-    return models, in_axes
-
-
-@contextlib.contextmanager
-def _expecting_models() -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise UsageError(
-            f"`randomization_fn`: expected it to return (model, in_axes): {brief(error)}"
-        ) from error
-
-
-def _randomize(
-    env: Any, randomization_fn: Callable[..., Any], keys: Any, unshifted: bool
-) -> tuple[Any, Any]:
-    """Returns the randomized model, and the same with None for each field that all envs share."""
-
-    def by_env(axis: int | None, field: Any) -> Any:
-        return (
-            None
-            if axis is None
-            else jax.tree.map(lambda x: np.moveaxis(np.asarray(x), axis, 0), field)
-        )
-
-    model = model_of(env, "randomization_fn")
-    if unshifted:
-        result = randomization_fn(shift_of(env).undo(model), rng=keys)
-    else:
-        result = draw(model, env=env, randomization_fn=randomization_fn, rng=keys)
-    with _expecting_models():
-        models, in_axes = result
-        varying = jax.tree.map(by_env, in_axes, models, is_leaf=lambda axis: axis is None)
-    sizes = {len(field) for field in jax.tree.leaves(varying)}
-    if sizes != {len(keys)}:
-        found = f"has {sorted(sizes)} values" if sizes else "marks no field in in_axes"
-        raise UsageError(f"`randomization_fn`: given {len(keys)} keys, its result {found}")
-    return models, varying

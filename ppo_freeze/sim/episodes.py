@@ -1,15 +1,15 @@
 """A batch of envs that run episode after episode, each from a fresh start."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import custom_vmap
 
 from ppo_freeze.sim.batched import Models, Vectorized, at_bounds
+from ppo_freeze.sim.branching import only_if, where
 from ppo_freeze.sim.curriculum import (
     TRAINING_STEPS,
     as_words,
@@ -116,7 +116,7 @@ class Episodes:
     def restart(self, envs: EnvState, key: jax.Array) -> EnvState:
         """Gives each env that isn't running a new episode, with all but the persistent `info`."""
         draw = jnp.any(~envs.running & ~envs.has_spare)
-        spare = _only_if(draw, lambda: self._draw(envs.models, key), envs.spare)
+        spare = only_if(draw, lambda: self._draw(envs.models, key), envs.spare)
         start = with_info(spare, envs.state, [TRAINING_STEPS])
         if self._persistent:
             start = where(envs.carries, with_info(start, envs.state, self._persistent), start)
@@ -176,38 +176,7 @@ class Episodes:
         return state, {**sums, "length": self.action_repeat}, cuts[-1]
 
 
-def where(condition: jax.Array, yes: Any, no: Any) -> Any:
-    """Selects between trees by env.
-
-    A leaf that all envs share comes from `yes` if any env says so.
-    """
-
-    def choose(a: jax.Array, b: jax.Array) -> jax.Array:
-        if a.shape[: condition.ndim] != condition.shape:
-            return jnp.where(condition.any(), a, b)
-        return jnp.where(jnp.expand_dims(condition, range(condition.ndim, a.ndim)), a, b)
-
-    return jax.tree.map(choose, yes, no)
-
-
 def all_finite(tree: Any) -> jax.Array:
     """Returns for each env whether all its numbers in the tree are finite."""
     flags = [jnp.isfinite(x).all(axis=range(1, x.ndim)) for x in jax.tree.leaves(tree)]
     return functools.reduce(jnp.logical_and, flags)
-
-
-def _only_if(needed: jax.Array, make: Callable[[], Any], otherwise: Any) -> Any:
-    """Branches as `cond` does, but even under a `vmap` over seeds, where `cond` would run both
-    sides.
-    """
-    return jax.lax.cond(
-        _in_any_seed(needed), lambda: where(needed, make(), otherwise), lambda: otherwise
-    )
-
-
-@custom_vmap
-def _in_any_seed(flag: jax.Array) -> jax.Array:
-    return flag
-
-
-_in_any_seed.def_vmap(lambda size, batched, flags: (_in_any_seed(flags.any()), False))

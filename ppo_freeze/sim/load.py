@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import mujoco
 from brax import envs as brax_envs
 
 from ppo_freeze.config import references
+from ppo_freeze.config.inputs import env_inputs
 from ppo_freeze.config.options import is_plain
 from ppo_freeze.errors import UsageError, brief, unknown, warn
 from ppo_freeze.imports import load_object, quietly
@@ -19,6 +20,7 @@ from ppo_freeze.sim.legged import env as legged
 from ppo_freeze.sim.placement import keep_models_local
 from ppo_freeze.sim.reach import check_reach
 from ppo_freeze.sim.shifts.applied import shift_of, shifted
+from ppo_freeze.sim.shifts.value import Shift, read_shifts
 from ppo_freeze.sim.wrappers import core_of, model_of
 
 _BAD_ARGUMENTS = (TypeError, ValueError, LookupError, AttributeError, NotImplementedError, OSError)
@@ -57,10 +59,7 @@ def make_env(
         given = ", ".join(f"{key}={value!r}" for key, value in (keywords | args).items())
         raise UsageError(f"`env`: cannot make {name}({given}): {brief(error)}") from error
     check_env(env, "env")
-    env = shifted(env, shift or "", saved)
-    if ":" in name and shift_of(env).fields:  # the libraries' envs are spared a trace
-        model = model_of(env, "env_shift")
-        check_reach(env, shift_of(env).part_of(model), model, "env_shift", saved)
+    env = shift_env(env, name, read_shifts(shift or "", saved), saved)
     # A run keeps this, so that `eval` and `collect` can make the env again.
     if is_plain(args := references.anchored_arguments(name, args)):
         env.made_from = {
@@ -69,6 +68,16 @@ def make_env(
             "env_shift": shift,
             "env_args": args,
         }
+        env.inputs = env_inputs(name, args)
+    return env
+
+
+def shift_env(env: Any, name: str, shifts: Sequence[Shift], saved: bool = False) -> Any:
+    """Returns the env of this name under the shifts. It refuses one that they don't reach."""
+    env = shifted(env, shifts)
+    if ":" in name and shift_of(env).fields:  # the libraries' envs are spared a trace
+        model = model_of(env, "env_shift")
+        check_reach(env, shift_of(env).part_of(model), model, "env_shift", saved)
     return env
 
 

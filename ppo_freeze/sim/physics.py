@@ -18,6 +18,7 @@ from ppo_freeze.sim.kernels import on_kernels
 from ppo_freeze.sim.warp import is_on_warp, seed_by_seed, warp_hint
 
 _RESUMED = "as in the run that is resumed"
+_UNTRIED = "on a GPU the kernel is untried, and needs `physics` fused"
 
 
 class Physics(NamedTuple):
@@ -47,6 +48,8 @@ class Choice:
             return Physics(dynamics, "warp", "MuJoCo's own warp physics")
         if wanted is None:
             return self._fastest()
+        if asked == "auto" and wanted == "fused" and jax.default_backend() != "cpu":
+            return self._xla(f"so slower: {_UNTRIED}")
         try:
             if wanted == "fused":
                 return self._fused(fuse(self.env))
@@ -64,7 +67,7 @@ class Choice:
         try:
             fused = fuse(self.env, worthwhile=True)
             if not on_cpu:
-                raise FusionError("on a GPU the kernel is untried, and needs `physics` fused")
+                raise FusionError(_UNTRIED)
             return self._fused(fused)
         except FusionError as error:
             cause, small = str(error), isinstance(error, SmallModelError)

@@ -9,12 +9,13 @@ import jax
 
 from ppo_freeze.config.train import chosen_physics
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.batched import Vectorized, Wrapped, draw
+from ppo_freeze.sim.batched import Vectorized, Wrapped
 from ppo_freeze.sim.dynamics import observation_shapes
 from ppo_freeze.sim.episodes import Episodes
 from ppo_freeze.sim.fused import announcing, opaque_engines
 from ppo_freeze.sim.physics import Choice
 from ppo_freeze.sim.placement import keep_models_local
+from ppo_freeze.sim.randomization import draw
 from ppo_freeze.sim.shifts.applied import can_be_undone
 from ppo_freeze.sim.versions import accept_old_keywords
 from ppo_freeze.sim.wrappers import copied

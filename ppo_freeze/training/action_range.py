@@ -9,7 +9,7 @@ from brax.envs.base import Env, State
 
 from ppo_freeze.export.program import Equation, Program, Slot, trace
 from ppo_freeze.sim.fused.engines import EngineCall, engine_p, opaque_engines
-from ppo_freeze.sim.shifts.applied import ActionDelay
+from ppo_freeze.sim.shifts.episode import ShiftedEnv
 from ppo_freeze.sim.wrappers import copied
 
 
@@ -30,7 +30,7 @@ def action_range(env: Env) -> Range:
     The env may scale and shift its action, and then clip it or leave that to the actuators. If it
     does anything else with it, such as observing it, the range is everything.
     """
-    while isinstance(env, ActionDelay):  # it passes each action on as it is
+    while isinstance(env, ShiftedEnv):  # it passes each action on as it is
         env = env.env
     env, size = copied(env), int(env.action_size)
 

@@ -11,8 +11,9 @@ from ppo_freeze.networks.policy import Network, Policy
 from ppo_freeze.networks.precision import WIDE, at_precision
 from ppo_freeze.networks.residual import has_residual
 from ppo_freeze.sim.episodes import Episodes
-from ppo_freeze.sim.shifts.applied import Shift
-from ppo_freeze.training.schedule import RunSchedule
+from ppo_freeze.sim.reach import refuse
+from ppo_freeze.sim.shifts.applied import AppliedShifts
+from ppo_freeze.training.schedule import RunSchedule, unshifted_envs
 from ppo_freeze.training.start import Start
 
 
@@ -47,16 +48,29 @@ def check_options(config: Config, start: Start, obs_shapes: Any, resumed: bool) 
             warn(f"`{name}` has no effect: {reason}")
 
 
-def check_episodes(config: Config, episodes: Episodes, shift: Shift) -> None:
+def check_episodes(config: Config, episodes: Episodes, shift: AppliedShifts) -> None:
     why = "the env's own wrappers batch it, or it needs its model's fields as plain numbers"
     if shift.varies and not episodes.env.shift.entries:
         raise UsageError(f"`env_shift`: a schedule can't be followed, since {why}")
     if config.envs.unshifted_share and not episodes.env.shift.entries:
         warn(f"`unshifted_share` has no effect: {why if shift.entries else 'there is no shift'}")
+    elif config.envs.unshifted_share:
+        _check_share(config, episodes.size)
     if config.objective.bootstrap_on_timeout and not episodes.reports_time_out:
         warn(
             "`bootstrap_on_timeout` has no effect: the env sets no info['time_out']. "
             "Episodes that reach `episode_length` are bootstrapped anyway."
+        )
+
+
+def _check_share(config: Config, size: int) -> None:
+    share = config.envs.unshifted_share
+    count = unshifted_envs(share, size).sum()
+    if count in (0, size):
+        refuse(
+            f"`unshifted_share`: {share:g} of a device's {size} envs is "
+            f"{'all' if count else 'none'} of them. Give another share, or raise `num_envs`",
+            saved=bool(config.output.resume),
         )
 
 

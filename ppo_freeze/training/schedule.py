@@ -14,20 +14,28 @@ from ppo_freeze.ppo.loss import Coefficients
 from ppo_freeze.ppo.state import ScheduledValues
 from ppo_freeze.sim.curriculum import as_words
 from ppo_freeze.sim.episodes import Progress
-from ppo_freeze.sim.shifts.applied import Shift
+from ppo_freeze.sim.shifts.applied import AppliedShifts
 from ppo_freeze.training.terms import terms_of
+
+
+def unshifted_envs(share: float, size: int) -> np.ndarray:
+    """Returns which of `size` envs train without the shift: the nearest count to the share.
+
+    They are spread evenly, since the envs' time limits are staggered by their index.
+    """
+    so_far = np.minimum(np.ceil(np.arange(size + 1) * share), round(share * size))
+    return np.diff(so_far) > 0
 
 
 class RunSchedule:
     """The schedule of a run that has `done` some steps. Steps are Python integers, of any size."""
 
     def __init__(
-        self, config: Config, done: int = 0, shift: Shift | None = None, size: int = 1
+        self, config: Config, done: int = 0, shift: AppliedShifts | None = None, size: int = 1
     ) -> None:
         """`shift` is that of each device's `size` envs, if its amounts are theirs to follow."""
         self._config, self._terms, self._shift = config, terms_of(config), shift
-        # Spread evenly, since the envs' time limits are staggered by their index.
-        self._unshifted = np.diff(np.ceil(np.arange(size + 1) * config.envs.unshifted_share)) > 0
+        self._unshifted = unshifted_envs(config.envs.unshifted_share, size)
         self.steps_per_iteration = size = config.steps_per_iteration
         self.iterations = max(-((done - config.sizes.num_timesteps) // size), 0)
         self.last_step = done + self.iterations * size

@@ -13,7 +13,8 @@ from toy import STRIDE
 
 import ppo_freeze
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.shifts.applied import shifted
+from ppo_freeze.sim.shifts.applied import shifted, without
+from ppo_freeze.sim.shifts.value import read_shift, read_shifts
 from ppo_freeze.sim.simulation import Simulation
 
 KEY = jax.random.PRNGKey(0)
@@ -127,6 +128,35 @@ def test_a_sweep_scores_base_and_policy_at_each_value(cli, root, tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
     for bad in ("strength", "strength=1/0.2..1", "strength=1,mass=2", "strenght=1/2"):
         assert cli("eval", "run", "--sweep", bad)[::2][0] == 2
+
+
+@pytest.fixture
+def weak_run(cli, root):
+    """A run whose reward is its motor's strength, and whose mass_error is its cart's mass."""
+    env = f"--env={root}/tests/gauge.py:Gauge", "--env-shift=strength:motor=0.3,payload:cart=1"
+    quick = "--num-timesteps=0", "--episode-length=10", "--num-envs=8", "--num-eval-envs=8"
+    assert cli("train", *env, *quick, "--no-run-evals", "--out=run")[0] == 0
+    return "run"
+
+
+@pytest.mark.parametrize("targets", ["0", "mot*"])
+def test_a_sweep_sets_its_targets_however_they_are_spelt(cli, weak_run, targets):
+    _, output, _ = cli("eval", weak_run, "--sweep", f"strength:{targets}=1/0.5")
+    assert re.findall(r"policy +(\S+) ± 0", output) == ["10", "5"]
+
+
+def test_a_sweep_in_another_env_keeps_the_runs_other_shifts(cli, root, tmp_path, weak_run):
+    (tmp_path / "other.py").write_text((root / "tests/gauge.py").read_text())
+    flags = "--env=other.py:Gauge", "--episode-length=10", "--sweep=strength=1"
+    _, output, _ = cli("eval", weak_run, *flags)
+    assert re.search(r"policy +10 ± 0 +10 ± 0 +3 ± 0", output)
+
+
+def test_a_sweep_leaves_the_rest_of_an_entry_that_it_overlaps():
+    env = ppo_freeze.load_env("ant", "positional")
+    given = read_shifts("strength:*_1=0.2..0.5,mass=2,strength:hip_2=0.5")
+    rest = without(env, given, read_shift("strength:hip_1=1"))
+    assert list(map(str, rest)) == ["strength:ankle_1=0.2..0.5", "mass=2", "strength:hip_2=0.5"]
 
 
 @pytest.mark.slow

@@ -223,6 +223,10 @@ def test_starts_are_drawn_within_the_files_ranges(tmp_path):
         ({"mjcf": xml().replace("<freejoint/>", "")}, "expected one free joint"),
         ({"mjcf": xml(ground='<geom name="hill" size="1"/>')}, "level plane.* the sphere 'hill'"),
         ({"mjcf": xml(walker.MOTORS + SERVOS)}, "must be the only one"),
+        ({"physics": {"timestep": 1e-5}}, "2,000 physics steps, past the limit of 1,000"),
+        ({"physics": {"decimation": 1000}}, "past the limit of 1 s for an action"),
+        ({"observation": {"history": 10**9}}, "observation.history: expected a whole number"),
+        ({"observation": {"terms": ["clock"] * 101}}, "101 are past the limit of 100"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, table, message):

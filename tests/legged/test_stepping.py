@@ -45,16 +45,20 @@ def stepped(tmp_path_factory):
 def walks(stepped):
     """Each step of the env, with what plain MuJoCo has after the same actions."""
     state, step = stepped
-    changes = jax.device_get(state.info["changes"])
+    shares = jax.device_get(state.info["shift_0"]["shares"])
+    friction, payload = 0.3 + 0.3 * shares[0], 0.5 + 0.5 * shares[1]
+    strengths = 0.6 + 0.3 * shares[2]
+    assert len(set(strengths)) == 4
     plain = Plain(state.pipeline_state.qpos, state.pipeline_state.qvel)
-    plain.model.body("trunk").mass += changes["payload"]
-    plain.model.geom_friction *= changes["friction"]
+    plain.model.body("trunk").mass += payload
+    plain.model.geom_friction *= friction
+    mujoco.mj_setConst(plain.model, mujoco.MjData(plain.model))
     action, rows = np.zeros(4), []
     for number in range(25):
         if number:
             asked = np.float32(1.2 * np.sin(0.7 * number + np.arange(4)))
             state, action = step(state, asked), np.clip(asked, -0.9, 0.9)
-            plain.step(action, changes["strength"][plain.motors, 0])
+            plain.step(action, strengths[plain.motors])
         angle = 2 * np.pi * number * DT / PERIOD
         own = {"command": COMMAND, "last_action": action, "clock": [np.sin(angle), np.cos(angle)]}
         rows.append((jax.device_get(state), plain.lagging() | plain.readings() | own))
@@ -192,6 +196,8 @@ def test_a_run_is_used_and_resumed_from_another_folder(cli, tmp_path, monkeypatc
         assert ("4 of 9 geoms collide" in printed) == command.startswith(("train", "eval"))
         assert (status, "changed" in error) == (0, False), (command, error)
     write(tmp_path, model="none", rewards={"alive": 3})
-    status, _, error = cli("train", "--resume=../run", "--num-timesteps=768")
+    status, _, error = cli(
+        "train", "--resume=../run", "--num-timesteps=768", "--env=../walker.toml"
+    )
     assert (status, "rewards.alive was 0.5 and is 3" in " ".join(error.split())) == (0, True)
     assert onnxruntime.InferenceSession("policy.onnx").get_inputs()[0].shape == [1, 23]

@@ -201,9 +201,7 @@ def random_masses(model, rng):
 
 
 def cubes():
-    return [
-        compiled(*each, inertia=0.01, simple="false") for each in zip(MASSES, CENTRES, strict=True)
-    ]
+    return [compiled(*each, inertia=0.01) for each in zip(MASSES, CENTRES, strict=True)]
 
 
 def test_each_env_has_its_own_model_and_can_be_given_another(push):
@@ -315,6 +313,8 @@ def test_auto_takes_c_mujoco_where_no_kernel_is_built_and_it_is_faster(monkeypat
     assert Simulation(10).resuming("xla").run(rough, ENVS, KEY).engine == "xla"
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert chosen(rough)[0] == "xla"
+    resumed = Simulation(10).resuming("fused").run(Push(), ENVS, KEY)
+    assert (resumed.engine, "on a GPU the kernel is untried" in resumed.physics) == ("xla", True)
 
 
 def test_the_two_options_must_agree(cli, point):

@@ -14,7 +14,7 @@ from ppo_freeze.cli.task import Saved, Task
 from ppo_freeze.config import kinds
 from ppo_freeze.config.options import Options, option
 from ppo_freeze.console import Console, amount
-from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.errors import RunError, UsageError, warn
 from ppo_freeze.imports import quietly
 from ppo_freeze.report.encoder import CODECS, check_encoder
 from ppo_freeze.report.gl import working_gl
@@ -57,6 +57,7 @@ class Filming(Options):
 
 
 GROUPS = [Saved, Task, PlaybackOptions, Scoring, Filming]
+_BROKEN = "not finite"
 
 
 def run(flags: dict[str, Any]) -> None:
@@ -72,9 +73,12 @@ def run(flags: dict[str, Any]) -> None:
     gl = _check_video(filming.path, flags) if filming.video else None
     playback = set_up(flags)
     recorder = _recorder(playback, scoring.stochastic) if filming.video else None
-    Console().facts(score(playback, scoring.stochastic, scoring.metrics))
+    facts = score(playback, scoring.stochastic, scoring.metrics)
+    Console().facts(facts)
     if recorder:
         _film(playback, recorder, filming, gl)
+    if _BROKEN in facts:
+        raise _broke(facts[_BROKEN])
 
 
 def score(
@@ -99,8 +103,17 @@ def score(
         **{name: sweep.with_error(*measure) for name, measure in own},
     }
     if broken.any():
-        facts["not finite"] = f"{broken.sum()} episodes, which count up to that step"
+        facts[_BROKEN] = f"{broken.sum()} of {episodes} episodes"
+    if broken.all():
+        facts["return"] = "none"
     return facts
+
+
+def _broke(episodes: str) -> RunError:
+    return RunError(
+        f"{episodes} ended in a NaN or an infinity, from the physics or from the policy. Each "
+        "counts as no better than the worst that didn't"
+    )
 
 
 def _sweep(values: sweep.Sweep, options: Scoring, flags: dict[str, Any]) -> None:
@@ -110,12 +123,14 @@ def _sweep(values: sweep.Sweep, options: Scoring, flags: dict[str, Any]) -> None
         raise UsageError(f"`plot`: expected a name that ends in .png, .svg or .pdf, got {path}")
     check_destination(path, "plot")
     playback = values.playback(saved, flags)
-    scores = sweep.scores_of(values, playback, options.stochastic, options.metrics)
+    scores, breaks = sweep.scores_of(values, playback, options.stochastic, options.metrics)
     sweep.show(values, scores)
     sweep.plot(values, scores, path)
     kind = "stochastic" if options.stochastic else "deterministic"
     episodes = f"{playback.options.episodes} from the same starts, {kind}; mean ± standard error"
-    Console().facts({"episodes": episodes, "plot": str(path)})
+    Console().facts({"env": playback.label, "episodes": episodes, "plot": str(path)})
+    if breaks:
+        raise _broke(", ".join(breaks))
 
 
 def _check_video(path: Path, flags: dict[str, Any]) -> str | None:

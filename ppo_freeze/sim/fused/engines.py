@@ -56,9 +56,34 @@ def opaque_engines() -> Iterator[None]:
     """Traces each call of an engine as one `engine_p`, while it lasts."""
     with contextlib.ExitStack() as stack:
         for (module, name), function in _FUNCTIONS.items():
-            stand_in = functools.partial(_opaque, function)
+            stand_in: Callable[..., Any] = functools.partial(_opaque, function)
+            if isinstance(current := getattr(module, name), _Intercepted):
+                stand_in = _Intercepted(current.handler, stand_in)
             stack.enter_context(mock.patch.object(module, name, stand_in))
         yield
+
+
+@contextlib.contextmanager
+def intercepted_steps(handler: Callable[..., Any]) -> Iterator[None]:
+    """Makes each engine's `step(...)` a call of `handler(step, ...)`, while it lasts.
+
+    The handler stays outside of the opaque call, whichever of the two was asked for first.
+    """
+    with contextlib.ExitStack() as stack:
+        for module, name in _FUNCTIONS:
+            if name == "step":
+                stand_in = _Intercepted(handler, getattr(module, name))
+                stack.enter_context(mock.patch.object(module, name, stand_in))
+        yield
+
+
+@dataclasses.dataclass(frozen=True)
+class _Intercepted:
+    handler: Callable[..., Any]
+    step: Callable[..., Any]
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self.handler(self.step, *args, **keywords)
 
 
 def count_calls(eqn: Any) -> int:

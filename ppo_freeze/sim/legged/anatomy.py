@@ -10,7 +10,8 @@ from ppo_freeze.sim.legged.outlines import Shape, outline_of
 from ppo_freeze.sim.legged.values import matching
 
 Kind = mujoco.mjtJoint
-_NEAR_THE_LOWEST = 0.1  # of the base's height
+_NEAR_THE_LOWEST = 0.1  # of the robot's height
+_ONLY_A_FRAME = 0.01  # of the mass that is fixed to it
 
 
 def free_joint(model: mujoco.MjModel) -> int:
@@ -18,6 +19,27 @@ def free_joint(model: mujoco.MjModel) -> int:
     if len(free) != 1:
         raise UsageError(f"model: expected one free joint, on the robot's base, not {len(free)}")
     return int(free[0])
+
+
+def trunk_of(model: mujoco.MjModel, base: int) -> int:
+    """Returns the base, or the heaviest body that is fixed to it if the base is only a frame."""
+    masses = np.where(model.body_weldid == base, model.body_mass, 0)
+    return base if masses[base] >= _ONLY_A_FRAME * masses.sum() else int(masses.argmax())
+
+
+def trunk_point(data: mujoco.MjData, trunk: int, soles: float) -> np.ndarray:
+    """Returns the point whose height and velocity are the robot's, in the world.
+
+    That is the trunk's origin, or its centre of mass if the origin is down near the `soles`.
+    """
+    origin, centre = data.xpos[trunk], data.xipos[trunk]
+    return (origin if origin[2] - soles > (centre[2] - soles) / 2 else centre).copy()
+
+
+def mimic_joints(model: mujoco.MjModel) -> list[str]:
+    """Returns the names of the joints that an equality makes follow another."""
+    follows = (model.eq_type == mujoco.mjtEq.mjEQ_JOINT) & model.eq_active0.astype(bool)
+    return [model.joint(i).name for i in model.eq_obj1id[follows]]
 
 
 def movable_joints(model: mujoco.MjModel) -> list[str]:
@@ -67,7 +89,7 @@ def geoms_of(model: mujoco.MjModel, key: str, patterns: Sequence[str]) -> dict[s
     return {name: known[name] for name in matching(key, "body or geom", patterns, list(known))}
 
 
-def lowest_parts(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> dict[str, list[int]]:
+def lowest_parts(model: mujoco.MjModel, data: mujoco.MjData, trunk: int) -> dict[str, list[int]]:
     """Returns the likely feet: of each limb's last body near the ground, the lowest geom and those
     of its shape.
     """
@@ -75,7 +97,8 @@ def lowest_parts(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> dict[
     if not bottoms:
         raise UsageError("model: no geom of the robot can collide, so it has nothing to stand on")
     lowest = min(bottoms.values())
-    limit = lowest + _NEAR_THE_LOWEST * abs(data.xpos[base, 2] - lowest)
+    height = trunk_point(data, trunk, lowest)[2] - lowest
+    limit = lowest + _NEAR_THE_LOWEST * abs(height)
     low = {int(model.geom_bodyid[i]) for i, z in bottoms.items() if z <= limit}
     feet = {}
     for body in sorted(low.difference(*(_ancestors(model, x) for x in low))):

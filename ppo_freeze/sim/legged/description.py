@@ -11,7 +11,7 @@ from ppo_freeze.errors import UsageError, unknown
 from ppo_freeze.sim.legged.values import Each, Range, any_number, each, interval, names, positive
 
 Section = TypeVar("Section", bound=Options)
-MOST_HISTORY = 100
+MOST_HISTORY, MOST_TERMS, MOST_DECIMATION = 100, 100, 1000
 
 
 def _section(kind: type[Section], table: Any, prefix: str) -> Section:
@@ -53,6 +53,7 @@ class Joints(Options):
     kp: Each | None = option(None, each(positive), "stiffness")
     kd: Each | None = option(None, each(real()), "damping")
     torque_limit: Each | None = option(None, each(positive), "in either direction")
+    armature: Each | None = option(None, each(real()), "the inertia of each motor's rotor")
     action_scale: Each = option(0.25, each(any_number), "radians for an action of one")
     action_clip: float | None = option(None, positive, "actions are clipped to this size")
 
@@ -62,7 +63,7 @@ class Physics(Options):
     """The time steps, and what is given up for speed."""
 
     timestep: float | None = option(None, real(1e-5, 0.1), "seconds; by default the model's")
-    decimation: int | None = option(None, integer(1, 1000), "physics steps for each action")
+    decimation: int | None = option(None, integer(1, MOST_DECIMATION), "physics steps an action")
     contacts: str = option("feet", choice("feet", "model"), "which contacts are kept")
     solver: str = option("fast", choice("fast", "model"), "whose solver settings are used")
     iterations: int | None = option(None, integer(1, 1000), "of the solver")
@@ -98,6 +99,11 @@ class Observation(Options):
     history: int = option(1, integer(1, MOST_HISTORY), "how many steps are seen")
     order: str = option("oldest_first", choice("oldest_first", "newest_first"), "of the steps")
     layout: str = option("by_step", choice("by_step", "by_term"), "what is kept together")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.terms) > MOST_TERMS:
+            raise UsageError(f"`terms`: {len(self.terms):,} are past the limit of {MOST_TERMS}")
 
 
 @dataclasses.dataclass(frozen=True)

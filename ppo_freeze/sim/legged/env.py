@@ -13,17 +13,18 @@ from mujoco import mjx
 
 from ppo_freeze.config.toml_file import read_toml
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.legged import variety
+from ppo_freeze.sim.legged import checks, randomization
 from ppo_freeze.sim.legged.description import Description, describe
 from ppo_freeze.sim.legged.observation import Observer
 from ppo_freeze.sim.legged.readings import TOUCHING, Readings, feet_of, read, sizes_of
 from ppo_freeze.sim.legged.rewards import Reward, Step, turn_error, velocity_error
 from ppo_freeze.sim.legged.robot import Robot, build_robot
+from ppo_freeze.sim.shifts.applied import randomized
 
 _ERRORS = {"velocity_error_per_step": velocity_error, "turn_error_per_step": turn_error}
 
 
-def make(file: str, /, backend: str = "mjx", **overrides: Any) -> "LeggedRobot":
+def make(file: str, /, backend: str = "mjx", **overrides: Any) -> Env:
     """Returns the env that a TOML file describes. `overrides` replace its keys."""
     if backend != "mjx":
         raise UsageError(f"`backend`: a robot from a TOML file runs on mjx alone, not {backend}")
@@ -35,7 +36,8 @@ def make(file: str, /, backend: str = "mjx", **overrides: Any) -> "LeggedRobot":
             raise UsageError("it names no model. Give the MJCF file with `env_args` model=PATH")
         folder = Path() if "model" in overrides else path.parent
         robot = build_robot(folder / os.path.expanduser(description.robot.model), description)
-        return LeggedRobot(robot, description)
+        ranges = randomization.ranges_of(description.randomization, robot)
+        return randomized(LeggedRobot(robot, description), ranges)
     except UsageError as error:
         raise UsageError(f"`env`: {path.name}: {error}") from None
 
@@ -52,13 +54,14 @@ class LeggedRobot(Env):
     """
 
     def __init__(self, robot: Robot, description: Description) -> None:
-        variety.check_variety(description, robot)
+        randomization.check_pushes(description)
         self._robot, self._description = robot, description
         self.observer = Observer(description, sizes_of(robot))
         self._reward = Reward(description, robot, "clock" in self.observer.names)
-        self._poses = variety.starting_poses(robot, description)
+        self._poses = randomization.starting_poses(robot, description)
         self.mj_model, self.dt = robot.model, robot.dt
         self._check_standing()
+        checks.check_stable(robot.model, self._poses[0][0], robot.targets)
         try:
             self._mjx_model = mjx.put_model(robot.model, impl="jax")
         except NotImplementedError as error:
@@ -86,20 +89,19 @@ class LeggedRobot(Env):
 
     def reset(self, rng: jax.Array) -> State:
         robot, description = self._robot, self._description
-        rng, pose_key, speed_key, command_key, model_key, noise_key = jax.random.split(rng, 6)
+        rng, pose_key, speed_key, command_key, noise_key = jax.random.split(rng, 5)
         row = jax.random.randint(pose_key, (), 0, len(self._poses[0]))
         qpos, feet = jax.tree.map(lambda x: jnp.asarray(x)[row], self._poses)
         speed = description.start.velocity * jax.random.uniform(speed_key, (2,), minval=-1)
-        data = mjx.make_data(self.mj_model, impl="jax").replace(qpos=qpos)
-        data = self._pushed(data, speed)
+        data = mjx.make_data(self.mj_model, impl="jax")
+        data = self._pushed(data.replace(qpos=qpos, ctrl=jnp.asarray(robot.targets)), speed)
         info = {
             "rng": rng,
             "elapsed": jnp.zeros((), jnp.int32),
-            "command": variety.draw_command(description.commands, command_key),
+            "command": randomization.draw_command(description.commands, command_key),
             "last_action": jnp.zeros(self.action_size),
             "feet": feet,
             "air_time": jnp.zeros(len(robot.feet)),
-            "changes": variety.draw_changes(description, robot, model_key),
         }
         now = read(robot, data, feet, info["command"], info["last_action"], 0.0)
         info["frames"] = jnp.tile(self.observer.frame(now, noise_key), (self.observer.length, 1))
@@ -112,7 +114,7 @@ class LeggedRobot(Env):
         rng, push_key, command_key, noise_key = jax.random.split(before["rng"], 4)
         if limit := description.joints.action_clip:
             action = jnp.clip(action, -limit, limit)
-        data = self._simulate(state.pipeline_state, action, before["changes"], push_key)
+        data = self._simulate(state.pipeline_state, action, push_key)
         elapsed, feet = before["elapsed"] + 1, feet_of(robot, data)
         cycles = elapsed * (self.dt / description.gait.period)
         now = read(robot, data, feet, before["command"], action, cycles - jnp.floor(cycles))
@@ -146,19 +148,16 @@ class LeggedRobot(Env):
         reward = jnp.maximum(sum(rewards.values()), 0.0)
         return State(data, self._observe(now, info), reward, step.fallen, metrics, info)
 
-    def _simulate(self, data: Any, action: jax.Array, changes: Any, key: jax.Array) -> Any:
+    def _simulate(self, data: Any, action: jax.Array, key: jax.Array) -> Any:
         """Returns the data after one action's physics steps, and perhaps a push before them."""
         robot, pushes = self._robot, self._description.pushes
-        model = variety.changed_model(self._mjx_model, robot, changes)
-        held = robot.standing[robot.model.jnt_qposadr[robot.model.actuator_trnid[:, 0]]]
-        data = data.replace(
-            ctrl=jnp.asarray(held).at[robot.actuators].add(robot.action_scale * action)
-        )
+        targets = jnp.asarray(robot.targets).at[robot.actuators].add(robot.action_scale * action)
+        data = data.replace(ctrl=targets)
         if pushes.velocity:
-            data = self._pushed(data, variety.draw_push(pushes, self.dt, key))
+            data = self._pushed(data, randomization.draw_push(pushes, self.dt, key))
 
         def substep(data: Any, _: None) -> tuple[Any, None]:
-            return mjx.step(model, data), None
+            return mjx.step(self._mjx_model, data), None
 
         return jax.lax.scan(substep, data, length=robot.decimation)[0]
 
@@ -168,7 +167,7 @@ class LeggedRobot(Env):
     def _next_command(self, command: jax.Array, elapsed: jax.Array, key: jax.Array) -> jax.Array:
         commands = self._description.commands
         steps = int(np.clip(round(commands.seconds / self.dt), 1, 2**30))
-        return jnp.where(elapsed % steps == 0, variety.draw_command(commands, key), command)
+        return jnp.where(elapsed % steps == 0, randomization.draw_command(commands, key), command)
 
     def _has_fallen(self, now: Readings, data: Any) -> jax.Array:
         robot, tilt = self._robot, min(self._description.termination.tilt, np.pi)
@@ -200,7 +199,7 @@ class LeggedRobot(Env):
 
     def _observe(self, now: Readings, info: dict[str, Any]) -> dict[str, jax.Array]:
         """Returns the policy's observation, and the critic's: all readings, and the physics."""
-        model = variety.changed_model(self._mjx_model, self._robot, info["changes"])
+        model = self._mjx_model
         differences = [
             (getattr(model, field) - getattr(self.mj_model, field).astype(np.float32))[index].sum()
             for field, index in (

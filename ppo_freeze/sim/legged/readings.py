@@ -56,16 +56,22 @@ def read(
 ) -> Readings:
     """Reads `qpos` and `qvel`, as a deploy script does. The data's other fields are a step old."""
     pose, velocity = data.qpos[robot.base_qpos :][:7], data.qvel[robot.base_qvel :][:6]
+    linear = _into_frame(pose[3:], velocity[:3])
+    gravity = _into_frame(pose[3:], jnp.array([0.0, 0.0, -1.0]))
+    height = pose[2:3] - robot.floor
+    if robot.offset.any():
+        linear += jnp.cross(velocity[3:], robot.offset)
+        height -= (gravity * robot.offset).sum()
     readings = Readings(
-        linear_velocity=_into_frame(pose[3:], velocity[:3]),
+        linear_velocity=linear,
         angular_velocity=velocity[3:],
-        gravity=_into_frame(pose[3:], jnp.array([0.0, 0.0, -1.0])),
+        gravity=gravity,
         command=command,
         joint_positions=data.qpos[robot.qpos] - robot.home,
         joint_velocities=data.qvel[robot.qvel],
         last_action=action,
         clock=jnp.stack([jnp.sin(2 * jnp.pi * phase), jnp.cos(2 * jnp.pi * phase)]),
-        height=pose[2:3] - robot.floor,
+        height=height,
         foot_heights=feet.heights,
         foot_contacts=feet.down.astype(pose.dtype),
     )

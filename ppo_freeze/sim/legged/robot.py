@@ -7,12 +7,12 @@ import mujoco
 import numpy as np
 
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.legged import anatomy, servos, simplify
-from ppo_freeze.sim.legged.description import Description
+from ppo_freeze.sim.legged import anatomy, checks, home, servos, simplify
+from ppo_freeze.sim.legged.description import MOST_DECIMATION, Description, Physics
 from ppo_freeze.sim.legged.outlines import Outline, Shape, outline_of
 from ppo_freeze.sim.legged.values import spread
 
-_ACTIONS_A_SECOND = 50
+_ACTIONS_A_SECOND, _LONGEST_ACTION = 50, 1.0  # by default; seconds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,8 @@ class Robot:
     model: mujoco.MjModel
     changes: list[str]  # how it differs from the file's
     decimation: int
-    base: int
+    trunk: int  # the base, or the body that has its mass
+    offset: np.ndarray  # from the free joint to the point whose height and velocity are read
     base_qpos: int  # where the free joint's numbers begin
     base_qvel: int
     floor: float  # its z
@@ -46,8 +47,13 @@ class Robot:
 
     @property
     def height(self) -> float:
-        """The base's, at home."""
-        return float(self.standing[self.base_qpos + 2] - self.floor)
+        """The trunk's, at home."""
+        return float(self.standing[self.base_qpos + 2] + self.offset[2] - self.floor)
+
+    @property
+    def targets(self) -> np.ndarray:
+        """Each actuator's control for an action of zero."""
+        return self.standing[self.model.jnt_qposadr[self.model.actuator_trnid[:, 0]]]
 
 
 def build_robot(path: Path, description: Description) -> Robot:
@@ -55,14 +61,18 @@ def build_robot(path: Path, description: Description) -> Robot:
     joints, physics = description.joints, description.physics
     free, names = anatomy.free_joint(original), servos.policy_joints(original, joints)
     base, base_qpos = int(original.jnt_bodyid[free]), int(original.jnt_qposadr[free])
-    data = _at_home(original, description, names)
-    floor, feet = anatomy.floor_of(original, data), _feet(original, data, base, description)
+    trunk = anatomy.trunk_of(original, base)
+    data = home.at_home(original, joints, names, [*names, *servos.actuators_of(original)])
+    floor, feet = anatomy.floor_of(original, data), _feet(original, data, trunk, description)
     for name, geoms in feet.items():
         if not any(simplify.reaches_floor(original, geom, floor) for geom in geoms):
             raise UsageError(f"feet: in the model, {name!r} doesn't collide with the floor")
     outlines = {name: outline_of(original, geoms) for name, geoms in feet.items()}
+    places = np.array([foot.places(data).mean(axis=0) for foot in outlines.values()])
+    home.check_feet_below(data, base, places)
     standing, level = data.qpos.copy(), float(data.geom_xpos[floor, 2])
-    standing[base_qpos + 2] += level - min(foot.bottom(data) for foot in outlines.values())
+    lowest = min(foot.bottom(data) for foot in outlines.values())
+    standing[base_qpos + 2] += level - lowest
     soles = sorted({geom for geoms in feet.values() for geom in geoms})
     fragile = _fragile(original, base, soles, description)
 
@@ -74,6 +84,8 @@ def build_robot(path: Path, description: Description) -> Robot:
     for unused in (*spec.sensors, *spec.keys):
         spec.delete(unused)
     model = spec.compile()
+    checks.check_supported(model)
+    changes += servos.install_rotors(model, original, joints, names)
     if physics.solver == "fast":
         changes += simplify.damp_by_armature(model)
 
@@ -82,8 +94,9 @@ def build_robot(path: Path, description: Description) -> Robot:
     return Robot(
         model=model,
         changes=changes,
-        decimation=physics.decimation or max(round(1 / _ACTIONS_A_SECOND / model.opt.timestep), 1),
-        base=base,
+        decimation=_decimation(physics, model.opt.timestep),
+        trunk=trunk,
+        offset=anatomy.trunk_point(data, trunk, lowest) - data.xpos[base],
         base_qpos=base_qpos,
         base_qvel=int(model.jnt_dofadr[free]),
         floor=level,
@@ -94,7 +107,7 @@ def build_robot(path: Path, description: Description) -> Robot:
         action_scale=np.array([scales[name] for name in names]),
         ranges=np.where(model.jnt_limited[ids, None], model.jnt_range[ids], [-np.inf, np.inf]),
         feet=outlines,
-        footprint=np.array([foot.places(data)[:, :2].mean(axis=0) for foot in outlines.values()]),
+        footprint=places[:, :2],
         fragile=fragile,
     )
 
@@ -119,31 +132,34 @@ def _opened(path: Path) -> tuple[mujoco.MjSpec, mujoco.MjModel, list[str]]:
         raise UsageError(f"model: MuJoCo cannot load {path}: {cause:.300}") from None
 
 
-def _at_home(model: mujoco.MjModel, description: Description, names: list[str]) -> mujoco.MjData:
-    """Returns the robot upright in its home pose. The model's keyframe has what the file lacks."""
-    data, keys = mujoco.MjData(model), [model.key(i).name for i in range(model.nkey)]
-    if keys:
-        data.qpos = model.key_qpos[keys.index("home") if "home" in keys else 0]
-    defaults = {name: data.joint(name).qpos[0] for name in anatomy.movable_joints(model)}
-    for name, angle in spread("joints.home", description.joints.home, names, defaults).items():
-        data.joint(name).qpos = angle
-    data.joint(anatomy.free_joint(model)).qpos[3:] = 1, 0, 0, 0
-    mujoco.mj_kinematics(model, data)
-    return data
+def _decimation(physics: Physics, timestep: float) -> int:
+    count = physics.decimation or max(round(1 / _ACTIONS_A_SECOND / timestep), 1)
+    if count > MOST_DECIMATION:
+        raise UsageError(
+            f"physics.timestep: at {timestep:g} s, an action takes {count:,} physics steps, past "
+            f"the limit of {MOST_DECIMATION:,}"
+        )
+    if count * timestep > _LONGEST_ACTION:
+        raise UsageError(
+            f"physics.decimation: {count} steps of {timestep:g} s are past the limit of "
+            f"{_LONGEST_ACTION:g} s for an action"
+        )
+    return count
 
 
 def _feet(
-    model: mujoco.MjModel, data: mujoco.MjData, base: int, description: Description
+    model: mujoco.MjModel, data: mujoco.MjData, trunk: int, description: Description
 ) -> dict[str, list[int]]:
     if description.robot.feet:
         return anatomy.geoms_of(model, "feet", description.robot.feet)
-    return anatomy.lowest_parts(model, data, base)
+    return anatomy.lowest_parts(model, data, trunk)
 
 
 def _fragile(
     model: mujoco.MjModel, base: int, soles: list[int], description: Description
 ) -> Outline | None:
-    geoms = [i for i in anatomy.colliding(model, moving=True) if model.geom_bodyid[i] == base]
+    welds = model.body_weldid[model.geom_bodyid]
+    geoms = [i for i in anatomy.colliding(model, moving=True) if welds[i] == base]
     if (patterns := description.termination.touching) is not None:
         named = anatomy.geoms_of(model, "termination.touching", patterns)
         geoms = [geom for each in named.values() for geom in each]

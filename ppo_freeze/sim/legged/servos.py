@@ -11,9 +11,11 @@ import mujoco
 import numpy as np
 
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.legged.anatomy import movable_joints
+from ppo_freeze.sim.legged.anatomy import mimic_joints, movable_joints
 from ppo_freeze.sim.legged.description import Joints
 from ppo_freeze.sim.legged.values import matching, spread
+
+_Disable = mujoco.mjtDisableBit
 
 
 class _Law(NamedTuple):
@@ -48,7 +50,8 @@ def policy_joints(model: mujoco.MjModel, joints: Joints) -> list[str]:
         raise UsageError(f"joints.names: {name!r} is listed twice")
     if not known:
         raise UsageError("model: the robot has no hinge or slide to move")
-    return names or list(actuators_of(model)) or known
+    independent = [name for name in known if name not in mimic_joints(model)]
+    return names or list(actuators_of(model)) or independent
 
 
 def install_servos(
@@ -82,19 +85,57 @@ def install_servos(
     return changes + [f"{len(held)} other joints held at home"] * bool(held)
 
 
+def install_rotors(
+    model: mujoco.MjModel, original: mujoco.MjModel, joints: Joints, names: list[str]
+) -> list[str]:
+    """Gives each joint its actuator's armature and damping, which MJX would ignore there, or else
+    the file's armature. Returns what changed.
+    """
+    for name, index in actuators_of(original).items():
+        reflected = original.actuator_gear[index, 0] ** 2
+        model.joint(name).armature += reflected * original.actuator_armature[index]
+        model.joint(name).damping += reflected * original.actuator_damping[index]
+    model.actuator_armature = model.actuator_damping = 0
+    own = {name: model.joint(name).armature[0] for name in movable_joints(model)}
+    changed = 0
+    for name, armature in spread("joints.armature", joints.armature, names, own).items():
+        model.joint(name).armature = armature
+        changed += armature != own[name]
+    mujoco.mj_setConst(model, mujoco.MjData(model))
+    return [f"the file's armature on {changed} joints"] if changed else []
+
+
 def _law(model: mujoco.MjModel, index: int) -> _Law:
     each = model.actuator(index)
     gain, bias, gear = each.gainprm[0], each.biasprm, each.gear[0]
     has_bias = each.biastype[0] != mujoco.mjtBias.mjBIAS_NONE
+    if cause := _why_no_servo(model, index):
+        raise UsageError(f"model: the actuator {each.name or index!r} {cause}")
+    clamped = each.ctrllimited[0] and not model.opt.disableflags & int(_Disable.mjDSBL_CLAMPCTRL)
     low, high = each.forcerange if each.forcelimited[0] else (-math.inf, math.inf)
-    if each.ctrllimited[0] and not has_bias:
+    if clamped and not has_bias:
         least, most = sorted(gain * each.ctrlrange)
         low, high = max(low, least), min(high, most)
     torques = min(gear * low, gear * high), max(gear * low, gear * high)
     if not (has_bias and gain > 0 and bias[1] == -gain):
         return _Law(torques=torques)
-    targets = tuple(sorted(each.ctrlrange / gear)) if each.ctrllimited[0] else None
+    targets = tuple(sorted(each.ctrlrange / gear)) if clamped else None
     return _Law(gain * gear**2, -bias[2] * gear**2, torques, targets)
+
+
+def _why_no_servo(model: mujoco.MjModel, index: int) -> str | None:
+    """Returns what a servo in this actuator's place would lose."""
+    each = model.actuator(index)
+    group_off = model.opt.disableactuator >> int(each.group[0]) & 1
+    if group_off or model.opt.disableflags & int(_Disable.mjDSBL_ACTUATION):
+        return "is disabled in the model's options"
+    if each.dyntype[0] != mujoco.mjtDyn.mjDYN_NONE:
+        return "has dynamics of its own"
+    if each.gaintype[0] != mujoco.mjtGain.mjGAIN_FIXED:
+        return "has a gain that isn't fixed"
+    if each.biastype[0] != mujoco.mjtBias.mjBIAS_NONE and each.biasprm[0]:
+        return "has a constant bias"
+    return None
 
 
 def _added(spec: mujoco.MjSpec, joint: str) -> Any:
@@ -103,8 +144,7 @@ def _added(spec: mujoco.MjSpec, joint: str) -> Any:
 
 def _set_law(actuator: Any, law: _Law) -> None:
     actuator.gaintype, actuator.biastype = mujoco.mjtGain.mjGAIN_FIXED, mujoco.mjtBias.mjBIAS_AFFINE
-    if actuator.dyntype != mujoco.mjtDyn.mjDYN_NONE:
-        raise UsageError(f"model: the actuator of {actuator.target!r} has dynamics of its own")
+    actuator.dyntype = mujoco.mjtDyn.mjDYN_NONE  # a new one has the model's defaults
     actuator.gear[0], actuator.inheritrange = 1, 0
     actuator.gainprm[:3], actuator.biasprm[:3] = (law.kp, 0, 0), (0, -law.kp, -law.kd)
     limited = bool(np.isfinite(law.torques).all())

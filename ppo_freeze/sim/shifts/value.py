@@ -1,75 +1,99 @@
-"""Reading the entries of a shift. An amount is a number, a range or a schedule."""
+"""A shift as a value, and reading one from text such as `strength:hip_1+ankle_1=0.2`."""
 
-from typing import Any, NamedTuple
+import dataclasses
 
 import numpy as np
 
 from ppo_freeze.config import kinds
 from ppo_freeze.errors import UsageError, unknown
-
-_KINDS = {  # what an amount may be, and the one that changes nothing
-    "strength": (kinds.real(0, 1e3), 1),
-    "mass": (kinds.real(0, 1e3, above=True), 1),
-    "payload": (kinds.real(0, 1e6), 0),
-    "friction": (kinds.real(0, 1e3), 1),
-    "delay": (kinds.integer(0, 1000), 0),
-}
+from ppo_freeze.sim.reach import refuse
+from ppo_freeze.sim.shifts.kinds import KINDS, Kind
 
 
-class Amount(NamedTuple):
-    """One `KIND:TARGETS=VALUE`. With `steps` it is a schedule, and with two values a range."""
+@dataclasses.dataclass(frozen=True)
+class Shift:
+    """A kind, its targets, and an amount.
+
+    The amount is fixed if there is one value, a schedule if there are `steps`, and else a range
+    that each episode draws from.
+    """
 
     kind: str
-    targets: str
+    targets: str  # names, globs or indices, joined by +. Empty for all
     values: tuple[float, ...]
     steps: tuple[int, ...] = ()
+    each: bool = False  # whether every target draws an amount of its own from the range
+
+    @property
+    def row(self) -> Kind:
+        return KINDS[self.kind]
 
     @property
     def name(self) -> str:
-        return ":".join(filter(None, [self.kind, self.targets]))
-
-    @property
-    def neutral(self) -> float:
-        return _KINDS[self.kind][1]
+        return f"{self.kind}:{self.targets}" if self.targets else self.kind
 
     @property
     def is_range(self) -> bool:
         return len(self.values) == 2 and not self.steps
 
     def bounds(self, step: float) -> tuple[float, float]:
-        """Returns the lowest and the highest value for an episode at this step of the run."""
+        """Returns the lowest and the highest amount for an episode at this step of the run."""
         if not self.steps:
             return min(self.values), max(self.values)
         value = float(np.interp(step, self.steps, self.values))
-        return (round(value),) * 2 if self.kind == "delay" else (value, value)
+        if self.row.whole:
+            value = round(value)
+        return value, value
+
+    def __str__(self) -> str:
+        points = [f"{value:g}" for value in self.values]
+        if self.steps:
+            points = [f"{point}@{step}" for point, step in zip(points, self.steps, strict=True)]
+        return f"{self.name}={'..'.join(points)}"
 
 
-def read_amount(entry: str) -> Amount:
-    """Returns an entry whose value is like `0.2`, `0.2..1` or `1@0..0.2@1M`."""
-    head, equals, value = entry.partition("=")
+def read_shifts(text: str, saved: bool = False) -> list[Shift]:
+    """Returns each shift of a list. In that of a `saved` run, a doubtful one is only warned of."""
+    entries = kinds.listed(kinds.text)(text)
+    for entry in entries or [text]:
+        if cause := doubt(entry):
+            refuse(f"`env_shift`: {cause}", saved)
+    try:
+        return [read_shift(entry) for entry in entries]
+    except UsageError as error:
+        raise UsageError(f"`env_shift`: {error}") from None
+
+
+def read_shift(entry: str) -> Shift:
+    """Returns `KIND[:TARGETS]=AMOUNT`, with an amount like `0.2`, `0.2..1` or `1@0..0.2@1M`."""
+    head, equals, amount = entry.partition("=")
     kind, _, targets = (part.strip() for part in head.partition(":"))
-    if kind not in _KINDS:
-        raise UsageError(unknown("shift", kind, _KINDS))
+    if kind not in KINDS:
+        raise UsageError(unknown("shift", kind, KINDS))
+    row = KINDS[kind]
     if not equals:
         raise UsageError(f"expected KIND=VALUE or KIND:TARGET=VALUE, got {entry!r}")
-    if targets and kind in ("friction", "delay"):
+    if targets and not row.part:
         raise UsageError(f"{kind} applies to the whole env and takes no target, got {entry!r}")
-    if kind == "payload" and not targets:
-        raise UsageError(f"{entry!r} names no body to carry it, as in payload:torso=5")
-    number, parts = _KINDS[kind][0], [part.strip() for part in value.split("..")]
-    if "@" in value:
-        points: Any = kinds.scheduled(number)(",".join(x or "?" for x in parts))
-        return Amount(kind, targets, tuple(x for _, x in points), tuple(at for at, _ in points))
-    if len(parts) > 2 or not all(parts) or "..." in value:
+    if row.needs_targets and not targets:
+        raise UsageError(f"{entry!r} names no {row.part}, as in {kind}:NAME={amount.strip()}")
+    parts = [part.strip() for part in amount.split("..")]
+    if "@" in amount:
+        points = kinds.scheduled(row.amount)(",".join(part or "?" for part in parts))
+        steps, values = zip(*points, strict=True)
+        return Shift(kind, targets, values, steps)
+    if len(parts) > 2 or not all(parts) or "..." in amount:
         raise UsageError(f"expected a number, LOW..HIGH or VALUE@STEP..VALUE@STEP, got {entry!r}")
-    return Amount(kind, targets, tuple(map(number, parts)))
+    return Shift(kind, targets, tuple(map(row.amount, parts)))
 
 
 def doubt(entry: str) -> str | None:
     """Returns why an entry that can be applied is surely not what was meant, if it isn't."""
-    head, _, value = (part.strip() for part in entry.partition("="))
-    if value.startswith(("+", "-")) and not head.startswith(("delay", "payload")):
-        hint = ". payload:BODY=KG adds mass" * head.startswith("mass")
+    head, _, amount = (part.strip() for part in entry.partition("="))
+    kind = head.partition(":")[0].strip()
+    multiplies = kind in KINDS and KINDS[kind].neutral == 1
+    if multiplies and amount.startswith(("+", "-")):
+        hint = ". payload:BODY=KG adds mass" if kind == "mass" else ""
         return f"{entry!r} has a sign, but a shift multiplies: 1.5 is half as much again{hint}"
     if head.endswith(":"):
         return f"{entry!r} names no target. For all of them, leave out the colon"

@@ -1,17 +1,16 @@
 """What differs from one episode to the next: the start, the commands, pushes and the model."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
-from mujoco import mjx
 
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.legged.description import Commands, Description, Pushes
+from ppo_freeze.sim.legged.constraints import Constraints
+from ppo_freeze.sim.legged.description import Commands, Description, Pushes, Randomization
 from ppo_freeze.sim.legged.readings import Feet, feet_of
 from ppo_freeze.sim.legged.robot import Robot
+from ppo_freeze.sim.shifts.value import Shift
 
 _POSES = 1024
 _CLEARANCE = 0.0015  # metres. At exactly zero, rounding would decide whether a foot touches
@@ -24,10 +23,13 @@ def starting_poses(robot: Robot, description: Description) -> tuple[np.ndarray, 
     """
     data, random = mujoco.MjData(robot.model), np.random.default_rng(0)
     size, poses, feet = description.start.joints, [], []
+    constraints = Constraints(robot.model, robot.model.jnt_dofadr[robot.model.actuator_trnid[:, 0]])
     for _ in range(_POSES if size else 1):
         angles = robot.home + random.uniform(-size, size, len(robot.home))
-        data.qpos = robot.standing
-        data.qpos[robot.qpos] = np.clip(angles, *robot.ranges.T)
+        goal = robot.standing.copy()
+        goal[robot.qpos] = np.clip(angles, *robot.ranges.T)
+        pose = constraints.moved(robot.standing, goal)
+        data.qpos = robot.standing if pose is None else pose
         mujoco.mj_kinematics(robot.model, data)
         places, heights = feet_of(robot, data, np)
         lift = _CLEARANCE - heights.min()
@@ -49,37 +51,23 @@ def draw_push(pushes: Pushes, dt: float, key: jax.Array) -> jax.Array:
     return jnp.where(draws[2] < dt / pushes.seconds, (2 * draws[:2] - 1) * pushes.velocity, 0.0)
 
 
-def check_variety(description: Description, robot: Robot) -> None:
+def check_pushes(description: Description) -> None:
     if "pushes.velocity" not in description.given:
         description.refuse_given("pushes.seconds", "pushes.velocity is not set")
-    payload, mass = description.randomization.payload, robot.model.body_mass[robot.base]
-    if payload and mass + payload[0] <= 0:
-        raise UsageError(
-            f"randomization.payload: {payload[0]:g} leaves none of the base's {mass:g} kg"
-        )
 
 
-def draw_changes(description: Description, robot: Robot, key: jax.Array) -> dict[str, jax.Array]:
-    """Returns an episode's value for each key of `[randomization]` that is set."""
-    ranges, changes = vars(description.randomization), {}
-    for (name, ends), own in zip(ranges.items(), jax.random.split(key, len(ranges)), strict=True):
-        if ends:
-            shape = (robot.model.nu, 1) if name == "strength" else ()
-            changes[name] = jax.random.uniform(own, shape, minval=ends[0], maxval=ends[1])
-    return changes
-
-
-def changed_model(model: mjx.Model, robot: Robot, changes: dict[str, jax.Array]) -> mjx.Model:
-    """Returns the model with an episode's changes, on top of any that a shift has made."""
-    fields: dict[str, Any] = {}
-    for name, scaled in {
-        "friction": ("geom_friction", "pair_friction"),
-        "strength": ("actuator_gainprm", "actuator_biasprm", "actuator_forcerange"),
-    }.items():
-        if name in changes:
-            fields |= {field: getattr(model, field) * changes[name] for field in scaled}
-    if "payload" in changes:
-        carriers = np.array([0, robot.base])  # the world's subtree holds the robot
-        fields["body_mass"] = model.body_mass.at[robot.base].add(changes["payload"])
-        fields["body_subtreemass"] = model.body_subtreemass.at[carriers].add(changes["payload"])
-    return model.replace(**fields)
+def ranges_of(options: Randomization, robot: Robot) -> list[Shift]:
+    """Returns the file's `[randomization]` as shifts."""
+    shifts = []
+    if options.friction:
+        shifts.append(Shift("friction", "", options.friction))
+    if options.payload:
+        lightest, mass = options.payload[0], robot.model.body_mass[robot.trunk]
+        if mass + lightest <= 0:
+            raise UsageError(
+                f"randomization.payload: {lightest:g} leaves none of the base's {mass:g} kg"
+            )
+        shifts.append(Shift("payload", str(robot.trunk - 1), options.payload))
+    if options.strength:
+        shifts.append(Shift("strength", "", options.strength, each=True))
+    return shifts

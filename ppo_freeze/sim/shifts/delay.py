@@ -1,0 +1,185 @@
+"""Holding back the controls on their way from an env into its physics.
+
+The env gets each action at once, so its own record of the last action is as on a robot. While it
+steps, its physical state carries the controls that are due. Each call of the engine takes one of
+those in place of the env's, which it leaves behind for a later step.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from brax import base
+from brax.envs.base import Env, State
+from flax import struct
+from jax.extend.core import Jaxpr, jaxprs_in_params
+from mujoco import mjx
+
+from ppo_freeze.errors import UsageError, brief
+from ppo_freeze.sim.fused.engines import intercepted_steps, opaque_engines
+
+Physics: TypeAlias = mjx.Data | base.State
+
+
+class Delay:
+    """Steps an env with its controls up to `longest` env steps late.
+
+    A queue is [env step, physics step, control], the oldest first. An env that calls no engine is
+    its own physics, so there the action is held back.
+    """
+
+    def __init__(self, env: Env, longest: int) -> None:
+        self._longest, self._action_size = longest, env.action_size
+        with opaque_engines():
+            start = jax.eval_shape(env.reset, jax.random.PRNGKey(0))
+            self._substeps = self._count_substeps(env, start)
+
+    def first_queue(self, start: State) -> jax.Array:
+        """Returns the controls that hold until the first arrives: those that `reset` has set."""
+        controls = self._first_controls(start)
+        return jnp.tile(controls, (self._longest, self._substeps or 1, 1))
+
+    def step(
+        self, env: Env, state: State, action: jax.Array, queue: jax.Array, delay: jax.Array
+    ) -> tuple[State, jax.Array]:
+        """Returns the next state and the next queue."""
+        due = queue[self._longest - jnp.maximum(delay, 1)]
+        if self._substeps:
+            state, sent = _step_with(env, state, action, due, delay > 0)
+        else:
+            state, sent = env.step(state, jnp.where(delay > 0, due[0], action)), action[None]
+        return state, jnp.concatenate([queue[1:], sent[None]])
+
+    def _first_controls(self, start: State) -> jax.Array:
+        physics = _physics_of(start)
+        if physics is not None and hasattr(physics, "ctrl"):
+            return jnp.asarray(physics.ctrl, jnp.result_type(float))
+        return jnp.zeros(self._action_size)
+
+    def _count_substeps(self, env: Env, start: State) -> int:
+        """Returns how often a step calls the engine."""
+
+        def step(state: State) -> State:
+            # Envs written for Brax's trainer may read these, which its wrappers add.
+            state = state.replace(info={"steps": 0.0, "truncation": 0.0, **state.info})
+            action, due = jnp.zeros(self._action_size), self._first_controls(state)[None]
+            return _step_with(env, state, action, due, jnp.array(True))[0]
+
+        try:
+            count = _exchanges_in(jax.make_jaxpr(step)(start).jaxpr)
+        except (TypeError, ValueError) as error:
+            cause = str(error) if isinstance(error, UsageError) else brief(error)
+            raise UsageError(f"delay can't hold back this env's controls: {cause}") from None
+        if not count and _physical_states(start):
+            raise UsageError(
+                "delay can't hold back this env's controls: its step never calls `mjx.step`, or "
+                "a Brax pipeline's, by that name"
+            )
+        return count
+
+
+def _step_with(
+    env: Env, state: State, action: jax.Array, due: jax.Array, late: jax.Array
+) -> tuple[State, jax.Array]:
+    """Returns the next state, with the controls `due` if `late`, and those that the env sent."""
+    state = _with_physics(state, lambda physics: _loaded(physics, due, late))
+    with intercepted_steps(_late_step):
+        state = env.step(state, action)
+    sent = getattr(_physics_of(state), "due", due)
+    return _with_physics(state, _unloaded), sent
+
+
+def _late_step(
+    step: Callable[..., Physics], model: mjx.Model, carrier: Any, *args: Any, **keywords: Any
+) -> Physics:
+    """Stands in for an engine's step. MJX finds its controls in the data, and Brax in `args`."""
+    if not hasattr(carrier, "due"):
+        raise UsageError("the data that it steps is not the state's `data` or `pipeline_state`")
+    physics = _unloaded(carrier)
+    if isinstance(physics, mjx.Data):
+        controls, due = _exchange(physics.ctrl, carrier.due, carrier.late)
+        stepped = step(model, physics.replace(ctrl=controls), *args, **keywords)
+        stepped = stepped.replace(ctrl=physics.ctrl)  # an env may add its next action to this
+    else:
+        controls, due = _exchange(args[0], carrier.due, carrier.late)
+        stepped = step(model, physics, controls, *args[1:], **keywords)
+    return _loaded(stepped, due, carrier.late)
+
+
+@jax.jit
+def _exchange(sent: jax.Array, due: jax.Array, late: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the controls to apply, and `due` with its first taken and `sent` put last."""
+    return jnp.where(late, due[0], sent), jnp.concatenate([due[1:], sent[None]])
+
+
+def _exchanges_in(jaxpr: Jaxpr) -> int:
+    total = 0
+    for eqn in jaxpr.eqns:
+        if eqn.params.get("name") == "_exchange":
+            total += 1
+            continue
+        inside = sum(_exchanges_in(inner) for inner in jaxprs_in_params(eqn.params))
+        if inside and eqn.primitive.name in ("while", "cond"):
+            raise UsageError(f"it steps the physics in a `{eqn.primitive.name}`. Use a `scan`")
+        total += inside * eqn.params.get("length", 1)
+    return total
+
+
+def _is_physics(node: Any) -> bool:
+    return isinstance(node, Physics)
+
+
+def _physical_states(tree: Any) -> list[Physics]:
+    return [node for node in jax.tree.leaves(tree, is_leaf=_is_physics) if _is_physics(node)]
+
+
+def _holder(state: State) -> str:
+    """Returns the field for the physics: Playground's, or Brax's."""
+    return "data" if hasattr(state, "data") else "pipeline_state"
+
+
+def _physics_of(state: State) -> Physics | None:
+    found = _physical_states(getattr(state, _holder(state), None))
+    if len(found) > 1:
+        raise UsageError(f"its `{_holder(state)}` holds {len(found)} physical states, not one")
+    return found[0] if found else None
+
+
+def _with_physics(state: State, change: Callable[[Any], Physics]) -> State:
+    physics, name = _physics_of(state), _holder(state)
+    if physics is None:
+        return state
+    changed = jax.tree.map(
+        lambda node: change(node) if node is physics else node,
+        getattr(state, name),
+        is_leaf=_is_physics,
+    )
+    return state.replace(**{name: changed})
+
+
+def _loaded(physics: Physics, due: jax.Array, late: jax.Array) -> Physics:
+    """Returns the same physical state, which also carries `due` and `late` through any loop."""
+    if hasattr(physics, "due"):
+        raise UsageError("the env has a delay already")
+    kind: type = type(physics)
+    return _carrier(kind)(**_fields(physics, kind), due=due, late=late)
+
+
+def _unloaded(physics: Any) -> Physics:
+    kind = getattr(physics, "plain", type(physics))
+    return kind(**_fields(physics, kind))
+
+
+def _fields(physics: Physics, kind: type) -> dict[str, Any]:
+    return {field.name: getattr(physics, field.name) for field in dataclasses.fields(kind)}
+
+
+@functools.cache
+def _carrier(kind: type) -> type:
+    """Returns a subclass with two more arrays. MJX makes a pytree of any subclass of its own."""
+    members = {"__annotations__": {"due": jax.Array, "late": jax.Array}, "plain": kind}
+    carrier = type(f"Delayed{kind.__name__}", (kind,), members)
+    return carrier if issubclass(kind, mjx.Data) else struct.dataclass(carrier)

@@ -1,0 +1,139 @@
+"""What each episode keeps of its env's shifts: its draws, derived constants and late controls."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from brax.envs.base import Env, State, Wrapper
+from jax.typing import ArrayLike
+from mujoco import mjx
+
+from ppo_freeze.sim.branching import only_if
+from ppo_freeze.sim.copying import reached
+from ppo_freeze.sim.shifts.delay import Delay
+from ppo_freeze.sim.shifts.derived import Deriver, inertial_fields, with_derived
+from ppo_freeze.sim.shifts.targets import Targets
+from ppo_freeze.sim.shifts.value import Shift
+from ppo_freeze.sim.wrappers import model_of, with_model
+
+_DRAW = 0x5817  # folded into an episode's key, so that the env's own start is as without a range
+_DRAWS_A_WRAPPER = 1000
+_ROUNDING = 1e-5  # relative
+
+
+class Entry(NamedTuple):
+    """A shift in one env."""
+
+    shift: Shift
+    targets: Targets
+    bounds: np.ndarray  # its lowest and highest amount now. A copy of the env may have them traced
+
+    @property
+    def needs_episode(self) -> bool:
+        """Whether it is drawn for each episode, or holds back the controls."""
+        if self.shift.row.change:
+            return self.shift.is_range
+        return any(self.shift.values)
+
+    def amount(self, share: ArrayLike) -> jax.Array:
+        """Returns the amount at this share of the way between the bounds."""
+        low, high = self.bounds
+        if self.shift.row.whole:
+            return jnp.minimum(low + share * (high - low + 1), high).astype(int)
+        return jnp.asarray(low + share * (high - low))
+
+    def changed(self, model: mjx.Model, amount: ArrayLike) -> mjx.Model:
+        change = self.shift.row.change
+        return change(model, amount, self.targets) if change else model
+
+
+class ShiftedEnv(Wrapper):
+    """Draws each episode's ranges, derives its model's constants, and delays its controls.
+
+    The env inside has the fixed amounts in its model already. The episode's record is in
+    `info["shift_N"]`, where N counts the wrappers of this kind that are inside this one.
+    """
+
+    def __init__(self, env: Env, entries: Sequence[Entry], derive: Deriver | None) -> None:
+        super().__init__(env)
+        self.entries, self._derive = tuple(entries), derive
+        self._depth = sum(isinstance(each, ShiftedEnv) for each in reached(env))
+        self._key = f"shift_{self._depth}"
+        longest = sum(max(entry.shift.values) for entry in entries if not entry.shift.row.change)
+        self._delay = Delay(env, int(longest)) if longest else None
+
+    @property
+    def unwrapped(self) -> Env:
+        return getattr(self.env, "unwrapped", self.env)
+
+    def reset(self, rng: jax.Array) -> State:
+        kept: dict[str, Any] = {"shares": self._draw(rng)}
+        model = self._model(kept["shares"])
+        if self._derive:
+            kept |= {"totals": _totals(model), "derived": self._derive(inertial_fields(model))}
+        state = self._on(model, kept).reset(rng)
+        if self._delay:
+            kept["queue"] = self._delay.first_queue(state)
+        return state.replace(info={**state.info, self._key: kept})
+
+    def step(self, state: State, action: jax.Array) -> State:
+        kept = dict(state.info[self._key])
+        model = self._model(kept["shares"])
+        if self._derive:
+            kept |= self._derived_again(model, kept)
+        env = self._on(model, kept)
+        if self._delay:
+            steps = self._steps_late(kept["shares"])
+            state, kept["queue"] = self._delay.step(env, state, action, kept["queue"], steps)
+        else:
+            state = env.step(state, action)
+        return state.replace(info={**state.info, self._key: kept})
+
+    def _draw(self, rng: jax.Array) -> dict[int, jax.Array]:
+        """Returns where in its range each entry's amount is, by the entry's index."""
+        shares = {}
+        for index, entry in enumerate(self.entries):
+            if entry.shift.is_range:
+                key = jax.random.fold_in(rng, _DRAW + _DRAWS_A_WRAPPER * self._depth + index)
+                shape = entry.targets.chosen.shape if entry.shift.each else ()
+                shares[index] = jax.random.uniform(key, shape)
+        return shares
+
+    def _model(self, shares: dict[int, jax.Array]) -> mjx.Model | None:
+        """Returns the episode's model, or None if the shifts leave the model alone."""
+        if not any(entry.shift.row.change for entry in self.entries):
+            return None
+        model = model_of(self.env, "env_shift")
+        for index, share in shares.items():
+            model = self.entries[index].changed(model, self.entries[index].amount(share))
+        return model
+
+    def _derived_again(self, model: mjx.Model, kept: dict[str, Any]) -> dict[str, Any]:
+        """Deriving costs more than a fused step, so it waits until a schedule moves a mass."""
+        derive, totals = self._derive, _totals(model)
+        assert derive
+        moved = jnp.any(jnp.abs(totals - kept["totals"]) > _ROUNDING * totals)
+        return only_if(
+            moved,
+            lambda: {"totals": totals, "derived": derive(inertial_fields(model))},
+            {name: kept[name] for name in ("totals", "derived")},
+        )
+
+    def _on(self, model: mjx.Model | None, kept: dict[str, Any]) -> Env:
+        if model is None:
+            return self.env
+        return with_model(self.env, with_derived(model, kept["derived"]) if self._derive else model)
+
+    def _steps_late(self, shares: dict[int, jax.Array]) -> jax.Array:
+        steps = jnp.zeros((), int)
+        for index, entry in enumerate(self.entries):
+            if not entry.shift.row.change:
+                steps += entry.amount(shares.get(index, 0))
+        return steps
+
+
+def _totals(model: mjx.Model) -> jax.Array:
+    """Returns a few numbers that show whether the model's inertia has changed."""
+    return jnp.stack([jnp.abs(field).sum() for field in inertial_fields(model).values()])

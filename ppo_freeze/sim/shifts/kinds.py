@@ -1,0 +1,230 @@
+"""The kinds of shift: what each does to a model of MJX's or of Brax's, and the table of them.
+
+To add a kind, write its `change` and give it a row in `KINDS`. An amount may be traced, and is one
+number or one for each of the targets' names.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+from brax.base import System
+from jax.typing import ArrayLike
+from mujoco import mjx
+
+from ppo_freeze.config import kinds
+from ppo_freeze.errors import UsageError
+from ppo_freeze.sim.shifts.targets import Targets
+
+_MUSCLE_FORCE, _MUSCLE_SCALE = 2, 3  # columns of a muscle's gain and bias parameters
+_ICE = 0.05  # a coefficient of sliding friction
+_STIFFEST, _LEAST_FRICTION = 0.2, 1e-4  # factors on friction. MuJoCo has a floor too
+_KNOWN_GAINS = (mjx.GainType.FIXED, mjx.GainType.AFFINE, mjx.GainType.MUSCLE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """One row of the table."""
+
+    amount: kinds.Kind  # reads a number, and refuses one that is out of range
+    neutral: float  # the amount that changes nothing
+    part: str | None = None  # what its targets name: a key of `targets.NAMES`
+    # Returns the changed model. A kind that has none acts on the controls, in `delay.py`.
+    change: Callable[[mjx.Model, ArrayLike, Targets], mjx.Model] | None = None
+    check: Callable[[Targets], None] | None = None  # refuses targets that it can't act on
+    needs_targets: bool = False
+    moves_inertia: bool = False  # whether the constants of `derived.py` follow from it
+    whole: bool = False  # whether its amounts are whole numbers
+
+
+def _scale_strength(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
+    """Multiplies the actuators' force, and every limit on it.
+
+    The gear stays as it is, since a position servo's target would move with it.
+    """
+    compiled, factors = targets.compiled, jnp.where(targets.chosen, amount, 1)
+    changes = {}
+    for name, is_muscle in (
+        ("actuator_gainprm", compiled.actuator_gaintype == mujoco.mjtGain.mjGAIN_MUSCLE),
+        ("actuator_biasprm", compiled.actuator_biastype == mujoco.mjtBias.mjBIAS_MUSCLE),
+    ):
+        # A muscle's other parameters are lengths and speeds.
+        parameters = getattr(model, name)
+        is_force = np.ones(parameters.shape, bool)
+        is_force[is_muscle] = False
+        is_force[is_muscle, _MUSCLE_FORCE] = is_force[is_muscle, _MUSCLE_SCALE] = True
+        changes[name] = jnp.where(is_force, parameters * factors[:, None], parameters)
+    changes["actuator_forcerange"] = _scaled_range(model.actuator_forcerange, factors)
+    for name, drives in _shared_limits(compiled).items():
+        if drives[:, targets.chosen].any():
+            shares = drives / np.maximum(drives.sum(axis=1, keepdims=True), 1)
+            own_factors = jnp.where(drives.any(axis=1), (shares * factors).sum(axis=1), 1)
+            changes[name] = _scaled_range(getattr(model, name), own_factors)
+    model = model.replace(**changes)
+    if isinstance(model, System):
+        limits = _scaled_range(model.actuator.force_range, factors)
+        model = _scaled(model, factors, "actuator.gain", "actuator.bias_q", "actuator.bias_qd")
+        model = model.tree_replace({"actuator.force_range": limits})
+    return model
+
+
+def _check_strength(targets: Targets) -> None:
+    compiled = targets.compiled
+    known = np.isin(compiled.actuator_gaintype, _KNOWN_GAINS)
+    if (unknown := targets.chosen & ~known).any():
+        raise UsageError(f"strength can't scale the type of gain of {targets.listed(unknown)}")
+    for drives in _shared_limits(compiled).values():
+        for sharing in drives:
+            if (sharing & targets.chosen).any() and (sharing & ~targets.chosen).any():
+                raise UsageError(
+                    f"the actuators {targets.listed(sharing)} share one actuatorfrcrange, so "
+                    "strength must name all of them or none"
+                )
+
+
+def _shared_limits(model: mujoco.MjModel) -> dict[str, np.ndarray]:
+    """Returns which actuators drive each joint, and each tendon, that limits their force."""
+    data = mujoco.MjData(model)
+    mujoco.mj_fwdPosition(model, data)
+    joints = np.zeros((model.njnt, model.nu), bool)
+    tendons = np.zeros((model.ntendon, model.nu), bool)
+    for actuator in range(model.nu):
+        dofs = data.moment_colind[data.moment_rowadr[actuator] :][: data.moment_rownnz[actuator]]
+        joints[model.dof_jntid[dofs], actuator] = True
+        if model.actuator_trntype[actuator] == mujoco.mjtTrn.mjTRN_TENDON:
+            tendons[model.actuator_trnid[actuator, 0], actuator] = True
+    return {
+        "jnt_actfrcrange": joints & model.jnt_actfrclimited[:, None].astype(bool),
+        "tendon_actfrcrange": tendons & model.tendon_actfrclimited[:, None].astype(bool),
+    }
+
+
+def _scale_mass(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
+    """Multiplies the bodies' mass and inertia."""
+    model, factors = _ready_for_new_masses(model, targets), jnp.where(targets.chosen, amount, 1)
+    with_world = jnp.pad(factors, (1, 0), constant_values=1)
+    model = _scaled(model, with_world, "body_mass", "body_inertia")
+    if isinstance(model, System):
+        model = _scaled(model, factors, "link.inertia.mass", "link.inertia.i")
+    return model
+
+
+def _check_mass(targets: Targets) -> None:
+    _check_movable(targets)
+    if not targets.compiled.body_mass[1:][targets.chosen].any():
+        raise UsageError(f"{targets.listed(targets.chosen)} has no mass to multiply")
+
+
+def _add_payload(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
+    """Adds a point mass at each body's centre of mass."""
+    model, added = _ready_for_new_masses(model, targets), jnp.where(targets.chosen, amount, 0)
+    masses = model.body_mass + jnp.pad(added, (1, 0))
+    changes = {"body_mass": masses}
+    if targets.compiled.body_gravcomp[1:][targets.chosen].any():
+        # The robot compensates for its own weight, and knows nothing of the load's.
+        own_share = model.body_mass / jnp.where(masses > 0, masses, 1)
+        changes["body_gravcomp"] = model.body_gravcomp * own_share
+    if isinstance(model, System):
+        changes["link.inertia.mass"] = model.link.inertia.mass + added
+    return model.tree_replace(changes)
+
+
+def _check_movable(targets: Targets) -> None:
+    if not targets.compiled.body_weldid[1:][targets.chosen].any():
+        raise UsageError(f"{targets.listed(targets.chosen)} is fixed, so its mass has no effect")
+
+
+def _scale_friction(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
+    """Multiplies the sliding, torsional and rolling friction of all contacts."""
+    new = _scaled(model, jnp.maximum(amount, _LEAST_FRICTION), "geom_friction", "pair_friction")
+    on_mjx = targets.backend == "mjx" and model.impl == mjx.Impl.JAX
+    if not on_mjx or model.opt.cone != mjx.ConeType.PYRAMIDAL or targets.mj_model is None:
+        return new
+    softening = _softening(new, targets.mj_model) / _softening(model, targets.mj_model)
+    return new.tree_replace({"opt.impratio": model.opt.impratio * softening})
+
+
+def _softening(model: mjx.Model, compiled: mujoco.MjModel) -> jax.Array:
+    """Returns the factor on `impratio` that keeps contacts on ice solvable, or else 1.
+
+    A pyramidal contact's stiffness is `impratio` over the square of its friction. On ice, that is
+    too much for float32 and for a solver that stops early. Those contacts are kept as stiff as at
+    a fifth of the model's friction, which is still 25 times its own stiffness.
+    """
+    own = np.concatenate([compiled.geom_friction[:, 0], compiled.pair_friction[:, 0]])
+    if not own.any():
+        return jnp.ones(())
+    now = jnp.concatenate([model.geom_friction[:, 0], model.pair_friction[:, 0]])
+    factor = now.sum() / own.sum()
+    on_ice = (factor * own[own > 0].min() < _ICE) & (factor < _STIFFEST)
+    return jnp.where(on_ice, (factor / _STIFFEST) ** 2, 1)
+
+
+KINDS = {
+    "strength": Kind(kinds.real(0, 1e3), 1, "actuator", _scale_strength, _check_strength),
+    "mass": Kind(
+        kinds.real(0, 1e3, above=True), 1, "body", _scale_mass, _check_mass, moves_inertia=True
+    ),
+    "payload": Kind(
+        kinds.real(0, 1e6),
+        0,
+        "body",
+        _add_payload,
+        _check_movable,
+        needs_targets=True,
+        moves_inertia=True,
+    ),
+    "friction": Kind(kinds.real(0, 1e3), 1, change=_scale_friction),
+    "delay": Kind(kinds.integer(0, 1000), 0, whole=True),
+}
+
+
+def _scaled(model: mjx.Model, factors: ArrayLike, *paths: str) -> mjx.Model:
+    """Returns the model with each field at `paths` multiplied along its first axis."""
+    changes = {path: (operator.attrgetter(path)(model).T * factors).T for path in paths}
+    return model.tree_replace(changes)
+
+
+def _scaled_range(ranges: jax.Array, factors: jax.Array) -> jax.Array:
+    """Brax writes an infinity for no limit, which a factor of zero would make NaN."""
+    return jnp.where(jnp.isinf(ranges), ranges, ranges * factors[:, None])
+
+
+def _ready_for_new_masses(model: mjx.Model, targets: Targets) -> mjx.Model:
+    """Returns the same physics, in a form in which a change of mass changes nothing else."""
+    with jax.ensure_compile_time_eval():  # so that what is not randomized stays a constant
+        if isinstance(model, System) and targets.backend in ("positional", "spring"):
+            return _with_literal_masses(model)
+        return _with_explicit_muscles(model, targets.compiled)
+
+
+def _with_literal_masses(model: System) -> System:
+    """Two of Brax's backends raise masses and inertias to a power, which for the ant is 0."""
+    inertia = model.link.inertia
+    diagonal = jnp.diagonal(inertia.i, axis1=1, axis2=2) ** (1 - model.spring_inertia_scale)
+    return model.tree_replace(
+        {
+            "link.inertia.mass": inertia.mass ** (1 - model.spring_mass_scale),
+            "link.inertia.i": diagonal[:, None] * np.eye(3, dtype=np.float32),
+            "spring_mass_scale": jnp.zeros(()),
+            "spring_inertia_scale": jnp.zeros(()),
+        }
+    )
+
+
+def _with_explicit_muscles(model: mjx.Model, compiled: mujoco.MjModel) -> mjx.Model:
+    """MuJoCo sizes a muscle that has no `force` to the mass that it moves, load included."""
+    is_muscle = compiled.actuator_gaintype == mujoco.mjtGain.mjGAIN_MUSCLE
+    (sized,) = np.nonzero(is_muscle & (compiled.actuator_gainprm[:, _MUSCLE_FORCE] < 0))
+    if not len(sized):
+        return model
+    changes = {}
+    for name in ("actuator_gainprm", "actuator_biasprm"):
+        parameters = jnp.asarray(getattr(model, name))
+        forces = parameters[sized, _MUSCLE_SCALE] / compiled.actuator_acc0[sized]
+        changes[name] = parameters.at[sized, _MUSCLE_FORCE].set(forces)
+    return model.replace(**changes)

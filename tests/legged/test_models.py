@@ -1,0 +1,172 @@
+"""A robot is the model in its file, or is refused by name. No physics is compiled here."""
+
+import jax
+import mujoco
+import numpy as np
+import pytest
+import walker
+from mujoco import mjx
+from walker import JOINTS, write, xml
+
+import ppo_freeze
+from ppo_freeze.errors import UsageError
+
+KEY = jax.random.PRNGKey(0)
+TRUNK = '<body name="trunk" pos="0 0 0.5">\n          <freejoint/>'
+TOE = """<geom name="fl_foot" pos="0 0 -0.2" size="0.02" mass="0.05"/>
+  <body name="toe" pos="0 0 -0.1"><joint name="toe" axis="0 1 0"/><geom size=".01"/></body>"""
+# A parallelogram: a crank beside the leg, and a link from the crank's end to the leg.
+LINKAGE = """<body name="crank" pos=".1 .1 0"><joint name="crank" axis="0 1 0"/>
+  <geom size=".005"/><body name="link" pos="0 0 -.1"><joint name="link" axis="0 1 0"/>
+  <geom size=".005"/></body></body><body name="fl_leg" """
+
+
+def load(folder, mjcf=None, **table):
+    return ppo_freeze.load_env(write(folder, mjcf, **table))
+
+
+def with_toe(actuators=walker.MOTORS):
+    mimic = '<equality><joint joint1="toe" joint2="fl_hip" polycoef=".1 -2 0 0 0"/></equality>'
+    return xml(actuators, extra=mimic).replace(TOE.partition("\n")[0], TOE)
+
+
+def starts(env, count=8):
+    """Returns MuJoCo's data at the start of some episodes."""
+    keys = jax.random.split(KEY, count)
+    for qpos in jax.jit(jax.vmap(lambda key: env.reset(key).pipeline_state.qpos))(keys):
+        data = mujoco.MjData(env.mj_model)
+        data.qpos = qpos
+        mujoco.mj_forward(env.mj_model, data)
+        yield data
+
+
+def test_an_actuators_own_armature_and_damping_reach_mjx(tmp_path):
+    mjcf = xml(walker.MOTORS.replace("gear=", 'armature=".03" damping=".4" gear='))
+    env = load(tmp_path, mjcf, physics={"solver": "model"})
+    ours = mujoco.MjData(bare := mujoco.MjModel.from_xml_string(xml()))
+    bare.dof_armature, bare.dof_damping = env._mjx_model.dof_armature, env._mjx_model.dof_damping
+    theirs = mujoco.MjData(plain := mujoco.MjModel.from_xml_string(mjcf))
+    for model, data in ((bare, ours), (plain, theirs)):
+        data.ctrl = 0.5, -0.3, 0.2, 0.7
+        mujoco.mj_step(model, data, 30)  # in the air
+    np.testing.assert_allclose(ours.qpos, theirs.qpos, atol=1e-6)
+    np.testing.assert_allclose(env._mjx_model.dof_invweight0, plain.dof_invweight0, 1e-5)
+    assert not env.mj_model.actuator_armature.any()  # or C MuJoCo would count it twice
+
+
+def test_the_files_armature_replaces_the_models(tmp_path):
+    env = load(tmp_path, joints=JOINTS | {"armature": 0.04})
+    expected = mujoco.MjModel.from_xml_string(xml().replace('"0.01"/></def', '"0.04"/></def'))
+    np.testing.assert_allclose(env._mjx_model.dof_armature, expected.dof_armature)
+    np.testing.assert_allclose(env._mjx_model.body_invweight0, expected.body_invweight0, 1e-5)
+
+
+def test_a_robot_that_blows_up_is_refused_until_it_has_armature(tmp_path):
+    mjcf, joints = xml("").replace('armature="0.01"', ""), {"kp": 100, "kd": 5}
+    with pytest.raises(UsageError, match=r"blows up at the joint '.._hip'.* joints\.armature"):
+        load(tmp_path, mjcf, joints=joints)
+    assert load(tmp_path, mjcf, joints=joints | {"armature": 0.02}).action_size == 4
+
+
+def test_a_free_joint_on_a_frame_at_the_floor_is_the_same_robot(tmp_path, monkeypatch):
+    frame = '<body name="base_footprint" pos="0 0 .3"><freejoint/><body name="trunk" pos="0 0 .2">'
+    framed = xml().replace(TRUNK, frame).replace("</worldbody>", "</body></worldbody>")
+    table = {"observation": {"terms": ["height", "linear_velocity"]}, "start": {"joints": 0}}
+    env = load(tmp_path, framed, **table, randomization={"payload": [1, 1]})
+    data = mujoco.MjData(env.mj_model)
+    data.qpos[2:7] = -0.01, np.cos(0.1), np.sin(0.1), 0, 0  # 3 cm down, and leaning
+    data.qvel[:6] = 0.1, 0.2, 0.3, 1, 2, 3
+    mujoco.mj_forward(env.mj_model, data)
+    velocity = np.zeros(6)
+    mujoco.mj_objectVelocity(env.mj_model, data, mujoco.mjtObj.mjOBJ_XBODY, 2, velocity, 1)
+
+    masses = []
+
+    def held_still(model, _):
+        jax.debug.callback(masses.append, model.body_mass)
+        return _.replace(**{x: np.float32(getattr(data, x)) for x in ("qpos", "qvel", "xpos")})
+
+    monkeypatch.setattr(mjx, "step", held_still)
+    state = jax.jit(lambda: env.step(env.reset(KEY), np.zeros(4)))()
+    assert not state.done
+    np.testing.assert_allclose(state.obs["state"], [data.xpos[2, 2], *velocity[3:]], atol=1e-6)
+    assert masses[0][1:3].tolist() == [0, 4]
+
+
+@pytest.mark.parametrize("actuators", [walker.MOTORS, ""], ids=["motors", "none"])
+def test_a_mimic_joint_starts_where_its_leader_puts_it(tmp_path, actuators):
+    env = load(tmp_path, with_toe(actuators), joints={"kp": 20, "kd": 0.2, "home": 0.3})
+    assert env.action_size == 4
+    for data in starts(env):
+        leader = data.joint("fl_hip").qpos[0]
+        assert 0.2 <= leader <= 0.4
+        assert data.joint("toe").qpos[0] == pytest.approx(0.1 - 2 * leader, abs=1e-5)
+
+
+def test_a_closed_loop_starts_closed(tmp_path):
+    loop = '<equality><connect body1="link" body2="fl_leg" anchor=".05 0 0"/></equality>'
+    mjcf = xml(extra=loop).replace('<body name="fl_leg" ', LINKAGE)
+    env = load(tmp_path, mjcf, joints=JOINTS | {"home": 0.6})
+    for data in starts(env):
+        angles = [data.joint(name).qpos[0] for name in ("fl_hip", "crank", "link")]
+        np.testing.assert_allclose(angles, angles[0] * np.array([1, 1, -1]), atol=1e-4)
+        assert np.abs(data.efc_pos[: data.ne]).max() < 1e-5
+
+
+def test_drawn_strength_scales_a_limit_on_the_joint(tmp_path, monkeypatch):
+    mjcf = xml("").replace('range="-1 1"', 'range="-1 1" actuatorfrcrange="-3 3"')
+    env, limits = load(tmp_path, mjcf, randomization={"strength": [0.5, 0.5]}), []
+
+    def held_still(model, data):
+        jax.debug.callback(limits.append, model.jnt_actfrcrange)
+        return data
+
+    monkeypatch.setattr(mjx, "step", held_still)
+    jax.block_until_ready(jax.jit(lambda: env.step(env.reset(KEY), np.zeros(4)))())
+    np.testing.assert_allclose(limits[0][1:], [[-1.5, 1.5]] * 4)
+
+
+KNEES = xml().replace('range="-1 1"', 'range="-2.7 -0.8"')
+Y_UP = xml().replace('pos="0 0 0.5"', 'pos="0 0 0.5" euler="1.5708 0 0"')
+SIDEWAYS = xml().replace("0 0 -0.15", "0 -0.15 0").replace('pos="0 0 -0.2"', 'pos="0 -0.2 0"')
+
+
+def motors(attributes):
+    return xml(walker.MOTORS.replace("<motor", f"<general {attributes}", 1))
+
+
+@pytest.mark.parametrize(
+    ("mjcf", "table", "message"),
+    [
+        (xml(), {"joints": JOINTS | {"home": 45}}, "45 is outside the range of .* in radians"),
+        (KNEES, {"joints": JOINTS | {"home": 1.5}}, r"'rr_hip', -2\.7 to -0\.8\. Check its sign"),
+        (KNEES, {"joints": {"kp": 20, "kd": 0.2}}, "0 is outside .* Give it a home"),
+        (Y_UP, {}, "the base 'trunk' is 90 degrees from up"),
+        (SIDEWAYS, {"feet": ["*_foot"]}, "the feet are not below the robot"),
+        (xml().replace("<option", '<option gravity="0 -9.8 0"'), {}, "gravity must point down"),
+        (
+            with_toe(walker.MOTORS + '<position joint="toe" kp="1"/>'),
+            {},
+            "breaks an equality constraint",
+        ),
+        (motors('delay=".01" nsample="4"'), {}, "the delay of the actuator 'fl'"),
+        (motors('biastype="affine" biasprm="1 0 0"'), {}, "'fl' has a constant bias"),
+        (motors('gaintype="affine"'), {}, "'fl' has a gain that isn't fixed"),
+        (motors('dyntype="filter"'), {}, "'fl' has dynamics of its own"),
+        (xml().replace("<option", '<option actuatorgroupdisable="0"'), {}, "'fl' is disabled"),
+        (
+            xml().replace("<joint arm", '<joint damping="0 1" arm'),
+            {},
+            "nonlinear damping of the joint 'fl_hip'",
+        ),
+        (
+            xml().replace("<option", '<option noslip_iterations="3"'),
+            {"physics": {"solver": "model"}},
+            "noslip_iterations",
+        ),
+    ],
+    ids=lambda value: value[:24] if isinstance(value, str) and "<" not in value else "",
+)
+def test_a_robot_that_would_not_be_its_model_is_refused(tmp_path, mjcf, table, message):
+    with pytest.raises(UsageError, match=message):
+        load(tmp_path, mjcf, **table)

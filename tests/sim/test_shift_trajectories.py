@@ -1,0 +1,128 @@
+"""Robots under every kind of shift, on every engine, beside a plain loop on an edited model."""
+
+import pathlib
+import re
+
+import brax
+import jax
+import mujoco
+import numpy as np
+import pytest
+import walker
+
+import ppo_freeze
+from ppo_freeze.sim.batched import at_bounds
+from ppo_freeze.sim.simulation import Simulation
+
+pytestmark = pytest.mark.slow
+KEY = jax.random.PRNGKey(0)
+NEUTRAL = {"strength": 1, "mass": 1, "payload": 0, "friction": 1, "delay": 0}
+AMOUNTS = {"strength": 0.3, "mass": 3, "payload": 6, "friction": 0.3, "delay": 2}
+CASES = [{}, *({kind: x} for kind, x in AMOUNTS.items()), AMOUNTS]
+ON_ICE = [{"friction": x} for x in (0.01, 0.001, 0)]
+
+
+class Ant:
+    motor, limb, trunk, substeps, home, scale = 2, "aux_1", "torso", 5, 0, 1
+
+    def __init__(self, folder, menagerie):
+        self.name, self.arguments = "ant", {"backend": "mjx"}
+
+    def spec(self, env):
+        text = (pathlib.Path(brax.__file__).parent / "envs/assets/ant.xml").read_text()
+        spec = mujoco.MjSpec.from_string(brax.io.mjcf.fuse_bodies(text))
+        spec.option.iterations = env.sys.opt.iterations
+        spec.option.ls_iterations = env.sys.opt.ls_iterations
+        spec.option.disableflags = env.sys.opt.disableflags
+        return spec
+
+
+class Go1:
+    motor, limb, trunk, substeps, scale = 2, "FL_thigh", "trunk", 5, 0.5
+    home = np.array([0.1, 0.9, -1.8, -0.1, 0.9, -1.8] * 2)
+
+    def __init__(self, folder, menagerie):
+        self.name, self.arguments = "Go1JoystickFlatTerrain", {}
+
+    def spec(self, env):
+        text = pathlib.Path(env.xml_path).read_text()
+        spec = mujoco.MjSpec.from_string(text, include=env.model_assets, assets=env.model_assets)
+        spec.option.timestep = env.sim_dt
+        for joint in spec.joints[1:]:
+            joint.damping[0] = env._config.Kd
+        for actuator in spec.actuators:
+            actuator.gainprm[0], actuator.biasprm[1] = env._config.Kp, -env._config.Kp
+        return spec
+
+
+class Walker:
+    motor, limb, trunk, substeps, home, scale = 0, "fr_leg", "trunk", 4, 0.1, 0.25
+    servos = "".join(f'<position joint="{x}_hip" kp="20" kv=".3"/>' for x in walker.CORNERS)
+    xml = walker.xml(servos).replace('range="-1 1"', 'range="-1 1" actuatorfrcrange="-2 2"')
+    xml = re.sub('type="(box|capsule)"', r'\g<0> contype="0" conaffinity="0"', xml)
+
+    def __init__(self, folder, menagerie):
+        table = {"joints": {"home": self.home}, "physics": {"solver": "model"}}
+        self.name, self.arguments = walker.write(folder, self.xml, **table), {}
+
+    def spec(self, env):
+        return mujoco.MjSpec.from_string(self.xml)
+
+
+def edited(robot, spec, strength, mass, payload, friction, delay):
+    """Returns the model as someone would change its file for these amounts, compiled."""
+    plain = spec.compile()
+    actuator = spec.actuators[robot.motor]
+    actuator.gainprm, actuator.biasprm = strength * actuator.gainprm, strength * actuator.biasprm
+    actuator.forcerange *= strength
+    spec.joint(actuator.target).actfrcrange *= strength
+    spec.compiler.inertiafromgeom = mujoco.mjtInertiaFromGeom.mjINERTIAFROMGEOM_AUTO
+    for name, factor, added in ((robot.limb, mass, 0), (robot.trunk, 1, payload)):
+        body, own = spec.body(name), plain.body(name)
+        body.mass, body.inertia = factor * own.mass[0] + added, factor * own.inertia
+        body.ipos, body.iquat, body.explicitinertial = own.ipos, own.iquat, True
+        body.fullinertia[0] = np.nan
+    for each in (*spec.geoms, *spec.pairs):
+        each.friction *= friction
+    return spec.compile()
+
+
+def physics_of(state):
+    data = state.data if hasattr(state, "data") else state.pipeline_state
+    return jax.device_get((data.qpos, data.qvel, data.qacc_warmstart))
+
+
+@pytest.mark.parametrize("physics", ["fused", "xla", "mujoco"])
+@pytest.mark.parametrize("robot", [Ant, Go1, Walker])
+def test_each_kind_is_c_mujoco_on_the_edited_model(
+    robot, physics, tmp_path, menagerie, monkeypatch
+):
+    monkeypatch.setenv("MENAGERIE_ROOT", str(menagerie))
+    robot, cases = robot(tmp_path, menagerie), CASES + ON_ICE
+    shift = f"strength:{robot.motor}=1,mass:{robot.limb}=1,payload:{robot.trunk}=0,friction=1"
+    env = ppo_freeze.load_env(robot.name, shift=f"{shift},delay=2", **robot.arguments)
+    episodes = Simulation(1000, physics=physics).run(env, len(cases), KEY).episodes
+    bounds = np.float32([list((NEUTRAL | case).values()) for case in cases])[..., None]
+    envs = jax.jit(episodes.start)(at_bounds(episodes.env.models, bounds), KEY)
+    actions = np.float32(np.random.default_rng(0).uniform(-0.6, 0.6, (60, env.action_size)))
+    step, states = jax.jit(episodes.step), [physics_of(envs.state)]
+    for action in actions:
+        envs, outcome = step(envs, np.tile(action, (len(cases), 1)))
+        states.append(physics_of(envs.state))
+        assert not outcome.broken.any()
+
+    def errors(row, case):
+        """Each step starts from our state, since contacts amplify any rounding."""
+        amounts = NEUTRAL | case
+        model = edited(robot, robot.spec(env), **amounts)
+        data, late = mujoco.MjData(model), [*[0] * amounts["delay"], *actions]
+        for before, action, after in zip(states, late, states[1:], strict=False):
+            data.qpos, data.qvel, data.qacc_warmstart = (x[row] for x in before)
+            data.ctrl = robot.home + robot.scale * action
+            mujoco.mj_step(model, data, robot.substeps)
+            yield np.abs(data.qpos - after[0][row]).max()
+
+    # The median, since a solver that is cut short stops elsewhere in MJX in some of the steps.
+    for row, case in enumerate(CASES):
+        assert np.median(list(errors(row, case))) < 1e-5, case
+        assert not case or np.median(list(errors(row, {}))) > 5e-4, case
