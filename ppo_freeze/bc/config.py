@@ -26,9 +26,7 @@ class Cloning(Options):
     )
     activation: str = option("swish", text, "swish, relu, tanh, elu, ...")
     init_from: str | None = option(None, text, "a base or an MLP to start from, with its shape")
-    freeze: tuple[str, ...] = option(
-        (), kinds.listed(text), "modules that don't train, by name", adds=True
-    )
+    freeze: tuple[str, ...] = option((), kinds.listed(text), "modules that don't train, by name")
     optimizer: Any = option(
         None, references.optimizer, "an optax name or file.py:function; else Adam"
     )

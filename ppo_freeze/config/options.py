@@ -20,7 +20,6 @@ def option(
     *,
     saved: bool = True,
     per_seed: bool = False,
-    adds: bool = False,
     alias: str | None = None,
 ) -> Any:
     """Declares a field of an `Options` class. If its default is None or empty, it may be None.
@@ -28,10 +27,9 @@ def option(
     Args:
         saved: whether a run's config file holds it.
         per_seed: whether it is a folder in which each seed of a run gets its own.
-        adds: whether a second flag adds to the first, and doesn't replace it.
         alias: another flag for it.
     """
-    traits = {"saved": saved, "per_seed": per_seed, "adds": adds, "alias": alias}
+    traits = {"saved": saved, "per_seed": per_seed, "alias": alias}
     return dataclasses.field(default=default, metadata={"kind": kind, "help": help, **traits})
 
 

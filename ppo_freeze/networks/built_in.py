@@ -1,5 +1,6 @@
 """What our own network factories share."""
 
+from collections.abc import Callable
 from typing import Any
 
 from brax.training import networks
@@ -17,6 +18,8 @@ class BuiltInNetworks(PPONetworks):
 
     kind: str = struct.field(pytree_node=False)
     options: dict[str, Any] = struct.field(pytree_node=False)
+    # The policy, its distribution and its preprocessor as that factory had them.
+    as_made: tuple[Any, Any, Callable[..., Any]] = struct.field(pytree_node=False)
     pretrained: bool = struct.field(pytree_node=False, default=False)  # whether it has a base
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from brax.training import distribution, networks, types
 from brax.training.acme import running_statistics
-from brax.training.agents.ppo.networks import make_ppo_networks
+from brax.training.agents.ppo.networks import PPONetworks, make_ppo_networks
 from brax.training.agents.ppo.networks_vision import make_ppo_networks_vision
 
 from ppo_freeze.errors import UsageError, UsageTypeError, brief, unknown
@@ -51,6 +51,7 @@ class Description:
     action_size: int
     normalize_observations: bool
     clipped_except: ClippedExcept = None  # which normalized observations are clipped
+    altered: bool = False  # whether the user's factory changed the policy that `kind` makes
 
     def __post_init__(self) -> None:
         # JSON turns tuples into lists. Shapes go back, and options are kept as JSON has them.
@@ -70,7 +71,7 @@ class Description:
     @property
     def needs_code(self) -> bool:
         """Whether the network or its base is the user's own, which no checkpoint can hold."""
-        return self.kind not in FACTORIES or "function" in self.base_spec
+        return self.kind not in FACTORIES or self.altered or "function" in self.base_spec
 
     def columns(self, key: str | None, size: int) -> list[int] | None:
         """Returns the entries that a widened base reads, as `widening` asks for them."""
@@ -86,7 +87,7 @@ class Description:
             )
         if base and not name:
             raise UsageError("`base`: this policy's base is no function, so it needs none")
-        if self.kind not in FACTORIES:
+        if self.kind not in FACTORIES or self.altered:
             raise UsageError(
                 "this policy has a network of the user's own, which a checkpoint can't describe: "
                 "pass the `network_factory` that it was trained with"
@@ -98,7 +99,11 @@ class Description:
         sizes = self.observation_size, self.action_size
         with widening(self.columns if self.options.get("widen") else None):
             made = build(factory or self.factory(), *sizes, self.normalize_observations)
-        return clipping(made, self.clipped_except)
+        return self.clipping(made)
+
+    def clipping(self, made: PPONetworks) -> PPONetworks:
+        """Returns the networks that a factory has made, clipping what this describes."""
+        return clipping(made, self.clipped_except, self.options.get("policy_obs_key") or "state")
 
 
 def bind_factory(kind: str, options: Mapping[str, Any]) -> Factory:
@@ -112,9 +117,7 @@ def bind_factory(kind: str, options: Mapping[str, Any]) -> Factory:
 
 def build(factory: Factory, observation_size: Any, action_size: int, normalize: bool) -> Any:
     """Calls a network factory as Brax does."""
-    preprocess = (
-        running_statistics.normalize if normalize else types.identity_observation_preprocessor
-    )
+    preprocess = _preprocessor(normalize)
     try:
         made = factory(observation_size, action_size, preprocess_observations_fn=preprocess)
     except KeyError as error:
@@ -136,6 +139,18 @@ def build(factory: Factory, observation_size: Any, action_size: int, normalize: 
             f"`network_factory`: it returned a {type(made).__name__}, not PPONetworks"
         )
     return made if isinstance(made, BuiltInNetworks) else stateless(made)
+
+
+def _preprocessor(normalize: bool) -> Callable[..., Any]:
+    return running_statistics.normalize if normalize else types.identity_observation_preprocessor
+
+
+def is_altered(made: PPONetworks, normalize: bool) -> bool:
+    """Returns whether a user's factory took built-in networks and changed how their policy acts."""
+    if not isinstance(made, BuiltInNetworks):
+        return False
+    now = made.policy_network, made.parametric_action_distribution, _preprocessor(normalize)
+    return now != made.as_made
 
 
 def describe(factory: Factory, made: Any) -> tuple[str, dict[str, Any]]:

@@ -73,9 +73,11 @@ def make_recurrent_networks(
         options["activation"],
         spec if options["value_memory"] else None,
     )
-    actions = distribution.NormalTanhDistribution if squashed else distribution.NormalDistribution
+    kind = distribution.NormalTanhDistribution if squashed else distribution.NormalDistribution
+    actions = kind(action_size)
     policy = _network(actor, Reader(shapes, policy_obs_key, preprocess_observations_fn))
-    return BuiltInNetworks(policy, critic, actions(action_size), "recurrent", options)
+    as_made = policy, actions, preprocess_observations_fn
+    return BuiltInNetworks(policy, critic, actions, "recurrent", options, as_made)
 
 
 def make_critic(

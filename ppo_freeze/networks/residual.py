@@ -124,7 +124,9 @@ def make_base_networks(
         critic = make_imported_critic(imported_critic, Reader(shapes, keys[0]), critic_weights)
         options |= {"imported_critic": imported_critic, "value_obs_key": keys[0]}
     pretrained = weights is not None or callable(spec)
-    return BuiltInNetworks(policy, critic, ClippedNormal(base), "base", options, pretrained)
+    actions = ClippedNormal(base)
+    as_made = policy, actions, preprocess
+    return BuiltInNetworks(policy, critic, actions, "base", options, as_made, pretrained)
 
 
 def has_residual(policy: Tree) -> bool:

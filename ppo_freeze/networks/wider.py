@@ -5,6 +5,12 @@ import contextvars
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from brax.training.agents.ppo.networks import PPONetworks
+
+from ppo_freeze.networks.policy import Apply, with_applies
+from ppo_freeze.params.tree import Tree
+
 HINT = "If the observation has only gained entries at its end, or a history, set `widen`"
 
 # From an observation's key and a policy's smaller size to the entries that this policy knows, in
@@ -35,3 +41,14 @@ def narrowed(shapes: Any, key: str, size: int) -> Any:
     if not (isinstance(shape, tuple) and len(shape) == 1 and shape[0] > size):
         return None
     return {**shapes, key: (size,)} if isinstance(shapes, Mapping) else (size,)
+
+
+def taking_first(networks: PPONetworks, key: str, columns: Sequence[int]) -> PPONetworks:
+    """Returns the networks, made to take the `columns` of `key` first and its others after them."""
+
+    def apply(inner: Apply, normalizer: Tree, variables: Tree, obs: Tree, *state: Tree) -> Tree:
+        others = np.delete(np.arange(obs[key].shape[-1]), columns)
+        in_order = obs[key][..., np.argsort([*columns, *others])]
+        return inner(normalizer, variables, {**obs, key: in_order}, *state)
+
+    return with_applies(networks, apply)

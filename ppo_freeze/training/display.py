@@ -18,7 +18,7 @@ from ppo_freeze.params.tree import Leaf, by_module, count, weights_of
 from ppo_freeze.ppo.state import Plan
 from ppo_freeze.training.monitor import Monitor
 from ppo_freeze.training.resume import History
-from ppo_freeze.training.schedule import RunSchedule
+from ppo_freeze.training.schedule import RunSchedule, unshifted_envs
 from ppo_freeze.training.setup import Setup
 from ppo_freeze.training.start import Start
 
@@ -45,7 +45,7 @@ def show_start(console: Console, setup: Setup, folder: Path | None) -> None:
     facts = {
         "normalizer": _normalizer(config, start, plan),
         "optimizer": _optimizer(config, plan),
-        **_fine_tuning(config, start, plan),
+        **_fine_tuning(config, start, plan, setup.devices.count),
         **setup.facts,
         **({"run folder": str(folder)} if folder else {}),
         "budget": _budget(config, setup.schedule),
@@ -179,7 +179,7 @@ def _normalizer(config: Config, start: Start, plan: Plan) -> str:
     return "; ".join(map(describe, sorted(normalizer.keys_of(start.normalizer), key=str))) + own
 
 
-def _fine_tuning(config: Config, start: Start, plan: Plan) -> dict[str, str]:
+def _fine_tuning(config: Config, start: Start, plan: Plan, devices: int) -> dict[str, str]:
     facts = {}
     if words := residual_in_words(start.params.policy):
         facts["residual"] = words
@@ -193,7 +193,9 @@ def _fine_tuning(config: Config, start: Start, plan: Plan) -> dict[str, str]:
         name = teacher if isinstance(teacher, str) else "yours"
         facts["teacher"] = f"{name}; PPO begins at step {config.teaching.distill_steps:,}"
     if share := config.envs.unshifted_share:
-        facts["unshifted"] = f"{share:.0%} of the envs"
+        envs = config.sizes.num_envs
+        unshifted = unshifted_envs(share, envs // devices).sum() * devices
+        facts["unshifted"] = f"{unshifted:,} of {envs:,} envs"
     if config.objective.loss_terms:
         facts["loss terms"] = ", ".join(config.objective.loss_terms)
     if plan.pruned:

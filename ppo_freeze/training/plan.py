@@ -48,8 +48,6 @@ def what_trains(
     if checkpoint and callable(config.optimization.learning_rate):
         rate = checkpoint.state.record["reference_rate"]  # a function's peak depends on the budget
     stages = stages_of(config, start, rate)
-    if not checkpoint:
-        _check_action_can_change(start, stages[-1].step, obs_shapes)
     held = held_keys(config, start, stages[0].step, obs_shapes)
     pruned = pruned_kernels(config, start, stages)
     if checkpoint:
@@ -59,6 +57,8 @@ def what_trains(
         )
         if config.normalization.hold_normalizer is None:
             held = frozenset(checkpoint.state.record["held"])
+    else:
+        _check_action_can_change(start, stages[-1].step, obs_shapes)
     return Training(stages, rate, held, pruned)
 
 

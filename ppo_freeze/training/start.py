@@ -17,8 +17,8 @@ from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.memory import check_weights_fit
 from ppo_freeze.networks import normalizer
 from ppo_freeze.networks.built_in import BuiltInNetworks
-from ppo_freeze.networks.clipping import ClippedExcept, clipping
-from ppo_freeze.networks.description import Description, build, describe
+from ppo_freeze.networks.clipping import ClippedExcept
+from ppo_freeze.networks.description import Description, build, describe, is_altered
 from ppo_freeze.networks.function import compare_functions
 from ppo_freeze.networks.imported_critic import why_unused
 from ppo_freeze.networks.modules import CONSTANTS, NEW_INPUTS
@@ -101,6 +101,7 @@ def begin(
     """Makes the networks, with the keys that Brax would use, and loads the sources into them."""
     observer = getattr(core_of(env), "observer", None)  # of a robot from a TOML file
     factory, whole = config.networks.network_factory, whole_policy(sources)
+    resumed = whole if sources and sources[-1].option == "resume" else None
     notes = []
     if whole and whole.assumed and (whole.is_graph_file or not factory):
         notes.append(whole.assumption_note())
@@ -115,7 +116,8 @@ def begin(
     as_saved = whole and whole.description.observation_size == shapes_of(sizes[0])
     with widening(whole.description.columns if columns and whole and as_saved else columns):
         networks = build(factory, *sizes, normalized)
-    description = Description(*describe(factory, networks), *sizes, normalized)
+    altered = resumed.description.altered if resumed else is_altered(networks, normalized)
+    description = Description(*describe(factory, networks), *sizes, normalized, altered=altered)
 
     @jax.jit
     def init(key: jax.Array) -> PPONetworkParams:
@@ -156,7 +158,6 @@ def begin(
     widened = start.widened or description.options.get("widen")
     if config.networks.widen and not (widened or config.output.resume):
         raise UsageError("`widen`: no policy is loaded that takes fewer inputs than the env gives")
-    resumed = whole if sources and sources[-1].option == "resume" else None
     _settle_clipping(start, resumed)
     _settle_residual(start, config, env, bool(resumed))
     return start
@@ -169,6 +170,7 @@ def _settle_residual(start: Start, config: Config, env: Env | None, resumed: boo
     users_wrappers = config.envs.wrap_env_fn or not config.envs.wrap_env  # they may rescale
     if is_new and env is not None and not users_wrappers:
         policy = limits.with_range_of(env, policy, start.description)
+    policy = limits.with_asked_bound(policy, config, resumed)
     start.params = start.params.replace(policy=policy)
 
 
@@ -193,7 +195,7 @@ def _settle_clipping(start: Start, resumed: SavedPolicy | None) -> None:
         keyed = {key: x for key, x in start.clipped_except.items() if key is not None}
         clipped_except = dict(sorted(keyed.items())) or start.clipped_except[None]
     start.description = dataclasses.replace(start.description, clipped_except=clipped_except)
-    start.networks = clipping(start.networks, clipped_except)
+    start.networks = start.description.clipping(start.networks)
 
 
 def _check_graph(source: Source, shapes: Any, action_size: int) -> None:

@@ -12,8 +12,6 @@ from ppo_freeze.config.train import Config
 from ppo_freeze.errors import UsageError, brief, warn
 from ppo_freeze.networks.bound import BoundPolicy
 from ppo_freeze.networks.policy import Network, RecurrentNetwork
-from ppo_freeze.policies import bound_policy
-from ppo_freeze.store.policy import read_policy
 from ppo_freeze.training.start import Start
 
 _FAR = 1e6  # an action before it is squashed or clipped
@@ -21,10 +19,9 @@ _FAR = 1e6  # an action before it is squashed or clipped
 
 def teacher_of(config: Config, start: Start, obs_shapes: Any) -> Network | None:
     """Returns a network from the env's observations to the teacher's deterministic actions."""
-    given, size = config.teaching.teacher, start.description.action_size
-    if given is None:
+    teacher, size = config.teaching.teacher, start.description.action_size
+    if teacher is None:
         return None
-    teacher = _opened(given, config) if isinstance(given, str) else given
     obs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), obs_shapes)
     try:
         read = _reading(teacher, obs)
@@ -46,17 +43,6 @@ def teacher_of(config: Config, start: Start, obs_shapes: Any) -> Network | None:
         return teacher.step(read(obs), state)
 
     return Network(RecurrentNetwork(lambda key: None, step, teacher.initial_state))
-
-
-def _opened(path: str, config: Config) -> BoundPolicy:
-    loads = config.networks.init_from or config.networks.restore_checkpoint_path
-    saved = read_policy(path, "teacher", assume=None if loads else config.networks.assume)
-    if saved.description.needs_code:
-        raise UsageError(
-            f"`teacher`: {path} needs code of your own to run. Give its export, or in Python what "
-            "load_policy returns for it"
-        )
-    return bound_policy(saved)
 
 
 def _reading(teacher: BoundPolicy, obs: Any) -> Callable[[Any], Any]:

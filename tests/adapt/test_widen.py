@@ -6,12 +6,14 @@ import numpy as np
 import onnxruntime
 import pytest
 import toy
+import walker
 from brax.training.networks import FeedForwardNetwork
 from flax import linen as nn
-from onnx_files import playground_policy, save
+from onnx_files import Net, expected, observations, playground_policy, save, session
 
 import ppo_freeze
 from ppo_freeze.errors import UsageError
+from ppo_freeze.sim.wrappers import core_of
 
 OBS = np.random.default_rng(0).normal(size=(8, 6)).astype(np.float32)
 
@@ -69,7 +71,8 @@ def test_a_widened_import_learns_to_read_the_new_entries_and_is_exported(old, ho
         options = {"network_factory": residual(old / "file.onnx")}
     toy.train(1, Sensing(), widen=True, freeze=["Encoder_0", "BCModel_0"], out="run", **options)
     policy = ppo_freeze.load_policy("run")
-    assert (policy(OBS) != policy(OBS + np.array([0, 0, 0, 0, 1, 1]))).any()
+    gained = np.array([0, 0, 0, 0, 1, 1])
+    assert (policy(OBS + 20 * gained) != policy(OBS + 21 * gained)).any()
     assert cli("export", "run", "--out=new.onnx")[0] == 0
     action = onnxruntime.InferenceSession("new.onnx").run(None, {"obs": OBS[:1]})[0]
     np.testing.assert_allclose(action, policy(OBS[:1]), atol=1e-5)
@@ -81,8 +84,8 @@ def test_a_trained_residual_with_memory_gains_rows_in_the_middle(old, tmp_path):
     options = {"init_from": tmp_path, "network_factory": None, "widen": True}
     make_policy, params, _ = toy.train(0, Sensing(), **options)
     new, was = make_policy(params, True), ppo_freeze.load_policy(tmp_path)
-    expected = was.step(OBS[:, :4], was.initial_state(8))[0]
-    np.testing.assert_allclose(new.step(OBS, new.initial_state(8))[0], expected, atol=1e-6)
+    before = was.step(OBS[:, :4], was.initial_state(8))[0]
+    np.testing.assert_allclose(new.step(OBS, new.initial_state(8))[0], before, atol=1e-6)
 
 
 def test_what_cannot_be_widened_is_refused(old):
@@ -100,3 +103,69 @@ def test_what_cannot_be_widened_is_refused(old):
         toy.ready(init_from=old / "run", widen=True)
     with pytest.raises(UsageError, match="reads the new entries, and it is frozen"):
         toy.ready(Sensing(), init_from=old / "run", widen=True, freeze=["policy/hidden_0"])
+
+
+TERMS = ["gravity", "joint_positions", "last_action"]  # 3, 4 and 4 numbers
+
+
+@pytest.mark.parametrize(
+    ("observation", "size", "columns"),
+    [
+        ({}, 11, np.r_[22:33]),
+        ({"order": "newest_first"}, 11, np.r_[0:11]),
+        ({"layout": "by_term"}, 11, np.r_[6:9, 17:21, 29:33]),
+        ({"layout": "by_term", "order": "newest_first"}, 11, np.r_[0:3, 9:13, 21:25]),
+        ({}, 22, np.r_[11:33]),  # it had a history of two
+        ({}, 21, np.r_[0:7, 11:18, 22:29]),  # it had the history, and the last term is new
+    ],
+)
+def test_a_narrower_policy_knows_the_newest_steps(tmp_path, observation, size, columns):
+    file = walker.write(tmp_path, observation={"terms": TERMS, "history": 3} | observation)
+    observer = core_of(ppo_freeze.load_env(file)).observer
+    assert observer.columns_of(size) == columns.tolist()
+    with pytest.raises(UsageError, match="takes 10 observations, and no number of the newest"):
+        observer.columns_of(10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "how", "layout", "newest"),
+    [
+        ("file.onnx", "base", "by_step", np.r_[22:33]),
+        ("file.onnx", "init_from", "by_term", np.r_[6:9, 17:21, 29:33]),
+        ("run", "init_from", "by_term", np.r_[6:9, 17:21, 29:33]),
+    ],
+)
+def test_with_a_new_history_it_acts_on_the_newest_step(tmp_path, cli, name, how, layout, newest):
+    file, quick = walker.write(tmp_path, observation={"terms": TERMS}), {"physics": "mujoco"}
+    save(playground_policy(11, 4), tmp_path / "file.onnx")
+    obs = np.random.default_rng(0).normal(size=(4, 33)).astype(np.float32)
+    if name == "run":
+        toy.train(1, ppo_freeze.load_env(file), out="run", **quick)
+        assert cli("export", "run", "--out=run.onnx")[0] == 0
+        before = session("run.onnx").run(None, {"state": obs[:, newest]})[0]
+    else:
+        before = expected("file.onnx", obs=obs[:, newest])
+    options = {"init_from": name, "network_factory": None}
+    options = {"network_factory": residual(name)} if how == "base" else options
+    env = ppo_freeze.load_env(file, observation={"history": 3, "layout": layout})
+    toy.train(0, env, widen=True, out="wide", **quick, **options)
+    np.testing.assert_allclose(ppo_freeze.load_policy("wide")(obs), before, atol=1e-5)
+    assert cli("export", "wide")[0] == 0
+    (port,) = session("policy.onnx").get_inputs()
+    np.testing.assert_allclose(expected("policy.onnx", **{port.name: obs}), before, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_file_with_other_outputs_keeps_its_input_for_the_newest_step(tmp_path, cli):
+    net = Net()
+    outputs = {"action": net.dense("obs", 11, 4), "value": net.dense("obs", 11, 1)}
+    save(net.model({"obs": [1, 11]}, outputs), tmp_path / "file.onnx")
+    env = ppo_freeze.load_env(walker.write(tmp_path, observation={"terms": TERMS, "history": 3}))
+    factory = residual("file.onnx", assume={"output": "action"})
+    toy.train(0, env, widen=True, network_factory=factory, physics="mujoco", out="wide")
+    assert cli("export", "wide")[0] == 0
+    newest, older = observations(3, 11), observations(3, 22)
+    for name in outputs:
+        ours = expected("policy.onnx", name, obs=newest, new_observations=older)
+        np.testing.assert_allclose(ours, expected("file.onnx", name, obs=newest), atol=1e-5)

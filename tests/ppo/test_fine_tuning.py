@@ -218,7 +218,7 @@ def test_the_residuals_size_is_logged_beside_the_bases(residual):
         return jax.tree.map_with_path(lambda at, x: 0 * x + 0.5 * ("bias" in str(at)), params)
 
     _, metrics = history(1, post_update_fn=constant, residual_scale=0.2, **residual)
-    assert metrics[0]["training/residual_size"] == pytest.approx(0.1, rel=1e-4)
+    assert metrics[0]["training/residual_size"] == pytest.approx(np.tanh(0.1), rel=1e-4)
     assert 0.05 < metrics[0]["training/base_action_size"] < 1
 
 

@@ -3,6 +3,7 @@
 No env is needed. Given one, it checks the sizes and reports the clone's return.
 """
 
+import dataclasses
 import time
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,6 @@ def run(flags: dict[str, Any]) -> None:
     options = Cloning.pick(flags)
     with quietly():
         from ppo_freeze.bc.clone import Cloner
-        from ppo_freeze.sim.load import made_from
         from ppo_freeze.store.run_folder import RunFolder, check_unused
 
     for name in flags.keys() & {"encoder_sizes", "activation"} if options.init_from else ():
@@ -43,22 +43,25 @@ def run(flags: dict[str, Any]) -> None:
     playback = playback_of(cloner.policy(), task) if task else None
     with RunFolder(out, new=True, keep=1) as folder:
         folder.write_config({name: x for name, x in vars(options).items() if name != "out"} | task)
-        _fit_and_save(cloner, folder, made_from(playback.env) if playback else {}, console)
+        _fit_and_save(cloner, folder, playback.env if playback else None, console)
     facts = score(playback._replace(policy=cloner.policy().weights.policy)) if playback else {}
     console.facts(facts | {"saved": f"{out}, for train --base"})
 
 
-def _fit_and_save(cloner: Any, folder: Any, task: dict[str, Any], console: Console) -> None:
+def _fit_and_save(cloner: Any, folder: Any, env: Any, console: Console) -> None:
     """Trains, and saves the best epoch so far: every few seconds, and however training ends."""
     with quietly():
         from ppo_freeze.report.curve import write_curve
+        from ppo_freeze.sim.load import made_from
+        from ppo_freeze.training.inputs import inputs_of
 
+    task, inputs = made_from(env), {} if env is None else inputs_of(env, {})
     saved_step, saved_at, finished = -1, time.monotonic(), False
 
     def save() -> None:
         nonlocal saved_step, saved_at
         if (step := cloner.best.get("gradient_steps", -1)) > saved_step:
-            folder.save(step, cloner.policy(task))
+            folder.save(step, dataclasses.replace(cloner.policy(task), inputs=inputs))
             saved_step, saved_at = step, time.monotonic()
 
     def after_epoch(row: dict[str, Any]) -> None:

@@ -19,9 +19,11 @@ from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError
 from ppo_freeze.imports import quietly, require
 from ppo_freeze.store.files import check_destination, write_whole
+from ppo_freeze.store.inputs import check_code
 
 _LIBRARIES = {".onnx": ["onnx", "onnxruntime"], ".jaxexport": ["flatbuffers"]}  # for each suffix
 _ONLY_ONNX = ("input_names", "output_names", "any_batch")
+_CODE = ("network_factory", "base")
 _names = kinds.listed(kinds.text)
 
 
@@ -58,7 +60,7 @@ def run(flags: dict[str, Any]) -> None:
     check_destination(out, "out")
     require("export", *_LIBRARIES[out.suffix])
     saved = Saved.pick(flags).read()
-    controller = _controller_of(saved, flags)
+    controller = _controller_of(saved, flags, out.suffix)
     from ppo_freeze.export.check import BATCH_SIZES, largest_difference
     from ppo_freeze.networks.residual import residual_in_words
 
@@ -98,10 +100,8 @@ def _metadata(saved: Any) -> dict[str, str]:
     from ppo_freeze.export.deployment import OWN_METADATA
     from ppo_freeze.networks.residual import residual_bound, residual_constants
 
-    constants, bound = (
-        residual_constants(saved.weights.policy),
-        residual_bound(saved.weights.policy),
-    )
+    constants = residual_constants(saved.weights.policy)
+    bound = residual_bound(saved.weights.policy)
     if bound is None:
         return {}
     metadata = {f"{OWN_METADATA}residual_bound": str(bound)}
@@ -110,14 +110,22 @@ def _metadata(saved: Any) -> dict[str, str]:
     return metadata
 
 
-def _controller_of(saved: Any, flags: dict[str, Any]) -> Any:
+def _controller_of(saved: Any, flags: dict[str, Any], suffix: str) -> Any:
     with quietly():
         from ppo_freeze.export.controller import Controller
         from ppo_freeze.policies import networks_of
 
     # A run's config may name Python files, which are imported only if there is no other way.
-    config = config_of(saved) if saved.description.needs_code else {}
-    networks, policy = networks_of(saved, *own_code(config | flags, flags))
+    values = (config_of(saved) if saved.description.needs_code else {}) | flags
+    check_code(saved.inputs, {name: values.get(name) for name in _CODE}, flags)
+    networks, policy = networks_of(saved, *own_code(values, flags))
+    graph, columns = saved.description.graph, saved.description.options.get("columns")
+    if graph and columns and suffix == ".onnx":
+        from ppo_freeze.export.shell import can_lengthen
+        from ppo_freeze.networks.wider import taking_first
+
+        if not can_lengthen(graph):  # the file's own inputs stay, and the new entries follow
+            networks = taking_first(networks, graph.obs_key, columns)
     shapes = saved.description.observation_size
     return Controller(networks, saved.weights.normalizer, policy, shapes)
 
