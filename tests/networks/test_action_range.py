@@ -10,6 +10,7 @@ import toy
 import walker
 
 import ppo_freeze
+from ppo_freeze.networks.residual import make_base_networks
 
 
 class Clipping(toy.Point):
@@ -84,3 +85,18 @@ def test_a_robots_action_clip_counts(tmp_path, limit, largest):
     env = ppo_freeze.load_env(walker.write(tmp_path, joints=joints))
     actions = first_actions(env, 4, physics="mujoco")
     np.testing.assert_array_equal(actions[:, 0], [-largest, 0.25, largest])
+
+
+def test_a_clone_that_overshoots_its_own_bounds_explores_from_them():
+    spec = {"observation_size": 4, "action_size": 2, "encoder_sizes": [], "squash": "none"}
+    head = {"kernel": np.zeros((4, 2), np.float32), "bias": np.float32([9, -9])}
+    networks = make_base_networks(
+        4,
+        2,
+        spec=spec | {"low": [-2, -2], "high": [3, 3]},
+        weights={"params": {"BCModel_0": {"Dense_0": head}}},
+        policy_hidden_layer_sizes=(4,),
+    )
+    variables = networks.policy_network.init(jax.random.PRNGKey(0))
+    mean, _ = networks.policy_network.apply(None, variables, np.zeros(4))
+    np.testing.assert_array_equal(mean, [3, -2])
