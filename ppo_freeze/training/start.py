@@ -24,11 +24,18 @@ from ppo_freeze.networks.imported_critic import why_unused
 from ppo_freeze.networks.modules import CONSTANTS, NEW_INPUTS
 from ppo_freeze.networks.outputs import check_outputs
 from ppo_freeze.networks.reading import shapes_of
-from ppo_freeze.networks.residual import BASE_MODULES, RESIDUAL, has_residual, with_residual_of
+from ppo_freeze.networks.residual import (
+    BASE_MODULES,
+    RESIDUAL,
+    has_residual,
+    residual_bound,
+    with_residual_of,
+)
 from ppo_freeze.networks.wider import HINT, Columns, narrowed, widening
 from ppo_freeze.params.load import load_into
 from ppo_freeze.params.select import covering_paths
 from ppo_freeze.params.tree import PPONetworkParams, leaves_of, weights_of
+from ppo_freeze.sim.legged.env import LeggedRobot
 from ppo_freeze.sim.legged.observation import Observer
 from ppo_freeze.sim.wrappers import core_of
 from ppo_freeze.store.policy import SavedPolicy, read_policy
@@ -99,7 +106,8 @@ def begin(
     env: Env | None = None,
 ) -> Start:
     """Makes the networks, with the keys that Brax would use, and loads the sources into them."""
-    observer = getattr(core_of(env), "observer", None)  # of a robot from a TOML file
+    core = core_of(env)
+    observer = core.observer if isinstance(core, LeggedRobot) else None
     factory, whole = config.networks.network_factory, whole_policy(sources)
     resumed = whole if sources and sources[-1].option == "resume" else None
     notes = []
@@ -158,8 +166,8 @@ def begin(
     widened = start.widened or description.options.get("widen")
     if config.networks.widen and not (widened or config.output.resume):
         raise UsageError("`widen`: no policy is loaded that takes fewer inputs than the env gives")
-    _settle_clipping(start, resumed)
     _settle_residual(start, config, env, bool(resumed))
+    _settle_clipping(start, resumed)
     return start
 
 
@@ -188,6 +196,8 @@ def _clips(config: Config, networks: PPONetworks, observer: Observer | None) -> 
 
 def _settle_clipping(start: Start, resumed: SavedPolicy | None) -> None:
     """Makes the networks clip, and their description say so. A resumed run clips as it did."""
+    if residual_bound(start.params.policy) is not None:  # wherever its statistics came from
+        start.clipped_except = {key: [] for key in normalizer.keys_of(start.normalizer)}
     clipped_except: ClippedExcept = None
     if resumed:
         clipped_except = resumed.description.clipped_except

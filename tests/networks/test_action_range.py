@@ -40,18 +40,18 @@ def first_actions(env, size, **options):
 
 
 def test_a_base_far_outside_the_range_is_repaired(tmp_path):
-    """The base always pushes to a corner, where a step earns 1 - sqrt(2)."""
+    """The base always pushes to a corner, where a step earns 1 - sqrt(2). Staying earns 0.23."""
     factory = functools.partial(
         ppo_freeze.make_residual_networks,
         base=lambda obs: jnp.full(2, -8.0),
         policy_hidden_layer_sizes=(16,),
         value_hidden_layer_sizes=(16,),
     )
-    options = {"num_evals": 2, "residual_bound": 3, "learning_rate": 1e-2}
+    options = {"num_evals": 2, "learning_rate": 1e-2}
     toy.train(40, Clipping(), network_factory=factory, out=tmp_path, **options)
     summary = toy.summary(tmp_path)
     assert summary["initial_return"] < 1
-    assert summary["final_return"] > 4
+    assert summary["final_return"] > 2
 
 
 def test_the_base_is_clipped_where_the_env_would_clip_it():

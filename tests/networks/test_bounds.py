@@ -13,6 +13,7 @@ import toy
 from onnx_files import Net, expected, save, session
 
 import ppo_freeze
+from ppo_freeze.networks.residual import with_residual_scale
 from ppo_freeze.store.policy import read_policy, write_policy
 
 FROZEN = ["Encoder_0", "BCModel_0"]
@@ -134,6 +135,13 @@ def test_a_stored_residual_stays_unbounded_under_todays_factory(root, tmp_path):
         make_policy, params, _ = toy.train(0, init_from=run, network_factory=factory)
     actions = make_policy(params, True)(obs, None)[0]
     np.testing.assert_allclose(actions, recorded["actions"], rtol=1e-5, atol=1e-5)
+
+    toy.train(0, init_from=run, network_factory=None, residual_bound=0.01, out=tmp_path / "safe")
+    safe = ppo_freeze.load_policy(tmp_path / "safe")
+    base = make_policy((params[0], with_residual_scale(params[1], 0.0)), True)  # it had trained
+    differences = safe(obs) - base(obs, None)[0]
+    assert 0 < abs(differences).max() <= 0.01 + 1e-5
+    assert read_policy(tmp_path / "safe", "run").description.clipped_except == []
 
 
 @pytest.mark.slow
