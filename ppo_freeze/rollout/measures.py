@@ -9,7 +9,6 @@ import numpy as np
 from ppo_freeze.errors import UsageError, unknown
 
 _TASKS_OWN, _BY_STEP = re.compile("(?i)error|success|tracking"), re.compile("(?i)error|tracking")
-_IS_BAD = re.compile("(?i)error|falls")
 
 
 class Measure(NamedTuple):
@@ -40,7 +39,7 @@ def with_broken_as_worst(
 ) -> dict[str, np.ndarray]:
     """Returns the totals, in which no episode that broke looks better than any that didn't.
 
-    One that stops early has had no time for errors or costs. If all broke, there is no score.
+    One that stops early has had no time for errors or costs. If most broke, there is no score.
     """
     scored = dict(totals)
     if not broken.any():
@@ -49,9 +48,11 @@ def with_broken_as_worst(
         values = totals[name]
         steps = np.maximum(totals["length"], 1) if _is_averaged(name) else 1
         whole = (values / steps)[~broken]
-        if broken.all():
+        if broken.mean() > 0.5:
             scored[name] = np.full_like(values, np.nan)
-        elif _IS_BAD.search(name):
+        elif name == "falls":
+            scored[name] = np.where(broken, 1, values)
+        elif "error" in name.lower():
             scored[name] = np.where(broken, np.fmax(values, whole.max() * steps), values)
         elif name == "sum_reward" or _TASKS_OWN.search(name):
             scored[name] = np.where(broken, np.fmin(values, whole.min() * steps), values)

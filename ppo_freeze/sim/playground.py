@@ -12,6 +12,7 @@ from unittest import mock
 
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.imports import quietly
+from ppo_freeze.sim.versions import accept_old_keywords
 
 _MENAGERIE = "https://github.com/google-deepmind/mujoco_menagerie"
 
@@ -32,6 +33,7 @@ def make(name: str, /, backend: str = "mjx", **overrides: Any) -> Any:
 
     if backend != "mjx":
         raise ValueError("Playground's envs run on mjx alone")
+    accept_old_keywords()
     with _menagerie(name) if suites()[name] != "dm_control_suite" else contextlib.nullcontext():
         return registry.load(name, config_overrides={"impl": "jax", **overrides})
 

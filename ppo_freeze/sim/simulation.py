@@ -52,6 +52,7 @@ class Simulation:
     def __post_init__(self) -> None:
         chosen_physics(self.physics, self.fused_physics)
         keep_models_local()
+        accept_old_keywords()
 
     def resuming(self, was: str) -> "Simulation":
         """Returns the same simulation, for going on with a run that had this physics."""
@@ -111,7 +112,6 @@ class Simulation:
             return self._batched(env, size, key, num_devices, live)
 
         plain = functools.cache(lambda: batched(copied(env)))
-        accept_old_keywords()
         if self.randomization_fn and isinstance(each := plain(), Vectorized):
             each.check_reach(self.saved)
         option = "`physics` is " + self.physics

@@ -10,7 +10,7 @@ from mujoco import mjx
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.copying import Copier, attributes, reached
 
-_MODEL_ATTRIBUTES = ("sys", "_mjx_model")  # Brax's, Playground's
+MODEL_ATTRIBUTES = ("sys", "_mjx_model")  # Brax's, Playground's
 
 
 def core_of(env: Any) -> Any:
@@ -75,7 +75,7 @@ def _envs(env: Any) -> list[Any]:
 
 def _own_model(env: Any) -> tuple[str, Any]:
     """Returns the attribute that holds the env's model, and the model or None."""
-    names = [name for name in _MODEL_ATTRIBUTES if _holds(env, name)]
+    names = [name for name in MODEL_ATTRIBUTES if _holds(env, name)]
     names += [name for name, x in attributes(env).items() if isinstance(x, mjx.Model)]
     return (names[0], getattr(env, names[0])) if names else ("", None)
 

@@ -19,6 +19,7 @@ from ppo_freeze.params.tree import leaves_of, path_name
 from ppo_freeze.ppo.state import Plan, TrainState
 from ppo_freeze.sim.load import made_from, settings_of
 from ppo_freeze.sim.packing import ADDED, STATES
+from ppo_freeze.sim.shifts.episode import ShiftedEnv
 from ppo_freeze.store.config_file import CHECKPOINTS
 from ppo_freeze.store.inputs import joint_digest
 from ppo_freeze.store.policy import (
@@ -126,6 +127,8 @@ def traits_of(env: Any, config: Config, inputs: Inputs) -> dict[str, Any]:
     traits |= {f"eval_env.{name}": x for name, x in made_from(other).items() if name != "env"}
     for option, each in {"environment": env, "eval_env": other}.items():
         core = getattr(each, "unwrapped", each)
+        while isinstance(core, ShiftedEnv):
+            core = getattr(core.env, "unwrapped", core.env)
         traits[option] = None if each is None else type(core).__name__
         if not made_from(each):
             traits |= {f"{option}.{name}": x for name, x in _arguments(core).items()}

@@ -10,6 +10,7 @@ from walker import JOINTS, write, xml
 
 import ppo_freeze
 from ppo_freeze.errors import UsageError
+from ppo_freeze.sim.legged.readings import feet_of
 
 KEY = jax.random.PRNGKey(0)
 TRUNK = '<body name="trunk" pos="0 0 0.5">\n          <freejoint/>'
@@ -124,6 +125,61 @@ def test_drawn_strength_scales_a_limit_on_the_joint(tmp_path, monkeypatch):
     monkeypatch.setattr(mjx, "step", held_still)
     jax.block_until_ready(jax.jit(lambda: env.step(env.reset(KEY), np.zeros(4)))())
     np.testing.assert_allclose(limits[0][1:], [[-1.5, 1.5]] * 4)
+
+
+def settled(env):
+    """Returns C MuJoCo's data after the env's model has stood at home for two seconds."""
+    data = mujoco.MjData(env.mj_model)
+    data.qpos, data.ctrl = env._robot.standing, env._robot.targets
+    mujoco.mj_step(env.mj_model, data, 400)
+    return data
+
+
+LEANING = xml().replace('pos="-0.15 0.1 0"', 'pos="-0.15 0.1 0.04"')
+LEANING = LEANING.replace('pos="-0.15 -0.1 0"', 'pos="-0.15 -0.1 0.04"')
+TOED = """<body name="{0}" pos="0 {1} -.4"><joint axis="0 1 0"/><geom type="box" size=".1 .04 .01"/>
+  <body pos=".12 0 0"><joint axis="0 1 0"/><geom type="box" size=".02 .04 .01"/></body></body>"""
+BIPED = f"""<mujoco><default><joint armature=".02"/></default><worldbody>{walker.FLOOR}<body>
+  <freejoint/><geom size=".06"/>{TOED.format("l", 0.1)}{TOED.format("r", -0.1)}</body></worldbody>
+  </mujoco>"""
+
+
+@pytest.mark.parametrize("mjcf", [LEANING, BIPED], ids=["leaning", "toes"])
+def test_the_feet_are_all_that_the_robot_stands_on(tmp_path, mjcf):
+    table = {"joints": {"kp": 50, "kd": 1}, "start": {"joints": 0}}
+    feet_only = settled(load(tmp_path, mjcf, **table))
+    whole = settled(load(tmp_path, mjcf, **table, physics={"contacts": "model"}))
+    assert whole.qpos[2] > 0.19
+    np.testing.assert_allclose(feet_only.qpos, whole.qpos, atol=1e-4)
+
+
+def test_feet_that_rest_on_their_margin_are_down(tmp_path):
+    env = load(tmp_path, xml().replace("<default>", '<default><geom margin="0.01"/>'))
+    data = settled(env)
+    assert data.contact.dist.min() > 0.005
+    np.testing.assert_allclose(feet_of(env._robot, data, np).heights, 0, atol=1e-3)
+
+
+def test_a_body_that_only_a_sensor_kept_from_fusing_moves_no_foot(tmp_path):
+    sensor = '<sensor><framequat objtype="body" objname="imu"/></sensor>'
+    mjcf = xml(extra=sensor).replace("<compiler", '<compiler fusestatic="true"')
+    env = load(tmp_path, mjcf.replace("<freejoint/>", '<freejoint/><body name="imu"/>'))
+    for name, foot in env._robot.feet.items():
+        assert [env.mj_model.body(i).name for i in foot.bodies] == [name]
+
+
+def test_what_does_not_change_the_motion_is_no_reason_to_refuse(tmp_path):
+    cap = '<custom><numeric name="max_contact_points" data="2"/></custom>'
+    mjcf = xml(walker.MOTORS.replace("joint=", "jointinparent="), extra=cap)
+    env = load(tmp_path, mjcf.replace('0.005"/>', '0.005"><flag energy="enable"/></option>'))
+    assert len(jax.eval_shape(env.reset, KEY).pipeline_state._impl.contact.dist) == 4
+
+
+def test_a_weak_servo_leaves_no_armature_for_its_damping(tmp_path):
+    mjcf = xml().replace("<option", '<option integrator="implicitfast"')
+    env = ppo_freeze.load_env(write(tmp_path, mjcf), shift="strength=0.25")
+    weak = load(tmp_path, mjcf, joints=JOINTS | {"kd": (0.25 * walker.KD).tolist()})
+    np.testing.assert_allclose(env._stepped_model().dof_armature, weak.mj_model.dof_armature, 1e-6)
 
 
 KNEES = xml().replace('range="-1 1"', 'range="-2.7 -0.8"')

@@ -29,7 +29,7 @@ def run(cli):
 
 
 def test_a_broken_episode_counts_as_the_worst_whole_one(cli, run):
-    status, output, error = cli("eval", run, "--env-args=limit=0")
+    status, output, error = cli("eval", run, "--env-args=limit=-0.5")
     assert status == 1
     assert re.search(r"\b\d+ of 16 episodes ended in a NaN", error)
     assert re.search(r"return +-10 ", output)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import toy
 from brax.envs.base import State
+from brax.envs.wrappers import training
 from gauge import Gauge
 from mujoco import mjx
 
@@ -215,6 +216,41 @@ def test_a_delay_holds_back_the_controls_and_not_the_envs_record_of_them():
             mujoco.mj_step(env.mj_model, data, 3)
             positions.append(data.qpos[0])
         np.testing.assert_allclose(seen[:, delay].T, [positions, targets, actions], atol=1e-6)
+
+
+class Homed(Lift):
+    """Its targets are around a home that `reset` doesn't put into the data."""
+
+    sys = property(lambda self: self._mjx_model, lambda self, x: setattr(self, "_mjx_model", x))
+    unwrapped = property(lambda self: self)
+
+    def step(self, state, action):
+        data = mjx.step(self._mjx_model, state.pipeline_state.replace(ctrl=0.5 + action))
+        return state.replace(pipeline_state=data, obs=jnp.hstack([data.qacc, data.qpos, data.qvel]))
+
+
+def test_shifts_hold_under_braxs_wrappers_with_their_randomizing_and_restarts():
+    def randomize(model, rng):
+        axes = jax.tree.map(lambda _: None, model).replace(body_mass=0)
+        return model.replace(body_mass=jnp.array([[0, 1.0], [0, 3.0]])), axes
+
+    env, options = Homed(), {"wrap_env_fn": training.wrap, "randomization_fn": randomize}
+    simulation = Simulation(3, physics="mujoco", **options)
+    episodes = simulation.run(shifted(env, "delay=1,mass=2,strength=0.5..0.5"), 2, KEY).episodes
+
+    def step(envs, _):
+        envs, _ = episodes.step(envs, jnp.ones((2, 1)))
+        return envs, envs.state.obs[:, 0]
+
+    seen = jax.jit(lambda: jax.lax.scan(step, episodes.start([], KEY), length=5)[1])()
+    for column, mass in enumerate((2, 6)):
+        xml = slider('<position joint="rail" kp="45"/>').replace('mass="2"', f'mass="{mass}"')
+        data, expected = mujoco.MjData(model := mujoco.MjModel.from_xml_string(xml)), []
+        for target in (0.5, 1.5):
+            data.ctrl = target
+            mujoco.mj_step(model, data)
+            expected.append(data.qacc[0])
+        np.testing.assert_allclose(seen[:, column][np.array([0, 1, 3, 4])], 2 * expected, 1e-5)
 
 
 def test_a_delay_on_braxs_own_physics_is_a_late_action():

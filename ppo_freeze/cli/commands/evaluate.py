@@ -4,6 +4,7 @@ With --sweep, it scores the policy and its base at each value of a shift, on the
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -104,7 +105,7 @@ def score(
     }
     if broken.any():
         facts[_BROKEN] = f"{broken.sum()} of {episodes} episodes"
-    if broken.all():
+    if math.isnan(returns.mean()):
         facts["return"] = "none"
     return facts
 

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import mujoco
 import numpy as np
+from scipy.optimize import linprog
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.legged.outlines import Shape, outline_of
 from ppo_freeze.sim.legged.values import matching
 
 Kind = mujoco.mjtJoint
-_NEAR_THE_LOWEST = 0.1  # of the robot's height
+_NEAR, _AS_LOW = 0.1, 0.005  # of the robot's height: to the ground, and to a foot's lowest geom
+_STEEPEST = 0.3  # the slope by which a robot may lean in its home pose
 _ONLY_A_FRAME = 0.01  # of the mass that is fixed to it
 
 
@@ -62,7 +64,8 @@ def floor_of(model: mujoco.MjModel, data: mujoco.MjData) -> int:
         for i in fixed
         if model.geom_type[i] == Shape.mjGEOM_PLANE and data.geom_xmat[i, 8] > 0.9999
     ]
-    for other in (i for i in fixed if i not in level[:1]):
+    if others := [i for i in fixed if i not in level[:1]]:
+        other = others[0]
         shape = Shape(model.geom_type[other]).name.removeprefix("mjGEOM_").lower()
         raise UsageError(
             f"model: the ground must be one level plane, but it has the {shape} "
@@ -79,35 +82,57 @@ def geoms_of(model: mujoco.MjModel, key: str, patterns: Sequence[str]) -> dict[s
         if own := [i for i in geoms if model.geom_bodyid[i] == body]:
             known[model.body(body).name] = own
     known.pop("", None)
-    bare = {
-        x(i).name
-        for x, n in ((model.body, model.nbody), (model.geom, model.ngeom))
-        for i in range(n)
-    }
-    for name in sorted(bare.difference(known).intersection(patterns)):
-        raise UsageError(f"{key}: {name!r} is no part of the robot that can collide")
+    parts = [model.body(i).name for i in range(model.nbody)]
+    parts += [model.geom(i).name for i in range(model.ngeom)]
+    for name in patterns:
+        if name in parts and name not in known:
+            raise UsageError(f"{key}: {name!r} is no part of the robot that can collide")
     return {name: known[name] for name in matching(key, "body or geom", patterns, list(known))}
 
 
 def lowest_parts(model: mujoco.MjModel, data: mujoco.MjData, trunk: int) -> dict[str, list[int]]:
-    """Returns the likely feet: of each limb's last body near the ground, the lowest geom and those
-    of its shape.
-    """
-    bottoms = {i: outline_of(model, [i]).bottom(data) for i in colliding(model, moving=True)}
-    if not bottoms:
+    """Returns the likely feet: each limb's last body near the ground, with its sole's geoms."""
+    outlines = {geom: outline_of(model, [geom]) for geom in colliding(model, moving=True)}
+    if not outlines:
         raise UsageError("model: no geom of the robot can collide, so it has nothing to stand on")
-    lowest = min(bottoms.values())
-    height = trunk_point(data, trunk, lowest)[2] - lowest
-    limit = lowest + _NEAR_THE_LOWEST * abs(height)
-    low = {int(model.geom_bodyid[i]) for i, z in bottoms.items() if z <= limit}
+    undersides = {geom: outline.undersides(data) for geom, outline in outlines.items()}
+    points = np.concatenate(list(undersides.values()))
+    level = np.array([0, 0, points[:, 2].min()])
+    height = abs(trunk_point(data, trunk, level[2])[2] - level[2])
+    planes = level, _resting_plane(points, data.subtree_com[model.body_rootid[trunk]])
+    gaps = {geom: min(_gap(x, plane) for plane in planes) for geom, x in undersides.items()}
+    low = {int(model.geom_bodyid[geom]) for geom in gaps if gaps[geom] <= _NEAR * height}
+    above_another = {ancestor for body in low for ancestor in _ancestors(model, body)}
+
     feet = {}
-    for body in sorted(low.difference(*(_ancestors(model, x) for x in low))):
-        own = [i for i in bottoms if model.geom_bodyid[i] == body]
-        shape = model.geom_type[min(own, key=bottoms.__getitem__)]
-        feet[model.body(body).name or f"body {body}"] = [
-            i for i in own if model.geom_type[i] == shape
-        ]
+    for body in sorted(low - above_another):
+        own = [geom for geom in gaps if model.geom_bodyid[geom] == body]
+        lowest = min(own, key=gaps.__getitem__)
+        sole = [geom for geom in own if model.geom_type[geom] == model.geom_type[lowest]]
+        # A heel may be another shape, or on the body that a toe hangs from. Meshes are slow.
+        for geom, gap in gaps.items():
+            on_the_limb = model.geom_bodyid[geom] in (body, *_ancestors(model, body))
+            is_mesh = model.geom_type[geom] == Shape.mjGEOM_MESH
+            wanted = not is_mesh or model.geom_type[lowest] == Shape.mjGEOM_MESH
+            if on_the_limb and wanted and gap <= gaps[lowest] + _AS_LOW * height:
+                sole.append(geom)
+        feet[model.body(body).name or f"body {body}"] = sorted(set(sole))
     return feet
+
+
+def _resting_plane(points: np.ndarray, centre_of_mass: np.ndarray) -> np.ndarray:
+    """Returns `(a, b, c)` of the plane `z = a x + b y + c` that the robot would tip onto.
+
+    Of the planes below all its points, that is the highest beneath its centre of mass.
+    """
+    rows = np.column_stack([points[:, :2], np.ones(len(points))])
+    slopes = (-_STEEPEST, _STEEPEST)
+    objective = -np.array([*centre_of_mass[:2], 1])
+    return linprog(objective, rows, points[:, 2], bounds=[slopes, slopes, (None, None)]).x
+
+
+def _gap(points: np.ndarray, plane: np.ndarray) -> float:
+    return float((points[:, 2] - points[:, :2] @ plane[:2] - plane[2]).min())
 
 
 def _ancestors(model: mujoco.MjModel, body: int) -> list[int]:

@@ -32,6 +32,8 @@ def check_supported(model: mujoco.MjModel) -> None:
         raise UsageError(f"model: the {attribute} of the {element} {name!r} is not supported{hint}")
     if model.opt.noslip_iterations:
         raise UsageError('model: noslip_iterations needs physics.solver "fast", which drops it')
+    if mujoco.mjtIntegrator(model.opt.integrator).name == "mjINT_DISCRETE":
+        raise UsageError("model: the discrete integrator is not supported")
     if model.nplugin:
         raise UsageError("model: plugins are not supported")
 

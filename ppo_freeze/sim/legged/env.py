@@ -93,8 +93,8 @@ class LeggedRobot(Env):
         row = jax.random.randint(pose_key, (), 0, len(self._poses[0]))
         qpos, feet = jax.tree.map(lambda x: jnp.asarray(x)[row], self._poses)
         speed = description.start.velocity * jax.random.uniform(speed_key, (2,), minval=-1)
-        data = mjx.make_data(self.mj_model, impl="jax")
-        data = self._pushed(data.replace(qpos=qpos, ctrl=jnp.asarray(robot.targets)), speed)
+        data = mjx.make_data(self.mj_model, impl="jax").replace(qpos=qpos)
+        data = self._pushed(data, speed)
         info = {
             "rng": rng,
             "elapsed": jnp.zeros((), jnp.int32),
@@ -156,10 +156,23 @@ class LeggedRobot(Env):
         if pushes.velocity:
             data = self._pushed(data, randomization.draw_push(pushes, self.dt, key))
 
+        model = self._stepped_model()
+
         def substep(data: Any, _: None) -> tuple[Any, None]:
-            return mjx.step(self._mjx_model, data), None
+            return mjx.step(model, data), None
 
         return jax.lax.scan(substep, data, length=robot.decimation)[0]
+
+    def _stepped_model(self) -> mjx.Model:
+        """Returns the model, in which the armature that stands for a servo's kd follows a shift."""
+        model, compiled = self._mjx_model, self.mj_model
+        if not self._robot.kd_in_armature:
+            return model
+        with jax.ensure_compile_time_eval():  # so that without a shift it stays a constant
+            lost = model.actuator_biasprm[:, 2] - compiled.actuator_biasprm[:, 2].astype(np.float32)
+            dofs = compiled.jnt_dofadr[compiled.actuator_trnid[:, 0]]
+            armature = model.dof_armature.at[dofs].add(-compiled.opt.timestep * lost)
+        return model.replace(dof_armature=armature)
 
     def _pushed(self, data: Any, velocity: jax.Array) -> Any:
         return data.replace(qvel=data.qvel.at[self._robot.base_qvel + np.arange(2)].add(velocity))

@@ -23,8 +23,9 @@ class Observer:
         options, terms = description.observation, description.observation.terms
         if not terms:
             raise UsageError("observation.terms: the list is empty")
-        for term in (term for term in terms if term.name not in sizes):
-            raise UsageError(f"observation.terms: {unknown('term', term.name, sizes)}")
+        for term in terms:
+            if term.name not in sizes:
+                raise UsageError(f"observation.terms: {unknown('term', term.name, sizes)}")
         self.names = [term.name for term in terms]
         widths = [sizes[name] for name in self.names]
         lengths = [term.history or options.history for term in terms]
@@ -36,7 +37,9 @@ class Observer:
 
         # Each entry of the observation, as its age in steps and its column in a frame.
         owners = np.repeat(np.arange(len(terms)), widths)
-        ages = range(self.length)[:: 1 if options.order == "newest_first" else -1]
+        ages = list(range(self.length))
+        if options.order == "oldest_first":
+            ages.reverse()
         entries = [(age, i) for age in ages for i, x in enumerate(owners) if age < lengths[x]]
         if options.layout == "by_term":
             entries.sort(key=lambda entry: owners[entry[1]])

@@ -5,7 +5,7 @@ collide, and sees the same on any physics.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mujoco
@@ -27,20 +27,44 @@ class Outline(NamedTuple):
         turned = data.xmat[self.bodies].reshape(-1, 3, 3) * self.centres[:, None]
         return data.xpos[self.bodies] + turned.sum(axis=2)
 
+    def undersides(self, data: mujoco.MjData) -> np.ndarray:
+        """Returns each ball's lowest point in the world."""
+        return self.places(data) - self.radii[:, None] * [0, 0, 1]
+
     def bottom(self, data: Any) -> Any:
         """Returns the world's z of the lowest point."""
         return (self.places(data)[:, 2] - self.radii).min()
 
 
-def outline_of(model: mujoco.MjModel, geoms: Sequence[int]) -> Outline:
+def outline_of(
+    model: mujoco.MjModel, geoms: Sequence[int], margins: Mapping[int, float] | None = None
+) -> Outline:
+    """Returns the geoms' outline, each grown by the margin at which the floor holds it up."""
     rows = []
     for geom in geoms:
         points, radius = _points(model, geom)
+        radius += margins.get(geom, 0) if margins else 0
         rotation = np.zeros(9)
         mujoco.mju_quat2Mat(rotation, model.geom_quat[geom])
         points = model.geom_pos[geom] + np.unique(points, axis=0) @ rotation.reshape(3, 3).T
         rows += [(model.geom_bodyid[geom], point, radius) for point in points]
     return Outline(*map(np.array, zip(*rows, strict=True)))
+
+
+def floor_margins(model: mujoco.MjModel, floor: int, base_z: int) -> dict[int, float]:
+    """Returns how far above the floor each geom's contact with it begins, as MuJoCo mixes it.
+
+    `base_z` is the place in `qpos` of the robot's height.
+    """
+    data = mujoco.MjData(model)
+    data.qpos[base_z] -= 4 * model.stat.extent  # so that all of it is in contact
+    mujoco.mj_kinematics(model, data)
+    mujoco.mj_collision(model, data)
+    margins = {}
+    for geoms, margin in zip(data.contact.geom, data.contact.includemargin, strict=True):
+        if geoms[0] == floor:  # a plane always comes first
+            margins[int(geoms[1])] = float(margin)
+    return margins
 
 
 def _points(model: mujoco.MjModel, geom: int) -> tuple[np.ndarray, float]:

@@ -9,9 +9,10 @@ import numpy as np
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.legged import anatomy, checks, home, servos, simplify
 from ppo_freeze.sim.legged.description import MOST_DECIMATION, Description, Physics
-from ppo_freeze.sim.legged.outlines import Outline, Shape, outline_of
+from ppo_freeze.sim.legged.outlines import Outline, Shape, floor_margins, outline_of
 from ppo_freeze.sim.legged.values import spread
 
+_DIAGNOSTICS = int(mujoco.mjtEnableBit.mjENBL_ENERGY) | int(mujoco.mjtEnableBit.mjENBL_FWDINV)
 _ACTIONS_A_SECOND, _LONGEST_ACTION = 50, 1.0  # by default; seconds
 
 
@@ -21,6 +22,7 @@ class Robot:
 
     model: mujoco.MjModel
     changes: list[str]  # how it differs from the file's
+    kd_in_armature: bool  # whether the armature holds the time step times each servo's kd
     decimation: int
     trunk: int  # the base, or the body that has its mass
     offset: np.ndarray  # from the free joint to the point whose height and velocity are read
@@ -67,7 +69,8 @@ def build_robot(path: Path, description: Description) -> Robot:
     for name, geoms in feet.items():
         if not any(simplify.reaches_floor(original, geom, floor) for geom in geoms):
             raise UsageError(f"feet: in the model, {name!r} doesn't collide with the floor")
-    outlines = {name: outline_of(original, geoms) for name, geoms in feet.items()}
+    margins = floor_margins(original, floor, base_qpos + 2)
+    outlines = {name: outline_of(original, geoms, margins) for name, geoms in feet.items()}
     places = np.array([foot.places(data).mean(axis=0) for foot in outlines.values()])
     home.check_feet_below(data, base, places)
     standing, level = data.qpos.copy(), float(data.geom_xpos[floor, 2])
@@ -80,12 +83,15 @@ def build_robot(path: Path, description: Description) -> Robot:
         changes += simplify.keep_feet(spec, original, soles, floor)
     changes += servos.install_servos(spec, original, joints, names)
     changes += simplify.set_options(spec, physics)
-    # MJX lacks some sensors, and a key's sizes may be off.
-    for unused in (*spec.sensors, *spec.keys):
+    # MJX lacks some sensors and flags, a key's sizes may be off, and numerics can drop contacts.
+    for unused in (*spec.sensors, *spec.keys, *spec.numerics):
         spec.delete(unused)
+    spec.option.enableflags &= ~_DIAGNOSTICS
+    spec.compiler.fusestatic = False  # or a body that only a sensor needed would go, and ids move
     model = spec.compile()
     checks.check_supported(model)
     changes += servos.install_rotors(model, original, joints, names)
+    kd_in_armature = physics.solver == "fast" and simplify.damps_servos_implicitly(model)
     if physics.solver == "fast":
         changes += simplify.damp_by_armature(model)
 
@@ -94,6 +100,7 @@ def build_robot(path: Path, description: Description) -> Robot:
     return Robot(
         model=model,
         changes=changes,
+        kd_in_armature=kd_in_armature,
         decimation=_decimation(physics, model.opt.timestep),
         trunk=trunk,
         offset=anatomy.trunk_point(data, trunk, lowest) - data.xpos[base],
@@ -108,7 +115,7 @@ def build_robot(path: Path, description: Description) -> Robot:
         ranges=np.where(model.jnt_limited[ids, None], model.jnt_range[ids], [-np.inf, np.inf]),
         feet=outlines,
         footprint=places[:, :2],
-        fragile=fragile,
+        fragile=outline_of(original, fragile, margins) if fragile else None,
     )
 
 
@@ -157,11 +164,10 @@ def _feet(
 
 def _fragile(
     model: mujoco.MjModel, base: int, soles: list[int], description: Description
-) -> Outline | None:
+) -> list[int]:
     welds = model.body_weldid[model.geom_bodyid]
     geoms = [i for i in anatomy.colliding(model, moving=True) if welds[i] == base]
     if (patterns := description.termination.touching) is not None:
         named = anatomy.geoms_of(model, "termination.touching", patterns)
         geoms = [geom for each in named.values() for geom in each]
-    geoms = sorted(set(geoms).difference(soles))
-    return outline_of(model, geoms) if geoms else None
+    return sorted(set(geoms).difference(soles))

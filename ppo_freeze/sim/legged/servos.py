@@ -14,6 +14,7 @@ from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.legged.anatomy import mimic_joints, movable_joints
 from ppo_freeze.sim.legged.description import Joints
 from ppo_freeze.sim.legged.values import matching, spread
+from ppo_freeze.sim.shifts.targets import ON_A_JOINT
 
 _Disable = mujoco.mjtDisableBit
 
@@ -30,14 +31,16 @@ class _Law(NamedTuple):
 def actuators_of(model: mujoco.MjModel) -> dict[str, int]:
     """Returns each actuated joint's actuator, in the actuators' order."""
     found: dict[str, int] = {}
-    for i in range(model.nu):
-        on_joint = model.actuator_trntype[i] == mujoco.mjtTrn.mjTRN_JOINT
+    for i, transmission in enumerate(model.actuator_trntype):
+        on_joint = transmission in ON_A_JOINT
         joint = model.joint(model.actuator_trnid[i, 0]).name if on_joint else None
         if joint is None or joint in found or joint not in movable_joints(model):
             raise UsageError(
                 f"model: the actuator {model.actuator(i).name or i!r} must be the only one of a "
                 "hinge or a slide. Tendons and other transmissions are not supported"
             )
+        if cause := _why_no_servo(model, i):
+            raise UsageError(f"model: the actuator {model.actuator(i).name or i!r} {cause}")
         found[joint] = i
     return found
 
@@ -46,8 +49,9 @@ def policy_joints(model: mujoco.MjModel, joints: Joints) -> list[str]:
     """Returns the joints in the policy's order. By default that is the actuators'."""
     known = movable_joints(model)
     names = matching("joints.names", "joint", joints.names, known)
-    for name in (name for name in names if names.count(name) > 1):
-        raise UsageError(f"joints.names: {name!r} is listed twice")
+    for name in names:
+        if names.count(name) > 1:
+            raise UsageError(f"joints.names: {name!r} is listed twice")
     if not known:
         raise UsageError("model: the robot has no hinge or slide to move")
     independent = [name for name in known if name not in mimic_joints(model)]
@@ -65,8 +69,11 @@ def install_servos(
     limits = spread("joints.torque_limit", joints.torque_limit, names, dict.fromkeys(laws, 0.0))
     changed = []
     for name, law in laws.items():
-        for key in (key for key, x in {"kp": kp, "kd": kd}.items() if math.isnan(x[name])):
-            hint = ". It is held at home, so give it one in a table by name" * (name not in names)
+        if math.isnan(kp[name]) or math.isnan(kd[name]):
+            key = "kp" if math.isnan(kp[name]) else "kd"
+            hint = (
+                "" if name in names else ". It is held at home, so give it one in a table by name"
+            )
             raise UsageError(
                 f"joints.{key}: {name!r} needs one, since the model has no servo there{hint}"
             )
@@ -78,11 +85,12 @@ def install_servos(
             law = law._replace(kp=kp[name], kd=kd[name], targets=None)
             changed.append(name)
         _set_law(actuator, law)
-    changes = [f"PD servos with the file's gains on {len(changed)} joints"] * bool(changed)
-    limited = [name for name in laws if limits[name]]
-    changes += [f"the file's torque limits on {len(limited)} joints"] * bool(limited)
-    held = [name for name in laws if name not in names]
-    return changes + [f"{len(held)} other joints held at home"] * bool(held)
+    counts = {
+        "PD servos with the file's gains on {} joints": len(changed),
+        "the file's torque limits on {} joints": sum(bool(limits[name]) for name in laws),
+        "{} other joints held at home": len(laws.keys() - set(names)),
+    }
+    return [change.format(count) for change, count in counts.items() if count]
 
 
 def install_rotors(
@@ -109,8 +117,6 @@ def _law(model: mujoco.MjModel, index: int) -> _Law:
     each = model.actuator(index)
     gain, bias, gear = each.gainprm[0], each.biasprm, each.gear[0]
     has_bias = each.biastype[0] != mujoco.mjtBias.mjBIAS_NONE
-    if cause := _why_no_servo(model, index):
-        raise UsageError(f"model: the actuator {each.name or index!r} {cause}")
     clamped = each.ctrllimited[0] and not model.opt.disableflags & int(_Disable.mjDSBL_CLAMPCTRL)
     low, high = each.forcerange if each.forcelimited[0] else (-math.inf, math.inf)
     if clamped and not has_bias:

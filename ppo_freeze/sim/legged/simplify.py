@@ -58,12 +58,16 @@ def set_options(spec: mujoco.MjSpec, physics: Physics) -> list[str]:
         rolling = [x for x in rolling if x.condim > 3]
         for each in rolling:
             each.condim = 3
-        changes += ["no torsional or rolling friction"] * bool(rolling)
+        changes += ["no torsional or rolling friction"] if rolling else []
     for name, new in wanted.items():
         if new is not None and (old := type(new)(getattr(option, name))) != new:
             changes.append(f"{name} {_word(old)} to {_word(new)}")
             setattr(option, name, new)
     return changes
+
+
+def damps_servos_implicitly(model: mujoco.MjModel) -> bool:
+    return model.opt.integrator in (_Integrator.mjINT_IMPLICIT, _Integrator.mjINT_IMPLICITFAST)
 
 
 def damp_by_armature(model: mujoco.MjModel) -> list[str]:
@@ -73,7 +77,9 @@ def damp_by_armature(model: mujoco.MjModel) -> list[str]:
     the robot blows up. Explicit Euler uses the solver's accelerations, which stay bounded.
     """
     option, damping = model.opt, model.dof_damping.copy()
-    if option.integrator in (_Integrator.mjINT_IMPLICIT, _Integrator.mjINT_IMPLICITFAST):
+    if option.disableflags & int(mujoco.mjtDisableBit.mjDSBL_DAMPER):
+        damping[:] = 0
+    if damps_servos_implicitly(model):
         damping[model.jnt_dofadr[model.actuator_trnid[:, 0]]] -= model.actuator_biasprm[:, 2]
     elif option.integrator != _Integrator.mjINT_EULER or option.disableflags & _EULER_DAMPING:
         return []
@@ -81,7 +87,7 @@ def damp_by_armature(model: mujoco.MjModel) -> list[str]:
     option.disableflags |= _EULER_DAMPING
     model.dof_armature += option.timestep * damping
     mujoco.mj_setConst(model, mujoco.MjData(model))
-    return ["implicit damping as armature"] * bool(damping.any())
+    return ["implicit damping as armature"] if damping.any() else []
 
 
 def _word(value: float) -> str:

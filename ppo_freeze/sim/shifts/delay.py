@@ -8,7 +8,7 @@ those in place of the env's, which it leaves behind for a later step.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -24,67 +24,81 @@ from ppo_freeze.sim.fused.engines import intercepted_steps, opaque_engines
 Physics: TypeAlias = mjx.Data | base.State
 
 
+class Queue(NamedTuple):
+    """The controls of an env step are [physics step, control]."""
+
+    waiting: jax.Array  # those of the last env steps, the oldest first
+    idle: jax.Array  # those that an action of zero gives at the episode's start
+
+
 class Delay:
     """Steps an env with its controls up to `longest` env steps late.
 
-    A queue is [env step, physics step, control], the oldest first. An env that calls no engine is
-    its own physics, so there the action is held back.
+    An env that calls no engine is its own physics, so there the action is held back.
     """
 
     def __init__(self, env: Env, longest: int) -> None:
-        self._longest, self._action_size = longest, env.action_size
+        self._longest = longest
         with opaque_engines():
             start = jax.eval_shape(env.reset, jax.random.PRNGKey(0))
-            self._substeps = self._count_substeps(env, start)
+            self._substeps = _count_substeps(env, start)
+        self._counts_steps = "steps" in start.info
 
-    def first_queue(self, start: State) -> jax.Array:
-        """Returns the controls that hold until the first arrives: those that `reset` has set."""
-        controls = self._first_controls(start)
-        return jnp.tile(controls, (self._longest, self._substeps or 1, 1))
+    def first_queue(self, env: Env, start: State) -> Queue:
+        """Returns a queue as if the actions before the episode had been zero."""
+        idle = jnp.zeros((1, env.action_size))
+        if self._substeps:
+            idle = _idle_controls(env, start, self._substeps)
+        return Queue(jnp.tile(idle, (self._longest, 1, 1)), idle)
 
     def step(
-        self, env: Env, state: State, action: jax.Array, queue: jax.Array, delay: jax.Array
-    ) -> tuple[State, jax.Array]:
+        self, env: Env, state: State, action: jax.Array, queue: Queue, delay: jax.Array
+    ) -> tuple[State, Queue]:
         """Returns the next state and the next queue."""
-        due = queue[self._longest - jnp.maximum(delay, 1)]
+        waiting = queue.waiting
+        if "steps" in state.info and not self._counts_steps:
+            # Brax's wrappers start an episode with the last one's info, and with `steps` at 0.
+            waiting = jnp.where(state.info["steps"] == 0, queue.idle, waiting)
+        due = waiting[self._longest - jnp.maximum(delay, 1)]
         if self._substeps:
             state, sent = _step_with(env, state, action, due, delay > 0)
         else:
             state, sent = env.step(state, jnp.where(delay > 0, due[0], action)), action[None]
-        return state, jnp.concatenate([queue[1:], sent[None]])
+        return state, queue._replace(waiting=jnp.concatenate([waiting[1:], sent[None]]))
 
-    def _first_controls(self, start: State) -> jax.Array:
-        physics = _physics_of(start)
-        if physics is not None and hasattr(physics, "ctrl"):
-            return jnp.asarray(physics.ctrl, jnp.result_type(float))
-        return jnp.zeros(self._action_size)
 
-    def _count_substeps(self, env: Env, start: State) -> int:
-        """Returns how often a step calls the engine."""
+def _count_substeps(env: Env, start: State) -> int:
+    """Returns how often a step calls the engine."""
+    try:
+        count = _exchanges_in(jax.make_jaxpr(lambda x: _idle_controls(env, x, 1))(start).jaxpr)
+    except (TypeError, ValueError) as error:
+        cause = str(error) if isinstance(error, UsageError) else brief(error)
+        raise UsageError(f"delay can't hold back this env's controls: {cause}") from None
+    if not count and _physical_states(start):
+        raise UsageError(
+            "delay can't hold back this env's controls: its step never calls `mjx.step`, or "
+            "a Brax pipeline's, by that name"
+        )
+    return count
 
-        def step(state: State) -> State:
-            # Envs written for Brax's trainer may read these, which its wrappers add.
-            state = state.replace(info={"steps": 0.0, "truncation": 0.0, **state.info})
-            action, due = jnp.zeros(self._action_size), self._first_controls(state)[None]
-            return _step_with(env, state, action, due, jnp.array(True))[0]
 
-        try:
-            count = _exchanges_in(jax.make_jaxpr(step)(start).jaxpr)
-        except (TypeError, ValueError) as error:
-            cause = str(error) if isinstance(error, UsageError) else brief(error)
-            raise UsageError(f"delay can't hold back this env's controls: {cause}") from None
-        if not count and _physical_states(start):
-            raise UsageError(
-                "delay can't hold back this env's controls: its step never calls `mjx.step`, or "
-                "a Brax pipeline's, by that name"
-            )
-        return count
+def _idle_controls(env: Env, start: State, substeps: int) -> jax.Array:
+    """Returns what the env sends for an action of zero, from a step in which nothing moves."""
+    state = jax.tree.map(lambda x: x, start)  # a copy, since envs write to `info`
+    # Envs written for Brax's trainer may read these, which its wrappers add.
+    state = state.replace(info={"steps": 0.0, "truncation": 0.0, **state.info})
+    action = jnp.zeros(env.action_size)
+    size = len(getattr(_physics_of(start), "ctrl", action))
+    return _step_with(env, state, action, jnp.zeros((substeps, size)), None)[1]
 
 
 def _step_with(
-    env: Env, state: State, action: jax.Array, due: jax.Array, late: jax.Array
+    env: Env, state: State, action: jax.Array, due: jax.Array, late: jax.Array | None
 ) -> tuple[State, jax.Array]:
-    """Returns the next state, with the controls `due` if `late`, and those that the env sent."""
+    """Returns the next state, with the controls `due` if `late`, and those that the env sent.
+
+    If `late` is None, the engine is not called at all.
+    """
     state = _with_physics(state, lambda physics: _loaded(physics, due, late))
     with intercepted_steps(_late_step):
         state = env.step(state, action)
@@ -99,20 +113,23 @@ def _late_step(
     if not hasattr(carrier, "due"):
         raise UsageError("the data that it steps is not the state's `data` or `pipeline_state`")
     physics = _unloaded(carrier)
+    sent = physics.ctrl if isinstance(physics, mjx.Data) else args[0]
+    first, due = _exchange(sent, carrier.due)
+    if carrier.late is None:
+        return _loaded(physics, due, None)
+    controls = jnp.where(carrier.late, first, sent)
     if isinstance(physics, mjx.Data):
-        controls, due = _exchange(physics.ctrl, carrier.due, carrier.late)
         stepped = step(model, physics.replace(ctrl=controls), *args, **keywords)
-        stepped = stepped.replace(ctrl=physics.ctrl)  # an env may add its next action to this
+        stepped = stepped.replace(ctrl=sent)  # an env may add its next action to this
     else:
-        controls, due = _exchange(args[0], carrier.due, carrier.late)
         stepped = step(model, physics, controls, *args[1:], **keywords)
     return _loaded(stepped, due, carrier.late)
 
 
 @jax.jit
-def _exchange(sent: jax.Array, due: jax.Array, late: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the controls to apply, and `due` with its first taken and `sent` put last."""
-    return jnp.where(late, due[0], sent), jnp.concatenate([due[1:], sent[None]])
+def _exchange(sent: jax.Array, due: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the first of `due`, and the rest with `sent` put last. It marks a step in a jaxpr."""
+    return due[0], jnp.concatenate([due[1:], sent[None]])
 
 
 def _exchanges_in(jaxpr: Jaxpr) -> int:
@@ -160,7 +177,7 @@ def _with_physics(state: State, change: Callable[[Any], Physics]) -> State:
     return state.replace(**{name: changed})
 
 
-def _loaded(physics: Physics, due: jax.Array, late: jax.Array) -> Physics:
+def _loaded(physics: Physics, due: jax.Array, late: jax.Array | None) -> Physics:
     """Returns the same physical state, which also carries `due` and `late` through any loop."""
     if hasattr(physics, "due"):
         raise UsageError("the env has a delay already")

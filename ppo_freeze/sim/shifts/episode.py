@@ -10,13 +10,14 @@ from brax.envs.base import Env, State, Wrapper
 from jax.typing import ArrayLike
 from mujoco import mjx
 
+from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.branching import only_if
 from ppo_freeze.sim.copying import reached
 from ppo_freeze.sim.shifts.delay import Delay
 from ppo_freeze.sim.shifts.derived import Deriver, inertial_fields, with_derived
 from ppo_freeze.sim.shifts.targets import Targets
 from ppo_freeze.sim.shifts.value import Shift
-from ppo_freeze.sim.wrappers import model_of, with_model
+from ppo_freeze.sim.wrappers import MODEL_ATTRIBUTES, model_of, with_model
 
 _DRAW = 0x5817  # folded into an episode's key, so that the env's own start is as without a range
 _DRAWS_A_WRAPPER = 1000
@@ -33,9 +34,7 @@ class Entry(NamedTuple):
     @property
     def needs_episode(self) -> bool:
         """Whether it is drawn for each episode, or holds back the controls."""
-        if self.shift.row.change:
-            return self.shift.is_range
-        return any(self.shift.values)
+        return any(self.shift.values) if self.shift.row.delays else self.shift.is_range
 
     def amount(self, share: ArrayLike) -> jax.Array:
         """Returns the amount at this share of the way between the bounds."""
@@ -61,24 +60,38 @@ class ShiftedEnv(Wrapper):
         self.entries, self._derive = tuple(entries), derive
         self._depth = sum(isinstance(each, ShiftedEnv) for each in reached(env))
         self._key = f"shift_{self._depth}"
-        longest = sum(max(entry.shift.values) for entry in entries if not entry.shift.row.change)
+        longest = sum(max(entry.shift.values) for entry in entries if entry.shift.row.delays)
         self._delay = Delay(env, int(longest)) if longest else None
 
     @property
     def unwrapped(self) -> Env:
-        return getattr(self.env, "unwrapped", self.env)
+        """Itself, since Brax's and Playground's randomizing wrappers step what this returns."""
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Hands a new model, as those wrappers set it, to the env that holds the old one."""
+        if name in MODEL_ATTRIBUTES:
+            setattr(getattr(self.env, "unwrapped", self.env), name, value)
+        else:
+            super().__setattr__(name, value)
 
     def reset(self, rng: jax.Array) -> State:
         kept: dict[str, Any] = {"shares": self._draw(rng)}
         model = self._model(kept["shares"])
         if self._derive:
             kept |= {"totals": _totals(model), "derived": self._derive(inertial_fields(model))}
-        state = self._on(model, kept).reset(rng)
+        env = self._on(model, kept)
+        state = env.reset(rng)
         if self._delay:
-            kept["queue"] = self._delay.first_queue(state)
+            kept["queue"] = self._delay.first_queue(env, state)
         return state.replace(info={**state.info, self._key: kept})
 
     def step(self, state: State, action: jax.Array) -> State:
+        if self._key not in state.info:
+            raise UsageError(
+                f"a wrapper has dropped {self._key!r} from the state's info, where a shift keeps "
+                "its draws. Add to the info, and don't replace it"
+            )
         kept = dict(state.info[self._key])
         model = self._model(kept["shares"])
         if self._derive:
@@ -129,7 +142,7 @@ class ShiftedEnv(Wrapper):
     def _steps_late(self, shares: dict[int, jax.Array]) -> jax.Array:
         steps = jnp.zeros((), int)
         for index, entry in enumerate(self.entries):
-            if not entry.shift.row.change:
+            if entry.shift.row.delays:
                 steps += entry.amount(shares.get(index, 0))
         return steps
 

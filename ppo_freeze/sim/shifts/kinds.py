@@ -26,15 +26,15 @@ _STIFFEST, _LEAST_FRICTION = 0.2, 1e-4  # factors on friction. MuJoCo has a floo
 _KNOWN_GAINS = (mjx.GainType.FIXED, mjx.GainType.AFFINE, mjx.GainType.MUSCLE)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Kind:
     """One row of the table."""
 
     amount: kinds.Kind  # reads a number, and refuses one that is out of range
     neutral: float  # the amount that changes nothing
     part: str | None = None  # what its targets name: a key of `targets.NAMES`
-    # Returns the changed model. A kind that has none acts on the controls, in `delay.py`.
-    change: Callable[[mjx.Model, ArrayLike, Targets], mjx.Model] | None = None
+    change: Callable[[mjx.Model, ArrayLike, Targets], mjx.Model] | None = None  # of the model
+    delays: bool = False  # whether it holds back the controls by so many steps, in `delay.py`
     check: Callable[[Targets], None] | None = None  # refuses targets that it can't act on
     needs_targets: bool = False
     moves_inertia: bool = False  # whether the constants of `derived.py` follow from it
@@ -155,31 +155,43 @@ def _softening(model: mjx.Model, compiled: mujoco.MjModel) -> jax.Array:
     too much for float32 and for a solver that stops early. Those contacts are kept as stiff as at
     a fifth of the model's friction, which is still 25 times its own stiffness.
     """
-    own = np.concatenate([compiled.geom_friction[:, 0], compiled.pair_friction[:, 0]])
+    (geoms,) = np.nonzero(compiled.geom_contype | compiled.geom_conaffinity)
+    own = np.concatenate([compiled.geom_friction[geoms, 0], compiled.pair_friction[:, 0]])
     if not own.any():
         return jnp.ones(())
-    now = jnp.concatenate([model.geom_friction[:, 0], model.pair_friction[:, 0]])
+    now = jnp.concatenate([model.geom_friction[geoms, 0], model.pair_friction[:, 0]])
     factor = now.sum() / own.sum()
     on_ice = (factor * own[own > 0].min() < _ICE) & (factor < _STIFFEST)
     return jnp.where(on_ice, (factor / _STIFFEST) ** 2, 1)
 
 
 KINDS = {
-    "strength": Kind(kinds.real(0, 1e3), 1, "actuator", _scale_strength, _check_strength),
+    "strength": Kind(
+        amount=kinds.real(0, 1e3),
+        neutral=1,
+        part="actuator",
+        change=_scale_strength,
+        check=_check_strength,
+    ),
     "mass": Kind(
-        kinds.real(0, 1e3, above=True), 1, "body", _scale_mass, _check_mass, moves_inertia=True
+        amount=kinds.real(0, 1e3, above=True),
+        neutral=1,
+        part="body",
+        change=_scale_mass,
+        check=_check_mass,
+        moves_inertia=True,
     ),
     "payload": Kind(
-        kinds.real(0, 1e6),
-        0,
-        "body",
-        _add_payload,
-        _check_movable,
+        amount=kinds.real(0, 1e6),
+        neutral=0,
+        part="body",
+        change=_add_payload,
+        check=_check_movable,
         needs_targets=True,
         moves_inertia=True,
     ),
-    "friction": Kind(kinds.real(0, 1e3), 1, change=_scale_friction),
-    "delay": Kind(kinds.integer(0, 1000), 0, whole=True),
+    "friction": Kind(amount=kinds.real(0, 1e3), neutral=1, change=_scale_friction),
+    "delay": Kind(amount=kinds.integer(0, 1000), neutral=0, delays=True, whole=True),
 }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ppo_freeze.errors import UsageError, unknown
 
-_ON_A_JOINT = (int(mujoco.mjtTrn.mjTRN_JOINT), int(mujoco.mjtTrn.mjTRN_JOINTINPARENT))
+ON_A_JOINT = (int(mujoco.mjtTrn.mjTRN_JOINT), int(mujoco.mjtTrn.mjTRN_JOINTINPARENT))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ def _actuator_names(model: mujoco.MjModel) -> list[str]:
     names = []
     for index in range(model.nu):
         name = model.actuator(index).name
-        if not name and model.actuator_trntype[index] in _ON_A_JOINT:
+        if not name and model.actuator_trntype[index] in ON_A_JOINT:
             name = model.joint(model.actuator_trnid[index, 0]).name
         names.append(name or str(index))
     return names
