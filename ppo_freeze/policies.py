@@ -24,7 +24,7 @@ from ppo_freeze.networks.mlp import as_base
 from ppo_freeze.networks.policy import Policy
 from ppo_freeze.networks.precision import at_precision
 from ppo_freeze.networks.reading import is_shape, shapes_of
-from ppo_freeze.networks.residual import DEFAULT_BOUND, make_base_networks, with_residual_of
+from ppo_freeze.networks.residual import make_base_networks, with_residual_of
 from ppo_freeze.params.load import load_into
 from ppo_freeze.params.tree import Tree, leaves_of
 from ppo_freeze.store.policy import SavedPolicy, read_policy
@@ -70,7 +70,7 @@ def make_residual_networks(
     *,
     base: str | PathLike[str] | Callable[[Any], Any],
     residual_scale: float = 1.0,
-    residual_bound: float = DEFAULT_BOUND,
+    residual_bound: float | None = None,
     init_noise_std: float = 0.3,
     policy_hidden_layer_sizes: Sequence[int] = (128, 128),
     value_hidden_layer_sizes: Sequence[int] = (128, 128),
@@ -92,6 +92,7 @@ def make_residual_networks(
             Or a JAX function from one raw observation to an action, which has no weights or bounds.
         residual_scale: a factor on the residual, before it is bounded.
         residual_bound: the most that it adds to an action, on any input, in the action's units.
+            By default 1, which `train` raises if the actions are in larger units.
         init_noise_std: the starting `std`, in the action's units.
         policy_hidden_layer_sizes: of the residual, which `activation` is for too.
         policy_obs_key: what the residual reads of dict observations; by default as the base.
@@ -112,6 +113,8 @@ def make_residual_networks(
         raise UsageError("`assume`: `base` is a function, so nothing is assumed of it")
     if memory is None and memory_size != 128:
         raise UsageError("`memory_size` needs `memory`")
+    if residual_bound is not None:
+        residual_bound = checked("residual_bound", kinds.real(1e-6, 1e6), residual_bound)
     made = make_base_networks(
         observation_size,
         action_size,
@@ -123,7 +126,7 @@ def make_residual_networks(
         memory_size=memory_size,
         activation=activation_name(activation),
         residual_scale=checked("residual_scale", kinds.real(), residual_scale),
-        residual_bound=checked("residual_bound", kinds.real(1e-6, 1e6), residual_bound),
+        residual_bound=residual_bound,
         init_noise_std=checked("init_noise_std", kinds.real(above=True), init_noise_std),
         policy_obs_key=policy_obs_key,
         value_obs_key=value_obs_key,

@@ -21,6 +21,7 @@ class BuiltInNetworks(PPONetworks):
     # The policy, its distribution and its preprocessor as that factory had them.
     as_made: tuple[Any, Any, Callable[..., Any]] = struct.field(pytree_node=False)
     pretrained: bool = struct.field(pytree_node=False, default=False)  # whether it has a base
+    bound_given: bool = struct.field(pytree_node=False, default=False)  # of its residual
 
 
 def checked_sizes(policy: Any, value: Any) -> dict[str, Any]:

@@ -19,8 +19,9 @@ from ppo_freeze.networks.graph.spec import GraphSpec
 from ppo_freeze.networks.modules import stateless
 from ppo_freeze.networks.reading import shapes_of
 from ppo_freeze.networks.recurrent import make_recurrent_networks
-from ppo_freeze.networks.residual import make_base_networks
+from ppo_freeze.networks.residual import base_digest, make_base_networks
 from ppo_freeze.networks.wider import widening
+from ppo_freeze.params.tree import Tree
 
 Factory = Callable[..., Any]
 
@@ -52,6 +53,7 @@ class Description:
     normalize_observations: bool
     clipped_except: ClippedExcept = None  # which normalized observations are clipped
     altered: bool = False  # whether the user's factory changed the policy that `kind` makes
+    base_digest: str | None = None  # of the base's weights when a bounded residual was put on them
 
     def __post_init__(self) -> None:
         # JSON turns tuples into lists. Shapes go back, and options are kept as JSON has them.
@@ -74,6 +76,10 @@ class Description:
     def needs_code(self) -> bool:
         """Whether the network or its base is the user's own, which no checkpoint can hold."""
         return self.kind not in FACTORIES or self.altered or "function" in self.base_spec
+
+    def base_has_trained(self, policy: Tree) -> bool:
+        """Returns whether the base in these variables has changed under its bounded residual."""
+        return self.base_digest not in (None, base_digest(policy))
 
     def columns(self, key: str | None, size: int) -> list[int] | None:
         """Returns the entries that a widened base reads, as `widening` asks for them."""

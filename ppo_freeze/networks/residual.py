@@ -1,5 +1,6 @@
 """A base policy, with or without a residual, as Brax's `PPONetworks`."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,11 +27,12 @@ from ppo_freeze.networks.policy import RecurrentNetwork
 from ppo_freeze.networks.reading import Reader, shapes_of
 from ppo_freeze.networks.recurrent import make_critic
 from ppo_freeze.networks.wider import HINT, asked_columns, narrowed
-from ppo_freeze.params.tree import Tree
+from ppo_freeze.params.tree import Tree, weights_of
 
 BASE_MODULES = ("Encoder_0", "BCModel_0")
 RESIDUAL = "ResidualPolicy_0"
 DEFAULT_BOUND = 1.0
+BASE_HAS_TRAINED = "; but the base has trained too, and nothing bounds that"
 
 
 class ClippedNormal(distribution.NormalDistribution):
@@ -57,7 +59,7 @@ def make_base_networks(
     value_hidden_layer_sizes: Sequence[int] = (128, 128),
     activation: str = "swish",
     residual_scale: float = 1.0,
-    residual_bound: float = DEFAULT_BOUND,
+    residual_bound: float | None = None,
     init_noise_std: float = 0.1,
     policy_obs_key: str | None = None,
     value_obs_key: str | None = None,
@@ -84,7 +86,8 @@ def make_base_networks(
     read_for_critic = Reader(shapes, value_obs_key or base.obs_key, preprocess)
     residual_sizes = None if policy_hidden_layer_sizes is None else tuple(policy_hidden_layer_sizes)
     remembers = None if memory is None else memory_spec(memory, memory_size)
-    constants = {"scale": np.array(residual_scale), "bound": np.array(residual_bound)}
+    bound = residual_bound or DEFAULT_BOUND
+    constants = {"scale": np.array(residual_scale), "bound": np.array(bound)}
     if isinstance(base, BaseSpec) and base.squash == "none" and base.low:
         constants |= {"low": np.array(base.low), "high": np.array(base.high)}
     actor = Actor(base, residual_sizes, activation, constants, init_noise_std, remembers, columns)
@@ -126,7 +129,8 @@ def make_base_networks(
     pretrained = weights is not None or callable(spec)
     actions = ClippedNormal(base)
     as_made = policy, actions, preprocess
-    return BuiltInNetworks(policy, critic, actions, "base", options, as_made, pretrained)
+    given = residual_bound is not None
+    return BuiltInNetworks(policy, critic, actions, "base", options, as_made, pretrained, given)
 
 
 def has_residual(policy: Tree) -> bool:
@@ -156,7 +160,16 @@ def residual_bound(policy: Tree) -> float | None:
     return None if bound is None else float(str(np.float32(bound)))  # 0.3, not 0.30000001
 
 
-def residual_in_words(policy: Tree) -> str:
+def base_digest(policy: Tree) -> str:
+    """Returns a digest of the base's weights."""
+    digest = hashlib.sha256()
+    for leaf in weights_of(policy):
+        if leaf.path[0] in BASE_MODULES:
+            digest.update(np.asarray(leaf.value, np.float32).tobytes())
+    return digest.hexdigest()
+
+
+def residual_in_words(policy: Tree, base_has_trained: bool = False) -> str:
     """Returns how far the policy can be from its base, or nothing if it has no residual."""
     constants, bound = residual_constants(policy), residual_bound(policy)
     if not constants:
@@ -167,6 +180,8 @@ def residual_in_words(policy: Tree) -> str:
     if "low" in constants:
         low, high = np.min(constants["low"]), np.max(constants["high"])
         words += f", once that is clipped to its range, within {low:g} to {high:g}"
+    if base_has_trained:
+        words += BASE_HAS_TRAINED
     return words
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
 from brax.envs.base import Env, State
 
@@ -111,6 +112,8 @@ def _control_range(call: EngineCall, operands: list[Slot], position: int) -> Ran
         controls, ends, limited = others[0], model.actuator.ctrl_range, True
     else:
         controls, ends, limited = data.ctrl, model.actuator_ctrlrange, model.actuator_ctrllimited
+        if model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL:
+            return _EVERYTHING
     if controls is not operands[position] or isinstance(ends, Slot):
         return _EVERYTHING
     low, high = np.asarray(ends).T

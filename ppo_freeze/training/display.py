@@ -10,7 +10,7 @@ from ppo_freeze.config.train import Config
 from ppo_freeze.console import Console, amount
 from ppo_freeze.networks import normalizer
 from ppo_freeze.networks.clipping import DEVIATIONS
-from ppo_freeze.networks.residual import BASE_MODULES, residual_in_words
+from ppo_freeze.networks.residual import BASE_HAS_TRAINED, BASE_MODULES, residual_in_words
 from ppo_freeze.optim.pruning import is_kernel
 from ppo_freeze.optim.schedules import peak
 from ppo_freeze.params.select import covering_paths
@@ -143,7 +143,7 @@ def _residual(summary: Mapping[str, Any]) -> dict[str, str]:
         return {}
     words = f"within {bound:g} of the base in each action, on any input"
     if any(summary["moved"].get(f"policy/{name}") for name in BASE_MODULES):
-        words += "; but the base has trained too, and nothing bounds that"
+        words += BASE_HAS_TRAINED
     return {"residual": words}
 
 

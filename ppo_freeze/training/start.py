@@ -27,6 +27,7 @@ from ppo_freeze.networks.reading import shapes_of
 from ppo_freeze.networks.residual import (
     BASE_MODULES,
     RESIDUAL,
+    base_digest,
     has_residual,
     residual_bound,
     with_residual_of,
@@ -167,6 +168,7 @@ def begin(
     if config.networks.widen and not (widened or config.output.resume):
         raise UsageError("`widen`: no policy is loaded that takes fewer inputs than the env gives")
     _settle_residual(start, config, env, bool(resumed))
+    _note_base(start, whole, bool(resumed))
     _settle_clipping(start, resumed)
     return start
 
@@ -175,11 +177,21 @@ def _settle_residual(start: Start, config: Config, env: Env | None, resumed: boo
     """Gives the residual its limits. One that was loaded keeps the range that it had."""
     policy = start.params.policy
     is_new = has_residual(policy) and _RESIDUAL_SCALE not in start.origins
-    users_wrappers = config.envs.wrap_env_fn or not config.envs.wrap_env  # they may rescale
-    if is_new and env is not None and not users_wrappers:
-        policy = limits.with_range_of(env, policy, start.description)
+    if is_new and env is not None:
+        env_range = limits.range_of(env, config)
+        policy = limits.with_range(policy, env_range, start.description)
+        if isinstance(start.networks, BuiltInNetworks) and not start.networks.bound_given:
+            policy = limits.with_default_bound(policy, env, env_range, start.description, config)
     policy = limits.with_asked_bound(policy, config, resumed)
     start.params = start.params.replace(policy=policy)
+
+
+def _note_base(start: Start, whole: SavedPolicy | None, resumed: bool) -> None:
+    """Records which base a residual's bound is measured from, since that base may train too."""
+    digest = whole.description.base_digest if whole else None
+    if not (digest or resumed) and residual_bound(start.params.policy) is not None:
+        digest = base_digest(start.params.policy)
+    start.description = dataclasses.replace(start.description, base_digest=digest)
 
 
 def _clips(config: Config, networks: PPONetworks, observer: Observer | None) -> bool:

@@ -4,13 +4,16 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
 import pytest
 import toy
 import walker
+from brax.envs.wrappers import training
 
 import ppo_freeze
-from ppo_freeze.networks.residual import make_base_networks
+from ppo_freeze.networks.residual import make_base_networks, residual_bound
+from ppo_freeze.training.action_range import action_range
 
 
 class Clipping(toy.Point):
@@ -24,6 +27,17 @@ class Remembering(Clipping):
     def step(self, state, action):
         after = super().step(state, action)
         return after.replace(obs=after.obs.at[2:].set(action))
+
+
+class Torques(toy.Point):
+    """Its actions are in units that are twenty times as large."""
+
+    def __init__(self, limit=20):
+        super().__init__()
+        self.limit = limit
+
+    def step(self, state, action):
+        return super().step(state, jnp.clip(action, -self.limit, self.limit) / 20)
 
 
 def first_actions(env, size, **options):
@@ -56,6 +70,51 @@ def test_a_base_far_outside_the_range_is_repaired(tmp_path):
 
 def test_the_base_is_clipped_where_the_env_would_clip_it():
     np.testing.assert_array_equal(first_actions(Clipping(), 2), [[-1, -1], [0.25, 0.25], [1, 2]])
+
+
+def test_braxs_own_wrapper_keeps_the_clip_and_any_other_drops_it():
+    def own(env, **options):
+        return training.wrap(env, **options)
+
+    assert first_actions(Clipping(), 2, wrap_env_fn=training.wrap)[0, 0] == -1
+    assert first_actions(Clipping(), 2, wrap_env_fn=own)[0, 0] == -50
+
+
+def bound_in(env, train_options=None, **options):
+    options.setdefault("base", lambda obs: jnp.zeros(env.action_size))
+    factory = functools.partial(ppo_freeze.make_residual_networks, **options)
+    seed = toy.ready(env, network_factory=factory, **train_options or {})
+    return residual_bound(seed.weights().policy)
+
+
+def test_the_default_bound_is_in_the_actions_units():
+    assert bound_in(Torques()) == 20
+    assert bound_in(Torques(), residual_bound=1) == 1
+    assert bound_in(Torques(limit=100), init_noise_std=0.4) == 1  # that only stops a runaway
+    assert bound_in(toy.Point(), init_noise_std=4) == 10
+    assert bound_in(toy.Point(), {"residual_scale": [(0, 0), (100, 8)]}) == 8
+
+
+def test_a_clones_default_bound_is_half_the_range_of_its_data(cli):
+    actions = np.linspace([-60, 0], [180, 1], 40, dtype=np.float32)
+    np.savez("demos.npz", observations=np.hstack([actions, actions]), actions=actions)
+    options = "--epochs=1", "--validation-fraction=0", "--encoder-sizes=4"
+    assert cli("bc", "--demos=demos.npz", "--out=clone", *options)[0] == 0
+    assert bound_in(toy.Point(), base="clone") == 120
+
+
+@pytest.mark.slow
+def test_a_robots_default_bound_is_one_whatever_it_clips_to(tmp_path):
+    env = ppo_freeze.load_env(walker.write(tmp_path, joints=walker.JOINTS | {"action_clip": 10}))
+    assert bound_in(env, {"physics": "mujoco"}) == 1
+
+
+@pytest.mark.slow
+def test_actuators_that_do_not_clamp_have_no_range():
+    env = ppo_freeze.load_env("reacher", "mjx")
+    flags = env.sys.opt.disableflags | mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL
+    env.sys = env.sys.tree_replace({"opt.disableflags": flags})
+    assert np.isinf(action_range(env)).all()
 
 
 @pytest.mark.parametrize("env", [toy.Point(), Remembering()])

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import toy
+import walker
 from onnx_files import Net, expected, save, session
 
 import ppo_freeze
@@ -69,6 +70,17 @@ def test_an_export_stays_within_the_bound_that_it_states(repair, cli):
     assert "adds at most 1 to" in cli("inspect", repair / "run")[1]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"lora": FROZEN}])
+def test_an_export_states_no_bound_once_its_base_has_trained(repair, cli, options):
+    """Not even after a second run, in which it was frozen."""
+    toy.train(1, Upright(), init_from=repair / "run", network_factory=None, out="free", **options)
+    toy.train(0, Upright(), init_from="free", network_factory=None, freeze=FROZEN, out="second")
+    assert "the base has trained too" in " ".join(cli("export", "second")[1].split())
+    assert session("policy.onnx").get_modelmeta().custom_metadata_map == {}
+    assert "the base has trained too" in " ".join(cli("inspect", "free")[1].split())
+
+
 def test_a_residual_sees_five_deviations_and_adds_a_tanh(repair):
     normalizer, variables, _ = read_policy(repair / "run", "run").weights
     first, last = (variables["params"]["ResidualPolicy_0"][f"Dense_{i}"] for i in (0, 1))
@@ -98,13 +110,16 @@ def test_the_bound_holds_for_any_weights_and_scale_and_on_a_broken_sensor(
     weights = saved.weights._replace(normalizer=statistics)
     write_policy(tmp_path / "wild", dataclasses.replace(saved, weights=weights))
     assert cli("export", "wild", "--tolerance=1e-2")[0] == 0
+    assert cli("export", "wild", "--tolerance=1e-2", "--out=policy.jaxexport")[0] == 0
+    in_jax = jax.export.deserialize(bytearray((tmp_path / "policy.jaxexport").read_bytes()))
     exported, policy = session("policy.onnx"), ppo_freeze.load_policy("wild")
     state, memory = policy.initial_state(), np.zeros((1, 4), np.float32)
     for reading in (np.nan, np.inf, -np.inf, 3e38, 0):
         obs = np.float32([[0.3, -0.2, reading, -reading]])
         ours, state = policy.step(obs[0], state)
+        jaxs, _ = in_jax.call(obs, [memory])
         theirs, memory = exported.run(None, {"obs": obs, "state_0": memory})
-        differences = np.vstack([ours, theirs]) - expected(base, obs=obs[:, :2])
+        differences = np.vstack([ours, theirs, jaxs]) - expected(base, obs=obs[:, :2])
         np.testing.assert_allclose(abs(differences), 0.25, atol=1e-5)
 
 
@@ -166,6 +181,18 @@ def test_a_new_policy_acts_on_an_outlier_as_at_five_deviations(repair, tmp_path,
         for start in {"init_from": tmp_path}, {"network_factory": residual(tmp_path)}:
             make_policy, params, _ = toy.train(0, Upright(), **{"network_factory": None} | start)
             np.testing.assert_allclose(make_policy(params, True)(STRANGE, None)[0], far, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_network_for_a_robot_acts_on_a_history_of_zeros_as_at_five_deviations(tmp_path, cli):
+    env = ppo_freeze.load_env(walker.write(tmp_path))
+    normalizer = toy.train(1, env, physics="mujoco", out="run")[1][0]
+    mean, std = normalizer.mean["state"], normalizer.std["state"]
+    far = np.float32([np.zeros_like(mean), mean + 300 * std])
+    near = np.float32(np.clip(far, mean - 5 * std, mean + 5 * std))
+    assert cli("export", "run")[0] == 0
+    actions = [expected("policy.onnx", state=obs) for obs in (far, near)]
+    np.testing.assert_allclose(*actions, atol=2e-3)
 
 
 @pytest.mark.slow

@@ -70,7 +70,8 @@ def run(flags: dict[str, Any]) -> None:
     write_whole(out, data)
     tensors = {name: ", ".join(starmap(_tensor, x)) for name, x in form.tensors().items() if x}
     sizes = " and ".join(map(str, BATCH_SIZES))
-    residual = residual_in_words(saved.weights.policy)
+    policy = saved.weights.policy
+    residual = residual_in_words(policy, saved.description.base_has_trained(policy))
     Console().facts(
         {
             "file": f"{out} ({form.label}; {len(data) / 1000:,.0f} kB)",
@@ -102,7 +103,7 @@ def _metadata(saved: Any) -> dict[str, str]:
 
     constants = residual_constants(saved.weights.policy)
     bound = residual_bound(saved.weights.policy)
-    if bound is None:
+    if bound is None or saved.description.base_has_trained(saved.weights.policy):
         return {}
     metadata = {f"{OWN_METADATA}residual_bound": str(bound)}
     for end in sorted(constants.keys() & {"low", "high"}):

@@ -32,13 +32,14 @@ def run(flags: dict[str, Any]) -> None:
     if description.clipped_except is not None:
         seen += f"; clipped at {DEVIATIONS:g} deviations"
     options = {name: x for name, x in description.options.items() if name != "spec"}
+    policy = saved.weights.policy
     facts = {
         "checkpoint": str(saved.path),
         "network": f"{description.kind} {_listed(options)}",
         "observations": json.dumps(description.observation_size),
         "actions": str(description.action_size or "not recorded"),
         "normalizer": seen if description.normalize_observations else "off",
-        "residual": residual_in_words(saved.weights.policy),
+        "residual": residual_in_words(policy, description.base_has_trained(policy)),
         "env": _listed(saved.task),
         "return": "" if saved.score is None else f"{amount(saved.score)} (deterministic)",
     }
