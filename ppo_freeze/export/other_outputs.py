@@ -68,12 +68,13 @@ def _without_old_policy(
     """Returns a copy in which no node computes a tensor that the new policy gives.
 
     A node may be needed for another of its results, so it stays, and its result gets an old name.
-    Only the old steps to the action read those.
+    Only the old steps to the action read those, with the nodes that work out shapes for them.
     """
     rest = onnx.ModelProto()
     rest.CopyFrom(shell)
+    _, old_steps = needed_for(known, rest.graph.node)
     for node in rest.graph.node:
-        if (known | computed).intersection(node.output):
+        if (old_steps | computed).intersection(node.output):
             node.input[:] = [old + name if name in known else name for name in node.input]
             node.output[:] = [old + x if x in known or x in computed else x for x in node.output]
     return rest

@@ -58,6 +58,14 @@ def half_clipped_and_scaled(net, head):
     return net.Div(net.Clip(mean, -3.0, 3.0), 3.0), mean
 
 
+def chunked(net, head):
+    """As torch writes `chunk`, which finds the middle from the shape."""
+    both = net.dense(head, 2, 4)
+    middle = net.Div(net.Gather(net.Shape(both), [1]), [2])
+    mean = net.Slice(both, [0], middle, [1])
+    return net.Tanh(mean), mean
+
+
 def reordered_around_a_pose(net, head):
     return net.Add(net.Slice("obs", [0], [2], [1]), net.Gather(head, [1, 0], axis=1)), head
 
@@ -66,6 +74,7 @@ def reordered_around_a_pose(net, head):
 TAILS = {
     copied: lambda x: x,
     squashed: np.tanh,
+    chunked: np.tanh,
     half_clipped_and_scaled: lambda x: x.clip(-3, 3) / 3,
     reordered_around_a_pose: lambda x: x[:, ::-1] + OBS[:, :2],
 }
