@@ -213,6 +213,52 @@ def test_code_that_loading_would_run_is_read_first(old, new, cli, tmp_path):
     assert status == 2 and "so it was not run" in error
 
 
+class Branching(nn.Module):
+    def __init__(self, taken):
+        super().__init__()
+        self.taken = taken
+
+    def forward(self, obs):
+        if self.taken:
+            obs = torch.lgamma(obs)
+        return obs @ torch.ones(4, 2)
+
+
+def test_an_operator_in_a_branch_is_refused_before_it_runs_and_only_if_it_would(tmp_path):
+    with torch.profiler.profile() as profile, pytest.raises(UsageError, match="aten::lgamma"):
+        read_policy(scripted(Branching(True), tmp_path), "path")
+    assert "aten::lgamma" not in {event.name for event in profile.events()}
+    saved, obs = read_policy(scripted(Branching(False), tmp_path), "path"), observations(3, 4)
+    np.testing.assert_allclose(imported_episode(saved, obs), obs @ np.ones((4, 2)), atol=1e-5)
+
+
+class RareResult(nn.Module):
+    def forward(self, obs):
+        if bool(obs.sum() > 100):
+            obs = torch.lgamma(obs)
+        return obs @ torch.ones(4, 2)
+
+
+class RareWrite(nn.Module):
+    def forward(self, obs):
+        if bool(obs.sum() > 100):
+            obs.lgamma_()
+        return obs @ torch.ones(4, 2)
+
+
+class RareWriteToOut(nn.Module):
+    def forward(self, obs):
+        if bool(obs.sum() > 100):
+            torch.lgamma(obs, out=obs)
+        return obs @ torch.ones(4, 2)
+
+
+@pytest.mark.parametrize("make", [RareResult, RareWrite, RareWriteToOut])
+def test_a_branch_that_only_rare_observations_take_is_not_dropped(make, tmp_path):
+    with pytest.raises(UsageError, match=r"lgamma|If"):
+        read_policy(scripted(make(), tmp_path), "path")
+
+
 @pytest.mark.slow
 def test_calls_that_double_at_each_level_are_refused(tmp_path):
     module = torch.jit.script(nn.Linear(4, 4))

@@ -11,10 +11,9 @@ from ppo_freeze.errors import UsageError
 from ppo_freeze.importers.assumptions import Imported, warn_of_idle
 from ppo_freeze.importers.onnx.file import refusing
 from ppo_freeze.importers.onnx.policy import as_imported
-from ppo_freeze.importers.pytorch import attributes
+from ppo_freeze.importers.pytorch import attributes, vetting
 from ppo_freeze.importers.pytorch.convert import Carried, as_graph, check_against_torch, inference
 from ppo_freeze.importers.pytorch.file import load_module
-from ppo_freeze.importers.pytorch.vetting import check_graph, inlined
 from ppo_freeze.importers.sniffing import TO_ONNX
 
 _RESETS = "reset_memory", "reset"  # the methods that Legged Gym's and Isaac Lab's exporters write
@@ -36,8 +35,10 @@ def _imported(module: Any, assume: Mapping[str, Any]) -> Imported:
     with refusing("torch can't run it"), inference():
         resets = _resets_of(module)
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        # First, since torch keeps a copy of a method once another that calls it is inlined.
+        vetting.block_branches(vetting.inlined(module.forward))
         for function in (module.forward, *resets, *hooks):
-            check_graph(inlined(function))
+            vetting.check_graph(vetting.inlined(function))
         for reset in resets:  # it may have been saved in the middle of an episode
             reset()
         trial = _Trial(module)
@@ -140,7 +141,8 @@ class _Trial:
         try:
             for _ in range(_STEPS):
                 self._module(self._zeros(shape))
-        except (RuntimeError, IndexError, torch.jit.Error):
+        except (RuntimeError, IndexError, torch.jit.Error) as error:
+            vetting.check_not_blocked(error)
             return False
         finally:
             attributes.restore(self._module, self.start)

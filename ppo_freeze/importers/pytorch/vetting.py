@@ -25,6 +25,7 @@ from ppo_freeze.importers.sniffing import TO_ONNX
 OPSET = 17  # of the export through which a module is translated
 _MAX_CODE_BYTES = 2**22
 _MAX_NODES = 30_000  # with its calls spelled out. Most are constants and checks.
+_BLOCKED = "reached the untranslated operator "
 
 # The members that make up a module. torch is not shown the others, such as its mobile formats.
 _MEMBERS = (
@@ -64,8 +65,8 @@ def vetted_archive(path: Path) -> io.BytesIO:
 
 
 def inlined(function: Any) -> Any:
-    """Returns a function's graph with its calls spelled out, one level at a time."""
-    graph = function.graph.copy()
+    """Returns a function's own graph, after spelling out its calls one level at a time."""
+    graph = function.graph
     for _ in range(MAX_DEPTH):
         if not any(graph.findAllNodes(kind) for kind in ("prim::CallMethod", "prim::CallFunction")):
             break
@@ -76,18 +77,39 @@ def inlined(function: Any) -> Any:
     return graph
 
 
-def check_graph(block: Any, in_branch: bool = False) -> None:
-    """Raises unless each operator of an inlined graph is one that we translate.
+def check_graph(block: Any) -> None:
+    """Raises unless each operator of an inlined graph is one that we translate."""
+    for node in block.nodes():
+        if not _is_translated(node.kind()):
+            raise _refusal(f"the operator {node.kind()}")
+        for inner in node.blocks():
+            check_graph(inner)
+
+
+def block_branches(graph: Any) -> None:
+    """Puts an error in the place of each operator in a branch that we don't translate.
 
     torch's own layers have branches that a policy never takes, such as those for training. An
-    operator in a branch need only be a function of tensors and numbers.
+    operator that does more than give a result stays, so that `check_graph` refuses it.
     """
-    for node in block.nodes():
-        kind = node.kind()
-        if not (_is_translated(kind) or (in_branch and _only_computes(kind))):
-            raise _refusal(f"the operator {kind}")
-        for inner in node.blocks():
-            check_graph(inner, in_branch or kind == "prim::If")
+    branches = [block for node in graph.findAllNodes("prim::If") for block in node.blocks()]
+    for node in [node for block in branches for node in block.nodes()]:
+        if _is_translated(node.kind()) or not _only_computes(node):
+            continue
+        with graph.insert_point_guard(node):
+            message = graph.insertConstant(_BLOCKED + node.kind())
+            error_class = graph.insertConstant(None)
+            graph.insertNode(graph.create("prim::RaiseException", [message, error_class], 0))
+            for result in node.outputs():
+                stand_in = graph.insertNode(graph.create("prim::Uninitialized")).output()
+                result.replaceAllUsesWith(stand_in.setType(result.type()))
+        node.destroy()
+
+
+def check_not_blocked(error: Exception) -> None:
+    """Raises the refusal of an operator if `error` is the one that stands in its place."""
+    if found := re.search(rf"{_BLOCKED}(aten::\w+)\s*$", str(error)):
+        raise _refusal(f"the operator {found[1]}") from None
 
 
 def _size_of(block: Any) -> int:
@@ -155,11 +177,11 @@ def _is_translated(kind: str) -> bool:
     return bool(results) and all(types and "Tensor" not in str(types) for types in results)
 
 
-def _only_computes(kind: str) -> bool:
-    """Returns whether the operator gives a result, and takes no text such as a file's name."""
-    schemas = _schemas(kind) if kind.startswith("aten::") else []
-    types = [str(x.type) for schema in schemas for x in schema.arguments]
-    return any(schema.returns for schema in schemas) and not re.search(r"\bstr\b", str(types))
+def _only_computes(node: Any) -> bool:
+    """Returns whether the node gives a result, and leaves its operands as they are."""
+    if not node.kind().startswith("aten::") or not node.outputsSize():
+        return False
+    return not torch._C.parse_schema(node.schema()).is_mutable
 
 
 def _schemas(kind: str) -> list[Any]:
