@@ -1,6 +1,7 @@
 """The flags that choose an env, and those that choose a saved policy."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,7 +58,7 @@ def is_same_env(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> bool:
     """Returns whether the later options name no other env. Its file may have moved."""
     if not (earlier.get("env") and later.get("env")):
         return True
-    return references.env_name(earlier["env"]) == references.env_name(later["env"])
+    return os.path.basename(earlier["env"]) == os.path.basename(later["env"])
 
 
 def laid_over(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class File:
     path: Path  # absolute
     sha256: str
     content: bytes | None = None  # if it is small enough to keep
+    mode: int = 0o666  # who may read and write it, and so its copy
 
 
 # By option. The file that the option names comes first. A robot's MJCF files are under `model`.
@@ -71,10 +72,11 @@ def _read(paths: Iterable[Path]) -> list[File]:
         digest, content = digest_of(path), None
         if digest is None:
             continue
-        if path.stat().st_size <= room:
+        status = path.stat()
+        if status.st_size <= room:
             content = path.read_bytes()
             room -= len(content)
-        files.append(File(path, digest, content))
+        files.append(File(path, digest, content, status.st_mode & 0o666))
     return files
 
 

@@ -56,11 +56,6 @@ def names_robot(text: Any) -> bool:
     return isinstance(text, str) and text.lower().endswith(".toml")
 
 
-def env_name(text: str) -> str:
-    """Returns an env's name without the folder of its file, which may have moved."""
-    return os.path.basename(text)
-
-
 def anchored_arguments(name: str, args: dict[str, Any], folder: Path = Path()) -> dict[str, Any]:
     """Returns an env's arguments, with an absolute path for a robot's `model`."""
     model = args.get("model")

@@ -206,10 +206,8 @@ class Teaching(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in (
-            ("teacher_assume", "distill_steps", "teacher_cost") if self.teacher is None else ()
-        ):
-            if getattr(self, name):
+        for name in ("teacher_assume", "distill_steps", "teacher_cost"):
+            if self.teacher is None and getattr(self, name):
                 raise UsageError(f"`{name}` needs `teacher`")
 
 

@@ -29,11 +29,12 @@ def check_destination(path: Path, option: str, *, may_exist: bool = False) -> No
         raise UsageError(f"`{option}`: cannot write {path}: {folder} {cause}")
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes, mode: int = 0o666) -> None:
     """Writes all of the file or none of it, and the folders that lead to it."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with arriving(path) as partial:
+            partial.touch(mode | 0o600)
             partial.write_bytes(content)
 
 

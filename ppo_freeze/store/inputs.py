@@ -38,7 +38,7 @@ def write_copies(run: Path, inputs: Inputs) -> None:
     for files in inputs.values():
         for file in files:
             if file.content is not None and not _copy_of(file, run).exists():
-                write_whole(_copy_of(file, run), file.content)
+                write_whole(_copy_of(file, run), file.content, file.mode)
 
 
 def joint_digest(files: list[File]) -> str:
@@ -64,8 +64,7 @@ def check_code(inputs: Inputs, values: Mapping[str, Any], named: Collection[str]
                     f"`{option}`: {_change(file)} since the run.\n  To go on with the code as it "
                     f"is now, give `{option}` again. The run's {INPUTS}/ has what it was"
                 )
-        if changed and changed[0].path.exists():
-            warn(f"`{option}`: {_change(changed[0])} since the run")
+        _warn_of_edit(option, changed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,13 +79,15 @@ class RobotFiles:
         """Returns the files that the `given` options don't name again, if any has changed."""
         if "model" not in inputs:
             return None
-        held = {option: inputs[option] for option in ("env", "model")}
+        if given.get("env"):
+            _warn_of_edit("env", _changed(inputs["env"] + inputs["model"]))
+            return None
+        held = {"env": inputs["env"]}
         if "model" in (given.get("env_args") or {}):
-            del held["model"]
-        changed = [file for files in held.values() for file in _changed(files)]
-        if changed and given.get("env") and changed[0].path.exists():
-            warn(f"`env`: {_change(changed[0])} since the run")
-        return cls(held, run) if changed and not given.get("env") else None
+            _warn_of_edit("env_args", _changed(inputs["model"]))
+        else:
+            held["model"] = inputs["model"]
+        return cls(held, run) if any(map(_changed, held.values())) else None
 
     @contextlib.contextmanager
     def restored(self, args: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -121,7 +122,7 @@ class RobotFiles:
     @property
     def _remedy(self) -> str:
         toml = self.inputs["env"][0].path
-        if toml.exists():
+        if os.path.exists(toml):
             return f"To use the robot's files as they are now, give `env` {toml}"
         return "If the robot's files have moved, name them with `env` and `env_args` model=PATH"
 
@@ -134,5 +135,12 @@ def _changed(files: list[File]) -> list[File]:
     return [file for file in files if digest_of(file.path) != file.sha256]
 
 
+def _warn_of_edit(option: str, changed: list[File]) -> None:
+    """Warns of a file that is named again. One that has gone has only moved."""
+    if changed and os.path.exists(changed[0].path):
+        warn(f"`{option}`: {_change(changed[0])} since the run")
+
+
 def _change(file: File) -> str:
-    return f"{file.path} has {'changed' if file.path.exists() else 'gone'}"
+    # Path.exists raises where a shared run names a folder that only its owner may enter.
+    return f"{file.path} has {'changed' if os.path.exists(file.path) else 'gone'}"

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from ppo_freeze.config import kinds
 from ppo_freeze.config.inputs import Inputs
-from ppo_freeze.config.references import env_name
 from ppo_freeze.errors import UsageError, suggestion, warn
 from ppo_freeze.importers.assumptions import assumptions
 from ppo_freeze.importers.formats import READABLE, import_policy
@@ -20,6 +19,7 @@ from ppo_freeze.store.config_file import CHECKPOINTS, seed_folders
 from ppo_freeze.store.weights import Weights, as_weights
 
 T = TypeVar("T")
+_FORMAT_2_WRAPPERS = ("ActionDelay", "DrawnModel")  # it named these if an env had no `unwrapped`
 RECORD = "policy.json"
 
 
@@ -32,9 +32,7 @@ class SavedPolicy:
     path: Path | None = None
     assumed: dict[str, Any] = dataclasses.field(default_factory=dict)  # what no file recorded
     traits: dict[str, Any] = dataclasses.field(default_factory=dict)  # of its env, beyond `task`
-    inputs: Inputs = dataclasses.field(
-        default_factory=dict
-    )  # the user's files, as its run had them
+    inputs: Inputs = dataclasses.field(default_factory=dict)  # the files that its run was made from
     # Whether it is an imported graph as its file has it: with no noise, and for no one env.
     is_graph_file: bool = False
 
@@ -120,7 +118,7 @@ def task_changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
     def plain(name: str, value: Any) -> Any:
         if name == "env":
-            return env_name(value)
+            return Path(value).name.rpartition(":")[2]  # a robot's file, or a class
         if name == "env_args" and value and isinstance(value.get("model"), str):
             value = value | {"model": Path(value["model"]).name}
         return None if value in ("", {}) else json.loads(json.dumps(value), parse_constant=str)
@@ -139,13 +137,19 @@ def rankings(policies: Iterable[Path]) -> list[list[Path]]:
             record = arrays.read_record(path / RECORD)
         except arrays.DamagedError:
             continue
-        task = record.get("task", {}) | record.get("traits", {})
+        task = record.get("task", {}) | _traits(record)
         group = next((each for each in groups if not task_changes(each[0], task)), None)
         if not group:
             groups.append(group := (task, {}))
         if record.get("return") is not None:
             group[1][path] = record["return"]
     return [sorted(scores, key=scores.__getitem__, reverse=True) for _, scores in groups]
+
+
+def _traits(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a record's traits, less any class of env that is only a shift's wrapper."""
+    traits = record.get("traits", {})
+    return {name: x for name, x in traits.items() if x not in _FORMAT_2_WRAPPERS}
 
 
 def _candidates(path: Path) -> list[Path]:
@@ -184,7 +188,7 @@ def read_one(path: Path, assume: Mapping[str, Any] | None = None) -> SavedPolicy
             task=record["task"],
             score=record["return"],
             path=path,
-            traits=record.get("traits", {}),
+            traits=_traits(record),
             inputs=inputs.from_record(record.get("inputs", {})),
             is_graph_file=record.get("graph_file", False),
         )

@@ -10,7 +10,6 @@ import numpy as np
 from ppo_freeze.config.inputs import Inputs, code_inputs, env_inputs
 from ppo_freeze.config.train import Config
 from ppo_freeze.errors import UsageError, warn
-from ppo_freeze.networks.description import FACTORIES
 from ppo_freeze.sim.load import made_from
 from ppo_freeze.store.policy import SavedPolicy, read_policy
 from ppo_freeze.store.run_folder import TEACHER
@@ -33,8 +32,10 @@ def read_teacher(config: Config, resumed: Path | None) -> SavedPolicy | None:
     if resumed and (resumed / TEACHER).exists():
         kept = read_policy(resumed / TEACHER, "teacher")
     if resumed and "teacher" not in config.named:
-        for name in config.named & {"teacher_assume"}:
-            raise UsageError(f"`{name}` needs `teacher`, since the run has read its own already")
+        if "teacher_assume" in config.named:
+            raise UsageError("`teacher_assume` needs `teacher`, since the run has read its own")
+        if kept and "assume" in config.named:
+            warn("`assume` has no effect on the run's copy of its teacher. Give `teacher` again")
         if kept:
             return kept
         # A run of format 2 has no copy. If it loaded weights, its `assume` was for those alone.
@@ -42,7 +43,7 @@ def read_teacher(config: Config, resumed: Path | None) -> SavedPolicy | None:
         if networks.init_from or networks.restore_checkpoint_path or config.typed.get("base"):
             assume = {}
     saved = read_policy(path, "teacher", assume=assume | (config.teaching.teacher_assume or {}))
-    if saved.description.kind not in FACTORIES or "function" in saved.description.base_spec:
+    if saved.description.needs_code:
         raise UsageError(
             f"`teacher`: {path} needs code of your own to run. Give its export, or in Python what "
             "load_policy returns for it"

@@ -52,6 +52,15 @@ def test_a_run_goes_on_as_it_would_have(expected, cli, tmp_path, name):
     np.testing.assert_allclose(actions, expected[name]["resumed"], rtol=1e-3, atol=1e-4)
 
 
+def test_a_plain_env_that_was_delayed_is_still_the_same_env(expected, cli, tmp_path):
+    """Format 2 recorded the delay's wrapper as the class of such an env."""
+    for file in tmp_path.glob("imported/checkpoints/*/policy/policy.json"):
+        record = json.loads(file.read_text())
+        record["traits"]["environment"] = "ActionDelay"
+        file.write_text(json.dumps(record))
+    assert cli("train", "--resume=imported")[::2] == (0, "")
+
+
 @slow
 @pytest.mark.parametrize("name", ["imported", "lora", "memory"])
 def test_a_run_scores_what_it_did_and_exports(expected, cli, tmp_path, name):

@@ -119,6 +119,13 @@ def test_a_robot_that_has_moved_with_its_run_is_named_and_keeps_its_arguments(ro
     assert made_from(env)["env_args"] == {"start.joints": 0.05, "commands.forward": [0, 0.5]}
 
 
+@pytest.mark.slow
+def test_an_edited_model_that_is_named_again_gets_a_warning(robot):
+    edit(robot / "body.xml", 'mass="3"', 'mass="9"')
+    with pytest.warns(UsageWarning, match="body.xml has changed since the run"):
+        assert mass_and_reward(played_env("--env-args=model=walker.xml")) == (9, 0.5)
+
+
 def test_a_small_robot_needs_nothing_but_its_run_folder(cli, tmp_path, monkeypatch):
     (tmp_path / "robot").mkdir()
     flags = f"--env={walker.write(tmp_path / 'robot')}", "--physics=mujoco", "--num-envs=2"
@@ -168,6 +175,7 @@ def test_the_files_of_a_model_are_those_that_mujoco_needs(tmp_path, compiler, me
 def saved_code(tmp_path_factory):
     folder = tmp_path_factory.mktemp("code")
     (folder / "gains.py").write_text("GAIN = 0.3\n")
+    (folder / "gains.py").chmod(0o600)
     (folder / "scene.xml").write_text("<mujoco/>\n")
     (folder / "env.py").write_text("import gains\nfrom toy import Point\nMODEL = 'scene.xml'\n")
     (folder / "net.py").write_text("from toy import own_networks\n")
@@ -214,6 +222,30 @@ def test_edited_code_is_used_once_it_is_named_again(saved_code, cli, touch):
     assert (env.gain, env.nan_at) == (0.2, 7)
 
 
+def test_export_refuses_an_edited_network(cli, touch):
+    touch("net.py")
+    status, _, error = cli("export", "run")
+    assert (status, "net.py has changed since the run" in error) == (2, True)
+
+
+def test_the_copy_of_a_private_file_is_private(saved_code):
+    (copy,) = (saved_code / "run/inputs").glob("*-gains.py")
+    assert copy.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_file_that_cannot_be_reached_has_gone(saved_code, cli, touch, tmp_path):
+    """A name that is too long stands for another user's folder, which root could enter."""
+    (record,) = tmp_path.glob("run/checkpoints/*/policy/policy.json")
+    edit(record, "gains.py", "x" * 300 + "/gains.py")
+    assert "gains.py has gone since the run" in cli("eval", "run")[2]
+
+
+def test_an_env_is_the_same_by_its_module_as_by_its_file(touch, tmp_path):
+    env = ppo_freeze.load_env("toy:Point", gain=0.2)
+    _, params, _ = ppo_freeze.train(env, 0, resume="run")
+    assert toy.same(params[1], read_policy(tmp_path / "run", "run").weights.policy)
+
+
 def test_an_edited_optimizer_matters_only_to_resuming(saved_code, cli, touch):
     touch("opt.py")
     assert played_env().gain == 0.2
@@ -251,6 +283,7 @@ def test_a_resumed_run_has_its_own_teacher_unless_one_is_named(cli, point, tmp_p
     save(playground_policy(), teacher)
     assert cli("train", "--resume=run")[::2] == (0, "")
     np.testing.assert_allclose(teachers[-1](obs), first, atol=1e-5)
+    assert "has no effect on the run's copy" in cli("train", "--resume=run", "--assume=output=x")[2]
     status, _, error = cli("train", "--resume=run", "--teacher=teacher.onnx", "--assume=none")
     assert (status, "not the teacher that the run has had" in error) == (0, True)
     second = expected(teacher, obs=obs)
