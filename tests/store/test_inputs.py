@@ -310,6 +310,14 @@ def test_assume_serves_the_teacher_too(cli, point, tmp_path, teachers, flags, ou
     np.testing.assert_allclose(teachers[0](obs), expected(file, output, obs=obs), atol=1e-5)
 
 
+def test_a_teacher_that_a_factory_altered_is_refused(cli, root, point, tmp_path):
+    teacher = shutil.copytree(root / "tests/data/format_2/imported", tmp_path / "teacher")
+    for record in teacher.rglob("policy.json"):
+        edit(record, '"network": {', '"network": {"altered": true,')
+    status, _, error = cli("train", f"--env={point}", "--teacher=teacher", *UNTRAINED)
+    assert (status, "needs code of your own to run" in error) == (2, True)
+
+
 def base_actions(run, obs):
     saved = read_policy(run, "run")
     networks, policy = networks_of(saved, None)
