@@ -179,6 +179,13 @@ def test_what_lies_beside_a_discrete_action_does_not_stand_in_for_it(action, oth
         ppo_freeze.load_policy(file)
 
 
+@pytest.mark.parametrize("names", [("onnx::Shape_12", "15"), ("12", "onnx::ReduceMean_15")])
+def test_a_name_that_torch_made_up_is_no_hint(names, file):
+    net, obs = Net(), observations(3, 4)
+    save(net.model({"obs": [1, 4]}, {name: net.dense("obs", 4, 2) for name in names}), file)
+    close(ppo_freeze.load_policy(file)(obs), expected(file, names[0], obs=obs))
+
+
 def test_layers_are_named_and_statistics_are_no_weights(file):
     net = Net()
     x = net.dense(net.Div(net.Sub("obs", net.random(4)), 1 + net.random(4) ** 2), 4, 5)

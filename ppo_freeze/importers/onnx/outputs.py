@@ -74,6 +74,8 @@ def check_action(graph: onnx.GraphProto, action: str) -> None:
 
 
 def _score(output: onnx.ValueInfoProto) -> int:
+    if output.name.startswith("onnx::"):  # torch names an unnamed tensor after a node that reads it
+        return 0
     return sum(x for words, x in _HINTS.items() if re.search(words, output.name.lower()))
 
 
