@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ppo_freeze.cli.architecture import ARCHITECTURE, base_function, network_factory
@@ -9,6 +10,8 @@ from ppo_freeze.cli.recipes import BRAX, GENERAL
 from ppo_freeze.cli.task import Saved, Task, is_same_env, laid_over
 from ppo_freeze.config import kinds
 from ppo_freeze.config.options import Options, checked, fields_of, option, same_as
+from ppo_freeze.config.references import names_robot
+from ppo_freeze.config.toml_file import read_toml
 from ppo_freeze.config.train import MAX_ENVS, OPTIONS
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError, warn
@@ -101,6 +104,10 @@ def options_of(saved: Any, flags: dict[str, Any]) -> dict[str, Any]:
         raise UsageError(f"`env`: {saved.path} doesn't say which env it is for, so name one")
     if not task:
         config = BRAX.get(env, {}) | config | dict.fromkeys(("randomization_fn", "wrap_env_fn"))
+        if names_robot(env) and "model" in read_toml(Path(env).expanduser(), "env"):
+            # Another robot, which the run's own model must not stand in for.
+            config["env_args"] = dict(config.get("env_args") or {})
+            config["env_args"].pop("model", None)
     values = laid_over({"episodes": config.get("num_eval_envs", 128), **config, **task}, flags)
     return values | {name: flags.get(name, "auto") for name in ("physics", "fused_physics")}
 

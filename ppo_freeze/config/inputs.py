@@ -46,15 +46,19 @@ def env_inputs(name: str, args: Mapping[str, Any]) -> Inputs:
 
 
 def code_inputs(values: Mapping[str, Any]) -> Inputs:
-    """Returns the files of each option that is a `file.py:name`, or a table of those."""
+    """Returns the files of each option that is a `file.py:name`, or a table of those.
+
+    Only the files that are named have their content, since one that they import may hold secrets.
+    """
     inputs = {}
     for option, value in values.items():
         specs = value.values() if isinstance(value, Mapping) else [value]
-        paths = []
-        for spec in filter(names_code, specs):
-            paths += _code_files(Path(spec.rpartition(".py:")[0] + ".py").expanduser())
-        if paths:
-            inputs[option] = _read(paths)
+        scripts = [_script(spec) for spec in filter(names_code, specs)]
+        if scripts:
+            files = _read(path for script in scripts for path in _code_files(script))
+            inputs[option] = [
+                file if file.path in scripts else File(file.path, file.sha256) for file in files
+            ]
     return inputs
 
 
@@ -78,6 +82,10 @@ def _read(paths: Iterable[Path]) -> list[File]:
             room -= len(content)
         files.append(File(path, digest, content, status.st_mode & 0o666))
     return files
+
+
+def _script(spec: str) -> Path:
+    return _absolute(Path(spec.rpartition(".py:")[0] + ".py").expanduser())
 
 
 def _code_files(script: Path) -> list[Path]:

@@ -62,7 +62,7 @@ def check_code(inputs: Inputs, values: Mapping[str, Any], named: Collection[str]
             if file.path not in accepted:
                 raise UsageError(
                     f"`{option}`: {_change(file)} since the run.\n  To go on with the code as it "
-                    f"is now, give `{option}` again. The run's {INPUTS}/ has what it was"
+                    f"is now, give `{option}` again"
                 )
         _warn_of_edit(option, changed)
 

@@ -89,6 +89,15 @@ def test_a_robots_edited_files_change_nothing_unless_they_are_named_again(robot,
 
 
 @pytest.mark.slow
+def test_another_robots_file_brings_its_own_model(robot):
+    (robot / "other.xml").write_text(walker.xml().replace('mass="3"', 'mass="9"'))
+    (robot / "other.toml").write_text((robot / "walker.toml").read_text())
+    edit(robot / "other.toml", "walker.xml", "other.xml")
+    edit(robot / "run/config.toml", "[env_args]\n", f"[env_args]\nmodel = '{robot}/walker.xml'\n")
+    assert mass_and_reward(played_env("--env=other.toml")) == (9, 0.5)
+
+
+@pytest.mark.slow
 def test_a_resumed_robot_goes_on_recording_its_own_files(robot, capsys):
     edit(robot / "body.xml", 'mass="3"', 'mass="9"')
     assert main(["train", "--resume=run", "--num-timesteps=1", "--batch-size=1"]) == 0
@@ -175,9 +184,9 @@ def test_the_files_of_a_model_are_those_that_mujoco_needs(tmp_path, compiler, me
 def saved_code(tmp_path_factory):
     folder = tmp_path_factory.mktemp("code")
     (folder / "gains.py").write_text("GAIN = 0.3\n")
-    (folder / "gains.py").chmod(0o600)
     (folder / "scene.xml").write_text("<mujoco/>\n")
     (folder / "env.py").write_text("import gains\nfrom toy import Point\nMODEL = 'scene.xml'\n")
+    (folder / "env.py").chmod(0o600)
     (folder / "net.py").write_text("from toy import own_networks\n")
     (folder / "opt.py").write_text("from optax import sgd\n")
     flags = f"--env={folder}/env.py:Point", f"--network={folder}/net.py:own_networks"
@@ -228,9 +237,10 @@ def test_export_refuses_an_edited_network(cli, touch):
     assert (status, "net.py has changed since the run" in error) == (2, True)
 
 
-def test_the_copy_of_a_private_file_is_private(saved_code):
-    (copy,) = (saved_code / "run/inputs").glob("*-gains.py")
-    assert copy.stat().st_mode & 0o777 == 0o600
+def test_only_named_code_is_copied_and_a_private_file_stays_private(saved_code):
+    copies = {x.name.partition("-")[2]: x for x in (saved_code / "run/inputs").iterdir()}
+    assert copies.keys() == {"env.py", "net.py", "opt.py"}
+    assert copies["env.py"].stat().st_mode & 0o777 == 0o600
 
 
 def test_a_file_that_cannot_be_reached_has_gone(saved_code, cli, touch, tmp_path):
