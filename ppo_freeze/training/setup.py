@@ -189,9 +189,10 @@ def _evaluator(
 
 
 def _inference_fn(config: Config, start: Start) -> Callable[..., Any]:
-    policy, objective = Policy.of(start.networks), config.objective
+    networks = at_precision(start.networks, "auto")  # as `load_policy` multiplies
+    policy, objective = Policy.of(networks), config.objective
     if policy.has_memory:
         return recurrent_inference_fn(policy, start.description.observation_size)
     with_value = objective.bootstrap_on_timeout or objective.clipping_epsilon_value is not None
     with_value &= not Network(start.networks.value_network).has_memory
-    return make_inference_fn(start.networks, with_value, objective.use_distributional_critic)
+    return make_inference_fn(networks, with_value, objective.use_distributional_critic)
