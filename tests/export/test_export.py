@@ -37,7 +37,9 @@ def save(kind, options, shapes=(4,), *, factory=None, path="saved", normalize=Tr
     rng = np.random.default_rng(0)
 
     def weight(place, x):
-        if around := {"mean": MEAN, "std": STD, "var": 2, "scale": 2}.get(place[-1].key):
+        if around := {"mean": MEAN, "std": STD, "var": 2, "scale": 2, "bound": 9}.get(
+            place[-1].key
+        ):
             return rng.uniform(around - 1, around + 1, x.shape).astype(np.float32)
         fan_in = np.prod(x.shape[:-1]) if x.ndim > 1 else 4
         return (rng.normal(size=x.shape) / np.sqrt(fan_in)).astype(np.float32)

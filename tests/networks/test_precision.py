@@ -53,6 +53,13 @@ def test_on_a_gpu_a_loaded_policy_multiplies_in_float32(on_a_gpu):
     assert {"HIGHEST" in line for line in re.findall(r"dot_general.*", text)} == {True}
 
 
+def test_on_a_gpu_the_policy_that_train_returns_multiplies_in_float32(on_a_gpu):
+    seed = toy.ready()
+    policy = seed.setup.make_policy((seed.state.normalizer, seed.state.learner.params.policy))
+    text = jax.jit(policy).lower(np.zeros(4), jax.random.PRNGKey(0)).as_text()
+    assert {"HIGHEST" in line for line in re.findall(r"dot_general.*", text)} == {True}
+
+
 @pytest.mark.parametrize("command", ["eval", "collect", "bc"])
 def test_on_a_gpu_the_commands_multiply_in_float32(on_a_gpu, cli, point, tmp_path, command):
     save(playground_policy(), "p.onnx")

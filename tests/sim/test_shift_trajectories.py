@@ -24,6 +24,7 @@ ON_ICE = [{"friction": x} for x in (0.01, 0.001, 0)]
 
 class Ant:
     motor, limb, trunk, substeps, home, scale = 2, "aux_1", "torso", 5, 0, 1
+    last_action = None
 
     def __init__(self, folder, menagerie):
         self.name, self.arguments = "ant", {"backend": "mjx"}
@@ -39,6 +40,7 @@ class Ant:
 
 class Go1:
     motor, limb, trunk, substeps, scale = 2, "FL_thigh", "trunk", 5, 0.5
+    last_action, observed = slice(33, 45), -2  # Playground observes before it records
     home = np.array([0.1, 0.9, -1.8, -0.1, 0.9, -1.8] * 2)
 
     def __init__(self, folder, menagerie):
@@ -57,6 +59,7 @@ class Go1:
 
 class Walker:
     motor, limb, trunk, substeps, home, scale = 0, "fr_leg", "trunk", 4, 0.1, 0.25
+    last_action, observed = slice(17, 21), -1
     servos = "".join(f'<position joint="{x}_hip" kp="20" kv=".3"/>' for x in walker.CORNERS)
     xml = walker.xml(servos).replace('range="-1 1"', 'range="-1 1" actuatorfrcrange="-2 2"')
     xml = re.sub('type="(box|capsule)"', r'\g<0> contype="0" conaffinity="0"', xml)
@@ -110,6 +113,10 @@ def test_each_kind_is_c_mujoco_on_the_edited_model(
         envs, outcome = step(envs, np.tile(action, (len(cases), 1)))
         states.append(physics_of(envs.state))
         assert not outcome.broken.any()
+
+    if robot.last_action:  # as the policy observes it, which no shift may change
+        seen = envs.state.obs["state"][:, robot.last_action]
+        np.testing.assert_array_equal(seen, np.tile(actions[robot.observed], (len(cases), 1)))
 
     def errors(row, case):
         """Each step starts from our state, since contacts amplify any rounding."""
