@@ -12,10 +12,13 @@ import walker
 
 import ppo_freeze
 from ppo_freeze.sim.batched import at_bounds
+from ppo_freeze.sim.shifts.applied import shifted
 from ppo_freeze.sim.simulation import Simulation
+from ppo_freeze.sim.wrappers import model_of, with_model
 
 pytestmark = pytest.mark.slow
 KEY = jax.random.PRNGKey(0)
+SOLVER = {"iterations": 20, "ls_iterations": 20}
 NEUTRAL = {"strength": 1, "mass": 1, "payload": 0, "friction": 1, "delay": 0}
 AMOUNTS = {"strength": 0.3, "mass": 3, "payload": 6, "friction": 0.3, "delay": 2}
 CASES = [{}, *({kind: x} for kind, x in AMOUNTS.items()), AMOUNTS]
@@ -32,8 +35,6 @@ class Ant:
     def spec(self, env):
         text = (pathlib.Path(brax.__file__).parent / "envs/assets/ant.xml").read_text()
         spec = mujoco.MjSpec.from_string(brax.io.mjcf.fuse_bodies(text))
-        spec.option.iterations = env.sys.opt.iterations
-        spec.option.ls_iterations = env.sys.opt.ls_iterations
         spec.option.disableflags = env.sys.opt.disableflags
         return spec
 
@@ -74,6 +75,8 @@ class Walker:
 
 def edited(robot, spec, strength, mass, payload, friction, delay):
     """Returns the model as someone would change its file for these amounts, compiled."""
+    for name, value in SOLVER.items():
+        setattr(spec.option, name, value)
     plain = spec.compile()
     actuator = spec.actuators[robot.motor]
     actuator.gainprm, actuator.biasprm = strength * actuator.gainprm, strength * actuator.biasprm
@@ -90,6 +93,12 @@ def edited(robot, spec, strength, mass, payload, friction, delay):
     return spec.compile()
 
 
+def converging(env):
+    """A solver that is cut short stops elsewhere in MJX than in C MuJoCo, with no shift at all."""
+    changes = {f"opt.{name}": x for name, x in SOLVER.items()}
+    return with_model(env, model_of(env, "env").tree_replace(changes))
+
+
 def physics_of(state):
     data = state.data if hasattr(state, "data") else state.pipeline_state
     return jax.device_get((data.qpos, data.qvel, data.qacc_warmstart))
@@ -103,19 +112,22 @@ def test_each_kind_is_c_mujoco_on_the_edited_model(
     monkeypatch.setenv("MENAGERIE_ROOT", str(menagerie))
     robot, cases = robot(tmp_path, menagerie), CASES + ON_ICE
     shift = f"strength:{robot.motor}=1,mass:{robot.limb}=1,payload:{robot.trunk}=0,friction=1"
-    env = ppo_freeze.load_env(robot.name, shift=f"{shift},delay=2", **robot.arguments)
+    env = shifted(
+        converging(ppo_freeze.load_env(robot.name, **robot.arguments)), f"{shift},delay=2"
+    )
     episodes = Simulation(1000, physics=physics).run(env, len(cases), KEY).episodes
     bounds = np.float32([list((NEUTRAL | case).values()) for case in cases])[..., None]
-    envs = jax.jit(episodes.start)(at_bounds(episodes.env.models, bounds), KEY)
+    models, size = at_bounds(episodes.env.models, bounds), len(cases)
+    state = jax.jit(episodes.dynamics.reset)(models, jax.random.split(KEY, size))
     actions = np.float32(np.random.default_rng(0).uniform(-0.6, 0.6, (60, env.action_size)))
-    step, states = jax.jit(episodes.step), [physics_of(envs.state)]
-    for action in actions:
-        envs, outcome = step(envs, np.tile(action, (len(cases), 1)))
-        states.append(physics_of(envs.state))
-        assert not outcome.broken.any()
+    step, states = jax.jit(episodes.dynamics.step), [physics_of(state)]
+    for number, action in enumerate(actions):  # also after a fall
+        state, _ = step(state, models, np.tile(action, (size, 1)), np.full(size, number, "float32"))
+        states.append(physics_of(state))
+    assert np.abs(states[-1][1]).max() < 100  # on ice too
 
     if robot.last_action:  # as the policy observes it, which no shift may change
-        seen = envs.state.obs["state"][:, robot.last_action]
+        seen = state.obs["state"][:, robot.last_action]
         np.testing.assert_array_equal(seen, np.tile(actions[robot.observed], (len(cases), 1)))
 
     def errors(row, case):
@@ -129,7 +141,6 @@ def test_each_kind_is_c_mujoco_on_the_edited_model(
             mujoco.mj_step(model, data, robot.substeps)
             yield np.abs(data.qpos - after[0][row]).max()
 
-    # The median, since a solver that is cut short stops elsewhere in MJX in some of the steps.
     for row, case in enumerate(CASES):
-        assert np.median(list(errors(row, case))) < 1e-5, case
+        assert max(errors(row, case)) < 1e-4, case
         assert not case or np.median(list(errors(row, {}))) > 5e-4, case
