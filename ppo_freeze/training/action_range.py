@@ -9,6 +9,7 @@ import numpy as np
 from brax.envs.base import Env, State
 
 from ppo_freeze.export.program import Equation, Program, Slot, trace
+from ppo_freeze.sim.c_mujoco.loops import fixed_operands
 from ppo_freeze.sim.fused.engines import EngineCall, engine_p, opaque_engines
 from ppo_freeze.sim.shifts.episode import ShiftedEnv
 from ppo_freeze.sim.wrappers import copied
@@ -67,7 +68,7 @@ def _range_in(equation: Equation, position: int, program: Program) -> Range:
     name = equation.primitive.name
     if equation.primitive is engine_p:
         return _control_range(equation.params["call"], equation.inputs, position)
-    if name == "scan" and position < equation.params["num_consts"]:
+    if name == "scan":
         return _range_in_loop(equation, position)
     if not equation.outputs or equation.result.shape != equation.inputs[position].aval.shape:
         return _EVERYTHING
@@ -97,6 +98,8 @@ def _undone(name: str, other: np.ndarray, result: Range) -> Range:
 
 def _range_in_loop(equation: Equation, position: int) -> Range:
     body = equation.params["jaxpr"]
+    if position >= fixed_operands(body, equation.inputs, equation.outputs):
+        return _EVERYTHING
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in body.in_avals]
     program = trace(lambda inputs: jax.core.eval_jaxpr(body.jaxpr, body.consts, *inputs), shapes)
     slot = program.inputs[position]

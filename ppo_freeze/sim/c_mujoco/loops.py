@@ -1,5 +1,6 @@
 """Reading a `scan`: which operands are fixed, and whether it only repeats `mjx.step`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,13 +10,15 @@ from ppo_freeze.sim.c_mujoco.fields import CONTROLS, fields_by_path
 from ppo_freeze.sim.fused.engines import engine_p
 
 
-def fixed_operands(scan: Any) -> int:
-    """Returns how many of its first operands are the same in each round."""
-    body = scan.params["jaxpr"]
+def fixed_operands(body: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
+    """Returns how many of a scan's first operands are the same in each round.
+
+    JAX 0.10 has a parameter for that, and 0.12 doesn't.
+    """
     # What is scanned over or stacked has one axis more outside the body than inside.
-    scanned = sum(a.aval.ndim > b.ndim for a, b in zip(scan.invars, body.in_avals, strict=True))
-    carried = sum(a.aval.ndim == b.ndim for a, b in zip(scan.outvars, body.out_avals, strict=True))
-    return len(scan.invars) - scanned - carried
+    scanned = sum(a.aval.ndim > b.ndim for a, b in zip(inputs, body.in_avals, strict=True))
+    carried = sum(a.aval.ndim == b.ndim for a, b in zip(outputs, body.out_avals, strict=True))
+    return len(inputs) - scanned - carried
 
 
 def only_steps(eqn: Any) -> bool:
@@ -28,7 +31,8 @@ def only_steps(eqn: Any) -> bool:
     body = eqn.params["jaxpr"].jaxpr
     if len(body.eqns) != 1 or not _same(body.outvars, body.eqns[0].outvars):
         return False
-    call, carry = _engine_call(body.eqns[0]), body.invars[fixed_operands(eqn) :]
+    fixed = fixed_operands(eqn.params["jaxpr"], eqn.invars, eqn.outvars)
+    call, carry = _engine_call(body.eqns[0]), body.invars[fixed:]
     if call is None or [x.aval for x in carry] != [x.aval for x in eqn.outvars]:
         return False
     (model, data, *_), _ = call.arguments(body.eqns[0].invars)

@@ -126,7 +126,7 @@ def _known(eqn: Any, inner: Any, values: Sequence[Any]) -> dict[Any, Any]:
         if getattr(param, "jaxpr", None) is inner:
             known |= _constants(param)
     if eqn.primitive.name == "scan":
-        values = values[: fixed_operands(eqn)]
+        values = values[: fixed_operands(eqn.params["jaxpr"], eqn.invars, eqn.outvars)]
     elif eqn.primitive.name == "cond":
         values = values[1:]
     elif eqn.primitive.name not in ("jit", "closed_call", "custom_jvp_call"):
