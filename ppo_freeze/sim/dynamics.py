@@ -17,6 +17,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.params.tree import is_key, merge, path_name
 from ppo_freeze.sim.batched import Models, Vectorized, Wrapped
+from ppo_freeze.sim.wrappers import physics_field
 
 
 class Dynamics:
@@ -120,7 +121,7 @@ def pose_of(state: Any) -> dict[str, Any]:
 
     Brax keeps its physics in `pipeline_state` and calls the joints `q`; Playground in `data`.
     """
-    data = state.data if hasattr(state, "data") else getattr(state, "pipeline_state", None)
+    data = getattr(state, physics_field(state), None)
     fields = {name: getattr(data, name, None) for name in ("mocap_pos", "mocap_quat", "time")}
     fields["qpos"] = getattr(data, "qpos", getattr(data, "q", None))
     return {name: x for name, x in fields.items() if x is not None}

@@ -12,7 +12,7 @@ from ppo_freeze.sim.copying import reached
 from ppo_freeze.sim.fused.estimate import check_model
 from ppo_freeze.sim.fused.graph import FusionError
 from ppo_freeze.sim.fused.partition import as_kernels
-from ppo_freeze.sim.wrappers import copied, core_of
+from ppo_freeze.sim.wrappers import backend_of, copied, core_of
 
 
 def fuse(env: Any, worthwhile: bool = False) -> Any:
@@ -47,7 +47,7 @@ def fuse(env: Any, worthwhile: bool = False) -> Any:
 def is_on_mjx(env: Any) -> bool:
     """Returns whether the env's physics is MJX in JAX, and not Warp or one of Brax's own."""
     core = core_of(env)
-    model, backend = _held_model(core), getattr(core, "backend", "mjx")
+    model, backend = _held_model(core), backend_of(core)
     of_brax = backend in ("positional", "spring", "generalized")
     return model is not None and model.impl == mjx.Impl.JAX and not of_brax
 

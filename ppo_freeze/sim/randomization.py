@@ -19,7 +19,7 @@ from ppo_freeze.sim.shifts.derived import (
     reads_derived,
     with_derived,
 )
-from ppo_freeze.sim.wrappers import core_of, model_of, mujoco_model_of
+from ppo_freeze.sim.wrappers import backend_of, model_of, mujoco_model_of
 
 
 class Drawn(NamedTuple):
@@ -74,7 +74,7 @@ def _expecting_models() -> Iterator[None]:
 
 def _with_constants(drawn: Drawn, nominal: Any, env: Env) -> Drawn:
     """Derives the constants of drawn masses again, but for any that the function has set."""
-    compiled, backend = mujoco_model_of(env), getattr(core_of(env), "backend", "mjx")
+    compiled, backend = mujoco_model_of(env), backend_of(env)
     if compiled is None or not isinstance(nominal, mjx.Model) or not reads_derived(backend):
         return drawn
 

@@ -11,7 +11,7 @@ from mujoco import mjx
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.params.tree import merge
 from ppo_freeze.sim.fused import opaque_engines
-from ppo_freeze.sim.wrappers import core_of, with_model
+from ppo_freeze.sim.wrappers import core_of, with_model, with_wrappers_info
 
 
 def check_reach(env: Any, part: Any, model: Any, option: str, saved: bool) -> None:
@@ -25,7 +25,7 @@ def check_reach(env: Any, part: Any, model: Any, option: str, saved: bool) -> No
         return reset(part).info if isinstance(model, mjx.Model) else reset(part)
 
     def step(part: Any, state: Any) -> Any:
-        state = state.replace(info={"steps": 0.0, "truncation": 0.0, **state.info})
+        state = with_wrappers_info(state)
         return with_model(env, merge(part, model)).step(state, jnp.zeros(env.action_size))
 
     try:

@@ -23,6 +23,21 @@ def core_of(env: Any) -> Any:
     return core
 
 
+def backend_of(env: Any) -> str:
+    """Returns which of Brax's backends the env runs on. One that names none is on MJX."""
+    return getattr(core_of(env), "backend", "mjx")
+
+
+def with_wrappers_info(state: Any) -> Any:
+    """Returns the state with the keys that Brax's wrappers add, which its envs may read."""
+    return state.replace(info={"steps": 0.0, "truncation": 0.0, **state.info})
+
+
+def physics_field(state: Any) -> str:
+    """Returns the name of the state's field for the physics: Playground's, or Brax's."""
+    return "data" if hasattr(state, "data") else "pipeline_state"
+
+
 def copied(env: Any, *swaps: tuple[Any, Any]) -> Any:
     """Returns a copy of the env and its wrappers, with each `(old, new)` replaced throughout."""
     return Copier(env, _envs(env), swaps)(env)

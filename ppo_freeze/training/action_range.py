@@ -12,7 +12,7 @@ from ppo_freeze.export.program import Equation, Program, Slot, trace
 from ppo_freeze.sim.c_mujoco.loops import fixed_operands
 from ppo_freeze.sim.fused.engines import EngineCall, engine_p, opaque_engines
 from ppo_freeze.sim.shifts.episode import ShiftedEnv
-from ppo_freeze.sim.wrappers import copied
+from ppo_freeze.sim.wrappers import copied, with_wrappers_info
 
 
 class Range(NamedTuple):
@@ -38,8 +38,7 @@ def action_range(env: Env) -> Range:
 
     def step(inputs: tuple[State, jax.Array]) -> list[jax.Array]:
         state, action = inputs
-        lent = {"steps": jnp.zeros(()), "truncation": jnp.zeros(())}  # as Brax's wrappers do
-        after = env.step(state.replace(info={**lent, **state.info}), action)
+        after = env.step(with_wrappers_info(state), action)
         return jax.tree.leaves(after.replace(reward=None, metrics=None))
 
     with opaque_engines():

@@ -22,7 +22,14 @@ from ppo_freeze.sim.shifts.derived import Deriver, inertial_fields, reads_derive
 from ppo_freeze.sim.shifts.episode import Entry, ShiftedEnv
 from ppo_freeze.sim.shifts.targets import NAMES, Targets, matching
 from ppo_freeze.sim.shifts.value import Shift, read_shifts
-from ppo_freeze.sim.wrappers import copied, core_of, model_of, mujoco_model_of, with_model
+from ppo_freeze.sim.wrappers import (
+    backend_of,
+    copied,
+    core_of,
+    model_of,
+    mujoco_model_of,
+    with_model,
+)
 
 
 class AppliedShifts(NamedTuple):
@@ -110,7 +117,7 @@ def randomized(env: Env, ranges: Sequence[Shift]) -> Env:
 def targets_of(env: Env, shift: Shift) -> Targets:
     """Returns the parts of the env's model that the shift names."""
     core, part = core_of(env), shift.row.part
-    compiled, backend = mujoco_model_of(core), getattr(core, "backend", "mjx")
+    compiled, backend = mujoco_model_of(core), backend_of(core)
     if part is None:
         return Targets(compiled, backend, [""], np.ones(1, bool))
     if compiled is None:

@@ -20,6 +20,7 @@ from mujoco import mjx
 
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.sim.fused.engines import intercepted_steps, opaque_engines
+from ppo_freeze.sim.wrappers import physics_field, with_wrappers_info
 
 Physics: TypeAlias = mjx.Data | base.State
 
@@ -85,8 +86,7 @@ def _count_substeps(env: Env, start: State) -> int:
 def _idle_controls(env: Env, start: State, substeps: int) -> jax.Array:
     """Returns what the env sends for an action of zero, from a step in which nothing moves."""
     state = jax.tree.map(lambda x: x, start)  # a copy, since envs write to `info`
-    # Envs written for Brax's trainer may read these, which its wrappers add.
-    state = state.replace(info={"steps": 0.0, "truncation": 0.0, **state.info})
+    state = with_wrappers_info(state)
     action = jnp.zeros(env.action_size)
     size = len(getattr(_physics_of(start), "ctrl", action))
     return _step_with(env, state, action, jnp.zeros((substeps, size)), None)[1]
@@ -153,20 +153,17 @@ def _physical_states(tree: Any) -> list[Physics]:
     return [node for node in jax.tree.leaves(tree, is_leaf=_is_physics) if _is_physics(node)]
 
 
-def _holder(state: State) -> str:
-    """Returns the field for the physics: Playground's, or Brax's."""
-    return "data" if hasattr(state, "data") else "pipeline_state"
-
-
 def _physics_of(state: State) -> Physics | None:
-    found = _physical_states(getattr(state, _holder(state), None))
+    found = _physical_states(getattr(state, physics_field(state), None))
     if len(found) > 1:
-        raise UsageError(f"its `{_holder(state)}` holds {len(found)} physical states, not one")
+        raise UsageError(
+            f"its `{physics_field(state)}` holds {len(found)} physical states, not one"
+        )
     return found[0] if found else None
 
 
 def _with_physics(state: State, change: Callable[[Any], Physics]) -> State:
-    physics, name = _physics_of(state), _holder(state)
+    physics, name = _physics_of(state), physics_field(state)
     if physics is None:
         return state
     changed = jax.tree.map(
