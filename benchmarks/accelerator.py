@@ -46,7 +46,7 @@ def parts_for(policy: str, rehearse: bool) -> dict[str, list[str]]:
     ant, go1 = CONTESTS["ant"].published.flags, CONTESTS["Go1"].published.flags
     main_job = "--freeze Encoder_0,BCModel_0"
     repair = f"{main_job} --env {CONTESTS['Go1'].env} --env-shift strength:FR_calf=0.2"
-    warp, kernel, xla = "--env-args impl=warp", "--fused-physics on", "--fused-physics off"
+    warp, kernel, xla = "--env-args impl=warp", "--physics fused", "--physics xla"
     if rehearse:
         main_job = ant = f"--env inverted_pendulum --backend spring {TINY}"
         go1 = f"--env CartpoleBalance {TINY}"

@@ -78,7 +78,7 @@ def ours(folder: Path, flags: list[str]) -> Result:
 def brax(folder: Path, flags: list[str]) -> Result:
     from peer import brax_train
 
-    from ppo_freeze.sim.load import playground_suite
+    from ppo_freeze.sim.source import playground_suite
 
     if not playground_suite(flags[flags.index("--env") + 1]):
         return _rate(brax_train, folder, flags)

@@ -63,7 +63,7 @@ def differences(
     """
     key = jax.random.PRNGKey(0)
     env = WithPositions(env)
-    fused = Simulation(steps, 1, "on", randomization_fn).run(env, size, key).episodes.dynamics
+    fused = Simulation(steps, 1, "fused", randomization_fn).run(env, size, key).episodes.dynamics
     plain = Vectorized(env, randomization_fn, jax.random.split(key, size))
     quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
     step_fused, step_plain = quick_jit(fused.step), jax.jit(functools.partial(fused.step_as, plain))

@@ -28,9 +28,9 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 CASES = {
-    "plain": "--max-devices-per-host 1 --fused-physics off",
-    "kernel": "--max-devices-per-host 1 --fused-physics on",
-    "eight": "--max-devices-per-host 8 --fused-physics on",
+    "plain": "--max-devices-per-host 1 --physics xla",
+    "kernel": "--max-devices-per-host 1 --physics fused",
+    "eight": "--max-devices-per-host 8 --physics fused",
 }
 # NVIDIA's published figures for the H100 SXM, under the names that XLA reads.
 H100 = """

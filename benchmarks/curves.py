@@ -4,13 +4,15 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from ppo_freeze.cli.task import Task
+
 import ppo_freeze
 from ppo_freeze.cli import precedence
-from ppo_freeze.cli.architecture import fine_tuning_factory, network_factory
 from ppo_freeze.cli.commands import train
 from ppo_freeze.cli.flags import parse
-from ppo_freeze.cli.task import Task
-from ppo_freeze.config.train import Config, python_values
+from ppo_freeze.config.run import Config
+from ppo_freeze.config.train import python_values
+from ppo_freeze.resolve.architecture import fine_tuning_factory, network_factory
 from ppo_freeze.rollout.evaluate import Evaluator
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.training.schedule import RunSchedule

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from curves import Job
 from peer import machine, use_cache
+from ppo_freeze.cli.playback import set_up
 
 from ppo_freeze.cli.main import main
-from ppo_freeze.cli.playback import set_up
 from ppo_freeze.rollout.evaluate import Evaluator
 
 ENV = f"{Path(__file__).with_name('onboard.py')}:Onboard"

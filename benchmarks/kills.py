@@ -22,7 +22,7 @@ from ppo_freeze.store.policy import read_policy
 FLAGS = (
     "--env inverted_pendulum --num-envs 32 --batch-size 8 --num-minibatches 4 --num-timesteps 200k "
     "--policy-hidden-layer-sizes 16 --value-hidden-layer-sizes 16 --episode-length 50 "
-    "--fused-physics on --optimizer adamw(1e-3) --discounting 0.9@0,0.99@200k --no-run-evals "
+    "--physics fused --optimizer adamw(1e-3) --discounting 0.9@0,0.99@200k --no-run-evals "
     "--no-verbose"
 )
 

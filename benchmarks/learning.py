@@ -13,13 +13,14 @@ from typing import Any
 
 import jax
 from peer import brax_train, machine, ppo, use_cache
+from ppo_freeze.cli.task import Task
 
 import ppo_freeze
 from ppo_freeze.cli import precedence
-from ppo_freeze.cli.architecture import network_factory
-from ppo_freeze.cli.task import Task
-from ppo_freeze.config.train import Config, python_values
+from ppo_freeze.config.run import Config
+from ppo_freeze.config.train import python_values
 from ppo_freeze.networks.description import build
+from ppo_freeze.resolve.architecture import network_factory
 from ppo_freeze.rollout.evaluate import Evaluator
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.training.schedule import RunSchedule
@@ -29,7 +30,7 @@ class OnKernels:
     """One env on our fused physics, for another trainer to `vmap`."""
 
     def __init__(self, env: Any) -> None:
-        simulation = Simulation(1, fused_physics="on")
+        simulation = Simulation(1, physics="fused")
         self._one = simulation.run(env, 1, jax.random.PRNGKey(0)).episodes.dynamics
         self.action_size, self.unwrapped = env.action_size, self
 

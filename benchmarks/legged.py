@@ -132,7 +132,7 @@ def draw(model_path: str, walks: dict[str, Walk], path: str) -> None:
     import mujoco
     from PIL import Image, ImageDraw, ImageFont
 
-    from ppo_freeze.report import gl
+    from ppo_freeze.evaluation import gl
 
     size, moments = (200, 220), (0.5, 2, 3.5, 5, 10)
     shots, labels = [], []

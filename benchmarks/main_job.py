@@ -53,8 +53,8 @@ if __name__ == "__main__":
             )
         if "--xla" not in sys.argv:
             sys.exit()
-        healthy = score("ant", "--fused-physics=off")
+        healthy = score("ant", "--physics=xla")
         print(f"on XLA's physics: the base on the healthy ant {healthy:.0f}", flush=True)
         for seed, run in enumerate(runs):
-            repaired = score(run, "--fused-physics=off")
+            repaired = score(run, "--physics=xla")
             print(f"  seed {seed}: {repaired:.0f}, {repaired / healthy:.1%}", flush=True)

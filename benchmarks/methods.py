@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 from curves import Curve, Job
 from matplotlib.figure import Figure
 from peer import machine, use_cache
-
 from ppo_freeze.cli.recipes import BUNDLED_TASKS
+
 from ppo_freeze.console import amount
 
 EPISODES, SEEDS, TUNING_SEED = 128, (0, 1, 2), 100

@@ -18,7 +18,7 @@ import numpy as np
 from contests import CONTESTS
 from curves import Job
 
-from ppo_freeze.config.train import Config
+from ppo_freeze.config.run import Config
 from ppo_freeze.console import Console
 from ppo_freeze.ppo.iteration import iterate_seeds
 from ppo_freeze.sim.packing import unpack
@@ -61,7 +61,7 @@ def learner_flops(seed: Seed) -> float:
 
 def ready_to_iterate(job: Job, **changes: Any) -> Runner:
     """The job's trainer on one device and fused physics, compiled."""
-    config = Config.of(job.options | {"fused_physics": "on", "max_devices_per_host": 1} | changes)
+    config = Config.of(job.options | {"physics": "fused", "max_devices_per_host": 1} | changes)
     ready = set_up(job.env, config, [], None, simulation_of(config, Console(False)))
     runner = Runner(iterate_seeds, [Seed(*ready, Recorder(config, None, True))], Console(False))
     runner.compile()

@@ -38,7 +38,7 @@ def compare(
     """Returns both rates and their gap. `compiled` is called before the steps that are timed."""
     key, size = jax.random.PRNGKey(0), 512 if jax.default_backend() == "cpu" else 4096
     env, began = WithPositions(env), time.perf_counter()
-    fused = Simulation(1000, fused_physics="on").run(env, size, key).episodes.dynamics
+    fused = Simulation(1000, physics="fused").run(env, size, key).episodes.dynamics
     built = time.perf_counter() - began
     ours = jax.jit(fused.step)
     theirs = jax.jit(functools.partial(fused.step_as, Vectorized(env, None, None)))

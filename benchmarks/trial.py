@@ -36,7 +36,7 @@ class Log:
 def ours(folder: Path, flags: list[str]) -> None:
     from ppo_freeze.cli.main import main
 
-    if status := main(["train", *flags, "--fused-physics=on", "--no-verbose", f"--out={folder}"]):
+    if status := main(["train", *flags, "--physics=fused", "--no-verbose", f"--out={folder}"]):
         sys.exit(status)
 
 
@@ -44,8 +44,8 @@ def brax(folder: Path, flags: list[str]) -> None:
     from curves import Job
     from peer import brax_train
 
-    from ppo_freeze.sim.load import playground_suite
-    from ppo_freeze.sim.versions import accept_old_keywords
+    from ppo_freeze._compat import accept_old_keywords
+    from ppo_freeze.sim.source import playground_suite
 
     log, job = Log(folder), Job(" ".join(flags))
     options = dict(job.options)

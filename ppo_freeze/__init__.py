@@ -6,47 +6,56 @@ These names, and the command line, are the public interface. They load on first 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ppo_freeze import brax_on_mujoco_4
+from ppo_freeze import _compat
 from ppo_freeze.imports import quietly
 
 if TYPE_CHECKING:
-    from ppo_freeze.api import count_gradient_steps, train
-    from ppo_freeze.networks.policy import RecurrentNetwork
-    from ppo_freeze.networks.recurrent import make_recurrent_networks
-    from ppo_freeze.optim.step import GradientStep
-    from ppo_freeze.params.tree import PPONetworkParams
-    from ppo_freeze.policies import load_policy, make_residual_networks
-    from ppo_freeze.ppo.terms import LossTerm, Minibatch
-    from ppo_freeze.sim.load import load_env
+    from ppo_freeze.api.demonstrations import clone_policy as clone_policy
+    from ppo_freeze.api.demonstrations import collect_demos as collect_demos
+    from ppo_freeze.api.evaluate import evaluate_policy as evaluate_policy
+    from ppo_freeze.api.export import export_policy as export_policy
+    from ppo_freeze.api.finetune import finetune as finetune
+    from ppo_freeze.api.inspect import inspect_policy as inspect_policy
+    from ppo_freeze.api.report import report_runs as report_runs
+    from ppo_freeze.api.run import Run as Run
+    from ppo_freeze.api.train import count_gradient_steps as count_gradient_steps
+    from ppo_freeze.api.train import train as train
+    from ppo_freeze.errors import UsageError as UsageError
+    from ppo_freeze.networks.policy import RecurrentNetwork as RecurrentNetwork
+    from ppo_freeze.networks.recurrent import make_recurrent_networks as make_recurrent_networks
+    from ppo_freeze.optim.step import GradientStep as GradientStep
+    from ppo_freeze.params.tree import PPONetworkParams as PPONetworkParams
+    from ppo_freeze.policies import load_policy as load_policy
+    from ppo_freeze.policies import make_residual_networks as make_residual_networks
+    from ppo_freeze.ppo.terms import LossTerm as LossTerm
+    from ppo_freeze.ppo.terms import Minibatch as Minibatch
+    from ppo_freeze.sim.source import load_env as load_env
 
-__all__ = [
-    "GradientStep",
-    "LossTerm",
-    "Minibatch",
-    "PPONetworkParams",
-    "RecurrentNetwork",
-    "count_gradient_steps",
-    "load_env",
-    "load_policy",
-    "make_recurrent_networks",
-    "make_residual_networks",
-    "train",
-]
 _HOMES = {
     "GradientStep": "optim.step",
     "LossTerm": "ppo.terms",
     "Minibatch": "ppo.terms",
     "PPONetworkParams": "params.tree",
     "RecurrentNetwork": "networks.policy",
-    "count_gradient_steps": "api",
-    "load_env": "sim.load",
+    "Run": "api.run",
+    "UsageError": "errors",
+    "clone_policy": "api.demonstrations",
+    "collect_demos": "api.demonstrations",
+    "count_gradient_steps": "api.train",
+    "evaluate_policy": "api.evaluate",
+    "export_policy": "api.export",
+    "finetune": "api.finetune",
+    "inspect_policy": "api.inspect",
+    "load_env": "sim.source",
     "load_policy": "policies",
     "make_recurrent_networks": "networks.recurrent",
     "make_residual_networks": "policies",
-    "train": "api",
+    "report_runs": "api.report",
+    "train": "api.train",
 }
+__all__ = list(_HOMES)
 
-brax_on_mujoco_4.adapt_when_needed()
+_compat.let_brax_load_on_mujoco_4()
 
 
 def __getattr__(name: str) -> Any:

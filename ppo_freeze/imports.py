@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import importlib.util
 import io
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -51,6 +52,11 @@ def load_object(spec: str, option: str) -> Any:
         ]
         raise UsageError(f"`{option}`: in {source}, {unknown('class or function', name, own)}")
     return getattr(module, name)
+
+
+def names_code(text: object) -> bool:
+    """Returns whether it is `file.py:name`, and not the path of a file."""
+    return isinstance(text, str) and ".py:" in text and not os.path.exists(text)
 
 
 def anchored_spec(spec: str, folder: Path = Path()) -> str:

@@ -12,6 +12,7 @@ from brax.training import types
 
 from ppo_freeze.config import kinds
 from ppo_freeze.config.options import checked
+from ppo_freeze.config.policy_source import PolicySource
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.export.controller import Controller
@@ -31,7 +32,7 @@ from ppo_freeze.store.policy import SavedPolicy, read_policy
 
 
 def load_policy(
-    path: str | PathLike[str],
+    path: str | PathLike[str] | PolicySource,
     network_factory: Callable[..., Any] | None = None,
     *,
     best: bool = False,
@@ -44,13 +45,20 @@ def load_policy(
     `state = policy.initial_state()`, then `action, state = policy.step(obs, state)`.
 
     Args:
-        path: a run folder, one checkpoint, a bundled name, or a file of ONNX, PyTorch or Brax.
+        path: a run or its folder, a checkpoint, a bundled name, or a file of another tool.
         network_factory: needed only for a network of your own: the one that it was trained with.
         best: take a run's best checkpoint, not its latest.
         assume: what other tools' files may not record, such as `{"activation": "tanh"}`.
         base: needed only if the policy's base is a function: that function.
     """
-    return bound_policy(read_policy(path, "path", best=best, assume=assume), network_factory, base)
+    source = checked("path", PolicySource.of, path)
+    saved = read_policy(source, "path", best=best, assume=assume)
+    objects = dict(source.objects)
+    if network_factory or base:
+        objects |= {"network_factory": network_factory, "base": base}
+    policy = bound_policy(saved, objects.get("network_factory"), objects.get("base"))
+    policy.source = PolicySource(source.name, opened=saved, objects=objects)
+    return policy
 
 
 def bound_policy(
@@ -68,7 +76,7 @@ def make_residual_networks(
     action_size: int,
     preprocess_observations_fn: Callable[..., Any] = types.identity_observation_preprocessor,
     *,
-    base: str | PathLike[str] | Callable[[Any], Any],
+    base: str | PathLike[str] | PolicySource | Callable[[Any], Any],
     residual_scale: float = 1.0,
     residual_bound: float | None = None,
     init_noise_std: float = 0.3,

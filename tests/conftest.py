@@ -64,7 +64,7 @@ def menagerie(tmp_path_factory):
 @pytest.fixture(scope="session")
 def working_gl():
     from ppo_freeze.errors import UsageError
-    from ppo_freeze.report import encoder, gl
+    from ppo_freeze.evaluation import encoder, gl
 
     try:
         encoder.check_encoder(".mp4")

@@ -12,10 +12,11 @@ from brax.training.agents.ppo.networks import PPONetworks, make_ppo_networks
 from flax import linen as nn
 
 import ppo_freeze
-from ppo_freeze.config.train import Config
+from ppo_freeze.config.run import Config
 from ppo_freeze.console import Console
 from ppo_freeze.ppo.iteration import iterate_seeds
 from ppo_freeze.ppo.update import UpdateInputs
+from ppo_freeze.resolve.run import resolve_finetune
 from ppo_freeze.sim.packing import unpack
 from ppo_freeze.training.recorder import Recorder
 from ppo_freeze.training.runner import Runner, Seed
@@ -137,10 +138,16 @@ def train(iterations, env=None, **changes):
 def ready(env=None, iterations=1, **changes):
     """One seed of a run, set up but not compiled."""
     config = Config.of(options(num_timesteps=iterations * STRIDE, run_evals=False, **changes))
-    sources, simulation = read_sources(config.networks), simulation_of(config, Console(False))
-    return Seed(
-        *set_up(env or Point(), config, sources, None, simulation), Recorder(config, None, True)
+    sources, simulation = read_sources(config), simulation_of(config, Console(False))
+    made = set_up(
+        env or Point(), config, config.networks.network_factory, sources, None, simulation
     )
+    return Seed(*made, Recorder(config, None, True))
+
+
+def resolved(**keywords):
+    """Each option that `finetune` would have with these keywords, with text not yet loaded."""
+    return dict(resolve_finetune(keywords).config.settings)
 
 
 def runner(*seeds):

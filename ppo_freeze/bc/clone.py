@@ -10,8 +10,8 @@ import numpy as np
 import optax
 from brax.training.acme import running_statistics
 
-from ppo_freeze.bc.config import Cloning
 from ppo_freeze.bc.demos import Demos, read_demos
+from ppo_freeze.config.commands import Cloning
 from ppo_freeze.config.optimizers import AtLearningRate
 from ppo_freeze.console import Console, Progress
 from ppo_freeze.errors import RunError, UsageError, warn
@@ -30,7 +30,7 @@ from ppo_freeze.store.weights import Weights
 class Cloner:
     """Making one reads and checks everything; `fit` then trains."""
 
-    def __init__(self, options: Cloning, optimizer: Any = None) -> None:
+    def __init__(self, options: Cloning) -> None:
         self._options = options
         self.best: dict[str, Any] = {}  # the loss, epoch and gradient steps of `variables`
         demos = read_demos(options.demos or "", options.obs_key, options.sample_weights)
@@ -40,7 +40,9 @@ class Cloner:
         self._batch_size = min(options.batch_size, len(self._training))
         self.spec, self.variables = _starting_point(self._demos, self._training, options)
         self._first = self.variables
-        optimizer = AtLearningRate(optax.adam) if optimizer is None else optimizer
+        optimizer = options.optimizer
+        if optimizer is None:
+            optimizer = AtLearningRate(optax.adam)
         if isinstance(optimizer, AtLearningRate):
             steps = options.epochs * (len(self._training) // self._batch_size)
             optimizer = optimizer.make(optax.cosine_decay_schedule(options.learning_rate, steps))

@@ -1,4 +1,4 @@
-"""The command line. `commands/` has a file for each command, and the rest is what they share.
+"""The command line. It parses flags, calls a command's function, and prints the result.
 
-These files import JAX and Brax only inside functions, so that `--help` and typos answer at once.
+These files don't import JAX or Brax, so that `--help` and typos answer at once.
 """

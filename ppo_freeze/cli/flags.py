@@ -1,16 +1,17 @@
-"""Flags and their help, made from a command's groups of options."""
+"""Flags and their help, made from a command's options."""
 
 import argparse
-import dataclasses
-import os
+import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
-from ppo_freeze.config import kinds
-from ppo_freeze.config.options import checked, convert, empty_entries, fields_of, reference_of
-from ppo_freeze.errors import UsageError, suggestion, warn
-from ppo_freeze.store.config_file import is_resumable
+from ppo_freeze.cli.commands import COMMANDS, Command
+from ppo_freeze.config import kinds, references
+from ppo_freeze.config.options import Option, options_of
+from ppo_freeze.config.settings import checked_values
+from ppo_freeze.errors import UsageError, suggestion
+
+_ALL = "--help-all"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,86 +19,87 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see {self.prog} --help)")
 
 
-def parse(name: str, command: Any, arguments: Sequence[str]) -> dict[str, Any]:
+def parse(name: str, arguments: Sequence[str]) -> dict[str, Any]:
     """Returns the options that were typed, and no others, each checked. `run` is positional."""
-    run = fields_of(command.GROUPS).get("run")
-    several = run is not None and run.metadata["kind"] is kinds.repeated
-    parser = _Parser(
-        f"ppo-freeze {name}",
-        usage=f"%(prog)s {'RUN... ' if several else 'RUN ' if run else ''}[options]",
-        description=command.__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
-    defaults = getattr(command, "DEFAULTS", {})
-    for group in command.GROUPS:
-        section = parser.add_argument_group(group.__doc__)
-        for field in dataclasses.fields(group):
-            if field.metadata["kind"] is not kinds.python_object:
-                _add(section, field, defaults.get(field.name, field.default))
-    parsed, extra = parser.parse_known_args([_dashed(each) for each in arguments])
-    while several and extra and not extra[0].startswith("-"):  # runs on both sides of a flag
-        parsed.run.append(extra.pop(0))
+    command, arguments = COMMANDS[name], [_dashed(each) for each in arguments]
+    parser = _parser(name, command, short=bool(command.usual) and _ALL not in arguments)
+    parsed, extra = parser.parse_known_args(arguments)
+    if isinstance(getattr(parsed, "run", None), list):
+        while extra and not extra[0].startswith("-"):  # runs on both sides of a flag
+            parsed.run.append(extra.pop(0))
     if extra:
         word = extra[0].partition("=")[0]
         if not word.startswith("-"):
             parser.error(f"{word!r} belongs to no flag. Lists take commas and no spaces")
         parser.error(f"there is no flag {word}.{suggestion(word, parser._option_string_actions)}")
-    refuse_empty_entries(vars(parsed), fields_of(command.GROUPS), vars(parsed).get("resume"))
-    return checked_values(vars(parsed), fields_of(command.GROUPS))
+    return checked_values(vars(parsed), command.options)
 
 
-def refuse_empty_entries(
-    values: Mapping[str, Any], fields: Mapping[str, dataclasses.Field[Any]], resume: Any
-) -> None:
-    """Refuses an empty list or entry. It only warns if a run is resumed, which may have had one."""
-    for message in empty_entries(values, fields):
-        if not (isinstance(resume, str) and is_resumable(Path(os.path.expanduser(resume)))):
-            raise UsageError(message)
-        warn(message)
+def _parser(name: str, command: Command, short: bool) -> _Parser:
+    """Returns a parser of all the command's flags. A `short` one's help shows the usual ones."""
+    options, defaults = command.options, command.defaults()
+    runs = ""
+    if "run" in options:
+        runs = "RUN... " if options["run"].kind is kinds.repeated else "RUN "
+    parser = _Parser(
+        f"ppo-freeze {name}",
+        usage=f"%(prog)s {runs}[options]",
+        description=command.description,
+        epilog=command.examples,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    flags = {name: x for name, x in options.items() if x.kind is not kinds.python_object}
+    hint = f"show all {len(flags)} flags" if command.usual else argparse.SUPPRESS
+    parser.add_argument(_ALL, action="help", help=hint)
+    for title, names in _sections(command, short).items():
+        section = parser.add_argument_group(title)
+        for shown in names:
+            if shown in flags:
+                _add(section, flags[shown], _help(flags.pop(shown), defaults[shown]))
+    for option in flags.values():
+        _add(parser, option, argparse.SUPPRESS)
+    return parser
 
 
-def checked_values(
-    values: Mapping[str, Any], fields: Mapping[str, dataclasses.Field[Any]]
-) -> dict[str, Any]:
-    def check(field: dataclasses.Field[Any], value: Any) -> Any:
-        if (reference := reference_of(field)) and reference.load:
-            unset = value in (None, "none")
-            return None if unset else checked(field.name, reference.check_text, value)
-        return convert(field, value)
-
-    return {name: check(fields[name], value) for name, value in values.items()}
+def _sections(command: Command, short: bool) -> Mapping[str, list[str]]:
+    if short and command.usual:
+        return {title: names.split() for title, names in command.usual.items()}
+    return {group.__doc__ or "": list(options_of([group])) for group in command.groups}
 
 
-def _add(section: Any, field: dataclasses.Field[Any], default: Any) -> None:
-    kind, text = field.metadata["kind"], field.metadata["help"]
-    if field.name == "run":
-        nargs = "+" if kind is kinds.repeated else None
-        section.add_argument("run", metavar="RUN", nargs=nargs, help=text)
-        return
-    flag = f"--{field.name.replace('_', '-')}"
+def _help(option: Option, default: Any) -> str:
+    text = re.sub(r"`(\w+)`", lambda found: found[1].replace("_", "-"), option.help)
     if isinstance(default, tuple):
         default = ",".join(map(str, default)) or None
-    text = f"{text} (default: {str(default).lower()})".replace("`", "").replace("%", "%%")
-    names, settings = (
-        filter(None, [flag, field.metadata["alias"]]),
-        {"help": text, "dest": field.name},
-    )
+    if isinstance(default, bool):
+        default = str(default).lower()
+    if default not in (None, ""):
+        text += f" (default: {default})"
+    return text.replace("%", "%%")
+
+
+def _add(section: Any, option: Option, help: str) -> None:
+    kind = option.kind
+    if option.name == "run":
+        nargs = "+" if kind is kinds.repeated else None
+        section.add_argument("run", metavar="RUN", nargs=nargs, help=help)
+        return
+    flag = option.name.replace("_", "-")
+    names = [f"--{flag}", option.alias] if option.alias else [f"--{flag}"]
+    settings = {"dest": option.name, "help": help}
     if kind is kinds.switch:
         section.add_argument(*names, nargs="?", const=True, metavar="true|false", **settings)
-        section.add_argument(
-            f"--no-{flag[2:]}", action="store_false", **{**settings, "help": argparse.SUPPRESS}
-        )
-    else:
-        check = getattr(kind, "check", kind)
-        action: str | type[argparse.Action] = "store"
-        if check is kinds.repeated:
-            action = "append"
-        elif getattr(check, "adds", False):
-            action = _Joined
-        metavar = getattr(kind, "metavar", "X")
-        section.add_argument(*names, action=action, metavar=metavar, **settings)
+        settings["help"] = argparse.SUPPRESS
+        section.add_argument(f"--no-{flag}", action="store_false", **settings)
+        return
+    action: str | type[argparse.Action] = "store"
+    if kind is references.policies:
+        action = "append"
+    elif getattr(getattr(kind, "check", kind), "adds", False):
+        action = _Joined
+    section.add_argument(*names, action=action, metavar=getattr(kind, "metavar", "X"), **settings)
 
 
 class _Joined(argparse.Action):

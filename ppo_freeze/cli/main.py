@@ -5,26 +5,19 @@ import gc
 import logging
 import os
 import sys
+import threading
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
-from ppo_freeze.cli.commands import bc, collect, evaluate, export, inspect, report, train
-from ppo_freeze.cli.compilations import cached_compilations
+import ppo_freeze
+from ppo_freeze.cli.commands import COMMANDS
 from ppo_freeze.cli.flags import parse
-from ppo_freeze.config.options import fields_of
-from ppo_freeze.console import FLAGS, as_written
-from ppo_freeze.errors import RunError, UsageError, UsageWarning, refusing_bad_paths, unknown
+from ppo_freeze.console import FLAGS, Console, as_written
+from ppo_freeze.errors import RunError, UsageError, UsageWarning, brief, refusing_bad_paths, unknown
 
-COMMANDS: dict[str, Any] = {
-    "train": train,
-    "eval": evaluate,
-    "inspect": inspect,
-    "collect": collect,
-    "bc": bc,
-    "report": report,
-    "export": export,
-}
+_SECONDS_TO_STOP = 60
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,31 +25,38 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help"):
         print("usage: ppo-freeze COMMAND [--help]\n")
-        print(
-            "\n".join(
-                f"  {key:<8} {each.__doc__.splitlines()[0]}" for key, each in COMMANDS.items()
-            )
-        )
+        for key, command in COMMANDS.items():
+            print(f"  {key:<8} {command.description.splitlines()[0]}")
         return 0
     if name not in COMMANDS:
         print(f"error: {unknown('command', name, COMMANDS)}", file=sys.stderr)
         return 2
-    command = COMMANDS[name]
-    token = FLAGS.set(fields_of(command.GROUPS).keys() - {"run"})
+    token = FLAGS.set(COMMANDS[name].options.keys() - {"run"})
     try:
-        with _own_warnings_only(), refusing_bad_paths():
-            flags = parse(name, command, arguments)
-            gc.set_threshold(500_000)  # importing and tracing make many objects, and few cycles
-            with cached_compilations():
-                command.run(flags)
+        with _own_warnings_only(), _leaving_a_cluster_at_once(), refusing_bad_paths():
+            _run(name, arguments)
     except (UsageError, RunError) as error:
-        print(f"error: {as_written(str(error)).removeprefix('`run`: ')}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+        return _report(error)
     except KeyboardInterrupt:
         return 130
     finally:
         FLAGS.reset(token)
     return 0
+
+
+def _run(name: str, arguments: Sequence[str]) -> None:
+    command, flags = COMMANDS[name], parse(name, arguments)
+    gc.set_threshold(500_000)  # importing makes many objects, and few cycles
+    result = getattr(ppo_freeze, command.function)(**flags)
+    if flags.get("dry_run") or not command.shows_itself:
+        result.show(Console())
+    if result.failure:
+        raise RunError(result.failure)
+
+
+def _report(error: UsageError | RunError) -> int:
+    print(f"error: {as_written(str(error)).removeprefix('`run`: ')}", file=sys.stderr)
+    return 2 if isinstance(error, UsageError) else 1
 
 
 @contextlib.contextmanager
@@ -71,3 +71,38 @@ def _own_warnings_only() -> Iterator[None]:
         warnings.simplefilter("default", UsageWarning)
         warnings.showwarning = show
         yield
+
+
+@contextlib.contextmanager
+def _leaving_a_cluster_at_once() -> Iterator[None]:
+    """Ends the process on an error, if it has joined other hosts.
+
+    An ordinary exit waits five minutes for them, and they may be gone, or waiting for this one.
+    """
+    try:
+        yield
+    except BaseException as error:
+        jax = sys.modules.get("jax")
+        if not (jax and jax.distributed.is_initialized()):
+            raise
+        if isinstance(error, UsageError | RunError):
+            _exit(_report(error))
+        if isinstance(error, jax.errors.JaxRuntimeError):
+            print(f"error: another process may have died: {brief(error)}", file=sys.stderr)
+            _exit(1)
+        if isinstance(error, Exception):
+            traceback.print_exc()
+            _exit(1)
+        # After a signal the hosts may be stopping together, and process 0 still saving.
+        status = error.code if isinstance(error, SystemExit) else 130
+        timer = threading.Timer(_SECONDS_TO_STOP, _exit, [status if isinstance(status, int) else 1])
+        timer.daemon = True
+        timer.start()
+        raise
+
+
+def _exit(status: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)

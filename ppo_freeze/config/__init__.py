@@ -1,1 +1,1 @@
-"""How options are declared and parsed, and those of `train`. Nothing here is slow to import."""
+"""Declaring and parsing an option, and a run's complete config. Nothing here imports JAX."""

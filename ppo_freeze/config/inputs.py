@@ -11,8 +11,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ppo_freeze.config.references import names_code, names_robot
+from ppo_freeze.config.references import names_robot
 from ppo_freeze.config.toml_file import read_toml
+from ppo_freeze.imports import names_code
 
 MAX_KEPT_BYTES = 4 * 2**20  # of one option's files, together
 _COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)

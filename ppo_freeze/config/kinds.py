@@ -4,18 +4,33 @@ A kind is a function from a value, as Python, a TOML file or a flag gives it, to
 the code uses. It raises `UsageError` with what it expected.
 """
 
+import ast
 import math
 import numbers
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
+from ppo_freeze.config.toml_file import MAX_DEPTH
 from ppo_freeze.errors import UsageError, UsageTypeError, suggestion
 
 Kind = Callable[[Any], Any]
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9}
+_EMPTY_ENTRY = re.compile(r"(^|[,:=+])\s*($|[,=])")  # as in "", "a,,b", "a=" and "mass:=2"
+_OPENING, _CLOSING, _QUOTES = "[({", "])}", "'\""
+_IS_FROZEN = {"true": True, "frozen": True, "false": False, "trainable": False}
+
+
+class EmptyEntryError(UsageError):
+    """A list in text lacks an entry. An unset shell variable must not mean an empty list."""
+
+
+def check_entries(value: str) -> None:
+    """Refuses a list in text that is empty or has an empty entry."""
+    if _EMPTY_ENTRY.search(value):
+        cause = "has an empty entry" if value.strip() else "is empty"
+        raise EmptyEntryError(f"{value!r} {cause}, as from an unset shell variable.")
 
 
 def additive(kind: Kind) -> Kind:
@@ -65,9 +80,14 @@ def integer(low: int = 1, high: float = 1e15) -> Kind:
 
 def real(low: float = 0, high: float = math.inf, *, above: bool = False) -> Kind:
     """Returns a reader of a finite number from `low` (or `above` it) to `high`."""
-    bounds = [f"{'above' if above else 'at least'} {low}"] * (low > -math.inf)
-    bounds += [f"at most {high}"] * (high < math.inf)
-    expected = f"a finite number{', ' * bool(bounds)}{' and '.join(bounds)}"
+    bounds = []
+    if low > -math.inf:
+        bounds.append(f"above {low}" if above else f"at least {low}")
+    if high < math.inf:
+        bounds.append(f"at most {high}")
+    expected = "a finite number"
+    if bounds:
+        expected += f", {' and '.join(bounds)}"
 
     def convert(value: Any) -> float:
         number = _number(value, expected)
@@ -108,6 +128,8 @@ def text(value: Any) -> str:
 @additive
 def text_list(value: Any) -> str:
     """Reads a string that holds a list, which its user parses."""
+    if isinstance(value, str):
+        check_entries(value)
     return text(value)
 
 
@@ -117,9 +139,7 @@ def is_url(value: str) -> bool:
 
 
 def choice(*choices: str) -> Kind:
-    """Returns a reader of one of `choices`, in any letter case, or of an enum member with that
-    value.
-    """
+    """Returns a reader of one of `choices`, in any letter case or as an enum's member."""
 
     def convert(value: Any) -> str:
         name = str(getattr(value, "value", value))
@@ -137,7 +157,8 @@ def listed(item: Kind) -> Kind:
 
     def convert(value: Any) -> tuple[Any, ...]:
         if isinstance(value, str):
-            value = [part.strip() for part in value.split(",") if part.strip() not in ("", "[]")]
+            check_entries(value)
+            value = [part.strip() for part in value.split(",") if part.strip() != "[]"]
         if not isinstance(value, Iterable) or isinstance(value, Mapping):
             raise UsageTypeError(f"expected a list, got {shown(value)}")
         return tuple(item(each) for each in value)
@@ -150,13 +171,38 @@ def repeated(value: Any) -> tuple[str, ...]:
     return listed(text)([value] if isinstance(value, str | os.PathLike) else value)
 
 
-def split_modules(spec: str) -> tuple[str, dict[str, str] | None]:
-    """Returns the two parts of `PATH[:Module,Old=New]`. A path that exists may hold a colon."""
-    path, colon, names = spec.rpartition(":")
-    if not colon or Path(spec).expanduser().exists():
-        return spec, None
-    pairs = [name.partition("=") for name in listed(text)(names)]
-    return path, {old.strip(): new.strip() or old.strip() for old, _, new in pairs} or None
+def module_names(root: str = "") -> Kind:
+    """Returns a reader of modules' names, or of a tree whose labels say which are frozen.
+
+    A tree that has neither `policy` nor `value` at its top describes what lies beneath `root`.
+    """
+
+    def convert(value: Any) -> tuple[str, ...]:
+        if hasattr(value, "policy") and hasattr(value, "value"):
+            value = {"policy": value.policy, "value": value.value}
+        if not isinstance(value, Mapping):
+            return listed(text)(value)
+        if root and not value.keys() & {"policy", "value"}:
+            value = {root: value}
+        return tuple(_frozen_paths(value, ()))
+
+    return additive(convert)
+
+
+def _frozen_paths(tree: Any, path: tuple[str, ...]) -> list[str]:
+    if isinstance(tree, Mapping):
+        if "params" in tree:  # flax's other collections never train
+            return _frozen_paths(tree["params"], path)
+        paths = []
+        for name, subtree in tree.items():
+            paths += _frozen_paths(subtree, (*path, str(name)))
+        return paths
+    name, label = "/".join(path), str(tree).lower()
+    if label not in _IS_FROZEN:
+        raise UsageError(
+            f"{name} has the label {shown(tree)}. Expected True or 'frozen', False or 'trainable'"
+        )
+    return [name] if _IS_FROZEN[label] else []
 
 
 def table(item: Kind, separator: str = "=") -> Kind:
@@ -200,3 +246,63 @@ def scheduled(number: Kind) -> Kind:
 def python_object(value: Any) -> Any:
     """Takes any value. No text can spell it, so the option has no flag."""
     return value
+
+
+@additive
+def arguments(value: Any) -> dict[str, Any]:
+    """Reads a mapping, or `NAME=VALUE,...`, where brackets and quotes hold a value together."""
+    if not isinstance(value, str):
+        return table(python_object)(value)
+    check_entries(value)
+    return table(_literal)([entry for entry in _entries(value) if entry != "[]"])
+
+
+def _literal(text: str) -> Any:
+    """Returns the number, boolean, list or table that the text spells, and otherwise the text.
+
+    Inside brackets too, a word needs no quotes.
+    """
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        pass
+    if not text.startswith(tuple(_OPENING)) or _end_of_group(text, 0) < len(text):
+        return text
+    entries = _entries(text[1:-1])
+    if text.startswith("{"):
+        return table(_literal)(entries)
+    return [_literal(entry) for entry in entries]
+
+
+def _entries(text: str) -> list[str]:
+    """Splits at each comma but those in a value that begins with a bracket or a quote."""
+    entries, start, at = [], 0, 0
+    while at < len(text):
+        if text[at] in _OPENING + _QUOTES and text[start:at].rstrip()[-1:] in ("", "="):
+            at = _end_of_group(text, at)
+            continue
+        if text[at] == ",":
+            entries.append(text[start:at].strip())
+            start = at + 1
+        at += 1
+    entries.append(text[start:].strip())
+    return [entry for entry in entries if entry]
+
+
+def _end_of_group(text: str, start: int) -> int:
+    """Returns the index after what closes the bracket or the quote at `start`."""
+    depth, quote = 0, None
+    for at in range(start, len(text)):
+        if quote:
+            quote = None if text[at] == quote else quote
+        elif text[at] in _QUOTES:
+            quote = text[at]
+        elif text[at] in _OPENING:
+            depth += 1
+        elif text[at] in _CLOSING:
+            depth -= 1
+        if depth > MAX_DEPTH:
+            raise UsageError(f"it is nested more than {MAX_DEPTH} deep")
+        if not (depth or quote):
+            return at + 1
+    raise UsageError(f"the {text[start]} of {shown(text[start:])} is never closed")

@@ -1,30 +1,88 @@
-"""Every option of `train`, with its default and help. Those that Brax has keep its defaults.
+"""Every option of training, with its default and help. Those that Brax has keep its defaults.
 
 This file imports nothing slow, because `--help` reads it.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from ppo_freeze.config import kinds, references
 from ppo_freeze.config.kinds import choice, integer, real, scheduled, switch, text
 from ppo_freeze.config.optimizers import AtLearningRate
-from ppo_freeze.config.options import Options, fields_of, loaded, option
-from ppo_freeze.config.references import Reference, function, path
-from ppo_freeze.errors import UsageError, UsageTypeError, suggestion
+from ppo_freeze.config.options import Options, is_plain, option, options_of
+from ppo_freeze.config.policy_source import PolicySource
+from ppo_freeze.config.references import function, path
+from ppo_freeze.errors import UsageError
 from ppo_freeze.imports import require
 
 Function = Callable[..., Any]
+BACKENDS = ("positional", "spring", "generalized", "mjx")
 MAX_ENVS = 2**22
 MAX_STEPS_AN_ITERATION = 2**30
 
+_layer_sizes = kinds.listed(integer(1, 2**16))
 
-def _policy(value: Any) -> Any:
-    """Reads a policy's path, or takes one that `load_policy` has opened."""
-    return value if hasattr(value, "initial_state") else text(value)
+
+@dataclasses.dataclass(frozen=True)
+class Task(Options):
+    """The env"""
+
+    env: Any = option(
+        None, references.env, "a name from Brax or Playground, robot.toml or file.py:Class"
+    )
+    backend: str | None = option(None, choice(*BACKENDS), f"Brax's physics: {', '.join(BACKENDS)}")
+    env_shift: str | None = option(
+        None,
+        kinds.text_list,
+        "changed physics: strength:hip_1+ankle_1=0.2,mass=2,friction=0.5,delay=1",
+    )
+    env_args: dict[str, Any] | None = option(
+        None,
+        kinds.arguments,
+        "NAME=VALUE,... for its constructor, such as a=1,b=[2,3]; laid over a run's",
+    )
+
+    def record(self) -> dict[str, Any]:
+        """Returns what a checkpoint keeps of these options, so that the env can be made again."""
+        values = vars(self) | {"env_args": self.env_args or {}}
+        if isinstance(self.env, str) and is_plain(values["env_args"]):
+            return values
+        return {"env_shift": self.env_shift} if self.env_shift else {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture(Options):
+    """The network: MLPs, a memory, or a residual on --base. What isn't set is the factory's own"""
+
+    base: PolicySource | None = option(
+        None, references.base, "put a residual on this policy, or on a function: file.py:name"
+    )
+    policy_hidden_layer_sizes: tuple[int, ...] | None = option(
+        None, _layer_sizes, "of the policy or the residual, such as 128,128"
+    )
+    value_hidden_layer_sizes: tuple[int, ...] | None = option(
+        None, _layer_sizes, "of the critic, such as 128,128"
+    )
+    activation: str | None = option(None, text, "swish, relu, tanh, elu, ...")
+    memory: str | None = option(
+        None,
+        choice("lstm", "gru"),
+        "give the policy, or the residual, and the critic an lstm or a gru",
+    )
+    memory_size: int | None = option(None, integer(1, 2**16), "its width; by default 128")
+    distribution_type: str | None = option(
+        None, choice("tanh_normal", "normal"), "of Brax's MLP: tanh_normal or normal"
+    )
+    init_noise_std: float | None = option(
+        None, real(above=True), "the starting noise of a residual or a normal distribution"
+    )
+    policy_obs_key: str | None = option(None, text, "what the policy reads of a dict")
+    value_obs_key: str | None = option(
+        None, text, "what the critic reads of a dict; for a base, privileged_state if there is one"
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +133,6 @@ class Envs(Options):
         choice("auto", "fused", "xla", "mujoco"),
         "auto, fused (a native kernel), xla, or mujoco (C MuJoCo, for an MJX env)",
     )
-    fused_physics: str = option(
-        "auto", choice("auto", "on", "off"), "on and off are the physics fused and xla"
-    )
     randomization_fn: Function | None = option(
         None, function, "(model, rng) -> (model, in_axes): a model for each env"
     )
@@ -96,7 +151,6 @@ class Envs(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        chosen_physics(self.physics, self.fused_physics)
         if self.wrap_env and self.episode_length is None:
             raise UsageError(
                 "`episode_length`: give the number of steps in an episode, such as 1000"
@@ -111,7 +165,9 @@ class Envs(Options):
 class Networks(Options):
     """Which networks, where their weights come from, and what is frozen"""
 
-    freeze: tuple[str, ...] = option((), kinds.listed(text), "modules that don't train, by name")
+    freeze: tuple[str, ...] = option(
+        (), kinds.module_names("policy"), "modules that don't train, by name"
+    )
     unfreeze: dict[str, int] | None = option(
         None,
         kinds.table(integer(0), "@"),
@@ -127,10 +183,12 @@ class Networks(Options):
     network_factory: Function | None = option(
         None, function, "makes the networks, as in Brax; by default Brax's MLPs", alias="--network"
     )
-    init_from: tuple[str, ...] = option(
-        (), references.sources, "PATH[:Module,Old=New]: weights to start from; may be repeated"
+    init_from: tuple[PolicySource, ...] = option(
+        (), references.policies, "PATH[:Module,Old=New]: weights to start from; may be repeated"
     )
-    restore_checkpoint_path: str | None = option(None, path, "a whole checkpoint to start from")
+    restore_checkpoint_path: PolicySource | None = option(
+        None, references.policy, "a whole checkpoint to start from"
+    )
     restore_params: Any = option(
         None, kinds.python_object, "(normalizer, policy, value) to start from"
     )
@@ -190,7 +248,7 @@ class Teaching(Options):
 
     teacher: Any = option(
         None,
-        Reference(_policy, references.path.anchor),
+        references.teacher,
         "a policy whose actions to learn; it may read other observations",
     )
     teacher_assume: dict[str, Any] | None = option(
@@ -216,7 +274,9 @@ class Optimization(Options):
     """The optimizer"""
 
     optimizer: Any = option(None, references.optimizer, "any optax optimizer; by default Adam")
-    learning_rate: Any = option(1e-4, scheduled(real()), "the rate; it too takes a schedule")
+    learning_rate: Any = option(
+        1e-4, scheduled(real()), "a rate, or a schedule in env steps: 1e-3@0,1e-4@2M"
+    )
     module_learning_rates: dict[str, float] | None = option(
         None, kinds.table(real()), "NAME=RATE,...: other rates for some modules"
     )
@@ -246,6 +306,12 @@ class Optimization(Options):
         super().__post_init__()
         if self.adaptive and not isinstance(self.learning_rate, float):
             raise UsageError("`learning_rate` can't follow both a schedule and ADAPTIVE_KL")
+        low, high = self.learning_rate_schedule_min_lr, self.learning_rate_schedule_max_lr
+        if self.adaptive and low > high:
+            raise UsageError(
+                f"`learning_rate_schedule_min_lr` {low:g} is above "
+                f"`learning_rate_schedule_max_lr` {high:g}"
+            )
 
     @property
     def adaptive(self) -> bool:
@@ -361,79 +427,8 @@ class Output(Options):
         return Path(given).expanduser() if given else None
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """All the options, in their groups."""
-
-    sizes: Sizes
-    envs: Envs
-    networks: Networks
-    objective: Objective
-    teaching: Teaching
-    optimization: Optimization
-    pruning: Pruning
-    normalization: Normalization
-    evaluation: Evaluation
-    output: Output
-    given: frozenset[str] = frozenset()  # the options that the caller set
-    # What a saved config holds beside the options: the env, and the text that named any object.
-    typed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    named: frozenset[str] = frozenset()  # those of `given` that came from no recipe or resumed run
-
-    @classmethod
-    def of(
-        cls,
-        values: Mapping[str, Any],
-        typed: Mapping[str, Any] | None = None,
-        named: Iterable[str] = (),
-    ) -> Self:
-        """Sorts keywords into their groups, and checks them."""
-        for name in values.keys() - OPTIONS.keys():
-            raise UsageTypeError(f"train() has no keyword {name!r}.{suggestion(name, OPTIONS)}")
-        groups: list[Any] = [group.pick(values) for group in GROUPS]
-        config = dataclasses.replace(
-            cls(*groups), given=frozenset(values), typed=typed or {}, named=frozenset(named)
-        )
-        if config.evaluation.run_evals and config.envs.episode_length is None:
-            raise UsageError("`episode_length`: evaluation needs it; or set `run_evals` to false")
-        return config
-
-    def replace(self, **changes: Any) -> Self:
-        """Returns the config with some options changed, and checked again."""
-        groups: dict[str, Any] = {
-            name: group.pick(vars(group) | changes)
-            for name, group in self._groups().items()
-            if changes.keys() & vars(group).keys()
-        }
-        return dataclasses.replace(self, **groups)
-
-    def values(self) -> dict[str, Any]:
-        """Returns every option by name."""
-        return {name: x for group in self._groups().values() for name, x in vars(group).items()}
-
-    def saved_values(self) -> dict[str, Any]:
-        """Returns what a run's config file holds, with what was typed first."""
-        values = {**self.typed, **self.values(), **self.typed}
-        for name, field in OPTIONS.items():
-            no_text = field.metadata["kind"] is kinds.python_object and values[name] is None
-            if no_text or not field.metadata["saved"]:
-                del values[name]
-        settled = self.pruning.pruning_steps, self.teaching.teacher_cost
-        return values | dict(zip(("pruning_steps", "teacher_cost"), settled, strict=True))
-
-    def _groups(self) -> dict[str, Options]:
-        return {name: x for name, x in vars(self).items() if isinstance(x, Options)}
-
-    @property
-    def steps_per_iteration(self) -> int:
-        return steps_per_iteration(self.values())
-
-    @property
-    def updates_per_iteration(self) -> int:
-        return self.sizes.num_updates_per_batch * self.sizes.num_minibatches
-
-
-GROUPS: list[type[Options]] = [
+# Those of `train`, to which the caller brings an env and a network factory.
+TRAIN_GROUPS: list[type[Options]] = [
     Sizes,
     Envs,
     Networks,
@@ -445,29 +440,10 @@ GROUPS: list[type[Options]] = [
     Evaluation,
     Output,
 ]
-OPTIONS = fields_of(GROUPS)
-
-
-def python_values(typed: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns those of `typed` that are keywords of `train`, with the objects that they name."""
-    return {name: loaded(OPTIONS[name], x) for name, x in typed.items() if name in OPTIONS}
-
-
-def with_both_physics(values: dict[str, Any]) -> dict[str, Any]:
-    """Returns the values with both options of physics if they have one, to replace saved ones."""
-    both = {"physics": "auto", "fused_physics": "auto"}
-    return both | values if both.keys() & values.keys() else values
-
-
-def chosen_physics(physics: str, fused_physics: str) -> str:
-    """Returns the physics that the two options ask for. They must not contradict each other."""
-    implied = {"on": "fused", "off": "xla"}.get(fused_physics, physics)
-    if physics not in ("auto", implied):
-        raise UsageError(
-            f"`physics` is {physics}, but `fused_physics` is {fused_physics}, which means "
-            f"{implied}. Leave one of them at auto"
-        )
-    return implied
+# Those of a run's config file.
+GROUPS: list[type[Options]] = [Task, Architecture, *TRAIN_GROUPS]
+OPTIONS = options_of(GROUPS)
+TASK, ARCHITECTURE = options_of([Task]), options_of([Architecture])
 
 
 def steps_per_iteration(values: Mapping[str, Any]) -> int:

@@ -10,8 +10,8 @@ from flax.traverse_util import flatten_dict
 from ppo_freeze.errors import RunError
 from ppo_freeze.export.controller import Controller, Named
 from ppo_freeze.networks.graph import program
-from ppo_freeze.networks.graph.spec import GraphSpec
 from ppo_freeze.networks.modules import CONSTANTS
+from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.store.policy import SavedPolicy
 
 BATCH_SIZES = 1, 64

@@ -9,9 +9,9 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from ppo_freeze.errors import UsageError, brief
-from ppo_freeze.export.program import trace
-from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.jaxprs import trace
 from ppo_freeze.networks.policy import Policy
+from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
 
 Named = Mapping[str, Any]  # an array for each of a controller's inputs

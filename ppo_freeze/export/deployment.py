@@ -13,7 +13,7 @@ from ppo_freeze.export import onnx_format
 from ppo_freeze.export.controller import Controller, Named
 from ppo_freeze.export.shell import feeds_of, set_into_shell, states_of, widened
 from ppo_freeze.importers.onnx.file import declared, opset_of, refusing
-from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.onnx.spec import GraphSpec
 
 OWN_METADATA = "ppo_freeze."  # the start of each key that describes the exported policy
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ppo_freeze.export.graph import OnnxBuilder, Rows, UntranslatableError, Value, spare_axes
-from ppo_freeze.export.program import Equation
+from ppo_freeze.jaxprs import Equation
 
 Operand = str | np.ndarray
 

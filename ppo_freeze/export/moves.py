@@ -14,7 +14,7 @@ from ppo_freeze.export.graph import (
     integers,
     spare_axes,
 )
-from ppo_freeze.export.program import Equation
+from ppo_freeze.jaxprs import Equation
 
 # The primitives that become a Gather, and which of their operands are indices.
 _INDICES = {

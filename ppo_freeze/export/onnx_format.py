@@ -12,7 +12,7 @@ from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.export import elementwise, moves, reductions
 from ppo_freeze.export.controller import Controller
 from ppo_freeze.export.graph import OnnxBuilder, Rows, Shape, UntranslatableError
-from ppo_freeze.export.program import Equation, Program, Slot
+from ppo_freeze.jaxprs import Equation, Program, Slot
 
 # Those of ONNX 1.8, since the runtime on a robot is often years old.
 OPSET, IR_VERSION = 13, 7

@@ -19,10 +19,10 @@ from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.export import onnx_format
 from ppo_freeze.export.controller import Controller, Named
 from ppo_freeze.export.graph import OnnxBuilder
-from ppo_freeze.export.program import trace
 from ppo_freeze.export.tail import Tail
 from ppo_freeze.importers.onnx.file import declared, needed_for, opset_of, reads, refusing
-from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.jaxprs import trace
+from ppo_freeze.onnx.spec import GraphSpec
 
 
 def join_other_outputs(

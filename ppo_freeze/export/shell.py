@@ -21,7 +21,7 @@ from ppo_freeze.export.graph import OnnxBuilder, integers
 from ppo_freeze.export.other_outputs import join_other_outputs
 from ppo_freeze.importers.onnx.file import declared
 from ppo_freeze.networks.graph.inputs import Port, State
-from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.onnx.spec import GraphSpec
 
 _GAINED = "new_observations"
 

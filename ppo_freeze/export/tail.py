@@ -15,7 +15,7 @@ import numpy as np
 
 from ppo_freeze.networks.graph.elementwise import DTYPES
 from ppo_freeze.networks.graph.program import Node, results_of, run
-from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
 
 Values = Mapping[str, Any]  # tensors by name, for one observation

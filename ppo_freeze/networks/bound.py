@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ppo_freeze.config.policy_source import PolicySource
 from ppo_freeze.errors import UsageError, unknown
 from ppo_freeze.networks.policy import Policy
 from ppo_freeze.networks.reading import leading_axes
@@ -19,6 +20,8 @@ class BoundPolicy:
     `policy(obs)` gives the actions of a policy with no memory. `initial_state` and `step` work for
     any policy.
     """
+
+    source: PolicySource  # if `load_policy` made it: how other functions take it up
 
     def __init__(
         self,

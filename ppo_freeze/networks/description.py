@@ -15,12 +15,12 @@ from brax.training.agents.ppo.networks_vision import make_ppo_networks_vision
 from ppo_freeze.errors import UsageError, UsageTypeError, brief, unknown
 from ppo_freeze.networks.built_in import BuiltInNetworks, activation_name
 from ppo_freeze.networks.clipping import ClippedExcept, clipping
-from ppo_freeze.networks.graph.spec import GraphSpec
 from ppo_freeze.networks.modules import stateless
 from ppo_freeze.networks.reading import shapes_of
 from ppo_freeze.networks.recurrent import make_recurrent_networks
 from ppo_freeze.networks.residual import base_digest, make_base_networks
 from ppo_freeze.networks.wider import widening
+from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
 
 Factory = Callable[..., Any]

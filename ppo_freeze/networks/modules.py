@@ -15,8 +15,8 @@ from ppo_freeze.config import kinds
 from ppo_freeze.config.options import checked
 from ppo_freeze.networks.clipping import clipping_std
 from ppo_freeze.networks.function import FunctionSpec
-from ppo_freeze.networks.graph.spec import GraphSpec
 from ppo_freeze.networks.policy import Apply, with_applies
+from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import leaves_of
 
 CONSTANTS = "constants"  # a collection that is saved with the weights and seen by no optimizer

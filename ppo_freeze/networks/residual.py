@@ -12,7 +12,6 @@ from brax.training import distribution, networks, types
 from ppo_freeze.errors import UsageError
 from ppo_freeze.networks.built_in import BuiltInNetworks
 from ppo_freeze.networks.function import FunctionSpec, for_batches, function_spec
-from ppo_freeze.networks.graph.spec import GraphSpec
 from ppo_freeze.networks.imported_critic import CriticSpec, fitting_keys, make_imported_critic
 from ppo_freeze.networks.modules import (
     CONSTANTS,
@@ -27,6 +26,7 @@ from ppo_freeze.networks.policy import RecurrentNetwork
 from ppo_freeze.networks.reading import Reader, shapes_of
 from ppo_freeze.networks.recurrent import make_critic
 from ppo_freeze.networks.wider import HINT, asked_columns, narrowed
+from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree, weights_of
 
 BASE_MODULES = ("Encoder_0", "BCModel_0")

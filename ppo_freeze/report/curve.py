@@ -10,9 +10,7 @@ from ppo_freeze.report.runs import EVALUATION, TRAINING, read_run
 from ppo_freeze.report.sections import learning_curve
 from ppo_freeze.store.config_file import seed_folders
 from ppo_freeze.store.files import write_whole
-from ppo_freeze.store.run_folder import UNSHIFTED
-
-CURVE = "curve.png"
+from ppo_freeze.store.run_folder import CURVE, UNSHIFTED
 
 
 def write_curve(run: Path) -> None:

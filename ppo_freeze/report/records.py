@@ -8,8 +8,8 @@ from typing import Any
 from ppo_freeze.errors import brief, warn
 from ppo_freeze.store import policy, resume
 from ppo_freeze.store.config_file import CHECKPOINTS, CONFIG, loads_weights, read_config
+from ppo_freeze.store.migrations import FORMAT_VERSION, check_version
 from ppo_freeze.store.run_folder import SUMMARY
-from ppo_freeze.store.version import FORMAT_VERSION, check_version
 
 
 class Records:

@@ -1,3 +1,1 @@
 """Envs: loading, shifting, vectorizing and restarting them, and their physics."""
-
-BACKENDS = ("positional", "spring", "generalized", "mjx")

@@ -47,10 +47,10 @@ class Vectorized:
         with _full_precision():
             return jax.vmap(lambda model, *args: self._on(model).step(*args))(models, state, action)
 
-    def check_reach(self, saved: bool) -> None:
+    def check_reach(self) -> None:
         """Refuses an env that reads none of the fields that differ by env."""
         part = jax.tree.unflatten(self._varying, [field[0] for field in self._fields])
-        check_reach(self.env, part, self._shared, "randomization_fn", saved)
+        check_reach(self.env, part, self._shared, "randomization_fn")
 
     def _on(self, row: Models) -> Any:
         fields, model = row[: len(self._fields)], None

@@ -36,8 +36,8 @@ class Choice:
     plain: Callable[[], Vectorized | Wrapped]  # returns a batch of the env as it is
     size: int
 
-    def make(self, asked: str, option: str, was: str | None) -> Physics:
-        """Returns the physics that was `asked` for, or refuses the `option` that asked for it.
+    def make(self, asked: str, was: str | None) -> Physics:
+        """Returns the physics that was `asked` for, or refuses it.
 
         Under auto, a resumed run stays on the engine that it `was` on, or else goes on with XLA.
         """
@@ -57,7 +57,7 @@ class Choice:
                 return self._mujoco(reason)
         except (FusionError, UnsupportedError) as error:
             if asked != "auto":
-                raise UsageError(f"{option}, but {error}") from None
+                raise UsageError(f"`physics` is {asked}, but {error}") from None
             reason = f"so slower: {error}"
         return self._xla(reason)
 

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from flax.traverse_util import flatten_dict
+
+from ppo_freeze._compat import accept_old_keywords
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.imports import quietly
-from ppo_freeze.sim.versions import accept_old_keywords
 
 _MENAGERIE = "https://github.com/google-deepmind/mujoco_menagerie"
 
@@ -36,6 +38,21 @@ def make(name: str, /, backend: str = "mjx", **overrides: Any) -> Any:
     accept_old_keywords()
     with _menagerie(name) if suites()[name] != "dm_control_suite" else contextlib.nullcontext():
         return registry.load(name, config_overrides={"impl": "jax", **overrides})
+
+
+def names_and_overrides(env: Any) -> dict[str, dict[str, Any]]:
+    """Returns each name that stands for the env's class, and how its config differs from that's."""
+    import mujoco_playground
+
+    config = flatten_dict(env._config.to_dict(), sep=".")
+    found = {}
+    for name, suite in suites().items():
+        constructor = getattr(mujoco_playground, suite)._envs[name]
+        if getattr(constructor, "func", constructor) is type(env):
+            default = mujoco_playground.registry.get_default_config(name).to_dict()
+            default = flatten_dict(default, sep=".") | {"impl": "jax"}
+            found[name] = {key: x for key, x in config.items() if repr(x) != repr(default.get(key))}
+    return found
 
 
 @contextlib.contextmanager

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 from mujoco import mjx
 
-from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.errors import UsageError
 from ppo_freeze.params.tree import merge
 from ppo_freeze.sim.fused import opaque_engines
 from ppo_freeze.sim.wrappers import core_of, with_model, with_wrappers_info
 
 
-def check_reach(env: Any, part: Any, model: Any, option: str, saved: bool) -> None:
+def check_reach(env: Any, part: Any, model: Any, option: str) -> None:
     """Refuses `option` if the env reads none of the fields of `model` that `part` has."""
 
     def reset(part: Any) -> Any:
@@ -34,19 +34,11 @@ def check_reach(env: Any, part: Any, model: Any, option: str, saved: bool) -> No
                 return
     except Exception:  # it needs a field's value, is batched, or has a fault that will show later
         return
-    refuse(
+    raise UsageError(
         f"`{option}` has no effect: the step of {type(core_of(env)).__name__} reads none of the "
         "fields that it changes.\n  Read them from the env's model in each step, not from a "
-        "global, or from a value that was taken when the env was made",
-        saved,
+        "global, or from a value that was taken when the env was made"
     )
-
-
-def refuse(message: str, saved: bool) -> None:
-    """Raises `UsageError`, or only warns if the mistake is in a saved run, which must open."""
-    if not saved:
-        raise UsageError(message)
-    warn(message)
 
 
 def _reads(function: Callable[..., Any], part: Any, *args: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ppo_freeze.config.train import chosen_physics
+from ppo_freeze._compat import accept_old_keywords
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.batched import Vectorized, Wrapped
 from ppo_freeze.sim.dynamics import observation_shapes
@@ -17,7 +17,6 @@ from ppo_freeze.sim.physics import Choice
 from ppo_freeze.sim.placement import keep_models_local
 from ppo_freeze.sim.randomization import draw
 from ppo_freeze.sim.shifts.applied import can_be_undone
-from ppo_freeze.sim.versions import accept_old_keywords
 from ppo_freeze.sim.wrappers import copied
 
 
@@ -37,26 +36,23 @@ class Simulation:
 
     episode_length: int | None
     action_repeat: int = 1
-    fused_physics: str = "auto"
+    physics: str = "auto"
     randomization_fn: Callable[..., Any] | None = None
     wrap_env: bool = True
     wrap_env_fn: Callable[..., Any] | None = None
     persistent_info: tuple[str, ...] = ()
     training_steps: int = 0  # that a saved policy was trained for
     announce: Callable[[str], None] = lambda message: None
-    physics: str = "auto"
     was: str | None = None  # the engine of the run that is resumed, which `auto` keeps
-    saved: bool = False  # whether the options are a saved run's, and so not to be refused
     _made: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        chosen_physics(self.physics, self.fused_physics)
         keep_models_local()
         accept_old_keywords()
 
     def resuming(self, was: str) -> "Simulation":
         """Returns the same simulation, for going on with a run that had this physics."""
-        resumed = dataclasses.replace(self, was=was, saved=True)
+        resumed = dataclasses.replace(self, was=was)
         return self._made.setdefault(was, resumed)
 
     def observation_shapes(self, env: Any, size: int) -> Any:
@@ -113,13 +109,10 @@ class Simulation:
 
         plain = functools.cache(lambda: batched(copied(env)))
         if self.randomization_fn and isinstance(each := plain(), Vectorized):
-            each.check_reach(self.saved)
-        option = "`physics` is " + self.physics
-        option = "`fused_physics` is on" if self.fused_physics == "on" else option
-        asked = chosen_physics(self.physics, self.fused_physics)
+            each.check_reach()
         choice = Choice(env, batched, plain, size)
         with announcing(self.announce):
-            dynamics, engine, note = choice.make(asked, option, self.was)
+            dynamics, engine, note = choice.make(self.physics, self.was)
         episodes = Episodes(
             dynamics,
             self.episode_length,

@@ -28,6 +28,16 @@ def backend_of(env: Any) -> str:
     return getattr(core_of(env), "backend", "mjx")
 
 
+def kept_arguments(env: Any) -> dict[str, Any]:
+    """Returns what the env holds under the names of its constructor's parameters."""
+    parameters = inspect.signature(type(env).__init__).parameters
+    kept = {}
+    for attribute, value in getattr(env, "__dict__", {}).items():
+        if attribute.lstrip("_") in parameters:
+            kept[attribute.lstrip("_")] = value
+    return kept
+
+
 def with_wrappers_info(state: Any) -> Any:
     """Returns the state with the keys that Brax's wrappers add, which its envs may read."""
     return state.replace(info={"steps": 0.0, "truncation": 0.0, **state.info})

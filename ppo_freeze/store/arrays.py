@@ -20,7 +20,7 @@ from brax.training.types import UInt64
 
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.params.tree import to_numpy
-from ppo_freeze.store.version import FORMAT_VERSION, check_version
+from ppo_freeze.store.migrations import FORMAT_VERSION, check_version
 
 # Orbax takes other paths for patterns or URLs, and TensorStore rewrites or refuses some.
 _PLAIN_PATH = re.compile(r"(?!.*\.__lock)[\w ./+=,@-]*")

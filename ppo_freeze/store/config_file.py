@@ -8,22 +8,16 @@ from typing import Any
 
 import tomli_w
 
-from ppo_freeze.config.kinds import is_url
 from ppo_freeze.config.options import is_plain
 from ppo_freeze.config.toml_file import read_toml
-from ppo_freeze.errors import UsageError, warn
-from ppo_freeze.store.version import FORMAT_VERSION, check_version
+from ppo_freeze.errors import UsageError
+from ppo_freeze.store import migrations
 
 CONFIG, CHECKPOINTS = "config.toml", "checkpoints"  # in a run folder
 PYTHON_OBJECTS = "python_objects"  # the options that were given as objects, which no file can hold
-# What a run's own file leaves out was off in that run, so no recipe may fill it in.
-_UNSET_BY_A_RUN = {
-    "critic_warmup_iterations": 0,
-    "pretrained_kl_cost": 0.0,
-    "unshifted_share": 0.0,
-    "max_kl": "none",
-    "init_noise_std": "none",
-}
+# Options that only say what a run starts from. Once it has a checkpoint, it needs them no more.
+_WEIGHTS = ("base", "init_from", "restore_checkpoint_path", "restore_params")
+SETTLED = (*_WEIGHTS, "network_factory")
 
 
 def read_config(path: Path, option: str) -> dict[str, Any]:
@@ -34,9 +28,11 @@ def read_config(path: Path, option: str) -> dict[str, Any]:
         if name in values:
             raise UsageError(f"`{option}`: {path} sets {name} twice")
         values[name] = value
-    if "format_version" in values and "demos" not in values:
-        values = _UNSET_BY_A_RUN | values
-    check_version(values.pop("format_version", FORMAT_VERSION), path)
+    if "format_version" in values:  # so a run wrote it
+        migrations.check_version(values.pop("format_version"), path)
+        values = migrations.config(values)
+        if "demos" not in values:
+            values.setdefault("init_noise_std", "none")  # the factory's own, and not a recipe's
     objects = values.get(PYTHON_OBJECTS, [])
     if not isinstance(objects, list) or not all(isinstance(name, str) for name in objects):
         raise UsageError(f"`{option}`: in {path}, {PYTHON_OBJECTS} must be a list of names")
@@ -71,23 +67,19 @@ def resumed_options(resume: str | None, out: str | None, given: Collection[str])
     values = read_config(run / CONFIG, "resume")
     if "demos" in values:
         raise UsageError(f"`resume`: {run} is a cloned policy. Give it as `base` or `init_from`.")
-    # A checkpoint has the weights, and describes the network or says that it can't.
-    settled = ("network_factory", "restore_params") if has_checkpoint(run) else ()
+    settled = SETTLED if has_checkpoint(run) else ()
     for name in values.pop(PYTHON_OBJECTS, ()):
         if name not in (*given, *settled):
             raise UsageError(f"`resume`: the run got `{name}` as a Python object, so give it again")
-    for name in [name for name, x in values.items() if isinstance(x, str) and is_url(x)]:
-        values[name] = os.path.abspath(values[name])
-        warn(f"`{name}`: the run took a URL for the local path {values[name]}, and goes on with it")
     return values
 
 
 def loads_weights(config: Mapping[str, Any]) -> bool:
     """Returns whether a run with these saved options starts from weights that it was given."""
-    options = ("base", "init_from", "restore_checkpoint_path")
-    if any(config.get(name, "none") not in ("none", []) for name in options):
-        return True
-    return "restore_params" in config.get(PYTHON_OBJECTS, ())
+    for name in _WEIGHTS:
+        if config.get(name, "none") not in ("none", []) or name in config.get(PYTHON_OBJECTS, ()):
+            return True
+    return False
 
 
 def has_checkpoint(run: Path) -> bool:
@@ -111,9 +103,15 @@ def seed_folders(run: Path) -> list[Path]:
     return [seed_folder(run, seed) for seed in sorted(map(int, filter(str.isdecimal, seeds)))]
 
 
-def config_text(values: Mapping[str, Any]) -> str:
-    """Returns the options as TOML. That has no None, so it is spelled "none", as in a flag."""
-    values = {"format_version": FORMAT_VERSION, **values}
-    kept = {name: "none" if x is None else x for name, x in values.items() if is_plain(x)}
-    objects = sorted(values.keys() - kept.keys())
-    return tomli_w.dumps({**kept, PYTHON_OBJECTS: objects} if objects else kept)
+def config_text(values: Mapping[str, Any], objects: Collection[str] = ()) -> str:
+    """Returns the options as TOML. That has no None, so it is spelled "none", as in a flag.
+
+    Those that are no plain values, and any other `objects`, are only listed by name.
+    """
+    table: dict[str, Any] = {"format_version": migrations.FORMAT_VERSION}
+    for name, value in values.items():
+        if is_plain(value) and name not in objects:
+            table[name] = "none" if value is None else value
+    if left_out := {*values, *objects} - table.keys():
+        table[PYTHON_OBJECTS] = sorted(left_out)
+    return tomli_w.dumps(table)

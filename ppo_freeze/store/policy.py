@@ -7,19 +7,18 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ppo_freeze.config import kinds
 from ppo_freeze.config.inputs import Inputs
+from ppo_freeze.config.policy_source import PolicySource
 from ppo_freeze.errors import UsageError, suggestion, warn
 from ppo_freeze.importers.assumptions import assumptions
 from ppo_freeze.importers.formats import READABLE, import_policy
 from ppo_freeze.networks.description import Description
 from ppo_freeze.pretrained import BUNDLED, bundled
-from ppo_freeze.store import arrays, inputs
+from ppo_freeze.store import arrays, inputs, migrations
 from ppo_freeze.store.config_file import CHECKPOINTS, seed_folders
 from ppo_freeze.store.weights import Weights, as_weights
 
 T = TypeVar("T")
-_FORMAT_2_WRAPPERS = ("ActionDelay", "DrawnModel")  # it named these if an env had no `unwrapped`
 RECORD = "policy.json"
 
 
@@ -37,10 +36,20 @@ class SavedPolicy:
     is_graph_file: bool = False
 
     @property
-    def run(self) -> Path:
+    def run(self) -> Path | None:
         """The run folder that it lies in, if it lies in one."""
-        assert self.path
-        return self.path.absolute().parent.parent.parent
+        if not (self.path and self.path.absolute().parent.parent.name == CHECKPOINTS):
+            return None
+        return self.path.absolute().parents[2]
+
+    @property
+    def step(self) -> int:
+        """The step of the checkpoint that it lies in, or 0 if it lies in none."""
+        if self.path and self.task:
+            for name in (self.path.name, self.path.absolute().parent.name):
+                if name.isdecimal():
+                    return int(name)
+        return 0
 
     def assumption_note(self, names: Iterable[str] = ()) -> str:
         listed = ",".join(f"{name}={self.assumed[name]}" for name in names or self.assumed)
@@ -55,18 +64,29 @@ def write_policy(folder: Path, saved: SavedPolicy) -> None:
     arrays.write_recorded(folder / RECORD, parts, record)
 
 
-def read_policy(source: Any, option: str, *, best: bool = False, assume: Any = None) -> SavedPolicy:
-    """Returns the policy at a path, or bundled under a name. `option` is for messages."""
+def read_policy(given: Any, option: str, *, best: bool = False, assume: Any = None) -> SavedPolicy:
+    """Returns the policy of a path, a run or any `PolicySource`. `option` is for messages."""
     assume = assumptions(assume)
     try:
-        paths = _candidates(locate(kinds.text(source)))
-        return first_readable(
-            _best_first(paths) if best else paths, lambda path: read_one(path, assume)
-        )
+        source = PolicySource.of(given)
+        if isinstance(source.opened, SavedPolicy):
+            return _as_opened(source.opened, best, assume)
+        paths = _candidates(locate(source.name))
+        if best:
+            paths = _best_first(paths)
+        return first_readable(paths, lambda path: read_one(path, assume))
     except OSError as error:
         raise UsageError(f"`{option}`: {error}") from error
     except UsageError as error:
         raise type(error)(f"`{option}`: {error}") from None
+
+
+def _as_opened(saved: SavedPolicy, best: bool, assume: Mapping[str, Any]) -> SavedPolicy:
+    if best:
+        raise UsageError("`best` chooses among a run folder's checkpoints, and this is one policy")
+    if assume:
+        warn("`assume` has no effect on a policy that is loaded already. Give it to load_policy")
+    return saved
 
 
 def locate(source: str) -> Path:
@@ -84,8 +104,7 @@ def latest_inputs(run: Path) -> Inputs:
     """Returns the user's files as the run's latest checkpoint records them."""
     for step in step_folders(run / CHECKPOINTS):
         with contextlib.suppress(arrays.DamagedError):
-            record = arrays.read_record(step / "policy" / RECORD)
-            return inputs.from_record(record.get("inputs", {}))
+            return inputs.from_record(_read_record(step / "policy")["inputs"])
     return {}
 
 
@@ -134,10 +153,10 @@ def rankings(policies: Iterable[Path]) -> list[list[Path]]:
     groups: list[tuple[dict[str, Any], dict[Path, float]]] = []
     for path in policies:
         try:
-            record = arrays.read_record(path / RECORD)
+            record = _read_record(path)
         except arrays.DamagedError:
             continue
-        task = record.get("task", {}) | _traits(record)
+        task = record["task"] | record["traits"]
         group = next((each for each in groups if not task_changes(each[0], task)), None)
         if not group:
             groups.append(group := (task, {}))
@@ -146,10 +165,8 @@ def rankings(policies: Iterable[Path]) -> list[list[Path]]:
     return [sorted(scores, key=scores.__getitem__, reverse=True) for _, scores in groups]
 
 
-def _traits(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a record's traits, less any class of env that is only a shift's wrapper."""
-    traits = record.get("traits", {})
-    return {name: x for name, x in traits.items() if x not in _FORMAT_2_WRAPPERS}
+def _read_record(policy: Path) -> dict[str, Any]:
+    return migrations.policy(arrays.read_record(policy / RECORD))
 
 
 def _candidates(path: Path) -> list[Path]:
@@ -180,6 +197,7 @@ def _best_first(paths: list[Path]) -> list[Path]:
 def read_one(path: Path, assume: Mapping[str, Any] | None = None) -> SavedPolicy:
     if (path / RECORD).exists() or (path.name == "policy" and path.parent.name.isdecimal()):
         tree, record = arrays.read_recorded(path / RECORD)
+        record = migrations.policy(record)
         if assume:
             warn(f"`assume`: {path} records its whole network, so nothing is assumed of it")
         return SavedPolicy(
@@ -188,9 +206,9 @@ def read_one(path: Path, assume: Mapping[str, Any] | None = None) -> SavedPolicy
             task=record["task"],
             score=record["return"],
             path=path,
-            traits=_traits(record),
-            inputs=inputs.from_record(record.get("inputs", {})),
-            is_graph_file=record.get("graph_file", False),
+            traits=record["traits"],
+            inputs=inputs.from_record(record["inputs"]),
+            is_graph_file=record["graph_file"],
         )
     weights, description, assumed = import_policy(path, assume or {})
     graph_file = bool(description.graph) and path.is_file()

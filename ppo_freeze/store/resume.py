@@ -9,7 +9,7 @@ import numpy as np
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.params.tree import is_key, path_name
-from ppo_freeze.store import arrays
+from ppo_freeze.store import arrays, migrations
 
 RECORD = "resume.json"
 
@@ -50,11 +50,14 @@ def write_resume(folder: Path, state: ResumeState) -> None:
     arrays.write_recorded(folder / RECORD, values, {**state.record, "leaves": names})
 
 
-def read_resume(folder: Path) -> ResumeState:
+def read_resume(folder: Path, options: Mapping[str, Any]) -> ResumeState:
+    """Returns the state in a folder. `options` are those that its run saved."""
     saved, record = arrays.read_recorded(folder / RECORD)
     values = iter(saved)
-    names: Mapping[str, list[str]] = record["leaves"]
-    return ResumeState({part: {n: next(values) for n in names[part]} for part in names}, record)
+    parts = {}
+    for part, names in record["leaves"].items():
+        parts[part] = {name: next(values) for name in names}
+    return ResumeState(*migrations.resume_state(parts, record, options))
 
 
 def _form(x: np.ndarray | None) -> str:

@@ -18,16 +18,19 @@ from ppo_freeze.store import arrays, files
 from ppo_freeze.store.config_file import (
     CHECKPOINTS,
     CONFIG,
+    PYTHON_OBJECTS,
+    SETTLED,
     config_text,
     is_resumable,
     loads_weights,
+    read_config,
 )
 from ppo_freeze.store.inputs import INPUTS, write_copies
+from ppo_freeze.store.migrations import FORMAT_VERSION
 from ppo_freeze.store.policy import SavedPolicy, rankings, step_folders, write_policy
 from ppo_freeze.store.resume import ResumeState, write_resume
-from ppo_freeze.store.version import FORMAT_VERSION
 
-METRICS, SUMMARY = "metrics.jsonl", "summary.json"
+METRICS, SUMMARY, CURVE = "metrics.jsonl", "summary.json", "curve.png"
 UNSHIFTED = "eval/unshifted_episode_reward"  # the metric of the return with the shift undone
 TEACHER = Path(INPUTS, "teacher")
 _LOCK = ".lock"
@@ -93,7 +96,12 @@ class RunFolder:
             self._lock.release()
 
     def write_config(self, values: Mapping[str, Any]) -> None:
-        text = config_text(values)
+        """A resumed run goes on listing the objects that it started from, though it lacks them."""
+        objects = []
+        if not self._new and (self.path / CONFIG).is_file():
+            earlier = read_config(self.path / CONFIG, "resume").get(PYTHON_OBJECTS, ())
+            objects = [name for name in earlier if name in SETTLED and not values.get(name)]
+        text = config_text(values, objects)
         self._loads_weights = loads_weights(tomllib.loads(text))
         self._write(CONFIG, text)
 
@@ -108,8 +116,7 @@ class RunFolder:
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.wait()
-        whole = {**_finite(summary), "format_version": FORMAT_VERSION}
-        self._write(SUMMARY, json.dumps(whole, indent=2) + "\n")
+        self._write(SUMMARY, json.dumps(summary_record(summary), indent=2) + "\n")
 
     def log(self, row: Mapping[str, Any]) -> None:
         with self._writing(self.path / METRICS), (self.path / METRICS).open("a") as file:
@@ -193,6 +200,11 @@ class RunFolder:
             f"{self.path} was moved or deleted during the run. "
             "If it was moved, what was saved before is whole in its new place."
         )
+
+
+def summary_record(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a summary as summary.json holds it."""
+    return {**_finite(summary), "format_version": FORMAT_VERSION}
 
 
 def _lines(run: Path) -> list[bytes]:

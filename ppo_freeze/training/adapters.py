@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 
-from ppo_freeze.config.train import Config
+from ppo_freeze.config.run import Config
 from ppo_freeze.errors import UsageError
 from ppo_freeze.networks import lora
 from ppo_freeze.optim.step import GradientStep

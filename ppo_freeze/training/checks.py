@@ -5,19 +5,19 @@ from typing import Any
 
 import jax
 
-from ppo_freeze.config.train import OPTIONS, Config
+from ppo_freeze.config.run import Config
+from ppo_freeze.config.train import OPTIONS
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks.policy import Network, Policy
 from ppo_freeze.networks.precision import WIDE, at_precision
 from ppo_freeze.networks.residual import has_residual
 from ppo_freeze.sim.episodes import Episodes
-from ppo_freeze.sim.reach import refuse
 from ppo_freeze.sim.shifts.applied import AppliedShifts
-from ppo_freeze.training.schedule import RunSchedule, unshifted_envs
+from ppo_freeze.training.schedule import RunSchedule
 from ppo_freeze.training.start import Start
 
 
-def check_options(config: Config, start: Start, obs_shapes: Any, resumed: bool) -> None:
+def check_options(config: Config, start: Start, obs_shapes: Any) -> None:
     if config.objective.residual_scale is not None and not has_residual(start.params.policy):
         raise UsageError("`residual_scale`: the policy has no residual")
     keys = obs_shapes if isinstance(obs_shapes, Mapping) else ()
@@ -38,10 +38,8 @@ def check_options(config: Config, start: Start, obs_shapes: Any, resumed: bool) 
         _check_pretrained_kl(start, obs_shapes)
     if config.networks.matmul_precision == "bfloat16":
         _check_bfloat16(start, obs_shapes)
-    for mistake in _mistakes(config, start, obs_shapes):
-        if not resumed:
-            raise UsageError(mistake)
-        warn(f"{mistake}. The run goes on as it was saved")
+    if not isinstance(obs_shapes, Mapping):
+        _check_obs_keys(start)
     _check_steps(config)
     for name, reason in _idle_options(config):
         if config.values()[name] != OPTIONS[name].default:
@@ -54,8 +52,6 @@ def check_episodes(config: Config, episodes: Episodes, shift: AppliedShifts) -> 
         raise UsageError(f"`env_shift`: a schedule can't be followed, since {why}")
     if config.envs.unshifted_share and not episodes.env.shift.entries:
         warn(f"`unshifted_share` has no effect: {why if shift.entries else 'there is no shift'}")
-    elif config.envs.unshifted_share:
-        _check_share(config, episodes.size)
     if config.objective.bootstrap_on_timeout and not episodes.reports_time_out:
         warn(
             "`bootstrap_on_timeout` has no effect: the env sets no info['time_out']. "
@@ -63,30 +59,14 @@ def check_episodes(config: Config, episodes: Episodes, shift: AppliedShifts) -> 
         )
 
 
-def _check_share(config: Config, size: int) -> None:
-    share = config.envs.unshifted_share
-    count = unshifted_envs(share, size).sum()
-    if count in (0, size):
-        refuse(
-            f"`unshifted_share`: {share:g} of a device's {size} envs is "
-            f"{'all' if count else 'none'} of them. Give another share, or raise `num_envs`",
-            saved=bool(config.output.resume),
-        )
-
-
-def _mistakes(config: Config, start: Start, obs_shapes: Any) -> Iterator[str]:
-    """Yields what a new run is refused for, but a saved run may hold."""
-    options = config.optimization
-    low, high = options.learning_rate_schedule_min_lr, options.learning_rate_schedule_max_lr
-    if options.adaptive and low > high:
-        yield (
-            f"`learning_rate_schedule_min_lr` {low:g} is above "
-            f"`learning_rate_schedule_max_lr` {high:g}"
-        )
-    for name in () if isinstance(obs_shapes, Mapping) else ("policy_obs_key", "value_obs_key"):
+def _check_obs_keys(start: Start) -> None:
+    """Refuses a key in an env whose observation is one array."""
+    for name in ("policy_obs_key", "value_obs_key"):
         key = start.description.options.get(name)
         if key and key not in ("state", *start.loaded_obs_keys):
-            yield f"`{name}` is {key!r}, but the env's observation is one array, with no keys"
+            raise UsageError(
+                f"`{name}` is {key!r}, but the env's observation is one array, with no keys"
+            )
 
 
 def _check_pretrained_kl(start: Start, obs_shapes: Any) -> None:

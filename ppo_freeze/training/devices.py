@@ -9,7 +9,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ppo_freeze.config.train import Config, nearest_multiple
+from ppo_freeze._compat import allow_empty_arrays_on_several_devices
+from ppo_freeze.config.run import Config
+from ppo_freeze.config.train import nearest_multiple
 from ppo_freeze.errors import UsageError
 from ppo_freeze.memory import bytes_of, check_fits, device_memory
 from ppo_freeze.params.tree import is_key, to_numpy, typed_like
@@ -37,9 +39,8 @@ class Devices:
                     f"`{name}`: {size} can't be shared by {self.count} devices. The nearest that "
                     f"can is {nearest_multiple(size, self.count)}; or set `max_devices_per_host`."
                 )
-        if self.count > 1 and jax.__version_info__[:2] == (0, 11):
-            # That release's partitioner crashes on empty arrays, which MJX's models hold.
-            jax.config.update("jax_use_shardy_partitioner", False)
+        if self.count > 1:
+            allow_empty_arrays_on_several_devices()
 
     def __str__(self) -> str:
         hosts = f", on {self.hosts} hosts" if self.hosts > 1 else ""

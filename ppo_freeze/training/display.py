@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ppo_freeze.config.train import Config
+from ppo_freeze.config.policy_source import PolicySource
+from ppo_freeze.config.run import Config
 from ppo_freeze.console import Console, amount
 from ppo_freeze.networks import normalizer
 from ppo_freeze.networks.clipping import DEVIATIONS
@@ -18,7 +19,7 @@ from ppo_freeze.params.tree import Leaf, by_module, count, weights_of
 from ppo_freeze.ppo.state import Plan
 from ppo_freeze.training.monitor import Monitor
 from ppo_freeze.training.resume import History
-from ppo_freeze.training.schedule import RunSchedule, unshifted_envs
+from ppo_freeze.training.schedule import RunSchedule
 from ppo_freeze.training.setup import Setup
 from ppo_freeze.training.start import Start
 
@@ -45,7 +46,7 @@ def show_start(console: Console, setup: Setup, folder: Path | None) -> None:
     facts = {
         "normalizer": _normalizer(config, start, plan),
         "optimizer": _optimizer(config, plan),
-        **_fine_tuning(config, start, plan, setup.devices.count),
+        **_fine_tuning(setup),
         **setup.facts,
         **({"run folder": str(folder)} if folder else {}),
         "budget": _budget(config, setup.schedule),
@@ -179,7 +180,8 @@ def _normalizer(config: Config, start: Start, plan: Plan) -> str:
     return "; ".join(map(describe, sorted(normalizer.keys_of(start.normalizer), key=str))) + own
 
 
-def _fine_tuning(config: Config, start: Start, plan: Plan, devices: int) -> dict[str, str]:
+def _fine_tuning(setup: Setup) -> dict[str, str]:
+    config, start, plan = setup.config, setup.start, setup.first_plan
     facts = {}
     if words := residual_in_words(start.params.policy):
         facts["residual"] = words
@@ -190,12 +192,10 @@ def _fine_tuning(config: Config, start: Start, plan: Plan, devices: int) -> dict
     if modules := config.networks.lora:
         facts["adapters"] = f"of rank {config.networks.lora_rank}, on {', '.join(modules)}"
     if (teacher := config.teaching.teacher) is not None:
-        name = teacher if isinstance(teacher, str) else "yours"
+        name = teacher.name if isinstance(teacher, PolicySource) else "yours"
         facts["teacher"] = f"{name}; PPO begins at step {config.teaching.distill_steps:,}"
-    if share := config.envs.unshifted_share:
-        envs = config.sizes.num_envs
-        unshifted = unshifted_envs(share, envs // devices).sum() * devices
-        facts["unshifted"] = f"{unshifted:,} of {envs:,} envs"
+    if unshifted := setup.schedule.unshifted.count * setup.devices.count:
+        facts["unshifted"] = f"{unshifted:,} of {config.sizes.num_envs:,} envs"
     if config.objective.loss_terms:
         facts["loss terms"] = ", ".join(config.objective.loss_terms)
     if plan.pruned:

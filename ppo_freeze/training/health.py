@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from ppo_freeze.config.train import Config
+from ppo_freeze.config.run import Config
 from ppo_freeze.errors import warn
 from ppo_freeze.rollout.collect import EpisodeStats
 

@@ -3,7 +3,7 @@
 import numpy as np
 from brax.envs.base import Env
 
-from ppo_freeze.config.train import Config
+from ppo_freeze.config.run import Config
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks.description import Description
 from ppo_freeze.networks.residual import (
@@ -15,9 +15,9 @@ from ppo_freeze.networks.residual import (
 )
 from ppo_freeze.optim.schedules import peak
 from ppo_freeze.params.tree import Tree
+from ppo_freeze.sim.action_range import Range, action_range
 from ppo_freeze.sim.legged.env import LeggedRobot
 from ppo_freeze.sim.wrappers import core_of
-from ppo_freeze.training.action_range import Range, action_range
 
 # Deploy stacks clip actions here to stop a runaway. A working policy never comes near it.
 _SAFETY_STOP = 100.0

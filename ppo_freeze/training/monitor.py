@@ -1,6 +1,6 @@
 """How one seed is doing: its metrics over the iterations, its evaluations and its health."""
 
-from ppo_freeze.config.train import Config
+from ppo_freeze.config.run import Config
 from ppo_freeze.ppo.state import ScheduledValues
 from ppo_freeze.rollout.collect import EpisodeStats
 from ppo_freeze.rollout.evaluate import Evaluator

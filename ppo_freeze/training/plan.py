@@ -7,7 +7,9 @@ import jax
 import optax
 
 from ppo_freeze.config.optimizers import AtLearningRate
-from ppo_freeze.config.train import OPTIONS, Config
+from ppo_freeze.config.run import Config
+from ppo_freeze.config.settings import Origin
+from ppo_freeze.config.train import OPTIONS
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks import normalizer
 from ppo_freeze.networks.dataflow import moves_action, normalized_inputs
@@ -145,7 +147,8 @@ def _check_scalable(step: GradientStep, start: Start) -> None:
 def _warn_of_last_stage(config: Config, start: Start, step: GradientStep) -> None:
     options = config.optimization
     idle_rate = not (options.sets_the_rate or step.uses_fallback or options.module_learning_rates)
-    if idle_rate and options.learning_rate != OPTIONS["learning_rate"].default:
+    chosen = config.settings.origin("learning_rate") is Origin.CALLER
+    if idle_rate and chosen and options.learning_rate != OPTIONS["learning_rate"].default:
         warn("`learning_rate` has no effect: `optimizer` has a rate of its own")
     weights = weights_of(start.params)
     untrained = {leaf.name for leaf in weights} - step.trainable - start.origins.keys()

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import jax
 
+from ppo_freeze._compat import learners_compiler_options
 from ppo_freeze.errors import RunError
 from ppo_freeze.memory import check_program_fits
 from ppo_freeze.ppo.state import ScheduledValues, TrainState
@@ -57,16 +57,6 @@ def compile_evaluation(evaluators: Sequence[Evaluator], weights: Weights) -> Cal
 def _compiling(lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
     """Compiles in a thread of its own, since that keeps about one core busy, and not Python."""
     pool = ThreadPoolExecutor(1)
-    future = pool.submit(lowered.compile, _compiler_options())
+    future = pool.submit(lowered.compile, learners_compiler_options())
     pool.shutdown(wait=False)
     return future
-
-
-def _compiler_options() -> dict[str, Any]:
-    """Returns XLA's options. Before JAX 0.12, these let a CPU learn up to a tenth faster."""
-    if jax.default_backend() != "cpu" or jax.__version_info__ >= (0, 12):
-        return {}
-    return {
-        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
-        "xla_cpu_prefer_vector_width": 512,
-    }

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from ppo_freeze.config.train import Config
+from ppo_freeze.config.run import Config
 from ppo_freeze.params.tree import PPONetworkParams
 from ppo_freeze.store.boards import Board, TensorBoard, WeightsAndBiases
 from ppo_freeze.store.brax_folder import BraxFolder

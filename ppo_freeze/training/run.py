@@ -1,18 +1,23 @@
 """A whole run, from its config to its result."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
+from brax.envs.base import Env
 
-from ppo_freeze.config.train import Config, Output
+from ppo_freeze.config.run import Config
+from ppo_freeze.config.train import Output
 from ppo_freeze.console import Console
 from ppo_freeze.hardware import warn_of_unused_gpu
+from ppo_freeze.networks.description import Factory
 from ppo_freeze.ppo.iteration import iterate_seeds
-from ppo_freeze.sim.load import check_env
 from ppo_freeze.sim.simulation import Simulation
+from ppo_freeze.sim.source import check_env
 from ppo_freeze.store.inputs import check_code
+from ppo_freeze.store.policy import SavedPolicy
 from ppo_freeze.store.run_folder import RunFolder, check_unused
 from ppo_freeze.training import display, seeds
 from ppo_freeze.training.recorder import Recorder, write_curve
@@ -21,16 +26,26 @@ from ppo_freeze.training.runner import Runner, Seed
 from ppo_freeze.training.setup import set_up, simulation_of
 from ppo_freeze.training.start import Source, read_sources
 
-Result = tuple[Callable[..., Any], Any, dict[str, float]]
-FactoryFor = Callable[[list[Source]], Callable[..., Any] | None]
+FactoryFor = Callable[[list[Source]], Factory | None]
 
 
-def run(env: Any, config: Config, factory_for: FactoryFor | None = None) -> Result:
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """What a run leaves in memory."""
+
+    make_policy: Callable[..., Any]  # these three are as Brax's `train` returns them
+    params: Any
+    metrics: dict[str, float]
+    policies: dict[int, SavedPolicy]  # by seed
+    summaries: dict[int, dict[str, Any]]  # the same; none if there was nothing to train or save
+
+
+def run(env: Env, config: Config, factory_for: FactoryFor) -> Trained:
     """Sets up each seed, and repeats PPO's iteration up to the budget.
 
-    `factory_for` gives the `network_factory`, where that depends on the weights that are loaded.
+    `factory_for` gives the network factory, which may depend on the weights that are loaded. Where
+    it gives None, the network is that of those weights, or else Brax's MLPs.
     """
-    check_env(env, "environment")
     if config.evaluation.eval_env is not None:
         check_env(config.evaluation.eval_env, "eval_env")
     seeds.check_resumed(config)
@@ -38,6 +53,7 @@ def run(env: Any, config: Config, factory_for: FactoryFor | None = None) -> Resu
     output, count = config.output, config.sizes.num_seeds
     console = Console(output.verbose and jax.process_index() == 0)
     simulation = simulation_of(config, console)
+    summaries = {}
     with contextlib.ExitStack() as stack:
         parent = _claim(output, stack) if count > 1 else None
         every = [_prepare(env, x, factory_for, simulation, stack) for x in seeds.configs_of(config)]
@@ -62,8 +78,13 @@ def run(env: Any, config: Config, factory_for: FactoryFor | None = None) -> Resu
                 parent.write_summary(seeds.summary_of(summaries))
             for folder in filter(None, [parent, *(seed.recorder.folder for seed in every)]):
                 write_curve(folder)
-    params = seeds.params_of([seed.weights() for seed in every], count)
-    return lead.make_policy, params, seeds.merged([x.monitor.reported for x in every], count)
+    return Trained(
+        make_policy=lead.make_policy,
+        params=seeds.params_of([seed.weights() for seed in every], count),
+        metrics=seeds.merged([seed.monitor.reported for seed in every], count),
+        policies={seed.setup.config.sizes.seed: seed.policy() for seed in every},
+        summaries=summaries,
+    )
 
 
 def _claim(output: Output, stack: contextlib.ExitStack) -> RunFolder | None:
@@ -78,9 +99,9 @@ def _claim(output: Output, stack: contextlib.ExitStack) -> RunFolder | None:
 
 
 def _prepare(
-    env: Any,
+    env: Env,
     config: Config,
-    factory_for: FactoryFor | None,
+    factory_for: FactoryFor,
     simulation: Simulation,
     stack: contextlib.ExitStack,
 ) -> Seed:
@@ -89,12 +110,11 @@ def _prepare(
     folder = _claim(output, stack)
     checkpoint = latest_checkpoint(output.folder) if output.folder and output.resume else None
     if checkpoint:
-        check_code(checkpoint.policy.inputs, config.typed, config.named)
+        check_code(checkpoint.policy.inputs, config.settings, config.settings.named)
         sources = [Source("resume", "the checkpoint", checkpoint.policy.weights, checkpoint.policy)]
     else:
-        sources = read_sources(config.networks, config.teaching.teacher is not None)
-    if factory_for:
-        config = config.replace(network_factory=factory_for(sources))
-    setup, state, history = set_up(env, config, sources, checkpoint, simulation)
+        sources = read_sources(config)
+    factory = factory_for(sources)
+    setup, state, history = set_up(env, config, factory, sources, checkpoint, simulation)
     recorder = Recorder(setup.config, folder, setup.devices.leads)
     return Seed(setup, state, history, recorder, history.env_steps if checkpoint else -1)

@@ -17,10 +17,11 @@ from ppo_freeze.networks.residual import residual_bound
 from ppo_freeze.optim.stages import carried_over
 from ppo_freeze.params.tree import PPONetworkParams, movement
 from ppo_freeze.ppo.state import Plan, ScheduledValues, TrainState
+from ppo_freeze.store import signals
 from ppo_freeze.store.policy import SavedPolicy
 from ppo_freeze.store.resume import ResumeState
 from ppo_freeze.store.weights import Weights
-from ppo_freeze.training import display, resume, signals
+from ppo_freeze.training import display, resume
 from ppo_freeze.training.devices import local_copy
 from ppo_freeze.training.monitor import Metrics, Monitor
 from ppo_freeze.training.program import CompiledIteration, Outcome, compile_evaluation
@@ -58,16 +59,16 @@ class Seed:
             setup.task,
             score,
             traits=setup.traits,
-            inputs=setup.inputs,
+            inputs=setup.config.inputs,
         )
 
     def resume_state(self) -> ResumeState:
         """Returns what a checkpoint needs beside the policy. All hosts must call this together."""
         setup = self.setup
         state, history = setup.devices.gather(self.state), dataclasses.replace(self.history)
-        sizes = setup.config.sizes
+        num_envs, unshifted = setup.config.sizes.num_envs, setup.schedule.unshifted
         return resume.resume_state(
-            state, setup.first_params, history, self.plan, sizes.num_envs, setup.setting
+            state, setup.first_params, history, self.plan, num_envs, setup.setting, unshifted
         )
 
     def summary(self) -> dict[str, Any]:
@@ -80,7 +81,6 @@ class Seed:
             "final_unshifted_return": self.monitor.unshifted_score,
             "steps_per_second": history.env_steps / history.seconds if history.seconds else 0.0,
             "physics": setup.setting["physics"],
-            "fused_physics": setup.setting["physics"] == "fused",
             "matmul_precision": setup.facts["precision"],
             "frozen": self.plan.gradient_step.frozen,
             "residual_bound": residual_bound(self.weights().policy),

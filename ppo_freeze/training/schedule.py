@@ -1,12 +1,15 @@
 """What happens at which step: the budget, evaluations, restarts, and scheduled values."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
 from ppo_freeze.config import kinds
 from ppo_freeze.config.options import checked
-from ppo_freeze.config.train import OPTIONS, Config
+from ppo_freeze.config.run import Config
+from ppo_freeze.config.train import OPTIONS
+from ppo_freeze.errors import UsageError
 from ppo_freeze.optim.pruning import sparsity_at
 from ppo_freeze.optim.schedules import value_at
 from ppo_freeze.optim.stages import easing
@@ -18,24 +21,44 @@ from ppo_freeze.sim.shifts.applied import AppliedShifts
 from ppo_freeze.training.terms import terms_of
 
 
-def unshifted_envs(share: float, size: int) -> np.ndarray:
-    """Returns which of `size` envs train without the shift: the nearest count to the share.
+@dataclasses.dataclass(frozen=True)
+class Unshifted:
+    """How many of a device's envs train without the shift."""
 
-    They are spread evenly, since the envs' time limits are staggered by their index.
-    """
-    so_far = np.minimum(np.ceil(np.arange(size + 1) * share), round(share * size))
-    return np.diff(so_far) > 0
+    share: float  # as it was asked for
+    size: int
+    count: int
+
+    @classmethod
+    def nearest(cls, share: float, size: int) -> "Unshifted":
+        """Returns the nearest count to the share, and refuses one that is none or all."""
+        count = round(share * size)
+        if share and count in (0, size):
+            raise UsageError(
+                f"`unshifted_share`: {share:g} of a device's {size} envs is "
+                f"{'all' if count else 'none'} of them. Give another share, or raise `num_envs`"
+            )
+        return cls(share, size, count)
+
+    def envs(self) -> np.ndarray:
+        """Returns which they are: spread evenly, since time limits are staggered by the index."""
+        so_far = np.minimum(np.ceil(np.arange(self.size + 1) * self.share), self.count)
+        return np.diff(so_far) > 0
 
 
 class RunSchedule:
     """The schedule of a run that has `done` some steps. Steps are Python integers, of any size."""
 
     def __init__(
-        self, config: Config, done: int = 0, shift: AppliedShifts | None = None, size: int = 1
+        self,
+        config: Config,
+        done: int = 0,
+        shift: AppliedShifts | None = None,
+        unshifted: Unshifted | None = None,
     ) -> None:
-        """`shift` is that of each device's `size` envs, if its amounts are theirs to follow."""
+        """`shift` is that of the envs, if its amounts are theirs to follow."""
         self._config, self._terms, self._shift = config, terms_of(config), shift
-        self._unshifted = unshifted_envs(config.envs.unshifted_share, size)
+        self.unshifted = unshifted or Unshifted(0.0, 1, 0)
         self.steps_per_iteration = size = config.steps_per_iteration
         self.iterations = max(-((done - config.sizes.num_timesteps) // size), 0)
         self.last_step = done + self.iterations * size
@@ -58,7 +81,8 @@ class RunSchedule:
             return np.float32(checked(name, kind, value_at(schedule, step)))
 
         def of_option(name: str) -> np.float32 | None:
-            kind, schedule = OPTIONS[name].metadata["kind"].number, self._config.values()[name]
+            kind = OPTIONS[name].kind.number  # type: ignore[attr-defined]
+            schedule = self._config.values()[name]
             return None if schedule is None else number(name, kind, schedule)
 
         values = {name: of_option(name) for name in Coefficients._fields if name in OPTIONS}
@@ -82,7 +106,7 @@ class RunSchedule:
         """Returns the bounds of the shift in each of a device's envs."""
         if not (self._shift and self._shift.entries):
             return None
-        unshifted = self._unshifted[:, None, None]
+        unshifted = self.unshifted.envs()[:, None, None]
         return np.where(unshifted, self._shift.neutral(), self._shift.bounds(step))
 
     def _easings(self, step: int) -> dict[str, float]:

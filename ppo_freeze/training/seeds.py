@@ -1,18 +1,18 @@
 """Several seeds in one run: the options of each, and their results as a mean and a spread."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ppo_freeze.config.train import OPTIONS, Config
+from ppo_freeze.config.run import Config
+from ppo_freeze.config.train import OPTIONS
 from ppo_freeze.errors import UsageError
 from ppo_freeze.store.config_file import CONFIG, has_checkpoint, read_config, seed_folder
 from ppo_freeze.store.weights import Weights
 
-_FOLDERS = [name for name, field in OPTIONS.items() if field.metadata["per_seed"]]
+_FOLDERS = [name for name, option in OPTIONS.items() if option.per_seed]
 
 
 def configs_of(config: Config) -> list[Config]:
@@ -23,8 +23,7 @@ def configs_of(config: Config) -> list[Config]:
 
     def of(seed: int) -> Config:
         folders = {k: str(seed_folder(Path(values[k]), seed)) for k in _FOLDERS if values[k]}
-        own = {"seed": seed, **folders}
-        return dataclasses.replace(config.replace(**own), typed={**config.typed, **own})
+        return config.replace(seed=seed, **folders)
 
     return [of(seed) for seed in range(first, first + count)]
 

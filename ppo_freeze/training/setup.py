@@ -8,33 +8,31 @@ import jax
 import numpy as np
 from brax.training.agents.ppo.networks import make_inference_fn
 
-from ppo_freeze.config.inputs import Inputs
-from ppo_freeze.config.train import Config
+from ppo_freeze.config.run import Config
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError
 from ppo_freeze.networks import lora, normalizer
 from ppo_freeze.networks.bound import recurrent_inference_fn
+from ppo_freeze.networks.description import Factory
 from ppo_freeze.networks.policy import Network, Policy
 from ppo_freeze.networks.precision import at_precision, name_of
 from ppo_freeze.params.tree import PPONetworkParams
 from ppo_freeze.policies import bound_policy
 from ppo_freeze.ppo.state import Learner, Plan, TrainState
 from ppo_freeze.rollout.evaluate import Evaluator
-from ppo_freeze.sim.load import facts_of, listing_terms, made_from
+from ppo_freeze.sim.episodes import Episodes
 from ppo_freeze.sim.packing import dropped_names, unstarted
 from ppo_freeze.sim.shifts.applied import shift_of
 from ppo_freeze.sim.simulation import Simulation
+from ppo_freeze.sim.source import facts_of, listing_terms
 from ppo_freeze.store.policy import SavedPolicy
 from ppo_freeze.training import checks, plan, resume, terms
 from ppo_freeze.training.adapters import adapted
 from ppo_freeze.training.devices import Devices, local_copy
-from ppo_freeze.training.inputs import inputs_of, read_teacher
 from ppo_freeze.training.resume import Checkpoint, History
-from ppo_freeze.training.schedule import RunSchedule
+from ppo_freeze.training.schedule import RunSchedule, Unshifted
 from ppo_freeze.training.start import Source, Start, begin, whole_policy
-from ppo_freeze.training.teacher import teacher_of
-
-_TEACHER_COST = 0.1
+from ppo_freeze.training.teacher import read_teacher, teacher_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +48,6 @@ class Setup:
     first_params: PPONetworkParams  # at step 0 of the run, even if it is resumed
     task: dict[str, Any]  # how to make the env again
     traits: dict[str, Any]  # what else tells it from other envs
-    inputs: Inputs  # the user's files
     teacher: SavedPolicy | None  # if it was read from a path
     setting: dict[str, Any]  # what an exact resume depends on
     facts: dict[str, str]  # for the start-up table
@@ -64,26 +61,27 @@ class Setup:
 def set_up(
     env: Any,
     config: Config,
+    factory: Factory | None,
     sources: list[Source],
     checkpoint: Checkpoint | None,
     simulation: Simulation,
 ) -> tuple[Setup, TrainState, History]:
     """Checks all that the caller can have got wrong, the quickest first. It compiles nothing."""
     history = checkpoint.history if checkpoint else History()
-    config = settled(config, sources, history.env_steps)
-    devices, schedule = Devices(config), RunSchedule(config, history.env_steps)
-    schedule.values_at(history.env_steps)  # a schedule may be out of range
+    config = _normalizing_as_loaded(config, sources).with_schedules(history.env_steps)
+    devices = Devices(config)
+    RunSchedule(config, history.env_steps).values_at(history.env_steps)  # refuses one out of range
     if checkpoint:
         simulation = simulation.resuming(checkpoint.state.record["setting"]["physics"])
     size = config.sizes.num_envs // devices.count
     obs_shapes = simulation.observation_shapes(env, size)
     with listing_terms(env):
-        plain = begin(config, sources, obs_shapes, int(env.action_size), env)
-    checks.check_options(config, plain, obs_shapes, resumed=bool(checkpoint))
+        plain = begin(config, factory, sources, env, obs_shapes)
+    checks.check_options(config, plain, obs_shapes)
     start = adapted(plain, config)
     saved_teacher = read_teacher(config, config.output.folder if checkpoint else None)
-    taught = config.replace(teacher=bound_policy(saved_teacher)) if saved_teacher else config
-    teacher = teacher_of(taught, plain, obs_shapes)
+    teacher = bound_policy(saved_teacher) if saved_teacher else config.teaching.teacher
+    teacher = teacher_of(teacher, plain, obs_shapes)
     training = plan.what_trains(config, start, obs_shapes, checkpoint)
 
     _, rollout_key = jax.random.split(jax.random.PRNGKey(config.sizes.seed))
@@ -92,7 +90,8 @@ def set_up(
     evaluates = config.evaluation.run_evals and config.evaluation.num_evals > 0
     devices.check_memory(episodes, config.evaluation.num_eval_envs * evaluates)
     checks.check_episodes(config, episodes, shift_of(env))
-    schedule = RunSchedule(config, history.env_steps, episodes.env.shift, size)
+    unshifted = _unshifted(config, episodes, checkpoint)
+    schedule = RunSchedule(config, history.env_steps, episodes.env.shift, unshifted)
     plans = plan.make_plans(config, start, training, episodes, teacher)
     first_plan, evaluator = plans[min(plans)], None
     if evaluates and devices.leads:
@@ -100,9 +99,10 @@ def set_up(
     state = _first_state(config, start, first_plan, key, devices.count)
     terms.check_terms(first_plan, state)
 
-    task = made_from(env) | {k: vars(config.envs)[k] for k in ("episode_length", "action_repeat")}
-    inputs = inputs_of(env, config.typed)
-    traits, first_params = resume.traits_of(env, config, inputs), plain.params
+    task = config.task.record()
+    task["episode_length"] = config.envs.episode_length
+    task["action_repeat"] = config.envs.action_repeat
+    traits, first_params = resume.traits_of(env, config), plain.params
     setting = {"device count": devices.count, "physics": engine}
     precision = name_of(config.networks.matmul_precision)
     facts = {"physics": physics, "device": str(devices), "precision": precision} | facts_of(env)
@@ -111,7 +111,7 @@ def set_up(
             history.initial_return = history.initial_unshifted_return = None
         dropped = dropped_names(episodes)
         state, facts["resumed"] = resume.restored(checkpoint, state, setting, dropped, changed)
-        first_params = resume.first_params(checkpoint, lora.merged(state.learner.params))
+        first_params = checkpoint.state.restore("first_params", lora.merged(state.learner.params))
         keys = normalizer.keys_of(state.normalizer)
         start.normalizer_origins = dict.fromkeys(keys, "the checkpoint")
     setup = Setup(
@@ -124,7 +124,6 @@ def set_up(
         first_params=local_copy(first_params),
         task=task,
         traits=traits,
-        inputs=inputs,
         teacher=saved_teacher,
         setting=setting,
         facts=facts,
@@ -133,24 +132,23 @@ def set_up(
     return setup, devices.put(state), history
 
 
-def settled(config: Config, sources: list[Source], done: int = 0) -> Config:
-    """Fills in the defaults that depend on what is loaded, and on the `done` steps of the run."""
+def _normalizing_as_loaded(config: Config, sources: list[Source]) -> Config:
+    """Returns the config, normalizing as the policy of `init_from` did unless it says otherwise."""
     whole = whole_policy([source for source in sources if source.option == "init_from"])
-    if whole and "normalize_observations" not in config.given:
-        # A clone has statistics of its own, so there the normalizer only serves the new critic.
-        cloned = whole.description.kind == "base" and whole.weights.value is None
-        normalized = cloned or whole.description.normalize_observations
-        config = config.replace(normalize_observations=normalized)
-    if config.pruning.sparsity and not config.pruning.pruning_steps:
-        # Settled once and saved: a run that is extended must not grow weights back.
-        first = max(done, config.optimization.critic_warmup_iterations * config.steps_per_iteration)
-        left = max(config.sizes.num_timesteps - first, 2)
-        config = config.replace(pruning_steps=(first + left // 10, first + left * 6 // 10))
-    if config.teaching.teacher is not None and config.teaching.teacher_cost is None:
-        first = config.teaching.distill_steps  # saved too, or a longer run would raise it again
-        last = max(config.sizes.num_timesteps, first + 1)
-        config = config.replace(teacher_cost=((first, _TEACHER_COST), (last, 0.0)))
-    return config
+    if not whole or "normalize_observations" in config.settings:
+        return config
+    # A clone has statistics of its own, so there the normalizer only serves the new critic.
+    cloned = whole.description.kind == "base" and whole.weights.value is None
+    return config.replace(normalize_observations=cloned or whole.description.normalize_observations)
+
+
+def _unshifted(config: Config, episodes: Episodes, checkpoint: Checkpoint | None) -> Unshifted:
+    """Returns the envs that train without the shift. A resumed run keeps those that it had."""
+    share = config.envs.unshifted_share if episodes.env.shift.entries else 0.0
+    count = resume.unshifted_count(checkpoint, share, episodes.size) if checkpoint else None
+    if count is None:
+        return Unshifted.nearest(share, episodes.size)
+    return Unshifted(share, episodes.size, count)
 
 
 def simulation_of(config: Config, console: Console) -> Simulation:

@@ -1,7 +1,7 @@
 """Where a run starts from: its networks, and the weights that are loaded into them."""
 
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,15 +10,15 @@ from brax.envs.base import Env
 from brax.training.acme.running_statistics import RunningStatisticsState
 from brax.training.agents.ppo.networks import PPONetworks, make_ppo_networks
 
-from ppo_freeze.config.kinds import split_modules
 from ppo_freeze.config.options import checked
-from ppo_freeze.config.train import Config, Networks
+from ppo_freeze.config.policy_source import PolicySource
+from ppo_freeze.config.run import Config
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.memory import check_weights_fit
 from ppo_freeze.networks import normalizer
 from ppo_freeze.networks.built_in import BuiltInNetworks
 from ppo_freeze.networks.clipping import ClippedExcept
-from ppo_freeze.networks.description import Description, build, describe, is_altered
+from ppo_freeze.networks.description import Description, Factory, build, describe, is_altered
 from ppo_freeze.networks.function import compare_functions
 from ppo_freeze.networks.imported_critic import why_unused
 from ppo_freeze.networks.modules import CONSTANTS, NEW_INPUTS
@@ -53,7 +53,7 @@ class Source(NamedTuple):
     label: str
     weights: Weights
     saved: SavedPolicy | None  # None if they were given as arrays
-    modules: dict[str, str] | None = None  # from its names to the network's; None loads all
+    modules: Mapping[str, str] | None = None  # from its names to the network's; None loads all
 
 
 @dataclasses.dataclass
@@ -74,12 +74,13 @@ class Start:
     behind_adapters: frozenset[str] = frozenset()  # those that `lora` keeps frozen
 
 
-def read_sources(options: Networks, has_teacher: bool = False) -> list[Source]:
+def read_sources(config: Config) -> list[Source]:
     """Returns the weights to load, in order: a later one overrides an earlier."""
+    options = config.networks
 
-    def read(option: str, path: str, modules: dict[str, str] | None = None) -> Source:
-        saved = read_policy(path, option, assume=options.assume)
-        return Source(option, path, saved.weights, saved, modules)
+    def read(option: str, source: PolicySource) -> Source:
+        saved = read_policy(source, option, assume=options.assume)
+        return Source(option, source.name, saved.weights, saved, source.modules)
 
     sources = []
     if options.restore_checkpoint_path:
@@ -87,8 +88,9 @@ def read_sources(options: Networks, has_teacher: bool = False) -> list[Source]:
     if options.restore_params is not None:
         weights = checked("restore_params", as_weights, options.restore_params)
         sources.append(Source("restore_params", "restore_params", weights, None))
-    sources += [read("init_from", *split_modules(spec)) for spec in options.init_from]
-    if options.assume and not (has_teacher or any(source.saved for source in sources)):
+    sources += [read("init_from", source) for source in options.init_from]
+    reads_others = config.architecture.base or config.teaching.teacher is not None
+    if options.assume and not (reads_others or any(source.saved for source in sources)):
         warn("`assume` has no effect, since no checkpoint is read")
     return sources
 
@@ -100,16 +102,12 @@ def whole_policy(sources: list[Source]) -> SavedPolicy | None:
 
 
 def begin(
-    config: Config,
-    sources: list[Source],
-    obs_shapes: Any,
-    action_size: int,
-    env: Env | None = None,
+    config: Config, factory: Factory | None, sources: list[Source], env: Env, obs_shapes: Any
 ) -> Start:
     """Makes the networks, with the keys that Brax would use, and loads the sources into them."""
-    core = core_of(env)
+    core, action_size = core_of(env), int(env.action_size)
     observer = core.observer if isinstance(core, LeggedRobot) else None
-    factory, whole = config.networks.network_factory, whole_policy(sources)
+    whole = whole_policy(sources)
     resumed = whole if sources and sources[-1].option == "resume" else None
     notes = []
     if whole and whole.assumed and (whole.is_graph_file or not factory):
@@ -173,11 +171,11 @@ def begin(
     return start
 
 
-def _settle_residual(start: Start, config: Config, env: Env | None, resumed: bool) -> None:
+def _settle_residual(start: Start, config: Config, env: Env, resumed: bool) -> None:
     """Gives the residual its limits. One that was loaded keeps the range that it had."""
     policy = start.params.policy
     is_new = has_residual(policy) and _RESIDUAL_SCALE not in start.origins
-    if is_new and env is not None:
+    if is_new:
         env_range = limits.range_of(env, config)
         policy = limits.with_range(policy, env_range, start.description)
         if isinstance(start.networks, BuiltInNetworks) and not start.networks.bound_given:

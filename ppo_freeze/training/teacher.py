@@ -2,24 +2,61 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppo_freeze.config.train import Config
+from ppo_freeze.config.policy_source import PolicySource
+from ppo_freeze.config.run import Config
 from ppo_freeze.errors import UsageError, brief, warn
 from ppo_freeze.networks.bound import BoundPolicy
 from ppo_freeze.networks.policy import Network, RecurrentNetwork
+from ppo_freeze.store import migrations
+from ppo_freeze.store.policy import SavedPolicy, read_policy
+from ppo_freeze.store.run_folder import TEACHER
 from ppo_freeze.training.start import Start
 
 _FAR = 1e6  # an action before it is squashed or clipped
 
 
-def teacher_of(config: Config, start: Start, obs_shapes: Any) -> Network | None:
+def read_teacher(config: Config, resumed: Path | None) -> SavedPolicy | None:
+    """Returns the teacher that a path names, or a `resumed` run's copy if none is named again."""
+    source, assume = config.teaching.teacher, config.networks.assume or {}
+    if not isinstance(source, PolicySource):
+        return None
+    kept, named = None, config.settings.named
+    if resumed and (resumed / TEACHER).exists():
+        kept = read_policy(resumed / TEACHER, "teacher")
+    if resumed and "teacher" not in named:
+        if "teacher_assume" in named:
+            raise UsageError("`teacher_assume` needs `teacher`, since the run has read its own")
+        if kept and "assume" in named:
+            warn("`assume` has no effect on the run's copy of its teacher. Give `teacher` again")
+        if kept:
+            return kept
+        assume = migrations.teachers_assumptions(config.settings)
+    saved = read_policy(source, "teacher", assume=assume | (config.teaching.teacher_assume or {}))
+    if saved.description.needs_code:
+        raise UsageError(
+            f"`teacher`: {source} needs code of your own to run. Give its export, or in Python "
+            "what load_policy returns for it"
+        )
+    if kept and not _same_weights(kept, saved):
+        warn(f"`teacher`: {source} is not the teacher that the run has had so far")
+    return saved
+
+
+def _same_weights(a: SavedPolicy, b: SavedPolicy) -> bool:
+    ours, theirs = jax.tree.leaves(a.weights), jax.tree.leaves(b.weights)
+    return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
+
+
+def teacher_of(teacher: BoundPolicy | None, start: Start, obs_shapes: Any) -> Network | None:
     """Returns a network from the env's observations to the teacher's deterministic actions."""
-    teacher, size = config.teaching.teacher, start.description.action_size
+    size = start.description.action_size
     if teacher is None:
         return None
     obs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), obs_shapes)

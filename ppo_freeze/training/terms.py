@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from ppo_freeze.config import kinds
 from ppo_freeze.config.options import checked
-from ppo_freeze.config.train import Config
+from ppo_freeze.config.run import Config
 from ppo_freeze.errors import UsageError, UsageTypeError, brief
 from ppo_freeze.optim.schedules import value_at
 from ppo_freeze.params.tree import PPONetworkParams

@@ -168,8 +168,8 @@ def test_on_physics_an_amount_that_is_an_input_acts_as_a_fixed_one():
         return step(episodes.env.models)[0].state.obs
 
     said, shift = [], "strength=0.5,payload:cart=5"
-    fixed = speed(shift, fused_physics="off", wrap_env_fn=training.wrap)
-    np.testing.assert_allclose(speed(shift, fused_physics="on"), fixed, atol=1e-3)
-    other = speed("strength=0.5,payload:cart=20", fused_physics="on", announce=said.append)
+    fixed = speed(shift, physics="xla", wrap_env_fn=training.wrap)
+    np.testing.assert_allclose(speed(shift, physics="fused"), fixed, atol=1e-3)
+    other = speed("strength=0.5,payload:cart=20", physics="fused", announce=said.append)
     assert said == []
     assert (other[:, 2] < 0.7 * fixed[:, 2]).all()

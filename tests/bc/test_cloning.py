@@ -4,10 +4,10 @@ import signal
 import numpy as np
 import pytest
 import toy
+from ppo_freeze.bc.config import Cloning
 
 import ppo_freeze
 from ppo_freeze.bc.clone import _split
-from ppo_freeze.bc.config import Cloning
 from ppo_freeze.bc.demos import read_demos
 from ppo_freeze.cli.commands import bc
 from ppo_freeze.store.run_folder import RunFolder

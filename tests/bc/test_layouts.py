@@ -201,7 +201,7 @@ def test_nested_scalar_and_history_observations_are_recorded_and_read(tmp_path):
         parametric_action_distribution=SimpleNamespace(mode=lambda logits: logits),
     )
     key = jax.random.PRNGKey(0)
-    episodes = Simulation(5, 1, "off").run(Nested(), 3, key).episodes
+    episodes = Simulation(5, 1, "xla").run(Nested(), 3, key).episodes
     path = write(tmp_path / "d.npz", record(episodes, networks, None, None, key, 0.1))
     past, both = read_demos(path, "arm/past"), read_demos(path, "arm/x,arm/past")
     place = -past.actions

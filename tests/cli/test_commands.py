@@ -11,7 +11,8 @@ from toy import STRIDE
 from ppo_freeze.cli import precedence
 from ppo_freeze.cli.main import COMMANDS
 from ppo_freeze.config.options import fields_of
-from ppo_freeze.config.train import Config, python_values
+from ppo_freeze.config.run import Config
+from ppo_freeze.config.train import python_values
 from ppo_freeze.store.policy import read_policy
 
 

@@ -13,7 +13,7 @@ import ppo_freeze
 from ppo_freeze.errors import UsageError
 from ppo_freeze.export.controller import Controller
 from ppo_freeze.export.deployment import Deployment
-from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.onnx.spec import GraphSpec
 
 OBS = 3 * observations(16, 4)
 SCALE, HOME = np.float32([0.25, -0.5]), np.float32([0.8, -1.5])

@@ -21,7 +21,7 @@ from onnx_files import (
 
 import ppo_freeze
 from ppo_freeze.errors import UsageError, UsageWarning
-from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.store.policy import read_policy
 
 OBS = observations(20, 4)

@@ -10,8 +10,8 @@ import toy
 from onnx_files import Net, expected, observations, playground_policy, save, session
 
 import ppo_freeze
+from ppo_freeze.evaluation.base import base_of
 from ppo_freeze.policies import networks_of
-from ppo_freeze.report.base import base_of
 from ppo_freeze.store.policy import read_policy
 
 UNTRAINED = "--num-timesteps", 0, "--no-run-evals"

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import walker
 from onnx_files import playground_policy, save
+from ppo_freeze.cli.precedence import resolve
 from walker import JOINTS, write, xml
 
 import ppo_freeze
 from ppo_freeze.cli import flags
 from ppo_freeze.cli.main import COMMANDS
-from ppo_freeze.cli.precedence import resolve
 from ppo_freeze.config.toml_file import read_toml
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.legged.description import describe
@@ -22,7 +22,7 @@ from ppo_freeze.sim.legged.observation import Observer
 from ppo_freeze.sim.legged.outlines import outline_of
 from ppo_freeze.sim.legged.readings import Readings
 from ppo_freeze.sim.legged.robot import build_robot
-from ppo_freeze.sim.load import facts_of, made_from
+from ppo_freeze.sim.source import facts_of, made_from
 
 SERVOS = "".join(f'<position joint="{x}_hip" kp="30" kv="1"/>' for x in walker.CORNERS)
 

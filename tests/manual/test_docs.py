@@ -21,7 +21,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Blocks that need a cluster, or that clone a long run's result, only have their flags checked.
 TOO_BIG = re.compile("--distributed|--out teacher/")
 SHORTER = {
-    "train": "--num-timesteps 0 --no-run-evals --fused-physics off",
+    "train": "--num-timesteps 0 --no-run-evals --physics xla",
     "eval": "--episodes 2",
     "collect": "--episodes 10",
     "bc": "--epochs 1",
@@ -72,7 +72,7 @@ def test_a_pages_code_runs(page, files, cli, tmp_path, monkeypatch, request):
     train = ppo_freeze.train
 
     def untrained(env, *_, **options):
-        return train(env, **options | {"num_timesteps": 0, "fused_physics": "off"})
+        return train(env, **options | {"num_timesteps": 0, "physics": "xla"})
 
     monkeypatch.setattr(ppo_freeze, "train", untrained)
     names = {"env": toy.Point(), "your_options": toy.options(network_factory=toy.own_networks)}

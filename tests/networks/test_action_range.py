@@ -13,7 +13,7 @@ from brax.envs.wrappers import training
 
 import ppo_freeze
 from ppo_freeze.networks.residual import make_base_networks, residual_bound
-from ppo_freeze.training.action_range import action_range
+from ppo_freeze.sim.action_range import action_range
 
 
 class Clipping(toy.Point):

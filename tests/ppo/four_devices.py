@@ -53,7 +53,7 @@ def random_gears(system, rng):
 def distinct_envs():
     """How many different models and states 16 fused envs have after an iteration."""
     env = ppo_freeze.load_env("inverted_pendulum", "positional")
-    seed = toy.ready(env, randomization_fn=random_gears, fused_physics="on")
+    seed = toy.ready(env, randomization_fn=random_gears, physics="fused")
     toy.compiled(seed).iterate(seed.setup.schedule.values_at(0))
     envs = jax.device_get(seed.state.env_state)
     return [len(np.unique(envs[name][..., 0])) for name in ("models/0", "state/obs")]

@@ -8,7 +8,7 @@ import toy
 from brax.training import distribution
 
 import ppo_freeze
-from ppo_freeze.config.train import Config
+from ppo_freeze.config.run import Config
 from ppo_freeze.errors import UsageError, UsageWarning
 from ppo_freeze.training.schedule import RunSchedule
 

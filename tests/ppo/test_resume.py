@@ -46,7 +46,7 @@ def copy(straight, tmp_path):
 def test_resuming_is_exact_with_fused_physics_a_schedule_and_an_optimizer(tmp_path):
     env = ppo_freeze.load_env("inverted_pendulum", "positional")
     options = {
-        "fused_physics": "on",
+        "physics": "fused",
         "discounting": optax.linear_schedule(0.5, 0.99, 5 * STRIDE),
         "optimizer": optax.chain(optax.add_noise(1e-3, 0.5, key=0), optax.adamw(1e-2)),
         "learning_rate_schedule": "ADAPTIVE_KL",

@@ -15,7 +15,7 @@ from brax.training.agents.ppo import train as brax_ppo
 from toy import STRIDE
 
 import ppo_freeze
-from ppo_freeze.config.train import Config
+from ppo_freeze.config.run import Config
 from ppo_freeze.training.schedule import RunSchedule
 
 

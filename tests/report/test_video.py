@@ -19,13 +19,13 @@ from PIL import Image, ImageSequence
 
 import ppo_freeze
 from ppo_freeze.cli.main import main
+from ppo_freeze.evaluation import gl
+from ppo_freeze.evaluation.base import NoBaseError, base_of
+from ppo_freeze.evaluation.camera import cameras
+from ppo_freeze.evaluation.poses import Clip, PoseRecorder
+from ppo_freeze.evaluation.video import video
 from ppo_freeze.imports import load_object
 from ppo_freeze.policies import networks_of
-from ppo_freeze.report import gl
-from ppo_freeze.report.base import NoBaseError, base_of
-from ppo_freeze.report.camera import cameras
-from ppo_freeze.report.video import video
-from ppo_freeze.rollout.poses import Clip, PoseRecorder
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.store.policy import read_policy, write_policy
 
@@ -176,7 +176,7 @@ def pushed(env, seconds):
         policy_network=SimpleNamespace(apply=lambda *_: (push, push)),
         parametric_action_distribution=NormalDistribution(env.action_size),
     )
-    return PoseRecorder(Simulation(100, 2, "off"), env, networks, 0, False)(None, None, seconds)
+    return PoseRecorder(Simulation(100, 2, "xla"), env, networks, 0, False)(None, None, seconds)
 
 
 def test_an_env_without_dt_goes_by_mujocos_clock(root):

@@ -6,9 +6,9 @@ import toy
 from brax import envs
 from brax.envs.base import Wrapper
 from brax.envs.wrappers import training
+from ppo_freeze.cli.task import Task
 
 import ppo_freeze
-from ppo_freeze.cli.task import Task
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.training.resume import Checkpoint, restored

@@ -317,13 +317,8 @@ def test_auto_takes_c_mujoco_where_no_kernel_is_built_and_it_is_faster(monkeypat
     assert (resumed.engine, "on a GPU the kernel is untried" in resumed.physics) == ("xla", True)
 
 
-def test_the_two_options_must_agree(cli, point):
-    status, _, error = cli("train", "--env", point, "--physics=mujoco", "--fused-physics=off")
-    assert status == 2
-    assert "--physics is mujoco, but --fused-physics is off" in error
-    assert (
-        Simulation(5, fused_physics="off", physics="xla").run(toy.Point(), 2, KEY).engine == "xla"
-    )
+def test_the_physics_that_is_asked_for_is_used_or_refused():
+    assert Simulation(5, physics="xla").run(toy.Point(), 2, KEY).engine == "xla"
     with pytest.raises(UsageError, match="`physics` is fused, but the env holds no model"):
         Simulation(5, physics="fused").run(toy.Point(), 2, KEY)
 

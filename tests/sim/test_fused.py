@@ -30,7 +30,7 @@ def test_positions_agree_with_xlas_after_a_step(name, backend, randomization):
 
 
 def test_a_nan_shows_in_its_own_env_and_no_other(pendulum):
-    fused = Simulation(10, fused_physics="on").run(pendulum, 3, KEY).episodes.dynamics
+    fused = Simulation(10, physics="fused").run(pendulum, 3, KEY).episodes.dynamics
     states = jax.jit(jax.vmap(fused.reset))([], jax.random.split(KEY, (2, 3)))
     actions = jnp.zeros((2, 3, 1)).at[1, 2].set(jnp.nan)
     obs = jax.jit(jax.vmap(fused.step))(states, [], actions, jnp.zeros((2, 3)))[0].obs
@@ -42,7 +42,7 @@ def test_a_nan_shows_in_its_own_env_and_no_other(pendulum):
 def test_without_a_compiler_training_runs_and_says_why_it_is_slower(pendulum, monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(ValueError, match=r"is on, but no C\+\+ compiler"):
-        toy.train(1, pendulum, fused_physics="on")
+        toy.train(1, pendulum, physics="fused")
     _, _, metrics = toy.train(1, pendulum, verbose=True, run_evals=False)
     assert "so slower: no C++ compiler was found" in capsys.readouterr().out
     assert np.isfinite(metrics["training/total_loss"])
@@ -78,13 +78,13 @@ def test_an_env_with_no_model_is_left_to_xla():
 def test_auto_leaves_the_smallest_mjx_models_to_xla():
     env = ppo_freeze.load_env("CartpoleBalance")
     assert "this small" in Simulation(10).run(env, 2, KEY).physics
-    assert Simulation(10, fused_physics="on").run(env, 2, KEY).fused
+    assert Simulation(10, physics="fused").run(env, 2, KEY).fused
 
 
 def test_an_env_whose_step_was_jitted_on_the_instance_is_fused():
     env = ppo_freeze.load_env("CartpoleBalance")
     env.step = jax.jit(env.step)
-    running = Simulation(10, fused_physics="on").run(env, 2, KEY)
+    running = Simulation(10, physics="fused").run(env, 2, KEY)
     assert "fused_" in str(running.episodes.dynamics.jaxprs[1])
 
 

@@ -107,7 +107,7 @@ def played(reset, step):
 
 
 def fused_and_played(env, **options):
-    episodes = Simulation(3, fused_physics="on", **options).run(env, ENVS, KEY).episodes
+    episodes = Simulation(3, physics="fused", **options).run(env, ENVS, KEY).episodes
     ours, models, ages = episodes.dynamics, episodes.env.models, jnp.zeros(ENVS)
     return ours, played(
         functools.partial(ours.reset, models), lambda s, a: ours.step(s, models, a, ages)[0]
@@ -170,9 +170,9 @@ def test_playgrounds_wrappers_randomize_and_restart_as_on_xla(swing):
 
 
 def test_a_cached_kernel_needs_no_tracing_of_the_engine(swing):
-    Simulation(3, fused_physics="on").run(swing, ENVS, KEY)
+    Simulation(3, physics="fused").run(swing, ENVS, KEY)
     messages = []
-    assert Simulation(3, fused_physics="on", announce=messages.append).run(Swing(), 2, KEY).fused
+    assert Simulation(3, physics="fused", announce=messages.append).run(Swing(), 2, KEY).fused
     assert not messages
 
 
@@ -193,7 +193,7 @@ class Restless(Swing):
 @pytest.mark.parametrize(("cls", "cause"), [(WholeSeconds, "or type"), (Restless, "each time")])
 def test_an_env_that_kernels_would_get_wrong_is_refused(cls, cause):
     with pytest.raises(ValueError, match=cause):
-        Simulation(3, fused_physics="on").run(cls(), ENVS, KEY)
+        Simulation(3, physics="fused").run(cls(), ENVS, KEY)
 
 
 def test_a_fused_env_also_runs_outside_a_trace():

@@ -15,9 +15,9 @@ from brax.envs.wrappers import training
 
 import ppo_freeze
 from ppo_freeze.errors import UsageError, UsageWarning
-from ppo_freeze.sim.load import make_env
 from ppo_freeze.sim.shifts.applied import shifted
 from ppo_freeze.sim.simulation import Simulation
+from ppo_freeze.sim.source import make_env
 from ppo_freeze.sim.wrappers import with_model
 
 KEY = jax.random.PRNGKey(0)
@@ -163,7 +163,7 @@ def test_a_shift_applies_once_on_top_of_what_is_drawn(pendulum, overwrites):
 
     env = shifted(Private(PaysItsFriction(pendulum)), "friction=0.5,mass=2,friction=0.2")
     expected = np.array([0.2, 0.3]) * (1 if overwrites else pendulum.sys.geom_friction[0, 0])
-    np.testing.assert_allclose(rewards(Simulation(5, 1, "off", randomize), env), expected, 1e-6)
+    np.testing.assert_allclose(rewards(Simulation(5, 1, "xla", randomize), env), expected, 1e-6)
 
     drawn = []
 
@@ -171,12 +171,12 @@ def test_a_shift_applies_once_on_top_of_what_is_drawn(pendulum, overwrites):
         drawn.append(randomization_fn(env.sys)[0].geom_friction[:, 0, 0])
         return training.VmapWrapper(toy.Point())
 
-    Simulation(5, 1, "off", randomize, wrap_env_fn=wrap).run(env, 2, KEY)
+    Simulation(5, 1, "xla", randomize, wrap_env_fn=wrap).run(env, 2, KEY)
     np.testing.assert_allclose(drawn[0], expected, 1e-6)
 
 
 def test_an_env_in_a_wrapper_that_jitted_its_step_is_fused(pendulum):
-    running = Simulation(10, fused_physics="on").run(Private(pendulum), 3, KEY)
+    running = Simulation(10, physics="fused").run(Private(pendulum), 3, KEY)
     assert "fused_" in str(running.episodes.dynamics.jaxprs[1])
 
 

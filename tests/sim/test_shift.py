@@ -3,9 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import toy
+from ppo_freeze.cli.task import Task
 
 import ppo_freeze
-from ppo_freeze.cli.task import Task
 from ppo_freeze.errors import UsageWarning
 from ppo_freeze.sim.shifts.applied import shifted
 

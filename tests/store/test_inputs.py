@@ -17,9 +17,9 @@ from ppo_freeze.cli.commands import train
 from ppo_freeze.cli.flags import parse
 from ppo_freeze.cli.main import COMMANDS, main
 from ppo_freeze.errors import UsageError, UsageWarning
+from ppo_freeze.evaluation.base import base_of
 from ppo_freeze.policies import networks_of
-from ppo_freeze.report.base import base_of
-from ppo_freeze.sim.load import made_from, settings_of
+from ppo_freeze.sim.source import made_from, settings_of
 from ppo_freeze.store.policy import read_policy
 from ppo_freeze.training import run as training
 from ppo_freeze.training import setup

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppo_freeze.networks.graph import program
-from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
 
 # Operators whose results are extreme where their operands are. Others may give anything.

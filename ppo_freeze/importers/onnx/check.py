@@ -11,7 +11,7 @@ from onnx import helper
 from ppo_freeze.errors import UsageError
 from ppo_freeze.importers.onnx.evaluator import evaluator_of
 from ppo_freeze.importers.onnx.file import needed_for, opset_of, refusing
-from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
 
 _SPREADS = 0.01, 0.1, 1.0  # of the observations. Small ones too, so that not all actions saturate.

@@ -20,7 +20,7 @@ from ppo_freeze.importers.onnx.outputs import check_action, choose_action
 from ppo_freeze.importers.onnx.start_flags import without_start_flags
 from ppo_freeze.networks.description import Description
 from ppo_freeze.networks.graph.inputs import State, joined_shape
-from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
 from ppo_freeze.store.weights import Weights
 

@@ -15,7 +15,7 @@ from ppo_freeze.errors import UsageError
 from ppo_freeze.networks.graph.elementwise import DTYPES
 from ppo_freeze.networks.graph.inputs import Port, StartFlag
 from ppo_freeze.networks.graph.program import as_literal
-from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
 
 _USUAL_NAMES = r"episode_?starts?|is_(first|init)|first|resets?|dones?"

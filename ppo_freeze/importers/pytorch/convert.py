@@ -19,7 +19,7 @@ from ppo_freeze.importers.onnx.policy import translate
 from ppo_freeze.importers.onnx.states import states_of
 from ppo_freeze.importers.pytorch.vetting import OPSET
 from ppo_freeze.networks.graph.program import as_literal
-from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
 
 _SPREADS = np.geomspace(0.01, 1, 20)  # of the observations, at each step of the comparison

@@ -22,7 +22,7 @@ from ppo_freeze.importers.pytorch.rsl_rl_settings import (
     settings_beside,
 )
 from ppo_freeze.importers.sniffing import TO_ONNX
-from ppo_freeze.networks.graph.spec import GraphSpec
+from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
 
 

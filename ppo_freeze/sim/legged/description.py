@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from ppo_freeze.config import kinds
 from ppo_freeze.config.kinds import choice, integer, real
-from ppo_freeze.config.options import Options, fields_of, option
+from ppo_freeze.config.options import Options, option, options_of
 from ppo_freeze.errors import UsageError, unknown
 from ppo_freeze.sim.legged.values import Each, Range, any_number, each, interval, names, positive
 
@@ -18,8 +18,8 @@ def _section(kind: type[Section], table: Any, prefix: str) -> Section:
     """Returns a table as a section. A message names the key with `prefix` in front."""
     if not isinstance(table, Mapping):
         raise UsageError(f"{prefix.rstrip('.: ')}: expected a table, got {kinds.shown(table)}")
-    for key in sorted(table.keys() - fields_of([kind]).keys()):
-        raise UsageError(f"{prefix}{key}: {_unknown_key(key, list(fields_of([kind])))}")
+    for key in sorted(table.keys() - options_of([kind]).keys()):
+        raise UsageError(f"{prefix}{key}: {_unknown_key(key, list(options_of([kind])))}")
     try:
         return kind(**table)
     except UsageError as error:
@@ -27,8 +27,8 @@ def _section(kind: type[Section], table: Any, prefix: str) -> Section:
 
 
 def _unknown_key(key: str, choices: list[str]) -> str:
-    homes = [f"under [{name}]" for name, kind in _SECTIONS.items() if key in fields_of([kind])]
-    homes += ["at the top, before any [section]"] * (key in fields_of([Robot]))
+    homes = [f"under [{name}]" for name, kind in _SECTIONS.items() if key in options_of([kind])]
+    homes += ["at the top, before any [section]"] * (key in options_of([Robot]))
     return f"this key belongs {' or '.join(homes)}" if homes else unknown("key", key, choices)
 
 
@@ -227,7 +227,7 @@ def describe(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> Descript
         value, old = {key: value} if dot else value, table.get(section)
         both = isinstance(old, dict) and isinstance(value, Mapping)
         table[section] = {**table[section], **value} if both else value
-    top = list(fields_of([Robot]))
+    top = list(options_of([Robot]))
     for key in sorted(table.keys() - {*top, *_SECTIONS}):
         raise UsageError(f"{key}: {_unknown_key(key, [*top, *_SECTIONS])}")
     sections = {k: _section(kind, table.get(k, {}), f"{k}.") for k, kind in _SECTIONS.items()}

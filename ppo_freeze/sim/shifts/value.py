@@ -6,7 +6,6 @@ import numpy as np
 
 from ppo_freeze.config import kinds
 from ppo_freeze.errors import UsageError, unknown
-from ppo_freeze.sim.reach import refuse
 from ppo_freeze.sim.shifts.kinds import KINDS, Kind
 
 
@@ -52,14 +51,12 @@ class Shift:
         return f"{self.name}={'..'.join(points)}"
 
 
-def read_shifts(text: str, saved: bool = False) -> list[Shift]:
-    """Returns each shift of a list. In that of a `saved` run, a doubtful one is only warned of."""
-    entries = kinds.listed(kinds.text)(text)
-    for entry in entries or [text]:
-        if cause := doubt(entry):
-            refuse(f"`env_shift`: {cause}", saved)
+def read_shifts(text: str | None) -> list[Shift]:
+    """Returns each shift of a list."""
+    if not text:
+        return []
     try:
-        return [read_shift(entry) for entry in entries]
+        return [read_shift(entry) for entry in kinds.listed(kinds.text)(text)]
     except UsageError as error:
         raise UsageError(f"`env_shift`: {error}") from None
 
@@ -73,6 +70,13 @@ def read_shift(entry: str) -> Shift:
     row = KINDS[kind]
     if not equals:
         raise UsageError(f"expected KIND=VALUE or KIND:TARGET=VALUE, got {entry!r}")
+    if head.strip().endswith(":"):
+        raise UsageError(f"{entry!r} names no target. For all of them, leave out the colon")
+    if row.neutral == 1 and amount.strip().startswith(("+", "-")):
+        hint = ". payload:BODY=KG adds mass" if kind == "mass" else ""
+        raise UsageError(
+            f"{entry!r} has a sign, but a shift multiplies: 1.5 is half as much again{hint}"
+        )
     if targets and not row.part:
         raise UsageError(f"{kind} applies to the whole env and takes no target, got {entry!r}")
     if row.needs_targets and not targets:
@@ -85,18 +89,3 @@ def read_shift(entry: str) -> Shift:
     if len(parts) > 2 or not all(parts) or "..." in amount:
         raise UsageError(f"expected a number, LOW..HIGH or VALUE@STEP..VALUE@STEP, got {entry!r}")
     return Shift(kind, targets, tuple(map(row.amount, parts)))
-
-
-def doubt(entry: str) -> str | None:
-    """Returns why an entry that can be applied is surely not what was meant, if it isn't."""
-    head, _, amount = (part.strip() for part in entry.partition("="))
-    kind = head.partition(":")[0].strip()
-    multiplies = kind in KINDS and KINDS[kind].neutral == 1
-    if multiplies and amount.startswith(("+", "-")):
-        hint = ". payload:BODY=KG adds mass" if kind == "mass" else ""
-        return f"{entry!r} has a sign, but a shift multiplies: 1.5 is half as much again{hint}"
-    if head.endswith(":"):
-        return f"{entry!r} names no target. For all of them, leave out the colon"
-    if entry and not entry.strip(", "):
-        return f"{entry!r} holds no shift"
-    return None

@@ -1,0 +1,123 @@
+"""`collect_demos` and `clone_policy`: the commands `collect` and `bc`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppo_freeze.api.command import FileResult, command
+from ppo_freeze.api.evaluate import evaluation_of
+from ppo_freeze.api.run import Run
+from ppo_freeze.bc.clone import Cloner
+from ppo_freeze.bc.run import fit_and_save
+from ppo_freeze.config.commands import Cloning, Recording, Scoring
+from ppo_freeze.config.inputs import Inputs
+from ppo_freeze.config.optimizers import AtLearningRate
+from ppo_freeze.config.options import options_of
+from ppo_freeze.config.policy_source import PolicySource
+from ppo_freeze.config.settings import checked_values
+from ppo_freeze.config.train import TASK
+from ppo_freeze.console import Console, amount
+from ppo_freeze.errors import UsageError
+from ppo_freeze.resolve.playback import Opened, callers, resolve_playback
+from ppo_freeze.rollout.record import record
+from ppo_freeze.sim.source import source_of
+from ppo_freeze.store.files import arriving, check_destination, writing
+from ppo_freeze.store.run_folder import RunFolder, check_unused, summary_record
+
+MAX_ROWS = 50_000_000
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Demonstrations(FileResult):
+    """A file of recorded episodes, which `clone_policy` takes."""
+
+    path: Path
+    steps: int
+    episodes: int
+    left_out: int  # episodes that ended in a NaN or an infinity
+    mean_return: float
+    noise: float
+
+    def show(self, console: Console) -> None:
+        kind = f"stochastic, with action noise {self.noise:g}" if self.noise else "deterministic"
+        line = f"{self.path}: {self.steps:,} steps of {self.episodes} episodes, "
+        line += f"mean return {amount(self.mean_return)} ({kind})"
+        if self.left_out:
+            line += f"; {self.left_out} more were not finite, and are left out"
+        console.say(line)
+
+
+@command
+def collect_demos(run: Any, out: Any = "demos.npz", **options: Any) -> Demonstrations:
+    """Records a policy's episodes as `ppo-freeze collect` does, for `clone_policy`.
+
+    It takes a run, a path, or what `load_policy` returns.
+    """
+    recording = Recording.pick({"out": out, **options})
+    path = Path(recording.out).expanduser()
+    if path.suffix != ".npz":
+        raise UsageError(f"`out`: {path} must end in .npz")
+    check_destination(path, "out")
+    playback = resolve_playback(Opened.read({"run": run, **options}))
+    episodes = playback.options.episodes
+    if episodes * playback.options.episode_length > MAX_ROWS:
+        raise UsageError(f"that is past the limit of {MAX_ROWS:,} steps: lower `episodes`")
+    models_key, key = jax.random.split(jax.random.PRNGKey(playback.options.seed))
+    running = playback.simulation.run(playback.env, episodes, models_key)
+    columns = record(running.episodes, playback.networks, *playback.weights, key, recording.noise)
+    with writing(path), arriving(path) as partial:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            np.savez(file, allow_pickle=False, **columns)
+    steps, kept = len(columns["actions"]), len(np.unique(columns["episode"]))
+    mean_return = float(columns["rewards"].sum() / kept)
+    return Demonstrations(path, steps, kept, episodes - kept, mean_return, recording.noise)
+
+
+@command
+def clone_policy(demos: Any = None, out: Any = None, **options: Any) -> Run:
+    """Clones demonstrations into a base policy as `ppo-freeze bc` does, and returns the `Run`.
+
+    The base has the modules Encoder_0 and BCModel_0. No env is needed. Given one, it checks the
+    sizes and reports the clone's return.
+    """
+    given = {"demos": demos, "out": out, **options}
+    cloning, task = Cloning.pick(given), callers(given).only(TASK)
+    if task and "env" not in task:
+        raise UsageError(f"`{next(iter(task))}` needs `env`")
+    for name in ("encoder_sizes", "activation"):
+        if name in given and cloning.init_from:
+            raise UsageError(f"`{name}` can't be chosen with `init_from`, whose network is kept")
+    if "learning_rate" in given and not isinstance(cloning.optimizer, AtLearningRate | None):
+        raise UsageError("`learning_rate` can't be chosen, since `optimizer` has a rate of its own")
+    path, console = Path(cloning.out or "").expanduser(), Console()
+    check_unused(path)
+    cloner = Cloner(cloning)
+    playback = resolve_playback(Opened(cloner.policy(), task)) if task else None
+    source = source_of(playback.env) if playback else None
+    env_options: dict[str, Any] = {}
+    inputs: Inputs = {}
+    if source:
+        env_options = source.options() | {"env_shift": task.get("env_shift") or source.shift}
+        inputs = source.inputs
+    with RunFolder(path, new=True, keep=1) as folder:
+        folder.write_config(_saved_options(given) | dict(task) | env_options)
+        fit_and_save(cloner, folder, console, env_options, inputs)
+    facts = {}
+    if playback:
+        playback = dataclasses.replace(playback, variables=cloner.policy().weights.policy)
+        facts = evaluation_of(playback, Scoring()).facts()
+    console.facts(facts | {"saved": f"{path}, for train --base"})
+    return Run(path, summary_record(cloner.summary()), PolicySource(str(path)))
+
+
+def _saved_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Returns every option of cloning but `out`, with text where text named an object."""
+    options = options_of([Cloning])
+    del options["out"]
+    return checked_values(
+        {name: given.get(name, x.default) for name, x in options.items()}, options
+    )

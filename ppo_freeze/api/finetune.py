@@ -1,0 +1,125 @@
+"""`finetune`: the command `train`, with its recipes."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ppo_freeze.api.command import Result, command
+from ppo_freeze.api.compile_cache import drop_unshared_cache
+from ppo_freeze.api.run import Run
+from ppo_freeze.config import kinds
+from ppo_freeze.config.commands import Cluster, Presets
+from ppo_freeze.config.options import is_plain
+from ppo_freeze.config.policy_source import PolicySource
+from ppo_freeze.config.run import Config
+from ppo_freeze.config.settings import Origin, Setting
+from ppo_freeze.config.train import OPTIONS
+from ppo_freeze.console import FLAGS, Console
+from ppo_freeze.resolve.architecture import choose_factory, own_factory
+from ppo_freeze.resolve.run import resolve_finetune
+from ppo_freeze.store.config_file import seed_folder
+from ppo_freeze.store.run_folder import summary_record
+from ppo_freeze.training import cluster, seeds
+from ppo_freeze.training.run import Trained, run
+
+
+@command
+def finetune(env: Any = None, **options: Any) -> "Run | DryRun":
+    """Trains a policy as `ppo-freeze train` does, and returns the `Run`.
+
+    Each flag is a keyword. What you leave out comes from the recipe for the env and the job, not
+    from the defaults in this signature: `dry_run=True` shows each value and where it came from.
+    With no env, it repairs the bundled ant.
+
+    `env` may be an env, `optimizer` any optax optimizer, and `freeze` a tree of labels. `base`,
+    `init_from` and `teacher` may be a run, or a policy that `load_policy` has opened. Where a flag
+    takes `file.py:name`, a keyword also takes the object. `None` unsets an option.
+
+        run = finetune("Go1JoystickFlatTerrain", base="go1_policy.onnx",
+                       env_shift="strength:FR_calf=0.2", freeze=["Encoder_0", "BCModel_0"])
+    """
+    is_dry, hosts = Presets.pick(options).dry_run, Cluster.pick(options)
+    if not is_dry and cluster.join(hosts):
+        drop_unshared_cache()
+    job = resolve_finetune({"env": env, **options})
+    if is_dry:
+        return DryRun(job.config.with_schedules(), job.notes)
+    for note in job.notes:
+        Console(job.config.output.verbose).note(note)
+    made, config = job.start()
+    return _as_run(run(made, config, functools.partial(choose_factory, config)), config)
+
+
+def _as_run(trained: Trained, config: Config) -> Run:
+    folder, objects = config.output.folder, _objects(config)
+
+    def of_seed(seed: int, path: Path | None) -> Run:
+        source = PolicySource(str(path), objects=objects)
+        if not path:
+            source = PolicySource("the run", opened=trained.policies[seed], objects=objects)
+        return Run(path, summary_record(trained.summaries.get(seed, {})), source)
+
+    if config.sizes.num_seeds == 1:
+        return of_seed(config.sizes.seed, folder)
+    each = {x: of_seed(x, folder and seed_folder(folder, x)) for x in trained.policies}
+    summary = seeds.summary_of(trained.summaries) if trained.summaries else {}
+    return Run(folder, summary_record(summary), PolicySource(str(folder)), each)
+
+
+def _objects(config: Config) -> dict[str, Any]:
+    """Returns what the run's policy needs to be run again, and its folder may not hold."""
+    objects = {}
+    for name in ("env", "env_args", "randomization_fn", "wrap_env_fn"):
+        if not is_plain(config.settings.get(name)):
+            objects[name] = config.settings[name]
+    if "env_args" in objects:
+        objects["env"] = config.task.env
+    base = config.architecture.base
+    if factory := config.networks.network_factory:
+        objects["network_factory"] = own_factory(factory, config.architecture)
+    elif base and base.is_function:
+        objects["base"] = base.load_function("base")
+    return objects
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class DryRun(Result):
+    """The config that a run would have."""
+
+    config: Config
+    notes: tuple[str, ...]
+
+    def show(self, console: Console) -> None:
+        settings, rows = self.config.settings.settings, []
+        for name, option in OPTIONS.items():
+            setting = settings.get(name, Setting(option.default, Origin.DEFAULT))
+            rows.append((name, _spelt(setting.value), _origin(setting)))
+        console.table(("option", "value", "from"), rows, numbers=None)
+        for note in self.notes:
+            console.note(f" {note}")
+        inits_whole = any(not source.modules for source in self.config.networks.init_from)
+        if inits_whole and "normalize_observations" not in settings:
+            console.note(" `normalize_observations` will be as in the policy of `init_from`")
+
+
+def _spelt(value: Any) -> str:
+    """Returns a value as a flag would spell it."""
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    if type(value) is tuple and value and type(value[0]) is tuple:  # a schedule
+        return ",".join(f"{level:g}@{step}" for step, level in value)
+    if type(value) in (tuple, list):
+        return ",".join(map(_spelt, value)) or "[]"
+    if isinstance(value, Mapping):
+        return ",".join(f"{name}={entry}" for name, entry in value.items()) or "[]"
+    if is_plain(value) or isinstance(value, PolicySource):
+        return str(value)
+    return kinds.shown(value)
+
+
+def _origin(setting: Setting) -> str:
+    if setting.origin is Origin.CALLER and not FLAGS.get():
+        return "keyword"
+    return f"{setting.origin.value} {setting.where}".strip()

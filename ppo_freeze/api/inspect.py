@@ -1,0 +1,117 @@
+"""`inspect_policy`: the command `inspect`."""
+
+import dataclasses
+import json
+from collections import Counter
+from typing import Any
+
+from ppo_freeze.api.command import Result, command
+from ppo_freeze.config.commands import Saved
+from ppo_freeze.console import Console, amount
+from ppo_freeze.networks.clipping import DEVIATIONS
+from ppo_freeze.networks.normalizer import count_of
+from ppo_freeze.networks.residual import residual_in_words
+from ppo_freeze.onnx.spec import GraphSpec
+from ppo_freeze.params.tree import Leaf, PPONetworkParams, by_module, count, weights_of
+from ppo_freeze.store import resume
+from ppo_freeze.store.arrays import read_record
+from ppo_freeze.store.policy import SavedPolicy, read_policy, step_folders
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Inspection(Result):
+    """What a policy holds.
+
+    Attributes:
+        modules: the number of parameters in each, by the name that `freeze` takes.
+        facts: how it was made, in words.
+    """
+
+    modules: dict[str, int]
+    kernels: dict[str, str]
+    facts: dict[str, str]
+    note: str
+
+    def show(self, console: Console) -> None:
+        rows = [(name, f"{size:,}", self.kernels[name]) for name, size in self.modules.items()]
+        console.table(("module", "parameters", "kernels"), rows)
+        console.facts(self.facts)
+        if self.note:
+            console.note(self.note)
+
+
+@command
+def inspect_policy(run: Any, **options: Any) -> Inspection:
+    """Lists a policy's modules and how it was made, as `ppo-freeze inspect` does.
+
+    It takes a run, a path, or what `load_policy` returns, and imports no code of the run's.
+    """
+    chosen = Saved.pick({"run": run, **options})
+    saved = read_policy(chosen.run, "run", best=chosen.best, assume=chosen.assume)
+    modules = by_module(weights_of(PPONetworkParams(saved.weights.policy, saved.weights.value)))
+    facts = _network_facts(saved) | _run_facts(saved)
+    return Inspection(
+        modules={name: count(leaves) for name, leaves in modules.items()},
+        kernels={name: _kernel_shapes(leaves) for name, leaves in modules.items()},
+        facts={name: value for name, value in facts.items() if value},
+        note=saved.assumption_note() if saved.assumed else "",
+    )
+
+
+def _kernel_shapes(leaves: list[Leaf]) -> str:
+    shapes = [leaf.value.shape for leaf in leaves if leaf.path[-1] == "kernel"]
+    return ", ".join("x".join(map(str, shape)) for shape in shapes)
+
+
+def _network_facts(saved: SavedPolicy) -> dict[str, str]:
+    description, policy = saved.description, saved.weights.policy
+    seen = f"on, from {float(count_of(saved.weights.normalizer)):,.0f} observations"
+    if description.clipped_except is not None:
+        seen += f"; clipped at {DEVIATIONS:g} deviations"
+    options = {name: x for name, x in description.options.items() if name != "spec"}
+    facts = {
+        "checkpoint": str(saved.path or ""),
+        "network": f"{description.kind} {_listed(options)}",
+        "observations": json.dumps(description.observation_size),
+        "actions": str(description.action_size or "not recorded"),
+        "normalizer": seen if description.normalize_observations else "off",
+        "residual": residual_in_words(policy, description.base_has_trained(policy)),
+        "env": _listed(saved.task),
+        "return": "" if saved.score is None else f"{amount(saved.score)} (deterministic)",
+    }
+    if description.graph:
+        facts |= _imported(description.graph)
+    return facts
+
+
+def _run_facts(saved: SavedPolicy) -> dict[str, str]:
+    if not saved.path:
+        return {}
+    checkpoint = saved.path.absolute().parent
+    record = checkpoint / "resume" / resume.RECORD
+    if not record.is_file():
+        return {}
+    steps = [f"{int(each.name):,}" for each in step_folders(checkpoint.parent)]
+    return {
+        "frozen": ", ".join(read_record(record)["frozen"]) or "nothing",
+        "saved steps": "; ".join(reversed(steps)),
+    }
+
+
+def _imported(graph: GraphSpec) -> dict[str, str]:
+    def port(each: Any) -> str:
+        return f"{each['name']} {each['shape']}"
+
+    reads = f", from {'+'.join(graph.obs_keys)}" if graph.obs_keys else ""
+    counts = Counter(node["op"] for node in graph.nodes)
+    return {
+        "imported graph": f"{', '.join(map(port, graph.inputs))}{reads}, to {port(graph.output)}",
+        "operators": ", ".join(f"{count} {op}" for op, count in counts.most_common()),
+        "bounds": f"{min(graph.low):.3g} to {max(graph.high):.3g}"
+        if graph.low and graph.high
+        else "none",
+    }
+
+
+def _listed(values: dict[str, Any]) -> str:
+    return " ".join(f"{name}={x}" for name, x in values.items() if x not in (None, {}))

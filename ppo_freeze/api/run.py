@@ -1,0 +1,55 @@
+"""What `finetune` and `clone_policy` return."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ppo_freeze.api.command import Result
+from ppo_freeze.config.policy_source import PolicySource
+from ppo_freeze.console import Console, amount
+from ppo_freeze.errors import UsageError
+from ppo_freeze.networks.bound import BoundPolicy
+from ppo_freeze.policies import load_policy
+from ppo_freeze.store.run_folder import CURVE
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Run(Result):
+    """A finished run. Any function takes it where it would take the run's folder.
+
+    Attributes:
+        path: its folder, or None if it was given `out=None`.
+        summary: its summary.json, as a dict.
+        seeds: in a run of several seeds, the run of each.
+    """
+
+    path: Path | None
+    summary: dict[str, Any]
+    source: PolicySource
+    seeds: Mapping[int, "Run"] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def policy(self) -> BoundPolicy:
+        """Its last policy, as `load_policy` gives it."""
+        if self.seeds:
+            first = next(iter(self.seeds))
+            raise UsageError(f"the run has {len(self.seeds)} seeds. Choose one: seeds[{first}]")
+        return load_policy(self.source)
+
+    def __fspath__(self) -> str:
+        if not self.path:
+            raise UsageError("the run has no folder, since its `out` was None")
+        return str(self.path)
+
+    def show(self, console: Console) -> None:
+        facts = {"run folder": str(self.path or "none")}
+        for name in ("initial_return", "final_return", "loss"):
+            if self.summary.get(name) is not None:
+                facts[name.replace("_", " ")] = amount(self.summary[name])
+        console.facts(facts)
+
+    @property
+    def pictures(self) -> list[Path]:
+        return [self.path / CURVE] if self.path else []

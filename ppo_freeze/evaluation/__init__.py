@@ -1,0 +1,1 @@
+"""What a saved policy does in an env: scores, sweeps and videos."""

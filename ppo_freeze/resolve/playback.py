@@ -1,0 +1,230 @@
+"""From a saved policy and the caller's options to that policy back in its env.
+
+What the caller leaves out is as it was in the policy's run.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+from brax.envs.base import Env
+
+from ppo_freeze.config.commands import OwnCode, Rollouts, Saved
+from ppo_freeze.config.options import checked, options_of
+from ppo_freeze.config.references import names_robot
+from ppo_freeze.config.settings import Origin, Settings, checked_values, is_same_env, overlay
+from ppo_freeze.config.toml_file import read_toml
+from ppo_freeze.config.train import Architecture, Task
+from ppo_freeze.console import Console
+from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.evaluation.playback import Playback
+from ppo_freeze.networks.description import Description, Factory
+from ppo_freeze.networks.reading import entries
+from ppo_freeze.policies import networks_of
+from ppo_freeze.resolve.architecture import own_factory
+from ppo_freeze.resolve.envs import EnvObject, make_env
+from ppo_freeze.resolve.tuning import recipe_for
+from ppo_freeze.sim.shifts.applied import shift_of, without
+from ppo_freeze.sim.shifts.value import Shift, read_shifts
+from ppo_freeze.sim.simulation import Simulation
+from ppo_freeze.sim.source import EnvKind, EnvSource, listing_terms, settings_of, with_shifts
+from ppo_freeze.sim.wrappers import core_of
+from ppo_freeze.store.config_file import CONFIG, PYTHON_OBJECTS, read_config
+from ppo_freeze.store.inputs import RobotFiles, check_code
+from ppo_freeze.store.policy import SavedPolicy, read_policy, task_changes
+
+_OPTIONS = options_of([Task, Architecture, OwnCode, Rollouts])
+_OF_THE_ENV = ("randomization_fn", "wrap_env_fn")  # functions that go with the run's own env
+_OF_THE_NETWORK = ("network_factory", "base")
+
+
+@dataclasses.dataclass(frozen=True)
+class Opened:
+    """A saved policy, with what the caller says of it."""
+
+    saved: SavedPolicy
+    given: Settings
+    objects: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # that came with it
+
+    @classmethod
+    def read(cls, keywords: Mapping[str, Any]) -> "Opened":
+        """Reads the policy that the keywords name."""
+        options = Saved.pick(keywords)
+        saved = read_policy(options.run, "run", best=options.best, assume=options.assume)
+        return cls(saved, callers(keywords), options.run.objects)
+
+    def run_settings(self) -> Settings:
+        """Returns the options of the run that the policy lies in, if it does."""
+        values, run = {}, self.saved.run
+        if run and self.saved.task and (run / CONFIG).is_file():
+            config = read_config(run / CONFIG, "run")
+            lost = set(config.get(PYTHON_OBJECTS, ())) - {*self.objects, *self.given}
+            for name in sorted(lost & {*_OF_THE_ENV, "eval_env"}):
+                warn(f"the run got {name} as a Python object, which is not used here")
+            config["episodes"] = config.get("num_eval_envs", "none")
+            config.pop("physics", None)  # which is fastest depends on the machine
+            values = {k: x for k, x in config.items() if k in _OPTIONS and x != "none"}
+        return Settings.of(checked_values(values | dict(self.objects), _OPTIONS), Origin.RUN, run)
+
+    def own_code(self, settings: Settings) -> tuple[Factory | None, Callable[..., Any] | None]:
+        """Returns the user's network factory and base function, each None if there is none."""
+        code = OwnCode.pick(settings)
+        base = code.base if code.base and code.base.is_function else None
+        if self.given.get("base") and not base:
+            raise UsageError("`base`: here it can only be a function, as in file.py:name")
+        if code.network_factory and not self.given.get("base"):
+            base = None  # the factory gets it
+        factory = code.network_factory
+        if factory:
+            factory = own_factory(factory, Architecture.pick(settings))
+        return factory, base.load_function("base") if base else None
+
+    def networks(self) -> tuple[Any, Any]:
+        """Returns the policy's networks and its variables, with no env.
+
+        A run's config may name Python files, which are imported only if there is no other way.
+        """
+        settings = self.given
+        if self.saved.description.needs_code:
+            settings = overlay(self.run_settings(), self.given)
+        check_code(self.saved.inputs, settings.only(_OF_THE_NETWORK), self.given)
+        return networks_of(self.saved, *self.own_code(settings))
+
+
+def callers(keywords: Mapping[str, Any]) -> Settings:
+    """Returns those of the keywords that say how a policy is run."""
+    values = {name: value for name, value in keywords.items() if name in _OPTIONS}
+    settings = Settings.of(checked_values(values, _OPTIONS), Origin.CALLER)
+    return settings.without(["env"]) if settings.get("env") is None else settings
+
+
+def resolve_playback(opened: Opened, swept: Shift | None = None) -> Playback:
+    """Returns the policy in its env.
+
+    A `swept` shift comes last and sets its targets. What other shifts do to other targets stays.
+    """
+    saved, given = opened.saved, opened.given
+    settings, is_own_env = _settings(opened)
+    check_code(saved.inputs, settings if is_own_env else settings.without(["env"]), given)
+    factory, base = opened.own_code(settings)
+    options = Rollouts.pick(settings)
+    simulation = Simulation(
+        options.episode_length,
+        options.action_repeat,
+        options.physics,
+        options.randomization_fn,
+        wrap_env_fn=options.wrap_env_fn,
+        training_steps=saved.step,
+        announce=Console().say,
+    )
+    env, label = _env(opened, Task.pick(settings), is_own_env, swept)
+    with listing_terms(env):
+        saved = _fitted(saved, simulation.observation_shapes(env, 1), env.action_size)
+    networks, variables = networks_of(saved, factory, base)
+    return Playback(saved, networks, variables, env, label, simulation, options)
+
+
+def _settings(opened: Opened) -> tuple[Settings, bool]:
+    """Returns the options in force, and whether the env is that of the policy's run."""
+    saved, given, of_run = opened.saved, opened.given, opened.run_settings()
+    # An earlier checkpoint may have had no shift where the run's config now has one.
+    task = {k: x for k, x in saved.task.items() if x is not None or k == "env_shift"}
+    own = overlay(of_run.without(["env_args"] if "env_args" in task else []), _of_run(task))
+    own = overlay(own, of_run.only(opened.objects))
+    env = given.get("env")
+    has_env = "env" in task or "env" in opened.objects
+    if has_env and is_same_env(own, given):
+        return overlay(own, given), True
+    if env is None:
+        raise UsageError(f"`env`: {saved.path} doesn't say which env it is for, so name one")
+    of_run = of_run.without(_OF_THE_ENV)
+    if not isinstance(env, str):  # it is used as it is
+        return overlay(of_run.without(options_of([Task])), given), False
+    if names_robot(env) and "model" in read_toml(Path(env).expanduser(), "env"):
+        # Another robot, which the run's own model must not stand in for.
+        args = {k: x for k, x in (of_run.get("env_args") or {}).items() if k != "model"}
+        of_run = overlay(of_run, _of_run({"env_args": None}), _of_run({"env_args": args}))
+    recipe = recipe_for(EnvSource(env), None, Settings())
+    recipe = recipe.only(["backend", "episode_length", "action_repeat"])
+    return overlay(recipe, of_run, given), False
+
+
+def _of_run(values: Mapping[str, Any]) -> Settings:
+    return Settings.of(checked_values(values, _OPTIONS), Origin.RUN)
+
+
+def _env(opened: Opened, task: Task, is_own_env: bool, swept: Shift | None) -> tuple[Env, str]:
+    """Returns the env under its shifts, and words for it."""
+    shifts = read_shifts(task.env_shift)
+    if isinstance(task.env, str):
+        unshifted = dataclasses.replace(task, env_shift=None)
+        env = _named_env(opened, unshifted, is_own_env)
+        words, kind = [task.env, task.backend], EnvSource.of(task).kind
+    else:
+        EnvObject.check(task.env, opened.given)
+        env, kind = task.env, EnvKind.CODE
+        inside = [str(entry.shift) for entry in shift_of(env).entries]
+        words = [type(core_of(env)).__name__, *inside]
+        if swept and inside:
+            raise UsageError("`sweep`: the env is shifted already. Give that by `env_shift`")
+    if not swept:
+        return with_shifts(env, shifts, kind), ", ".join(filter(None, [*words, task.env_shift]))
+    others = checked("sweep", lambda shift: without(env, shifts, shift), swept)
+    label = ", ".join(filter(None, [*words, *map(str, others)]))
+    return with_shifts(env, [*others, swept], kind), label
+
+
+def _named_env(opened: Opened, task: Task, is_own_env: bool) -> Env:
+    saved, given = opened.saved, opened.given
+    if not is_own_env:
+        return make_env(task)
+    env = make_env(task, RobotFiles.to_restore(saved.inputs, saved.run or Path(), given))
+    # Where a run has no copy of its robot, it still has what the robot's file said.
+    changes = task_changes(saved.traits, settings_of(env))
+    if changes and not given.keys() & {"env", "env_args"}:
+        warn(f"`env`: the robot's file has changed since the run: {', '.join(changes)}")
+    return env
+
+
+def _fitted(saved: SavedPolicy, obs_shapes: Any, action_size: int) -> SavedPolicy:
+    """Returns the policy as it runs in this env. An imported graph finds the keys that fit."""
+    shapes, ours = jax.tree.map(lambda x: x.shape, obs_shapes), saved.description
+    if ours.graph and not ours.options.get("widen"):
+        checked("env", lambda graph: graph.fitted(shapes, action_size), ours.graph)
+    elif not _is_clone_that_fits(ours, shapes, action_size):
+        _check_sizes(ours, shapes, action_size)
+        return saved
+    description = dataclasses.replace(ours, observation_size=shapes)
+    return dataclasses.replace(saved, description=description)
+
+
+def _is_clone_that_fits(ours: Description, shapes: Any, action_size: int) -> bool:
+    """A clone flattens the one array that it reads, so only that array's size must fit."""
+    if ours.kind != "base" or isinstance(ours.observation_size, dict):
+        return False
+    key = ours.options.get("policy_obs_key", "")
+    read = entries(shapes).get(key) if isinstance(shapes, dict) else shapes
+    if read is None:
+        return False
+    return (math.prod(read), action_size) == (math.prod(ours.observation_size), ours.action_size)
+
+
+def _check_sizes(description: Description, shapes: Any, action_size: int) -> None:
+    """Refuses an env that doesn't fit the key that the policy reads, or all keys if unknown."""
+    key = description.options.get("policy_obs_key") or "state"
+    ours, theirs = description.observation_size, shapes
+    if isinstance(ours, dict) and isinstance(theirs, dict) and key not in ours:
+        theirs = {name: theirs.get(name) for name in ours}
+    else:
+        if isinstance(ours, dict):
+            ours = ours.get(key)
+        if isinstance(theirs, dict):
+            theirs = theirs.get(key, f"no {key!r}")
+    if (ours, description.action_size) != (theirs, action_size):
+        raise UsageError(
+            f"`env`: the policy takes observations of shape {ours} and gives "
+            f"{description.action_size} actions, but the env has {theirs} and {action_size}"
+        )

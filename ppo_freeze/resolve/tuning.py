@@ -1,0 +1,133 @@
+"""Choosing the recipes of a run, and fitting what they say to what the user has chosen."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from ppo_freeze.config.optimizers import AtLearningRate
+from ppo_freeze.config.settings import Origin, Settings, overlay
+from ppo_freeze.config.train import ARCHITECTURE, OPTIONS, nearest_multiple, steps_per_iteration
+from ppo_freeze.resolve.envs import EnvObject, own_recipe
+from ppo_freeze.resolve.recipe import Situation, lay_recipes, read_recipes
+from ppo_freeze.sim.shifts.applied import shift_of
+from ppo_freeze.sim.source import EnvKind, EnvSource
+
+_DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
+
+
+def recipe_for(
+    source: EnvSource | None, env_object: EnvObject | None, chosen: Settings
+) -> Settings:
+    """Returns what the recipes say for this env, beneath the options that are `chosen`."""
+    kind = source.kind if source else EnvKind.CODE
+    recipes, of_class = read_recipes(), Settings()
+    if own := own_recipe(source, env_object):
+        recipes.append(own)
+        if kind is EnvKind.CODE:  # the user wrote it, so it counts as the user's choice
+            of_class = lay_recipes([own], Situation(), chosen)
+    wanted = overlay(of_class, chosen)
+    shifted = wanted.get("env_shift") or (env_object and shift_of(env_object.env).entries)
+    job = "scratch"
+    if chosen.get("base") or _inits_whole(chosen):
+        adapts = wanted.get("base") or wanted.get("lora")
+        job = "repair" if adapts and shifted else "fine-tuning"
+    # A base takes the place of the network that the env's class names.
+    factory = (chosen if chosen.get("base") else wanted).get("network_factory")
+    has_steps = wanted.get("num_timesteps") != 0
+    situation = Situation(
+        env=source.name if source else "",
+        kind=kind,
+        suite=(source and source.suite) or "",
+        job=job,
+        device="cpu" if jax.default_backend() == "cpu" else "gpu",
+        base=bool(chosen.get("base")),
+        teacher=bool(chosen.get("teacher")),
+        distills=bool(chosen.get("teacher")) and chosen.get("distill_steps", has_steps) != 0,
+        rate_may_fall=has_steps and _leaves_the_rate(wanted),
+        env_has_network=bool(of_class.get("network_factory")),
+        own_network=bool(factory),
+        own_wrapper=bool(wanted.get("wrap_env_fn")) or not wanted.get("wrap_env", True),
+        other_distribution=chosen.get("distribution_type", "normal") != "normal",
+    )
+    recipe = lay_recipes(recipes, situation, chosen)
+    return recipe.without(_overruled(kind, of_class, chosen))
+
+
+def _leaves_the_rate(chosen: Settings) -> bool:
+    """Returns whether `learning_rate` alone sets the rate, as it does for the default Adam."""
+    optimizer = OPTIONS["optimizer"].loaded(chosen.get("optimizer"))
+    takes_it = optimizer is None or isinstance(optimizer, AtLearningRate)
+    return takes_it and not chosen.get("learning_rate_schedule")
+
+
+def _overruled(kind: EnvKind, of_class: Settings, chosen: Settings) -> set[str]:
+    """Returns the recipe's options that describe another network than the user brings."""
+    if chosen.get("base"):
+        names = {"network_factory", "distribution_type", "init_from", "freeze"}
+        if kind is not EnvKind.CODE:  # the base and the env say what is read
+            names |= {"policy_obs_key", "value_obs_key"}
+        return names
+    if chosen.get("network_factory") not in (None, of_class.get("network_factory")):
+        return {*ARCHITECTURE, "init_from", "freeze"}
+    if not loads_whole(chosen) or of_class.get("network_factory"):
+        return set()
+    if chosen.get("init_from"):
+        return {*ARCHITECTURE, "normalize_observations"}
+    return set(ARCHITECTURE)
+
+
+def _inits_whole(chosen: Settings) -> bool:
+    sources = OPTIONS["init_from"].loaded(chosen.get("init_from"))
+    return any(not source.modules for source in sources)
+
+
+def loads_whole(chosen: Settings) -> bool:
+    """Returns whether the run starts from a whole policy, whose network it then has."""
+    return _inits_whole(chosen) or bool(chosen.get("restore_checkpoint_path"))
+
+
+def fitted(settings: Settings) -> tuple[Settings, list[str]]:
+    """Fits those values that the user never chose to the rest. Returns notes on that too."""
+    values, notes = _DEFAULTS | dict(settings), []
+    changes: dict[str, float] = {}
+
+    def is_free(name: str) -> bool:
+        return settings.origin(name) in (Origin.DEFAULT, Origin.RECIPE)
+
+    envs, minibatches = values["num_envs"], values["num_minibatches"]
+    size = nearest_multiple(values["batch_size"], envs // math.gcd(envs, minibatches))
+    if is_free("batch_size") and size != values["batch_size"]:
+        changes["batch_size"] = size
+        notes.append(
+            f"`batch_size` is {size}, to fit `num_envs` {envs} and `num_minibatches` {minibatches}"
+            f"{_lost_updates(values, values | changes)}"
+        )
+    tenth = values["num_timesteps"] // steps_per_iteration(values | changes) // 10
+    if is_free("critic_warmup_iterations") and values["critic_warmup_iterations"] > tenth:
+        changes["critic_warmup_iterations"] = tenth
+    share = values["unshifted_share"]
+    if is_free("unshifted_share") and share and not round(share * envs / _devices(values)):
+        changes["unshifted_share"] = 0.0  # there is no env to spare
+    return overlay(settings, Settings.of(changes, Origin.DERIVED)), notes
+
+
+def _devices(values: Mapping[str, Any]) -> int:
+    local = jax.local_device_count()
+    return min(local, values["max_devices_per_host"] or local) * jax.process_count()
+
+
+def _lost_updates(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+    """Returns the end of a note, if a change costs a fifth or more of the gradient steps."""
+
+    def count(values: Mapping[str, Any]) -> int:
+        iterations = math.ceil(values["num_timesteps"] / steps_per_iteration(values))
+        return iterations * values["num_updates_per_batch"] * values["num_minibatches"]
+
+    if count(after) >= 0.8 * count(before):
+        return ""
+    return (
+        f". That leaves {count(after):,} gradient steps of {count(before):,}: "
+        "for more, raise `num_timesteps` or `num_minibatches`"
+    )
