@@ -59,6 +59,17 @@ def refusing_bad_paths() -> Iterator[None]:
         raise UsageError(f"cannot use {cause.filename!s:.300}: {cause.strerror}") from error
 
 
+@contextlib.contextmanager
+def refusing(problem: str) -> Iterator[None]:
+    """Turns what a library raises about a file's content into a short `UsageError`."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # the errors of onnx and torch have no other base
+        raise UsageError(f"{problem}: {brief(error)}") from error
+
+
 def suggestion(name: str, choices: Iterable[str]) -> str:
     """Returns ` Did you mean 'x'?` for the nearest choice, or nothing if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}

@@ -91,12 +91,18 @@ class DryRun(Result):
     config: Config
     notes: tuple[str, ...]
 
+    @property
+    def gradient_steps(self) -> int:
+        """How many the whole run takes, which is what a schedule inside an optimizer counts."""
+        return self.config.gradient_steps
+
     def show(self, console: Console) -> None:
         settings, rows = self.config.settings.settings, []
         for name, option in OPTIONS.items():
             setting = settings.get(name, Setting(option.default, Origin.DEFAULT))
             rows.append((name, _spelt(setting.value), _origin(setting)))
         console.table(("option", "value", "from"), rows, numbers=None)
+        console.say(f" {self.gradient_steps:,} gradient steps in all")
         for note in self.notes:
             console.note(f" {note}")
         inits_whole = any(not source.modules for source in self.config.networks.init_from)

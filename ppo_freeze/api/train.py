@@ -13,7 +13,6 @@ from ppo_freeze.errors import refusing_bad_paths
 from ppo_freeze.resolve.run import resolve_train
 from ppo_freeze.sim.source import check_env
 from ppo_freeze.training.run import run
-from ppo_freeze.training.schedule import RunSchedule
 
 _OPTIONS = options_of(TRAIN_GROUPS)
 
@@ -46,8 +45,8 @@ def count_gradient_steps(num_timesteps: int, **options: Any) -> int:
     A schedule inside an optimizer counts these, not env steps.
     """
     check_keywords("count_gradient_steps", options, _OPTIONS)
-    config = Config.of({"episode_length": 1, **options, "num_timesteps": num_timesteps})
-    return RunSchedule(config).iterations * config.updates_per_iteration
+    values = {"episode_length": 1, **options, "num_timesteps": num_timesteps}
+    return Config.of(values).gradient_steps
 
 
 publish(train, _OPTIONS)

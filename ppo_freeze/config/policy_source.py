@@ -11,7 +11,7 @@ from ppo_freeze.errors import UsageTypeError
 from ppo_freeze.imports import load_object, names_code
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class PolicySource:
     """A path, a bundled name, a function, or a policy that is open already.
 
@@ -50,6 +50,7 @@ class PolicySource:
         path, colon, names = text.rpartition(":")
         if not colon or Path(text).expanduser().exists():
             return cls(text)
+        kinds.check_entries(f"...:{names}")
         modules = {}
         for entry in kinds.listed(kinds.text)(names):
             old, _, new = entry.partition("=")

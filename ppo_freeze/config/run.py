@@ -101,3 +101,9 @@ class Config:
     @property
     def updates_per_iteration(self) -> int:
         return self.sizes.num_updates_per_batch * self.sizes.num_minibatches
+
+    @property
+    def gradient_steps(self) -> int:
+        """How many the whole run takes; with `max_kl`, at most."""
+        iterations = -(-self.sizes.num_timesteps // self.steps_per_iteration)
+        return iterations * self.updates_per_iteration

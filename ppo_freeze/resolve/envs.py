@@ -121,10 +121,10 @@ def own_recipe(source: EnvSource | None, given: EnvObject | None = None) -> Reci
         assert source
         owner = source.constructor()
     table = getattr(owner, "recipe", {})
-    if not isinstance(table, Mapping):
-        raise UsageError("`env`: its `recipe` must be a dict of options")
     if not (inspect.isclass(owner) or inspect.isfunction(owner)):
         owner = type(owner)
+    if not isinstance(table, Mapping):
+        raise UsageError(f"`env`: the `recipe` of {owner.__name__} must be a dict of options")
     file = _file_of(owner)
     return Recipe("60-the env's own", table, file.parent if file else Path())
 

@@ -15,6 +15,12 @@ from ppo_freeze.config.settings import Origin, Setting, Settings, checked_file, 
 from ppo_freeze.errors import UsageError, unknown
 
 FOLDER = Path(__file__).with_name("recipes")
+_CHOICES = {
+    "kind": ("brax", "playground", "robot", "code"),
+    "suite": ("locomotion", "manipulation", "dm_control_suite"),
+    "job": ("scratch", "fine-tuning", "repair"),
+    "device": ("cpu", "gpu"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,10 +28,10 @@ class Situation:
     """What a recipe's `when` may ask about."""
 
     env: str = ""  # its name
-    kind: str = "code"  # brax, playground, robot (a TOML file) or code (the user's own)
-    suite: str = ""  # Playground's: locomotion, manipulation or dm_control_suite
-    job: str = "scratch"  # or fine-tuning, from a trained policy; or repair, the same under a shift
-    device: str = "cpu"  # or gpu, for any accelerator
+    kind: str = "code"  # of env: a robot is a TOML file, and code is the user's own
+    suite: str = ""  # Playground's
+    job: str = "scratch"  # fine-tuning starts from a trained policy; a repair, under a shift too
+    device: str = "cpu"  # any accelerator counts as a gpu
     base: bool = False  # whether a residual goes on a base
     teacher: bool = False
     distills: bool = False  # whether there are steps in which only the teacher counts
@@ -40,13 +46,16 @@ class Situation:
         if isinstance(when, list):
             return any(self.meets(table) for table in when)
         facts = vars(self)
-        for name in when:
+        holds = True
+        for name, wanted in when.items():
             if name not in facts:
                 raise UsageError(unknown("condition", name, facts))
-        for name, wanted in when.items():
-            if facts[name] not in (wanted if isinstance(wanted, list) else [wanted]):
-                return False
-        return True
+            values = wanted if isinstance(wanted, list) else [wanted]
+            for value in values:
+                if value not in _CHOICES.get(name, [value]):
+                    raise UsageError(unknown(name, str(value), _CHOICES[name]))
+            holds &= facts[name] in values
+        return holds
 
 
 class Recipe(NamedTuple):

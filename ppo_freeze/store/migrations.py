@@ -93,6 +93,10 @@ def policy(record: Record) -> Record:
     """Returns a policy.json with every key of today's."""
     record = {"task": {}, "traits": {}, "inputs": {}, "graph_file": False, **record}
     record["traits"] = {k: x for k, x in record["traits"].items() if x not in _WRAPPERS_OF_FORMAT_2}
+    spec = record["network"]["options"].get("spec", {})
+    if "nodes" in spec:  # an imported graph, which had two fields fewer in format 2
+        spec.setdefault("start_flags", [])
+        spec.setdefault("trained_keys", None)
     if shifts := record["task"].get("env_shift"):
         record["task"] = record["task"] | {"env_shift": _shifts(shifts) or None}
     return record

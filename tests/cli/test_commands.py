@@ -8,11 +8,8 @@ import pytest
 import toy
 from toy import STRIDE
 
-from ppo_freeze.cli import precedence
-from ppo_freeze.cli.main import COMMANDS
-from ppo_freeze.config.options import fields_of
-from ppo_freeze.config.run import Config
-from ppo_freeze.config.train import python_values
+from ppo_freeze.cli.commands import COMMANDS
+from ppo_freeze.resolve.run import resolve_finetune
 from ppo_freeze.store.policy import read_policy
 
 
@@ -31,7 +28,7 @@ def test_the_main_job_repairs_the_ant(root, tmp_path, monkeypatch):
     assert "401,408 env steps (400,000 rounded up)" in done.stdout
     (run,) = (tmp_path / "runs").iterdir()
     summary = toy.summary(run)
-    assert summary["fused_physics"] is True
+    assert summary["physics"] == "fused"
     assert summary["frozen"] == ["policy/BCModel_0", "policy/Encoder_0"]
     assert summary["final_return"] > summary["initial_return"] + 1000
     assert max(row.get("training/first_ratio_error", 0) for row in toy.rows(run)) < 1e-5
@@ -78,7 +75,8 @@ def test_a_saved_config_repeats_its_run_and_flags_win(cli, point, root, tmp_path
 def test_a_config_file_as_windows_saves_it_reads_the_same(tmp_path):
     text = 'Env = "ant"\r\n\r\nNUM-ENVS = 100\r\nfreeze = "a, b"\r\nbase = "runs/x"\r\n'
     (tmp_path / "c.toml").write_bytes(text.encode("utf-8-sig"))
-    values, notes = precedence.resolve({}, str(tmp_path / "c.toml"))
+    job = resolve_finetune({"config": tmp_path / "c.toml"})
+    values, notes = job.config.settings, job.notes
     assert (values["num_envs"], values["batch_size"], values["freeze"]) == (100, 75, ("a", "b"))
     assert values["base"] == str(tmp_path / "runs/x")
     assert "`batch_size` is 75" in notes[0]
@@ -140,11 +138,11 @@ def test_help_names_every_flag_and_loads_no_jax():
     script = (
         "import sys, contextlib; from ppo_freeze.cli.main import main, COMMANDS\n"
         "for name in COMMANDS:\n"
-        "    with contextlib.suppress(SystemExit): main([name, '--help'])\n"
+        "    with contextlib.suppress(SystemExit): main([name, '--help-all'])\n"
         "main(['train', '--sed']); assert 'jax' not in sys.modules"
     )
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
-    names = {name for each in COMMANDS.values() for name in fields_of(each.GROUPS)}
+    names = {name for each in COMMANDS.values() for name in each.options}
     missing = {name for name in names if f"--{name.replace('_', '-')} " not in output}
     assert missing == {"run", "eval_env", "restore_params"}
 
@@ -152,14 +150,10 @@ def test_help_names_every_flag_and_loads_no_jax():
 def test_playgrounds_own_recipe_is_used():
     from mujoco_playground.config.dm_control_suite_params import brax_ppo_config
 
-    config = Config.of(
-        python_values(precedence.resolve({"env": "CartpoleBalance"}, None)[0])
-    ).values()
+    config = resolve_finetune({"env": "CartpoleBalance"}).config.values()
     theirs = brax_ppo_config("CartpoleBalance").to_dict()
-    del (
-        theirs["num_resets_per_eval"],
-        theirs["num_timesteps"],
-    )  # see tests/hardware/test_machines.py
+    del theirs["num_resets_per_eval"]
+    del theirs["num_timesteps"]  # see tests/hardware/test_machines.py
     assert theirs.items() <= config.items() and config["num_resets_per_eval"] == 0
     assert config["clipping_epsilon"] == 0.3
 
@@ -175,7 +169,7 @@ def test_the_pixel_example_learns_behind_its_frozen_encoder(cli, root, tmp_path)
 
 def test_fine_tuning_starts_with_caution_but_a_bundled_task_has_its_own_recipe(point, root):
     def options(**flags):
-        return Config.of(python_values(precedence.resolve(flags, None)[0])).values()
+        return resolve_finetune(flags).config.values()
 
     cautious = {"critic_warmup_iterations": 10, "max_kl": 0.03, "pretrained_kl_cost": 0.1}
     assert cautious.items() <= options(env="hopper", base="runs/x").items()
@@ -192,9 +186,8 @@ def test_fine_tuning_starts_with_caution_but_a_bundled_task_has_its_own_recipe(p
 @pytest.mark.parametrize("resumed", [False, True])
 def test_a_run_saved_without_the_kl_options_goes_on_without_them(tmp_path, resumed):
     file = tmp_path / "config.toml"
-    file.write_text('format_version = 1\nenv = "hopper"\nbase = "ant"\n')
-    given = ({"resume": str(tmp_path)}, None) if resumed else ({}, str(file))
-    values, _ = precedence.resolve(*given)
+    file.write_text('format_version = 1\nenv = "hopper"\nbase = "ant"\nepisode_length = 9\n')
+    values = toy.resolved(resume=tmp_path) if resumed else toy.resolved(config=file)
     names = "pretrained_kl_cost", "max_kl", "critic_warmup_iterations", "init_noise_std"
     assert not any(values[name] for name in names)
 
@@ -204,5 +197,5 @@ def test_a_folder_named_as_the_bundled_humanoid_stays_the_users(root, tmp_path, 
     assert read_policy("humanoid", "run").description.action_size == 17
     shutil.copytree(root / "tests/data/format_1", "humanoid")
     assert read_policy("humanoid", "run").description.action_size == 2
-    base = precedence.resolve({"task": "humanoid"}, None)[0]["base"]
+    base = toy.resolved(task="humanoid")["base"]
     assert read_policy(base, "run").description.action_size == 17

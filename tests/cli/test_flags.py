@@ -3,21 +3,19 @@
 import shlex
 
 import pytest
+import toy
 
-from ppo_freeze.cli import precedence
 from ppo_freeze.cli.flags import parse
-from ppo_freeze.cli.main import COMMANDS
 from ppo_freeze.errors import UsageError
 
 
 def parsed(line):
     command, *arguments = shlex.split(line)
-    return parse(command, COMMANDS[command], arguments)
+    return parse(command, arguments)
 
 
 def resolved(line):
-    flags = parsed(f"train {line}")
-    return precedence.resolve(flags, flags.get("config"))[0]
+    return toy.resolved(**parsed(f"train {line}"))
 
 
 @pytest.mark.parametrize(
@@ -78,7 +76,9 @@ def test_a_broken_list_is_refused(text, message):
 
 @pytest.mark.parametrize("option", ["--resume {}", "--config {}/config.toml"])
 def test_arguments_are_laid_over_the_saved_ones_of_the_same_env(tmp_path, option):
-    (tmp_path / "config.toml").write_text('env = "ant"\nenv_args = {a = 1, b = 2}')
+    (tmp_path / "config.toml").write_text(
+        'env = "ant"\nepisode_length = 9\nenv_args = {a = 1, b = 2}'
+    )
     saved = option.format(tmp_path)
     assert resolved(f"{saved} --env-args b=3,c=4")["env_args"] == {"a": 1, "b": 3, "c": 4}
     assert resolved(f"{saved} --env hopper --env-args c=4")["env_args"] == {"c": 4}
@@ -103,7 +103,7 @@ def test_a_configs_model_stays_beside_it_when_a_flag_adds_an_argument(tmp_path):
 )
 @pytest.mark.parametrize("optimizer", ["adam", "'adamw(weight_decay=0.1)'"])
 def test_naming_an_optimizer_changes_nothing_else_in_the_recipe(job, optimizer):
-    default, named = resolved(job), resolved(f"{job} --optimizer {optimizer}")
+    default, named = resolved(f"{job} --out a"), resolved(f"{job} --out a --optimizer {optimizer}")
     del named["optimizer"]
     assert named == default
     assert named["learning_rate"][0][1] > named["learning_rate"][-1][1]

@@ -11,9 +11,7 @@ import pytest
 import toy
 
 import ppo_freeze
-from ppo_freeze.cli import precedence
 from ppo_freeze.cli.flags import parse
-from ppo_freeze.cli.main import COMMANDS
 from ppo_freeze.sim.fused import cache
 
 PATH_FLAGS = [
@@ -73,22 +71,18 @@ def test_a_file_name_that_is_too_long_is_refused_before_the_work(cli):
 
 
 def test_an_env_that_is_unset_is_the_default():
-    assert precedence.resolve({"env": None}, None)[0]["env"] == "ant"
+    assert toy.resolved(env=None)["env"] == "ant"
 
 
 def test_none_and_an_empty_list_can_be_typed():
-    flags = parse("train", COMMANDS["train"], ["--freeze=none", "--value-hidden-layer-sizes=[]"])
+    flags = parse("train", ["--freeze=none", "--value-hidden-layer-sizes=[]"])
     assert flags == {"freeze": (), "value_hidden_layer_sizes": ()}
 
 
-def test_a_saved_run_goes_on_with_an_empty_freeze_and_a_url(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "config.toml").write_text('env = "ant"\nsave_checkpoint_path = "s3://b/a"')
-    with pytest.warns(UserWarning, match="is empty"):
-        flags = parse("train", COMMANDS["train"], ["--freeze=", "--resume=.", "--out=."])
-    with pytest.warns(UserWarning, match="took a URL"):
-        values, _ = precedence.resolve(flags, None)
-    assert (values["freeze"], values["save_checkpoint_path"]) == ((), f"{tmp_path}/s3:/b/a")
+@pytest.mark.parametrize("options", [{"freeze": ""}, {"freeze": "A,,B"}, {"init_from": "ant:"}])
+def test_python_is_refused_an_empty_entry_too(options):
+    with pytest.raises(ppo_freeze.UsageError, match="as from an unset shell variable"):
+        toy.train(0, **options)
 
 
 def test_python_is_refused_a_url_too():
@@ -134,9 +128,9 @@ def test_a_truncated_kernel_is_not_loaded():
 def test_a_truncated_compiled_program_is_replaced(tmp_path):
     script = """
 import os, pathlib
-from ppo_freeze.cli.compilations import cached_compilations
+import jax
+from ppo_freeze.api.compile_cache import cached_compilations
 with cached_compilations():
-    import jax
     jax.numpy.sin(1.0)
     (file,) = pathlib.Path(os.environ["JAX_COMPILATION_CACHE_DIR"]).glob("*sin*")
     os.truncate(file, 20)

@@ -4,15 +4,11 @@ import jax
 import pytest
 from mujoco_playground._src import mjx_env
 from mujoco_playground.config.locomotion_params import brax_ppo_config
+from toy import resolved as recipe
 
 import ppo_freeze
-from ppo_freeze.cli import precedence
 
 GO1 = "Go1JoystickFlatTerrain"
-
-
-def recipe(**flags):
-    return precedence.resolve(flags, None)[0]
 
 
 def test_menagerie_root_gives_the_robot_and_leaves_playground_as_it_was(menagerie, monkeypatch):
@@ -54,13 +50,9 @@ def test_a_robot_gets_a_laptops_sizes_on_a_cpu_and_playgrounds_on_a_gpu(monkeypa
     assert recipe(env=GO1)["num_envs"] == theirs.num_envs
 
 
-def test_flags_that_fitted_playgrounds_recipe_still_fit():
-    assert recipe(env=GO1, num_envs=128, batch_size=4)["num_minibatches"] == 32
-    assert recipe(env=GO1, init_from=("x:hidden_2",))["policy_hidden_layer_sizes"] == (
-        512,
-        256,
-        128,
-    )
+@pytest.mark.parametrize("flags", [{"freeze": "hidden_0"}, {"init_from": "x:hidden_0"}])
+def test_naming_a_layer_changes_nothing_else_in_the_recipe(flags):
+    assert recipe(env=GO1, out="a").items() <= recipe(env=GO1, out="a", **flags).items()
 
 
 @pytest.mark.parametrize("env", [GO1, "CheetahRun", "hopper"])

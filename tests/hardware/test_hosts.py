@@ -8,7 +8,10 @@ import jax
 import pytest
 import toy
 
-from ppo_freeze.cli import cluster, compilations
+import ppo_freeze
+from ppo_freeze.api import compile_cache
+from ppo_freeze.config.commands import Cluster
+from ppo_freeze.training import cluster
 
 SIZES = (
     "--num-envs 8 --batch-size 8 --num-minibatches 1 --unroll-length 4 --num-timesteps 64 "
@@ -18,10 +21,13 @@ SIZES = (
 # Process 1 does what the test says once it has joined, while process 0 waits for it.
 JOINING = """
 import sys, time
-from ppo_freeze.cli import cluster
-cluster._SECONDS_TO_STOP = 1
+from ppo_freeze.cli import main
+from ppo_freeze.config.commands import Cluster
+from ppo_freeze.training import cluster
+main._SECONDS_TO_STOP = 1
 address, count, number = sys.argv[2::2]
-with cluster.joined(cluster.Cluster(False, address, int(count), int(number))):
+with main._leaving_a_cluster_at_once():
+    cluster.join(Cluster(False, address, int(count), int(number)))
     if number == "1":
         print("joined", flush=True)
         {}
@@ -31,14 +37,14 @@ with cluster.joined(cluster.Cluster(False, address, int(count), int(number))):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("env", "fused"),
+    ("env", "physics"),
     [
-        pytest.param("hopper --backend spring", "on", marks=pytest.mark.by_hand),
-        ("CartpoleBalance", "off"),
+        pytest.param("hopper --backend spring", "fused", marks=pytest.mark.by_hand),
+        ("CartpoleBalance", "xla"),
     ],
 )
-def test_two_hosts_train_on_real_physics(env, fused, hosts, tmp_path):
-    flags = f"--env {env} --fused-physics {fused} {SIZES} --out {tmp_path}"
+def test_two_hosts_train_on_real_physics(env, physics, hosts, tmp_path):
+    flags = f"--env {env} --physics {physics} {SIZES} --out {tmp_path}"
     pair = hosts("-m", "ppo_freeze", "train", *flags.split())
     output = "".join(process.communicate(timeout=600)[0] for process in pair)
     assert [process.returncode for process in pair] == [0, 0], output
@@ -95,8 +101,7 @@ def settings(monkeypatch):
 def test_a_process_alone_on_its_host_gets_all_its_gpus(variables, visible, settings, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    with cluster.joined(cluster.Cluster(distributed=True)):
-        pass
+    assert cluster.join(Cluster(distributed=True))
     assert settings["jax_cuda_visible_devices"] == visible
 
 
@@ -106,9 +111,9 @@ def test_a_process_alone_on_its_host_gets_all_its_gpus(variables, visible, setti
 def test_hosts_with_gpus_cache_only_where_they_are_told(
     backend, named, kept, settings, monkeypatch
 ):
-    settings["jax_compilation_cache_dir"] = named or compilations._default_folder()
+    settings["jax_compilation_cache_dir"] = named or compile_cache._default_folder()
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    with cluster.joined(cluster.Cluster(distributed=True)):
-        pass
+    with pytest.raises(ppo_freeze.UsageError, match="no env is named"):  # which comes after joining
+        ppo_freeze.finetune("no such env", distributed=True)
     assert bool(settings["jax_compilation_cache_dir"]) == kept

@@ -7,13 +7,14 @@ import warnings
 
 import jax
 import pytest
+import toy
 from mujoco_playground.config import dm_control_suite_params
 
 import ppo_freeze
 from ppo_freeze import hardware
-from ppo_freeze.cli import precedence
 from ppo_freeze.errors import RunError, UsageWarning
 from ppo_freeze.networks.precision import name_of
+from ppo_freeze.resolve.run import resolve_finetune
 from ppo_freeze.sim.fused import FusionError, build
 from ppo_freeze.sim.warp import warp_hint
 from ppo_freeze.store import files, run_folder
@@ -33,7 +34,7 @@ def script(path, output):
 
 
 def recipe(**flags):
-    return precedence.resolve(flags, None)[0]
+    return toy.resolved(out="run", **flags)
 
 
 def gradient_steps(values):
@@ -64,9 +65,9 @@ def test_sizes_that_fitted_a_laptops_recipe_mean_the_same_on_a_gpu(flags, monkey
 
 
 def test_more_envs_say_how_many_gradient_steps_they_cost():
-    (note,) = precedence.resolve({"num_envs": 4096}, None)[1]
+    (note,) = resolve_finetune({"num_envs": 4096}).notes
     assert f"{39 * 32:,} gradient steps of {306 * 32:,}" in note  # iterations for 2.5M steps
-    assert "gradient" not in precedence.resolve({"num_envs": 480}, None)[1][0]
+    assert "gradient" not in resolve_finetune({"num_envs": 480}).notes[0]
 
 
 def test_playgrounds_budget_is_what_braxs_trainer_runs():

@@ -14,7 +14,8 @@ from onnx_files import playground_policy, save
 
 import ppo_freeze
 from ppo_freeze.cli import flags
-from ppo_freeze.cli.main import COMMANDS, main
+from ppo_freeze.cli.commands import COMMANDS
+from ppo_freeze.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -81,7 +82,7 @@ def test_a_pages_code_runs(page, files, cli, tmp_path, monkeypatch, request):
             exec(block, names)
             continue
         for name, *words in commands(block):
-            flags.parse(name, COMMANDS[name], words)
+            flags.parse(name, words)
             if "--video" in words:
                 request.getfixturevalue("working_gl")
                 words.append("--video-seconds=0.1")

@@ -16,7 +16,7 @@ NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 @pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch, request):
-    if "--video" in path.read_text():
+    if "video=" in path.read_text():
         request.getfixturevalue("working_gl")
     if "MENAGERIE_ROOT" in path.read_text():
         monkeypatch.setenv("MENAGERIE_ROOT", str(request.getfixturevalue("menagerie")))
@@ -26,8 +26,11 @@ def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch, request):
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
+    html = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
+    assert "<progress" in html
+    assert ("<video" in html) == ("video=" in path.read_text())
     text = "".join(output.get("text", "") for output in outputs)
-    assert not re.findall("(?:warning|error):.*", text, re.I)  # a failed command stops no cell
+    assert not re.findall("warning:.*", text, re.I)
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

@@ -8,7 +8,7 @@ import pytest
 import toy
 
 import ppo_freeze
-from ppo_freeze.cli import playback
+from ppo_freeze.resolve.playback import Opened, resolve_playback
 from ppo_freeze.store.resume import read_resume
 
 slow = pytest.mark.slow
@@ -75,7 +75,7 @@ def test_an_edit_of_a_robots_file_is_named_though_the_run_has_no_copy(expected, 
     with (tmp_path / "walker.toml").open("a") as file:
         file.write("[rewards]\nalive = 3\n")
     with pytest.warns(UserWarning, match="rewards.alive was 0.5 and is 3"):
-        playback.set_up({"run": str(tmp_path / "robot")})
+        resolve_playback(Opened.read({"run": tmp_path / "robot"}))
 
 
 @slow
@@ -84,7 +84,7 @@ def test_a_shifted_robot_goes_on_with_its_weights_and_its_optimizer(expected, cl
     assert (status, error) == (0, "")
     assert [row["env_steps"] for row in toy.rows(tmp_path / "robot")] == [0, 40, 80, 120]
     before, after = (
-        read_resume(tmp_path / f"robot/checkpoints/{step:012d}/resume").parts["learner"]
+        read_resume(tmp_path / f"robot/checkpoints/{step:012d}/resume", {}).parts["learner"]
         for step in (80, 120)
     )
     (count,) = [name for name in before if name.endswith("count")]

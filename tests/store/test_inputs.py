@@ -12,16 +12,15 @@ import walker
 from onnx_files import Net, expected, observations, playground_policy, save
 
 import ppo_freeze
-from ppo_freeze.cli import playback
-from ppo_freeze.cli.commands import train
 from ppo_freeze.cli.flags import parse
-from ppo_freeze.cli.main import COMMANDS, main
+from ppo_freeze.cli.main import main
 from ppo_freeze.errors import UsageError, UsageWarning
 from ppo_freeze.evaluation.base import base_of
 from ppo_freeze.policies import networks_of
-from ppo_freeze.sim.source import made_from, settings_of
+from ppo_freeze.resolve.playback import Opened, resolve_playback
+from ppo_freeze.resolve.run import resolve_finetune
+from ppo_freeze.sim.source import settings_of, source_of
 from ppo_freeze.store.policy import read_policy
-from ppo_freeze.training import run as training
 from ppo_freeze.training import setup
 
 UNTRAINED = ["--num-timesteps=0", "--num-evals=0"]
@@ -32,17 +31,14 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
-def resumed_env(monkeypatch, *flags):
+def resumed_env(*flags):
     """The env that `train --resume run` would train on."""
-    envs = []
-    monkeypatch.setattr(training, "run", lambda env, *_: envs.append(env))
-    train.run(parse("train", train, ["--resume=run", *flags]))
-    return envs[0]
+    return resolve_finetune(parse("train", ["--resume=run", *flags])).start()[0]
 
 
 def played_env(*flags):
     """The env of `eval run`, its sweeps and `collect`."""
-    return playback.set_up(parse("eval", COMMANDS["eval"], ["run", *flags])).env
+    return resolve_playback(Opened.read(parse("eval", ["run", *flags]))).env
 
 
 @pytest.fixture(scope="module")
@@ -78,11 +74,11 @@ def mass_and_reward(env):
 def test_a_robots_edited_files_change_nothing_unless_they_are_named_again(robot, monkeypatch):
     edit(robot / "walker.toml", "alive = 0.5", "alive = 3")
     edit(robot / "body.xml", 'mass="3"', 'mass="9"')
-    for make in (played_env, lambda *flags: resumed_env(monkeypatch, *flags)):
+    for make in (played_env, lambda *flags: resumed_env(*flags)):
         with pytest.warns(UsageWarning, match="walker.toml has changed since the run, whose own"):
             env = make()
         assert mass_and_reward(env) == (3, 0.5)
-        assert made_from(env)["env"] == str(robot / "walker.toml")
+        assert source_of(env).name == str(robot / "walker.toml")
         with pytest.warns(UsageWarning, match="has changed since the run"):
             assert mass_and_reward(make("--env-args=model=walker.xml")) == (9, 0.5)
             assert mass_and_reward(make("--env=walker.toml")) == (9, 3)
@@ -125,7 +121,7 @@ def test_a_robot_that_has_moved_with_its_run_is_named_and_keeps_its_arguments(ro
         played_env()
     assert main(["train", "--resume=run", "--env=walker.toml"]) == 0  # it is the same env
     env = played_env("--env=walker.toml", "--env-args=commands.forward=[0,0.5]")
-    assert made_from(env)["env_args"] == {"start.joints": 0.05, "commands.forward": [0, 0.5]}
+    assert source_of(env).args == {"start.joints": 0.05, "commands.forward": [0, 0.5]}
 
 
 @pytest.mark.slow
@@ -142,7 +138,7 @@ def test_a_small_robot_needs_nothing_but_its_run_folder(cli, tmp_path, monkeypat
     shutil.rmtree(tmp_path / "robot")
     (tmp_path / "first").rename(tmp_path / "run")
     with pytest.warns(UsageWarning, match="has gone since the run, whose own copy is used"):
-        assert mass_and_reward(resumed_env(monkeypatch)) == (3, 0.5)
+        assert mass_and_reward(resumed_env()) == (3, 0.5)
 
 
 @pytest.mark.parametrize(
