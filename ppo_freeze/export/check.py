@@ -8,10 +8,8 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from ppo_freeze.errors import RunError
-from ppo_freeze.export.controller import Controller, Named
-from ppo_freeze.networks.graph import program
+from ppo_freeze.export.controller import Controller, NamedArrays
 from ppo_freeze.networks.modules import CONSTANTS
-from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.store.policy import SavedPolicy
 
 BATCH_SIZES = 1, 64
@@ -20,7 +18,10 @@ _WIDEST = 3  # times the spread in training, so that squashing and clipping come
 
 
 def largest_difference(
-    exported: Callable[[Named], Any], controller: Controller, saved: SavedPolicy, tolerance: float
+    exported: Callable[[NamedArrays], Any],
+    controller: Controller,
+    saved: SavedPolicy,
+    tolerance: float,
 ) -> float:
     """Returns how far the two's actions are apart. `tolerance` grows with actions beyond 1."""
     generator, batches = np.random.default_rng(0), []
@@ -46,7 +47,9 @@ def largest_difference(
     return largest
 
 
-def _actions(step: Callable[[Named], Any], controller: Controller, obs: list[Any]) -> np.ndarray:
+def _actions(
+    step: Callable[[NamedArrays], Any], controller: Controller, obs: list[Any]
+) -> np.ndarray:
     """Returns the actions for a sequence of batches, one batch after the other."""
     size, actions = len(next(iter(obs[0].values()))), []
     states = [np.zeros((size, *shape), np.float32) for shape in controller.states.values()]
@@ -80,22 +83,9 @@ def _statistics(saved: SavedPolicy, name: str) -> tuple[Any, Any]:
     base = saved.description.base_spec
     if unused and base and "function" not in base and (not keyed or name == base["obs_key"]):
         if graph := saved.description.graph:
-            return _scaling(graph, saved.weights.policy, np.shape(mean))
+            is_flat = np.shape(mean) == (graph.observation_size,)
+            found = graph.input_statistics(saved.weights.policy) if is_flat else None
+            return found or (0, 1)
         own = saved.weights.policy[CONSTANTS]["Encoder_0"]
         return own["mean"], own["std"]
     return mean, std
-
-
-def _scaling(graph: GraphSpec, variables: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
-    """Returns the mean and deviation that a graph's first nodes standardize a flat input by."""
-    if shape != (graph.observation_size,) or len(graph.inputs) > 1:
-        return 0, 1
-    name = graph.inputs[0]["name"]
-    zero, one = (graph.given(variables, np.full(shape, x, np.float32)) for x in (0, 1))
-    for node in graph.nodes:
-        affine = node["op"] in ("Add", "Sub", "Mul", "Div") and node["inputs"][0] == name
-        if affine and node["inputs"][1] in (*graph.literals, *graph.leaves):
-            zero, one = (x | program.results_of(node, x) for x in (zero, one))
-            name = node["outputs"][0]
-    offset, slope = np.ravel(zero[name]), np.ravel(one[name] - zero[name])
-    return (-offset / slope, 1 / np.abs(slope)) if slope.shape == shape and slope.all() else (0, 1)

@@ -14,7 +14,7 @@ from ppo_freeze.networks.policy import Policy
 from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
 
-Named = Mapping[str, Any]  # an array for each of a controller's inputs
+NamedArrays = Mapping[str, Any]  # an array for each of a controller's inputs
 
 _LONE_INPUT, _OUTPUT = "obs", "action"
 
@@ -61,7 +61,7 @@ class Controller:
         if not self.inputs:
             raise UsageError("the policy's action depends on no observation")
 
-    def step(self, given: Named) -> list[jax.Array]:
+    def step(self, given: NamedArrays) -> list[jax.Array]:
         """Returns the `outputs` for a batch. Keys that a module sees but has no use for are 0."""
         size = len(next(iter(given.values())))
         obs = {
@@ -94,12 +94,12 @@ class Controller:
     def _unused(self, name: str) -> str:
         return self._unused(f"next_{name}") if name in self._shapes | self.states else name
 
-    def as_argument(self, obs: Named) -> Any:
+    def as_argument(self, obs: NamedArrays) -> Any:
         """Returns observations as the env gives them: a dict, or one array."""
         nested = unflatten_dict({self._paths[name]: x for name, x in obs.items()})
         return nested if self.takes_dict else nested[_LONE_INPUT]
 
-    def as_named(self, argument: Any) -> Named:
+    def as_named(self, argument: Any) -> NamedArrays:
         """Undoes `as_argument`."""
         return flatten_dict(argument, sep="/") if self.takes_dict else {_LONE_INPUT: argument}
 

@@ -1,10 +1,10 @@
-"""An imported graph as a base policy."""
+"""An imported graph as a base policy, and which observations go to which of its inputs."""
 
 import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -12,20 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
-from ppo_freeze.errors import UsageError
-from ppo_freeze.networks.graph import program
-from ppo_freeze.networks.graph.elementwise import DTYPES
-from ppo_freeze.networks.graph.inputs import (
-    Port,
-    Shape,
-    StartFlag,
-    State,
-    are_fed_by,
-    joined_shape,
-    leading_axes,
-    matching_keys,
-    shared_axes,
-)
+from ppo_freeze.errors import UsageError, unknown
+from ppo_freeze.onnx.graph import Node, Port, Shape, StartFlag, State, from_literal, results_of, run
+from ppo_freeze.onnx.operators.basic import DTYPES
 from ppo_freeze.params.tree import Tree
 
 
@@ -35,7 +24,7 @@ class GraphSpec:
 
     inputs: list[Port]  # the observations that the action depends on
     output: Port
-    nodes: list[program.Node]
+    nodes: list[Node]
     literals: dict[str, Any]  # the constants that are part of the graph, such as shapes
     leaves: dict[str, Any]  # for each other constant, its `path` in the variables and its `shape`
     shell: str  # the ONNX model in base64, without the nodes of the action and of the states
@@ -105,7 +94,7 @@ class GraphSpec:
         state = {}
         for each in self.states:
             port, initial = each["input"], each["initial"]
-            value = program.from_literal(initial) if initial else np.zeros(port["shape"])
+            value = from_literal(initial) if initial else np.zeros(port["shape"])
             state[port["name"]] = value.astype(np.float32).ravel()
         return state
 
@@ -116,7 +105,7 @@ class GraphSpec:
 
         The state is by default the initial one.
         """
-        values: dict[str, Any] = {k: program.from_literal(x) for k, x in self.literals.items()}
+        values: dict[str, Any] = {k: from_literal(x) for k, x in self.literals.items()}
         for name, leaf in self.leaves.items():
             values[name] = functools.reduce(operator.getitem, leaf["path"], variables)
         for port, shape in zip(self.inputs, self._shapes, strict=True):
@@ -146,13 +135,32 @@ class GraphSpec:
         outputs = {each["input"]["name"]: each["output"] for each in self.states}
 
         def one(row: jax.Array, state: Mapping[str, Any]) -> tuple[jax.Array, dict[str, Any]]:
-            values = program.run(self.nodes, self.given(variables, row, state))
+            values = run(self.nodes, self.given(variables, row, state))
             return values[self.output["name"]], {name: values[x] for name, x in outputs.items()}
 
         flat = {name: state[name].reshape(-1, state[name].shape[-1]) for name in outputs}
         actions, after = jax.vmap(one)(rows.reshape(-1, self.observation_size), flat)
         after = {name: x.reshape(state[name].shape).astype("float32") for name, x in after.items()}
         return actions.reshape(*rows.shape[:-1], self.action_size), after
+
+    def input_statistics(self, variables: Tree) -> tuple[np.ndarray, np.ndarray] | None:
+        """Returns the mean and deviation that the first nodes standardize the one input by."""
+        if len(self.inputs) > 1:
+            return None
+        zero = self.given(variables, np.zeros(self.observation_size, np.float32))
+        one = self.given(variables, np.ones(self.observation_size, np.float32))
+        name = self.inputs[0]["name"]
+        for node in self.nodes:
+            affine = node["op"] in ("Add", "Sub", "Mul", "Div") and node["inputs"][0] == name
+            if affine and node["inputs"][1] in (*self.literals, *self.leaves):
+                zero |= results_of(node, zero)
+                one |= results_of(node, one)
+                name = node["outputs"][0]
+        offset = np.ravel(zero[name])
+        slope = np.ravel(one[name] - zero[name])
+        if slope.size != self.observation_size or not slope.all():
+            return None
+        return -offset / slope, 1 / np.abs(slope)
 
     def _keys_in(self, shapes: Mapping[str, Shape], batched: bool) -> list[str]:
         """Returns the keys that were chosen, or else those of its training, or any that fit."""
@@ -170,3 +178,88 @@ class GraphSpec:
     @property
     def _shapes(self) -> list[tuple[int, ...]]:
         return [tuple(port["shape"]) for port in self.inputs]
+
+
+def leading_axes(shape: Shape, wanted: Sequence[int], batched: bool) -> Shape | None:
+    """Returns the axes in front of an array of shape `wanted`, or None if `shape` doesn't fit.
+
+    A flat array of the same size fits too. An image with its axes in another order does not.
+    Only a `batched` array may have leading axes. One that isn't also fits a flat `wanted`.
+    """
+    size = math.prod(wanted)
+    if not batched:
+        ours, theirs = ([n for n in each if n != 1] for each in (wanted, shape))
+        flat = min(len(ours), len(theirs)) == 1
+        return () if ours == theirs or (flat and math.prod(shape) == size) else None
+    for form in (tuple(wanted) or (1,), tuple(n for n in wanted if n != 1) or (1,), (size,)):
+        if shape[-len(form) :] == form:
+            return shape[: -len(form)]
+    return None
+
+
+def joined_shape(ports: Sequence[Port]) -> Shape:
+    """Returns the shape of one array for all the inputs. Several lie in it end to end."""
+    if len(ports) == 1:
+        return tuple(ports[0]["shape"]) or (1,)
+    return (sum(math.prod(port["shape"]) for port in ports),)
+
+
+def shared_axes(shapes: Sequence[Shape], size: int, batched: bool) -> Shape | None:
+    """Returns the leading axes of arrays whose other axes hold `size` entries in all, or None."""
+    most = min(map(len, shapes)) if batched else 0
+    for rank in reversed(range(most + 1)):
+        leading = {shape[:rank] for shape in shapes}
+        if len(leading) == 1 and sum(math.prod(shape[rank:]) for shape in shapes) == size:
+            return leading.pop()
+    return None
+
+
+def are_fed_by(ports: Sequence[Port], shapes: Sequence[Shape], batched: bool) -> bool:
+    """Returns whether arrays fit the inputs: one for each, or else all of them end to end."""
+    if len(shapes) == 1:
+        return leading_axes(shapes[0], joined_shape(ports), batched) is not None
+    if len(shapes) != len(ports):
+        return shared_axes(shapes, math.prod(joined_shape(ports)), batched) is not None
+    pairs = zip(shapes, ports, strict=True)
+    return all(leading_axes(shape, port["shape"], batched) is not None for shape, port in pairs)
+
+
+def matching_keys(
+    ports: Sequence[Port], shapes: Mapping[str, Shape], chosen: Sequence[str] | None, batched: bool
+) -> list[str]:
+    """Returns a key of `shapes` for each input, or keys that hold them all end to end."""
+
+    def fitting(wanted: Sequence[int]) -> list[str]:
+        return [k for k, x in shapes.items() if leading_axes(x, wanted, batched) is not None]
+
+    joined, each = fitting(joined_shape(ports)), [fitting(port["shape"]) for port in ports]
+    takes = ", ".join(f"{port['name']} {tuple(port['shape'])}" for port in ports)
+    has = ", ".join(f"{key} {shape}" for key, shape in shapes.items())
+    if chosen:
+        for key in set(chosen) - shapes.keys():
+            raise UsageError(unknown("observation", key, shapes))
+        if not are_fed_by(ports, [shapes[key] for key in chosen], batched):
+            raise UsageError(
+                f"the policy reads {takes} from {'+'.join(chosen)}, but is given {has}"
+            )
+        return list(chosen)
+    names = [port["name"] for port in ports]
+    options = [[name] if name in keys else keys for name, keys in zip(names, each, strict=True)]
+    for _ in ports:  # a key that one input must have is no option for the others
+        taken = [keys[0] for keys in options if len(keys) == 1]
+        options = [[k for k in keys if len(keys) == 1 or k not in taken] for keys in options]
+    if not all(options) or len({key for keys in options for key in keys}) < len(ports):
+        options = [joined]
+    if not all(options):
+        message = f"the policy takes {takes}, but the observations are {has}"
+        if len(shapes) > len(ports):
+            message += ".\n  If it reads several end to end, give `assume` policy_obs_key=KEY+KEY"
+        raise UsageError(message)
+    keys = ["state" if "state" in keys else keys[0] for keys in options]
+    clear = all(len(each) == 1 or "state" in each for each in options)
+    if not clear or len(set(keys)) < len(keys):
+        raise UsageError(
+            f"the policy takes {takes}, which the observations fit in several ways: {has}.\n"
+            f"  Choose with `assume` policy_obs_key={'+'.join(['KEY'] * len(keys))}"
+        )
+    return keys

@@ -17,10 +17,11 @@ from brax.training.agents.ppo.networks import PPONetworks
 from brax.training.networks import ACTIVATION, FeedForwardNetwork
 
 from ppo_freeze import load_policy
-from ppo_freeze.export import check, elementwise
+from ppo_freeze.export import check
 from ppo_freeze.imports import load_object
 from ppo_freeze.networks.description import Description
 from ppo_freeze.networks.modules import BaseSpec
+from ppo_freeze.onnx.from_jax import rules
 from ppo_freeze.store.config_file import config_text
 from ppo_freeze.store.policy import SavedPolicy, read_policy, write_policy
 from ppo_freeze.store.weights import Weights
@@ -287,7 +288,7 @@ def test_a_policy_that_fails_leaves_no_file(cli, tmp_path, name, out, expected, 
 
 def test_a_wrong_translation_is_caught_unless_it_is_within_the_tolerance(cli, monkeypatch):
     save("brax_mlp", SMALL)
-    monkeypatch.setitem(elementwise._NODES, "tanh", "Erf")
+    monkeypatch.setitem(rules._NODES, "tanh", "Erf")
     status, _, errors = cli("export", "saved")
     assert status == 1 and "--tolerance" in errors and not Path("policy.onnx").exists()
     assert cli("export", "saved", "--tolerance", 0.5)[0] == 0

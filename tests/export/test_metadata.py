@@ -4,7 +4,7 @@ import onnx
 from onnx_files import playground_policy, save, session
 
 from ppo_freeze.export.controller import Controller
-from ppo_freeze.export.deployment import Deployment
+from ppo_freeze.onnx.from_jax.model import OnnxExport
 from ppo_freeze.policies import networks_of
 from ppo_freeze.store.policy import read_policy
 
@@ -19,7 +19,7 @@ def test_an_export_replaces_an_earlier_exports_metadata_and_keeps_the_files(tmp_
     stated = {"ppo_freeze.bound": "2"}
 
     def metadata_with(base):
-        data = Deployment(controller, base, metadata=stated).serialize()
+        data = OnnxExport(controller, base, metadata=stated).serialize()
         return session(data).get_modelmeta().custom_metadata_map
 
     assert metadata_with(None) == stated

@@ -12,7 +12,7 @@ from onnx_files import Net, flagged_policy, observations, recurrent_policy, save
 import ppo_freeze
 from ppo_freeze.errors import UsageError
 from ppo_freeze.export.controller import Controller
-from ppo_freeze.export.deployment import Deployment
+from ppo_freeze.onnx.from_jax.model import OnnxExport
 from ppo_freeze.onnx.spec import GraphSpec
 
 OBS = 3 * observations(16, 4)
@@ -36,7 +36,7 @@ def exports(path, sizes=4, **options):
     moved = {**fresh, "params": {**fresh["params"], "ResidualPolicy_0": residual}}
     for variables in (fresh, moved):
         controller = Controller(networks, None, variables, shapes)
-        yield Deployment(controller, GraphSpec(**networks.options["spec"])).serialize()
+        yield OnnxExport(controller, GraphSpec(**networks.options["spec"])).serialize()
 
 
 def outputs(model, **feed):

@@ -9,9 +9,9 @@ import pytest
 from flax import linen as nn
 
 from ppo_freeze.errors import UsageError
-from ppo_freeze.export import onnx_format
 from ppo_freeze.export.controller import Controller
-from ppo_freeze.export.deployment import Deployment
+from ppo_freeze.onnx.from_jax.model import OnnxExport
+from ppo_freeze.onnx.from_jax.translate import policy_to_model
 
 RNG = np.random.default_rng(0)
 IMAGES = RNG.uniform(-1, 1, (3, 5, 4, 2)).astype(np.float32)
@@ -102,7 +102,7 @@ def controller_of(use):
 
 def assert_translated(use):
     controller, obs = controller_of(use), {"obs": IMAGES}
-    deployment = Deployment(controller, None)
+    deployment = OnnxExport(controller, None)
     model = deployment.load(deployment.serialize())
     np.testing.assert_allclose(model(obs)[0], jax.jit(controller.step)(obs)[0], rtol=0, atol=1e-5)
 
@@ -135,4 +135,4 @@ def test_a_primitive_needs_no_translation_if_it_is_unused_or_sees_only_weights()
 )
 def test_a_use_with_no_translation_is_named(use, message):
     with pytest.raises(UsageError, match=f"(?s){message}.*jaxexport"):
-        onnx_format.translate(controller_of(lambda x: [use(x)]))
+        policy_to_model(controller_of(lambda x: [use(x)]))

@@ -7,9 +7,9 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_files import Net, expected, observations, playground_policy, save
 
 import ppo_freeze
-from ppo_freeze.networks.graph import program
 from ppo_freeze.networks.policy import Policy
 from ppo_freeze.networks.staged import StagedNetwork
+from ppo_freeze.onnx.graph import OPERATORS
 from ppo_freeze.params.tree import leaves_of
 from ppo_freeze.store.policy import read_policy
 
@@ -245,6 +245,6 @@ def test_a_frozen_graph_is_batched_products_and_absent_from_the_update(file):
 
 
 def test_an_import_that_differs_from_the_reference_is_refused(file, monkeypatch):
-    monkeypatch.setitem(program.OPERATORS, "Sigmoid", jax.nn.hard_sigmoid)
+    monkeypatch.setitem(OPERATORS, "Sigmoid", jax.nn.hard_sigmoid)
     with pytest.raises(ValueError, match="differ from those of onnx's reference evaluator"):
         ppo_freeze.load_policy(save(playground_policy(), file))

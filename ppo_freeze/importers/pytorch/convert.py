@@ -9,17 +9,13 @@ from unittest import mock
 
 import jax
 import numpy as np
-import onnx
 import torch
 
-from ppo_freeze.importers.onnx.check import HALF_TOLERANCE, TOLERANCE, check_close
-from ppo_freeze.importers.onnx.file import refusing
-from ppo_freeze.importers.onnx.interface import fed_inputs
-from ppo_freeze.importers.onnx.policy import translate
-from ppo_freeze.importers.onnx.states import states_of
-from ppo_freeze.importers.pytorch.vetting import OPSET
-from ppo_freeze.networks.graph.program import as_literal
+from ppo_freeze.importers.pytorch.safe_loading import OPSET
+from ppo_freeze.onnx.limits import refusing
 from ppo_freeze.onnx.spec import GraphSpec
+from ppo_freeze.onnx.to_jax.reference import HALF_TOLERANCE, TOLERANCE, check_close
+from ppo_freeze.onnx.to_jax.translate import read_export
 from ppo_freeze.params.tree import Tree
 
 _SPREADS = np.geomspace(0.01, 1, 20)  # of the observations, at each step of the comparison
@@ -59,19 +55,9 @@ def as_graph(
             opset_version=OPSET,
             dynamo=False,
         )
-    model = onnx.load_model_from_string(buffer.getvalue())
-    read = {each.name for each in fed_inputs(model.graph)}
-    for each in carried:  # the exporter drops the input of a tensor that is only written
-        if each.input not in read:
-            model.graph.output.remove(next(x for x in model.graph.output if x.name == each.output))
-    carried = [each for each in carried if each.input in read]
-    action = model.graph.output[0]
-    states = states_of(model.graph, action, {each.input: each.output for each in carried})
-    for state, each in zip(states, carried, strict=True):
-        if each.initial.any():
-            state["initial"] = as_literal(each.initial.detach().float().numpy())
-    with refusing("its export to ONNX can't be read"):
-        return translate(model, action, states)
+    pairs = {each.input: each.output for each in carried}
+    initial = {each.input: each.initial.detach().float().numpy() for each in carried}
+    return read_export(buffer.getvalue(), pairs, initial)
 
 
 def check_against_torch(

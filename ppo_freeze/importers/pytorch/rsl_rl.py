@@ -1,52 +1,69 @@
 """A checkpoint of rsl_rl as a base policy, with its action noise and its critic."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch.nn import functional
 
 from ppo_freeze.errors import UsageError, unknown, warn
-from ppo_freeze.importers.assumptions import Imported, warn_of_idle
-from ppo_freeze.importers.onnx.file import refusing
-from ppo_freeze.importers.onnx.policy import as_imported
-from ppo_freeze.importers.pytorch.convert import as_graph, check_against_torch, inference
-from ppo_freeze.importers.pytorch.file import load_checkpoint
-from ppo_freeze.importers.pytorch.rsl_rl_actor import ACTIVATIONS, STD_OFFSET, Actor
-from ppo_freeze.importers.pytorch.rsl_rl_layouts import Network, networks_in
-from ppo_freeze.importers.pytorch.rsl_rl_settings import (
-    FILE,
+from ppo_freeze.importers.imported import TO_ONNX, Imported, from_graph, reading
+from ppo_freeze.importers.pytorch.convert import Carried, as_graph, check_against_torch, inference
+from ppo_freeze.importers.pytorch.rsl_rl_files import (
+    SETTINGS_FILE,
     USUAL_ACTIVATION,
+    Network,
     Settings,
+    Tensors,
+    networks_in,
     settings_beside,
 )
-from ppo_freeze.importers.sniffing import TO_ONNX
+from ppo_freeze.importers.pytorch.safe_loading import load_checkpoint
+from ppo_freeze.onnx.limits import refusing
 from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
+
+STD_OFFSET = 0.01  # what rsl_rl's normalizer adds to the deviation before it divides
+
+# Those that rsl_rl offers, under Brax's names.
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "elu": functional.elu,
+    "selu": functional.selu,
+    "celu": functional.celu,
+    "relu": functional.relu,
+    "leaky_relu": functional.leaky_relu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "softplus": functional.softplus,
+    "gelu": functional.gelu,
+    "swish": functional.silu,
+    "mish": functional.mish,
+    "linear": lambda x: x,
+}
 
 
 def read(path: Path, assume: Mapping[str, Any]) -> Imported:
     """Returns the actor as a graph with `Noise_0`, and the critic as Brax's value MLP."""
-    warn_of_idle(assume, ("activation", "last_activation", "critic", "policy_obs_key"), path)
-    try:
-        with refusing("its tensors don't fit together"):
-            actor, critic = networks_in(load_checkpoint(path))
-            recorded, of_critic = settings_beside(path)
-            _check_plain(actor, recorded)
-            activation, last_activation = _activations(recorded, assume, path)
-            spec, variables = _graph_of(actor, activation, last_activation)
-            spec = dataclasses.replace(spec, trained_keys=recorded.obs_keys)
-            assumed = {} if activation == recorded.activation else {"activation": activation}
-            imported = as_imported(spec, variables, assume, assumed)
-            if not assume.get("critic", True):
-                return imported
-            if of_critic.activation == recorded.activation or not of_critic.activation:
-                of_critic = of_critic._replace(activation=activation)
-            if not (flaw := _flaw_of(critic, of_critic)):
-                return _with_critic(imported, critic, of_critic, "critic" in assume)
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
+    takes = ("activation", "last_activation", "critic", "policy_obs_key")
+    with reading(path, assume, takes), refusing("its tensors don't fit together"):
+        actor, critic = networks_in(load_checkpoint(path))
+        recorded, of_critic = settings_beside(path)
+        _check_plain(actor, recorded)
+        activation, last_activation = _activations(recorded, assume, path)
+        spec, variables = _graph_of(actor, activation, last_activation)
+        spec = dataclasses.replace(spec, trained_keys=recorded.obs_keys)
+        assumed = {} if activation == recorded.activation else {"activation": activation}
+        imported = from_graph(spec, variables, assume, assumed)
+        if not assume.get("critic", True):
+            return imported
+        if of_critic.activation == recorded.activation or not of_critic.activation:
+            of_critic = of_critic._replace(activation=activation)
+        flaw = _flaw_of(critic, of_critic)
+        if not flaw:
+            return _with_critic(imported, critic, of_critic, "critic" in assume)
     if critic.layers or critic.unknown:
         warn(f"the critic of {path} {flaw}, so it is left out")
     return imported
@@ -63,7 +80,7 @@ def _check_plain(actor: Network, recorded: Settings) -> None:
     theirs = [inputs if size == -1 else size for size in recorded.hidden_sizes or sizes]
     if theirs != sizes:
         raise UsageError(
-            f"its actor has the hidden layers {sizes}, but the {FILE} beside it has "
+            f"its actor has the hidden layers {sizes}, but the {SETTINGS_FILE} beside it has "
             f"{theirs!s:.120}, so it is another run's. Move one of them away"
         )
 
@@ -75,10 +92,13 @@ def _activations(recorded: Settings, assume: Mapping[str, Any], path: Path) -> l
         theirs = getattr(recorded, setting)
         name = assume.get(setting, theirs or usual)
         if name not in ACTIVATIONS:
-            source = "`assume`" if setting in assume else f"in the {FILE} beside it"
+            source = "`assume`" if setting in assume else f"in the {SETTINGS_FILE} beside it"
             raise UsageError(f"{source}: {unknown('activation', name[:80], ACTIVATIONS)}")
         if theirs and name != theirs:
-            warn(f"`assume`: {path} gets {setting}={name}, though its {FILE} says {theirs:.80}")
+            warn(
+                f"`assume`: {path} gets {setting}={name}, "
+                f"though its {SETTINGS_FILE} says {theirs:.80}"
+            )
         names.append(name)
     return names
 
@@ -86,7 +106,7 @@ def _activations(recorded: Settings, assume: Mapping[str, Any], path: Path) -> l
 def _graph_of(network: Network, activation: str, last_activation: str) -> tuple[GraphSpec, Tree]:
     if network.log_std is None:  # the last layer gives more than the actions then
         raise UsageError(f"it has no std, so its actor is no plain Gaussian one. {TO_ONNX}")
-    actor = Actor(network, activation, last_activation).eval()
+    actor = _Actor(network, activation, last_activation).eval()
     state = [each.initial for each in actor.carried]
     with inference():
         size = actor(actor.example, *state)[0].numel()
@@ -143,3 +163,47 @@ def _with_critic(imported: Imported, critic: Network, settings: Settings, asked:
         dataclasses.replace(imported.description, options=options),
         imported.assumed | ({} if asked else {"critic": True}),
     )
+
+
+class _Actor(torch.nn.Module):
+    """rsl_rl's actor, made again from its tensors so that it can be exported.
+
+    It goes from `(obs, *state)` to `(actions, *state)`, with the names that Isaac Lab exports.
+    """
+
+    def __init__(self, network: Network, activation: str, last_activation: str) -> None:
+        super().__init__()
+        self.network = network
+        self.activation, self.last_activation = (
+            ACTIVATIONS[activation],
+            ACTIVATIONS[last_activation],
+        )
+        self.memory = _memory(network.memory) if network.memory else None
+        self.example = torch.zeros(1, network.layers[0][0].shape[1])
+        self.carried: list[Carried] = []
+        if self.memory:
+            self.example = torch.zeros(1, self.memory.input_size)
+            zeros = torch.zeros(self.memory.num_layers, 1, self.memory.hidden_size)
+            parts = "hc" if isinstance(self.memory, torch.nn.LSTM) else "h"
+            self.carried = [Carried(f"{part}_in", f"{part}_out", zeros) for part in parts]
+
+    def forward(self, x: torch.Tensor, *state: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if statistics := self.network.normalizer:
+            x = (x - statistics["_mean"]) / (statistics["_std"] + STD_OFFSET)
+        if self.memory:
+            sequence, after = self.memory(x.unsqueeze(0), state if len(state) > 1 else state[0])
+            x, state = sequence.squeeze(0), after if len(state) > 1 else (after,)
+        *hidden, head = self.network.layers
+        for layer in hidden:
+            x = self.activation(functional.linear(x, *layer))
+        return self.last_activation(functional.linear(x, *head)), *state
+
+
+def _memory(tensors: Tensors) -> Any:
+    """Returns the LSTM or the GRU that has these weights. They differ in their number of gates."""
+    gates, size = tensors["weight_hh_l0"].shape
+    kind = torch.nn.LSTM if gates == 4 * size else torch.nn.GRU
+    layers = sum(key.startswith("weight_hh") for key in tensors)
+    memory = kind(tensors["weight_ih_l0"].shape[1], size, layers, device="meta")
+    memory.load_state_dict(tensors, assign=True)
+    return memory

@@ -1,1 +1,0 @@
-"""ONNX files, turned into the plain graphs that `networks/graph` runs."""

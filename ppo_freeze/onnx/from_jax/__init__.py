@@ -1,0 +1,1 @@
+"""Exporting: a policy's jaxpr becomes an ONNX model. Start at `model.py`."""

@@ -1,0 +1,73 @@
+"""The parts of an imported graph as JSON holds them, and running its nodes in JAX."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
+
+import numpy as np
+
+from ppo_freeze.onnx.operators.basic import ELEMENTWISE, INDEXING, REDUCTIONS
+from ppo_freeze.onnx.operators.layers import CONVOLUTION_AND_POOLING, DENSE_AND_NORMS, RECURRENT
+
+OPERATORS = ELEMENTWISE | INDEXING | REDUCTIONS
+OPERATORS |= DENSE_AND_NORMS | CONVOLUTION_AND_POOLING | RECURRENT
+
+
+Shape = tuple[int, ...]
+
+
+class Port(TypedDict):
+    """An input or an output of a file."""
+
+    name: str
+    dtype: int  # ONNX's number for it
+    batched: bool  # whether the file has a batch axis in front of `shape`
+    shape: list[int]  # of one observation or action
+
+
+class State(TypedDict):
+    """A tensor that a file gives at each step, and takes again at the next."""
+
+    input: Port  # never `batched`: its shape is the whole one, with the batch at one
+    output: str
+    batch_axis: int | None  # which axis of that shape is the batch, if any
+    initial: dict[str, Any] | None  # its value at an episode's start, as a literal; None for zeros
+
+
+class StartFlag(TypedDict):
+    """An input by which a recurrent file is told to clear its state."""
+
+    input: Port
+    at_start: int  # its value at an episode's first step, 0 or 1. Later it has the other.
+
+
+class Node(TypedDict):
+    op: str
+    inputs: list[str]  # "" stands for an optional input that is left out
+    outputs: list[str]
+    attributes: dict[str, Any]
+
+
+def results_of(node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the node's outputs by name, without optional ones such as a dropout's mask."""
+    operands = [values[name] if name else None for name in node["inputs"]]
+    results = OPERATORS[node["op"]](*operands, **node["attributes"])
+    results = results if isinstance(results, tuple) else (results,)
+    return dict(zip(node["outputs"], results, strict=False))
+
+
+def run(nodes: Iterable[Node], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns every tensor by name, from the inputs and constants that are `given`."""
+    values = dict(given)
+    for node in nodes:
+        values |= results_of(node, values)
+    return values
+
+
+def as_literal(array: np.ndarray) -> dict[str, Any]:
+    """Returns an array as JSON can hold it, with infinities and NaNs as text."""
+    values = [x if np.isfinite(x) else str(x) for x in array.ravel().tolist()]
+    return {"dtype": array.dtype.name, "shape": list(array.shape), "values": values}
+
+
+def from_literal(literal: Mapping[str, Any]) -> np.ndarray:
+    return np.array(literal["values"], literal["dtype"]).reshape(literal["shape"])
