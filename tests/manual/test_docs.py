@@ -22,15 +22,21 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Blocks that need a cluster, or that clone a long run's result, only have their flags checked.
 TOO_BIG = re.compile("--distributed|--out teacher/")
 SHORTER = {
-    "train": "--num-timesteps 0 --no-run-evals --physics xla",
-    "eval": "--episodes 2",
-    "collect": "--episodes 10",
-    "bc": "--epochs 1",
+    "train": {"num_timesteps": 0, "run_evals": False, "physics": "xla"},
+    "eval": {"episodes": 2},
+    "collect": {"episodes": 10},
+    "bc": {"epochs": 1},
 }
 MY_ENV = """
 import toy
 Env, make_networks = toy.Point, toy.own_networks
 """
+
+
+def shortened(name):
+    """The command's function on the smallest budget. The command line calls it too."""
+    function = getattr(ppo_freeze, COMMANDS[name].function)
+    return lambda *args, **keywords: function(*args, **keywords | SHORTER[name])
 
 
 def blocks(page):
@@ -48,7 +54,7 @@ def commands(block):
 def files(tmp_path_factory):
     """What the pages say that the reader has."""
     folder = tmp_path_factory.mktemp("reader")
-    runs, short = folder / "runs", SHORTER["train"].split()
+    runs, short = folder / "runs", ["--num-timesteps=0", "--no-run-evals", "--physics=xla"]
     assert main(["train", "--freeze", "Encoder_0,BCModel_0", *short, f"--out={runs}/ant"]) == 0
     shutil.copytree(runs / "ant", runs / "ant-1")
     shutil.copytree(runs / "ant", runs / "ant-2")
@@ -76,6 +82,8 @@ def test_a_pages_code_runs(page, files, cli, tmp_path, monkeypatch, request):
         return train(env, **options | {"num_timesteps": 0, "physics": "xla"})
 
     monkeypatch.setattr(ppo_freeze, "train", untrained)
+    for name in SHORTER:
+        monkeypatch.setattr(ppo_freeze, COMMANDS[name].function, shortened(name))
     names = {"env": toy.Point(), "your_options": toy.options(network_factory=toy.own_networks)}
     for language, block in blocks(page):
         if language == "python":
@@ -88,7 +96,7 @@ def test_a_pages_code_runs(page, files, cli, tmp_path, monkeypatch, request):
                 words.append("--video-seconds=0.1")
             if not TOO_BIG.search(block):
                 words = [each for word in words for each in glob.glob(word) or [word]]
-                status, _, error = cli(name, *words, *SHORTER.get(name, "").split())
+                status, _, error = cli(name, *words)
                 assert status == 0, (name, words, error)
 
 
