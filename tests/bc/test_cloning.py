@@ -4,12 +4,11 @@ import signal
 import numpy as np
 import pytest
 import toy
-from ppo_freeze.bc.config import Cloning
 
 import ppo_freeze
 from ppo_freeze.bc.clone import _split
 from ppo_freeze.bc.demos import read_demos
-from ppo_freeze.cli.commands import bc
+from ppo_freeze.config.commands import Cloning
 from ppo_freeze.store.run_folder import RunFolder
 
 OBS = np.random.default_rng(0).normal(size=(600, 3)).astype(np.float32) * [1, 100, 0] + 7
@@ -176,7 +175,7 @@ def test_a_clone_is_on_disk_while_it_trains(cli, tmp_path, monkeypatch):
         log(folder, row)
 
     monkeypatch.setattr(RunFolder, "log", look_and_log)
-    monkeypatch.setattr(bc, "_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr("ppo_freeze.bc.run._SECONDS_BETWEEN_SAVES", 0)
     clone(cli, "a", "--epochs", 3, *QUICK, obs=OBS, actions=ACTIONS)
     assert found == [0, 1, 1]
 

@@ -239,7 +239,7 @@ def test_without_a_capable_ffmpeg_it_says_what_to_install(cli, tmp_path, monkeyp
 
 
 def test_without_gl_it_says_what_to_install(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("ppo_freeze.cli.commands.evaluate.check_encoder", lambda suffix: None)
+    monkeypatch.setattr("ppo_freeze.evaluation.film.check_encoder", lambda suffix: None)
     monkeypatch.setenv("MUJOCO_GL", "opengl")
     assert re.search(r"(?s)MUJOCO_GL is opengl.*Unset it.*invalid value", refusal(cli))
     monkeypatch.delenv("MUJOCO_GL")
