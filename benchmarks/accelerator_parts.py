@@ -76,25 +76,17 @@ def ours(folder: Path, flags: list[str]) -> Result:
 
 
 def brax(folder: Path, flags: list[str]) -> Result:
-    from peer import brax_train
+    from peer import brax_train, wrapper_for
 
-    from ppo_freeze.sim.source import playground_suite
-
-    if not playground_suite(flags[flags.index("--env") + 1]):
-        return _rate(brax_train, folder, flags)
-    from mujoco_playground._src.wrapper import wrap_for_brax_training
-
-    return _rate(brax_train, folder, flags, wrap_env_fn=wrap_for_brax_training)
+    return _rate(brax_train, folder, flags, **wrapper_for(flags[flags.index("--env") + 1]))
 
 
 def _rate(train: Callable[..., Any], folder: Path, flags: list[str], **own: Any) -> Result:
     """Times the third of three stretches of training, since Brax may compile in the first two."""
     from curves import Job
 
-    from ppo_freeze.config.train import steps_per_iteration
-
     task = Job(" ".join(flags))
-    stretch, times = ITERATIONS * steps_per_iteration(task.options), {}
+    stretch, times = ITERATIONS * task.config.steps_per_iteration, {}
 
     def note(step: int, *_: Any) -> None:
         if step == 2 * stretch:
@@ -102,7 +94,7 @@ def _rate(train: Callable[..., Any], folder: Path, flags: list[str], **own: Any)
         times[int(step)] = time.perf_counter()
 
     own |= {"num_timesteps": 3 * stretch, "num_evals": 4, "run_evals": False}
-    train(task.env, policy_params_fn=note, **task.options | own)
+    train(task.env, policy_params_fn=note, **task.train_keywords() | own)
     return {"steps_per_second": round(stretch / (times[3 * stretch] - times[2 * stretch]))}
 
 

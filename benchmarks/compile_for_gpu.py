@@ -126,7 +126,7 @@ def lowered_iteration(flags: list[str]) -> jax.stages.Lowered:
 
 def check(flags: list[str], toolkit: Path) -> bool:
     """Prints what it finds, and returns whether the iteration passes."""
-    from curves import typed_of
+    from curves import config_of
 
     lowered, began = lowered_iteration(flags), time.perf_counter()
     compiled = lowered.compile({"xla_gpu_autotune_level": 0, "xla_gpu_cuda_data_dir": str(toolkit)})
@@ -137,7 +137,7 @@ def check(flags: list[str], toolkit: Path) -> bool:
         print(f"  a wait {place}, {wait.times:,} an iteration: {wait.kind} at {wait.source[-100:]}")
     for name in copied:
         print(f"  NOT DONATED: {name}")
-    may_stop_early = typed_of(" ".join(flags)).get("max_kl") is not None
+    may_stop_early = config_of(flags).values()["max_kl"] is not None
     return not copied and (may_stop_early or not any(wait.in_update for wait in waits))
 
 

@@ -4,20 +4,19 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from ppo_freeze.cli.task import Task
-
 import ppo_freeze
-from ppo_freeze.cli import precedence
-from ppo_freeze.cli.commands import train
 from ppo_freeze.cli.flags import parse
+from ppo_freeze.config.options import options_of
 from ppo_freeze.config.run import Config
-from ppo_freeze.config.train import python_values
-from ppo_freeze.resolve.architecture import fine_tuning_factory, network_factory
-from ppo_freeze.rollout.evaluate import Evaluator
-from ppo_freeze.sim.simulation import Simulation
+from ppo_freeze.config.train import TRAIN_GROUPS
+from ppo_freeze.console import Console
+from ppo_freeze.resolve.architecture import choose_factory
+from ppo_freeze.resolve.run import resolve_finetune
+from ppo_freeze.training.recorder import Recorder
+from ppo_freeze.training.runner import Seed
 from ppo_freeze.training.schedule import RunSchedule
-from ppo_freeze.training.setup import settled
-from ppo_freeze.training.start import begin, read_sources
+from ppo_freeze.training.setup import set_up, simulation_of
+from ppo_freeze.training.start import read_sources
 
 Curve = list[tuple[int, float]]
 
@@ -26,37 +25,39 @@ class _EnoughError(Exception):
     pass
 
 
-def typed_of(flags: str) -> dict[str, Any]:
-    return precedence.resolve(parse("train", train, flags.split()), None)[0]
-
-
-def options_of(flags: str) -> dict[str, Any]:
-    """The keywords of `train` that these flags and their recipe come to."""
-    typed = typed_of(flags)
-    options = python_values(typed)
-    if typed.get("base") or typed.get("init_from"):
-        factory = fine_tuning_factory(typed, read_sources(Config.of(options).networks))
-    else:
-        factory = network_factory(typed)
-    return options | ({"network_factory": factory} if factory else {})
+def config_of(flags: list[str]) -> Config:
+    """Returns what these flags of `train` and their recipe come to. It makes no env."""
+    return ppo_freeze.finetune(**parse("train", flags), dry_run=True).config
 
 
 class Job:
-    """A `train` command, without its name."""
+    """A `train` command that writes no folder, from its flags and any keywords of `finetune`."""
 
-    def __init__(self, flags: str) -> None:
-        self.typed, self.options = typed_of(flags), options_of(flags)
-        self.env = Task.pick(self.typed).make()
+    def __init__(self, flags: str = "", **keywords: Any) -> None:
+        self._keywords = parse("train", flags.split()) | keywords | {"out": None}
+        self.env, self.config = resolve_finetune(self._keywords).start()
         self.last: Any = None  # the params that were last scored
+
+    def train_keywords(self) -> dict[str, Any]:
+        """Returns the job as keywords of `ppo_freeze.train`, or of Brax's if it has them all."""
+        values = self.config.values()
+        chosen = self.config.settings.only(options_of(TRAIN_GROUPS)).without(["out"])
+        keywords = {name: values[name] for name in chosen}
+        if factory := choose_factory(self.config, read_sources(self.config)):
+            keywords["network_factory"] = factory
+        return keywords
+
+    def ready(self, **changes: Any) -> Seed:
+        """Returns the job with some options changed, set up and not yet compiled."""
+        config = self.config.replace(**changes)
+        sources, simulation = read_sources(config), simulation_of(config, Console(False))
+        made = set_up(self.env, config, choose_factory(config, sources), sources, None, simulation)
+        return Seed(*made, Recorder(config, None, True))
 
     def scorer(self, episodes: int, seed: int) -> Callable[..., float]:
         """The mean deterministic return of params on the job's env, or on that env `unshifted`."""
-        sources = read_sources(Config.of(self.options).networks)
-        config = settled(Config.of(self.options), sources)
-        env = self.env
-        simulation = Simulation(config.envs.episode_length, config.envs.action_repeat)
-        start = begin(config, sources, simulation.observation_shapes(env, 1), env.action_size)
-        evaluator = Evaluator(simulation, env, start.networks, episodes, seed)
+        ready = self.ready(run_evals=True, num_evals=1, num_eval_envs=episodes, seed=seed)
+        evaluator = ready.setup.evaluator
 
         def score(params: Any, unshifted: bool = False) -> float:
             bounds = evaluator.shift.neutral() if unshifted else None
@@ -71,7 +72,7 @@ class Job:
         enough: Callable[[Curve], bool] = lambda curve: False,
     ) -> Curve:
         """Scores after each iteration whose number is `due`, and after the last."""
-        schedule, points = RunSchedule(Config.of(self.options)), []
+        schedule, points = RunSchedule(self.config), []
 
         def note(step: int, _: Any, params: Any) -> None:
             if step in (0, schedule.last_step) or due(step // schedule.steps_per_iteration):
@@ -82,5 +83,5 @@ class Job:
 
         quiet = {"num_evals": schedule.iterations + 1, "run_evals": False, "verbose": False}
         with contextlib.suppress(_EnoughError):
-            ppo_freeze.train(self.env, policy_params_fn=note, **self.options | quiet)
+            ppo_freeze.finetune(policy_params_fn=note, **self._keywords | quiet)
         return points

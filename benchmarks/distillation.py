@@ -12,29 +12,25 @@ from pathlib import Path
 
 from curves import Job
 from peer import machine, use_cache
-from ppo_freeze.cli.playback import set_up
 
-from ppo_freeze.cli.main import main
-from ppo_freeze.rollout.evaluate import Evaluator
+import ppo_freeze
 
 ENV = f"{Path(__file__).with_name('onboard.py')}:Onboard"
 STEPS, EPISODES, STARTS = 500_000, 128, 1000  # then as many steps again of PPO
 
 
-def score(policy: str) -> float:
-    played = set_up({"run": policy, "env": ENV})
-    evaluator = Evaluator(played.simulation, played.env, played.networks, EPISODES, STARTS)
-    return evaluator(played.normalizer, played.policy)["eval/episode_reward"]
+def score(policy: str | ppo_freeze.Run) -> float:
+    evaluation = ppo_freeze.evaluate_policy(policy, env=ENV, episodes=EPISODES, seed=STARTS)
+    return evaluation.measures["return"].mean
 
 
 def cloned(teacher: str, seed: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        demos, clone = f"{folder}/demos.npz", f"{folder}/clone"
-        collect = f"--env {ENV} --episodes {STEPS // 1000} --seed {seed} --out {demos}"
-        assert main(["collect", teacher, *collect.split()]) == 0
-        flags = f"--demos {demos} --obs-key onboard --encoder-sizes 128,128 --epochs 10"
-        assert main(["bc", *flags.split(), f"--seed={seed}", f"--out={clone}"]) == 0
-        return score(clone)
+        demos = ppo_freeze.collect_demos(
+            teacher, f"{folder}/demos.npz", env=ENV, episodes=STEPS // 1000, seed=seed
+        )
+        options = {"obs_key": "onboard", "encoder_sizes": (128, 128), "epochs": 10, "seed": seed}
+        return score(ppo_freeze.clone_policy(demos, f"{folder}/clone", **options))
 
 
 if __name__ == "__main__":

@@ -12,16 +12,10 @@ import statistics
 from typing import Any
 
 import jax
+from curves import Job
 from peer import brax_train, machine, ppo, use_cache
-from ppo_freeze.cli.task import Task
 
 import ppo_freeze
-from ppo_freeze.cli import precedence
-from ppo_freeze.config.run import Config
-from ppo_freeze.config.train import python_values
-from ppo_freeze.networks.description import build
-from ppo_freeze.resolve.architecture import network_factory
-from ppo_freeze.rollout.evaluate import Evaluator
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.training.schedule import RunSchedule
 
@@ -45,26 +39,11 @@ class OnKernels:
 
 
 def measure(name: str, seeds: int, peer: bool, steps: str | None, config_file: str | None) -> None:
-    flags = {"env": name} | ({"num_timesteps": float(steps)} if steps else {})
-    typed, _ = precedence.resolve(flags, config_file)
-    env, factory = Task.pick(typed).make(), network_factory(typed)
-    options = python_values(typed) | {
-        "network_factory": factory,
-        "num_evals": 1,
-        "run_evals": False,
-    }
-    config = Config.of(options)
-    options["num_timesteps"] = RunSchedule(config).last_step  # so that both round alike
+    budget = {"num_timesteps": steps} if steps else {}
+    job = Job(env=name, config=config_file, num_evals=1, run_evals=False, **budget)
+    env, options, score = job.env, job.train_keywords(), job.scorer(512, seed=1000)
+    options["num_timesteps"] = RunSchedule(job.config).last_step  # so that both round alike
     untrained = ppo_freeze.train(env, **options | {"num_timesteps": 0, "verbose": False})[1]
-
-    envs = config.envs
-    simulation = Simulation(envs.episode_length, envs.action_repeat, "auto", envs.randomization_fn)
-    sizes = jax.tree.map(lambda x: x.shape, simulation.observation_shapes(env, 1)), env.action_size
-    networks = build(factory, *sizes, config.normalization.normalize_observations)
-    evaluator = Evaluator(simulation, env, networks, 512, seed=1000)
-
-    def score(params: Any) -> float:
-        return evaluator(*params[:2])["eval/episode_reward"]
 
     print(f"{name}, {options['num_timesteps']:,} steps; untrained {score(untrained):.1f}")
     trainers = {"ours": lambda seed: ppo_freeze.train(env, seed=seed, verbose=False, **options)}

@@ -17,13 +17,14 @@ from typing import Any, NamedTuple
 from curves import Curve, Job
 from matplotlib.figure import Figure
 from peer import machine, use_cache
-from ppo_freeze.cli.recipes import BUNDLED_TASKS
 
 from ppo_freeze.console import amount
+from ppo_freeze.resolve.run import TASKS
 
 EPISODES, SEEDS, TUNING_SEED = 128, (0, 1, 2), 100
 TARGETS = {"ant": 0.7, "humanoid": 0.7, "Go1": 0.85}  # of the base's return before the damage
 GO1, GO1_SHIFT = "Go1JoystickFlatTerrain", "strength:FR_calf=0.2"
+SHIFTS = {name: task["env_shift"] for name, task in TASKS.items()} | {"Go1": GO1_SHIFT}
 BASE = "Encoder_0,BCModel_0"
 
 
@@ -53,7 +54,7 @@ def methods(robot: str, base: str) -> dict[str, Method]:
     full = f"--task {robot} --unshifted-share 0 --max-grad-norm none"
     residual, scratch = (
         f"{full} --freeze {BASE}",
-        f"--env {robot} --env-shift {BUNDLED_TASKS[robot]} --max-grad-norm none",
+        f"--env {robot} --env-shift {SHIFTS[robot]} --max-grad-norm none",
     )
     staged = f"{full} --unfreeze {','.join(f'{name}@{steps // 2}' for name in BASE.split(','))}"
     if robot == "ant":
@@ -117,7 +118,7 @@ def best_rate(method: Method, results: Path) -> float:
 
 def compare(name: str, results: Path, tune: bool, only: list[str] | None, axes: Any) -> None:
     """`name` is a bundled task's, or the path of the Go1's policy."""
-    task = name if name in BUNDLED_TASKS else "Go1"
+    task = name if name in TASKS else "Go1"
     every = methods(task, name)
     base = run(f"{every['residual'].flags} --num-timesteps 1", results, (0, 0))
     damaged, healthy = base["curve"][0][1], base["original"]
@@ -146,13 +147,13 @@ def compare(name: str, results: Path, tune: bool, only: list[str] | None, axes: 
             print(f"  mean steps of the {len(reached)} that did: {statistics.mean(reached):,.0f}")
     axes.axhline(damaged, color="black", linestyle="--", lw=1, label="base alone")
     axes.axhline(target, color="gray", linestyle=":", lw=1, label="target")
-    title = f"{task}, {BUNDLED_TASKS.get(task, GO1_SHIFT)}"
+    title = f"{task}, {SHIFTS[task]}"
     axes.set(xscale="log", xlabel="env steps", ylabel="return", title=title)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=list(BUNDLED_TASKS))
+    parser.add_argument("tasks", nargs="*", default=list(TASKS))
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--only", nargs="+")
     parser.add_argument("--results", type=Path, default=Path("runs/methods"))

@@ -18,13 +18,10 @@ import numpy as np
 from contests import CONTESTS
 from curves import Job
 
-from ppo_freeze.config.run import Config
 from ppo_freeze.console import Console
 from ppo_freeze.ppo.iteration import iterate_seeds
 from ppo_freeze.sim.packing import unpack
-from ppo_freeze.training.recorder import Recorder
 from ppo_freeze.training.runner import Runner, Seed
-from ppo_freeze.training.setup import set_up, simulation_of
 
 ON_CPU = jax.default_backend() == "cpu"
 
@@ -61,9 +58,8 @@ def learner_flops(seed: Seed) -> float:
 
 def ready_to_iterate(job: Job, **changes: Any) -> Runner:
     """The job's trainer on one device and fused physics, compiled."""
-    config = Config.of(job.options | {"physics": "fused", "max_devices_per_host": 1} | changes)
-    ready = set_up(job.env, config, [], None, simulation_of(config, Console(False)))
-    runner = Runner(iterate_seeds, [Seed(*ready, Recorder(config, None, True))], Console(False))
+    seed = job.ready(physics="fused", max_devices_per_host=1, **changes)
+    runner = Runner(iterate_seeds, [seed], Console(False))
     runner.compile()
     runner.prime_normalizer()
     return runner

@@ -22,6 +22,17 @@ def brax_train(*args: Any, **options: Any) -> Any:
     return ppo.train(*args, **options)
 
 
+def wrapper_for(env: str) -> dict[str, Any]:
+    """Returns the keyword that Brax's trainer needs if the env is Playground's, or else none."""
+    from ppo_freeze.sim.source import EnvSource
+
+    if not EnvSource(env).suite:
+        return {}
+    from mujoco_playground._src.wrapper import wrap_for_brax_training
+
+    return {"wrap_env_fn": wrap_for_brax_training}
+
+
 def use_cache() -> None:
     """For scripts that time nothing: seeds after the first then compile nothing."""
     cache = platformdirs.user_cache_path("ppo_freeze") / "jax"

@@ -42,44 +42,36 @@ def ours(folder: Path, flags: list[str]) -> None:
 
 def brax(folder: Path, flags: list[str]) -> None:
     from curves import Job
-    from peer import brax_train
-
-    from ppo_freeze._compat import accept_old_keywords
-    from ppo_freeze.sim.source import playground_suite
+    from peer import brax_train, wrapper_for
 
     log, job = Log(folder), Job(" ".join(flags))
-    options = dict(job.options)
-    if playground_suite(job.typed["env"]):
-        from mujoco_playground import wrapper
-
-        accept_old_keywords()
-        options["wrap_env_fn"] = wrapper.wrap_for_brax_training
+    options = job.train_keywords() | wrapper_for(job.config.task.env)
     brax_train(job.env, progress_fn=log, policy_params_fn=lambda step, *_: log(step, {}), **options)
 
 
 def rejax(folder: Path, flags: list[str]) -> None:
     """It has one size for both networks, and here it never evaluates."""
     import jax
-    from curves import typed_of
+    from curves import config_of
     from rejax import PPO
 
-    log, typed = Log(folder), typed_of(" ".join(flags))
-    stride = typed["batch_size"] * typed["num_minibatches"] * typed["unroll_length"]
+    log, values = Log(folder), config_of(flags).values()
+    stride = values["batch_size"] * values["num_minibatches"] * values["unroll_length"]
     ppo = PPO.create(
-        env=f"brax/{typed['env']}",
-        env_params={"backend": typed["backend"]},
-        agent_kwargs={"hidden_layer_sizes": typed["policy_hidden_layer_sizes"]},
-        num_envs=typed["num_envs"],
-        num_steps=stride // typed["num_envs"],
-        num_minibatches=typed["num_minibatches"],
-        num_epochs=typed["num_updates_per_batch"],
-        learning_rate=typed["learning_rate"],
-        gamma=typed["discounting"],
-        normalize_observations=typed["normalize_observations"],
+        env=f"brax/{values['env']}",
+        env_params={"backend": values["backend"]},
+        agent_kwargs={"hidden_layer_sizes": values["policy_hidden_layer_sizes"]},
+        num_envs=values["num_envs"],
+        num_steps=stride // values["num_envs"],
+        num_minibatches=values["num_minibatches"],
+        num_epochs=values["num_updates_per_batch"],
+        learning_rate=values["learning_rate"],
+        gamma=values["discounting"],
+        normalize_observations=values["normalize_observations"],
     )
     state, iterate = jax.jit(ppo.init_state)(jax.random.PRNGKey(0)), jax.jit(ppo.train_iteration)
-    between = max(typed["num_timesteps"] // (typed["num_evals"] - 1), stride)
-    for step in range(stride, typed["num_timesteps"] + 1, stride):
+    between = max(values["num_timesteps"] // (values["num_evals"] - 1), stride)
+    for step in range(stride, values["num_timesteps"] + 1, stride):
         state = iterate(state)
         if step % between == 0:
             jax.block_until_ready(state)

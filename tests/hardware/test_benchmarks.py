@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import pytest
 import toy
 from compiled_programs import not_donated, waits_in
-from curves import typed_of
+from curves import config_of
 
 STAND_IN = """
 import json, pathlib, sys, time
@@ -83,10 +83,10 @@ def test_a_part_that_crashes_or_hangs_leaves_the_rest_their_turns(tmp_path, monk
 def test_the_flags_for_a_gpu_are_all_understood(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     parts = accelerator.parts_for("go1_policy.onnx", rehearse=False)
-    typed = {name: typed_of(" ".join(flags)) for name, (_, *flags) in parts.items()}
-    assert typed["go1-repair-warp"]["env_args"] == {"impl": "warp"}
+    configs = {name: config_of(flags) for name, (_, *flags) in parts.items()}
+    assert configs["go1-repair-warp"].task.env_args == {"impl": "warp"}
     for ours, theirs in accelerator.RATIOS.items():
-        assert typed[ours]["num_envs"] == typed[theirs]["num_envs"] >= 4096
+        assert configs[ours].sizes.num_envs == configs[theirs].sizes.num_envs >= 4096
 
 
 @pytest.mark.parametrize(
