@@ -132,7 +132,7 @@ def draw(model_path: str, walks: dict[str, Walk], path: str) -> None:
     import mujoco
     from PIL import Image, ImageDraw, ImageFont
 
-    from ppo_freeze.evaluation import gl
+    from ppo_freeze.evaluation.video import frames, working_gl
 
     size, moments = (200, 220), (0.5, 2, 3.5, 5, 10)
     shots, labels = [], []
@@ -150,7 +150,7 @@ def draw(model_path: str, walks: dict[str, Walk], path: str) -> None:
             labels.append(f"{name}, {when}")
     model = mujoco.MjModel.from_xml_path(model_path)
     sheet = Image.new("RGB", (size[0] * len(moments), size[1] * len(walks)))
-    for i, frame in enumerate(gl.frames(gl.working_gl(), model, size, shots)):
+    for i, frame in enumerate(frames(working_gl(), model, size, shots)):
         panel = Image.frombytes("RGB", size, frame)
         ImageDraw.Draw(panel).text((6, 4), labels[i], "white", ImageFont.load_default(13))
         sheet.paste(panel, (i % len(moments) * size[0], i // len(moments) * size[1]))

@@ -1,13 +1,17 @@
-"""What the readers give: arrays by name, each read only if it is used."""
+"""What the readers give: arrays by name, each read only if it is used.
+
+Episodes that are stored apart, in groups or in files, are joined into columns that run end to end.
+"""
 
 import abc
+import contextlib
+import functools
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ppo_freeze.errors import UsageError
 
@@ -36,14 +40,14 @@ class Column(abc.ABC):
         return 0
 
     @abc.abstractmethod
-    def load(self, dtype: Any) -> np.ndarray:
+    def load(self, dtype: DTypeLike | None) -> np.ndarray:
         """Returns the values, unchecked. With a `dtype` of None they keep their own."""
 
     def place(self, index: list[int]) -> str:
         """Returns where the file's owner would look for a value."""
         return f"{self.name}{index}"
 
-    def read(self, dtype: Any = np.float32) -> np.ndarray:
+    def read(self, dtype: DTypeLike | None = np.float32) -> np.ndarray:
         """Returns the values, all finite."""
         with np.errstate(over="ignore"):
             values = self.load(dtype)
@@ -60,36 +64,6 @@ class Column(abc.ABC):
 
 
 Columns = Mapping[str, Column]
-
-
-class Header(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    held: int  # the most values that the file can have stored
-
-
-class Stored(Column):
-    """An array of a binary file, which is opened at each use, since a folder may have thousands."""
-
-    def __init__(self, path: Path, name: str) -> None:
-        super().__init__(name)
-        self.path = path
-
-    @property
-    @abc.abstractmethod
-    def header(self) -> Header:
-        """What the file says of the array."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        # npz and HDF5 keep ragged rows as objects.
-        if self.header.dtype.kind not in "biuf":
-            raise UsageError(f"{self.name} is no array of numbers; its rows may differ in length")
-        return self.header.shape
-
-    @property
-    def missing(self) -> int:
-        return max(math.prod(self.shape) - self.header.held, 0)
 
 
 def _name_among(names: Iterable[str], spellings: Collection[str]) -> str | None:
@@ -121,7 +95,7 @@ def action_names(names: Collection[str]) -> list[str]:
     return sorted(parts, key=lambda name: _padded(r"(?<=/_index_)\d+", name).split("/"))
 
 
-def per_step(column: Column, steps: int, dtype: Any = float) -> np.ndarray:
+def per_step(column: Column, steps: int, dtype: DTypeLike | None = float) -> np.ndarray:
     """Returns the values of a column that must have one for each step."""
     if math.prod(column.shape) != steps:
         raise UsageError(f"{column.name} has shape {column.shape}, but there are {steps} steps")
@@ -144,6 +118,108 @@ def _padded(numbers: str, name: str) -> str:
 
 
 def listing(names: Iterable[str]) -> str:
-    """Names for a message."""
+    """Returns the names as text for a message."""
     names = list(names)
-    return ", ".join(names[:_MAX_LISTED]) + ", ..." * (len(names) > _MAX_LISTED) or "nothing"
+    if len(names) > _MAX_LISTED:
+        names = [*names[:_MAX_LISTED], "..."]
+    return ", ".join(names) or "nothing"
+
+
+def joined(episodes: Mapping[str, Columns]) -> Columns:
+    """Returns a column for each name that any episode has, and the episode of each step."""
+    lengths = {}
+    for label, columns in episodes.items():
+        with naming(label):
+            shape = columns[action_names(columns)[0]].shape
+        lengths[label] = shape[0] if shape else 0
+    # From every episode, so that weights which only some have can't go unnoticed.
+    names = {name: None for columns in episodes.values() for name in columns}
+    actions = action_names(names)
+    whole: dict[str, Column] = {"episode": _EpisodeNumbers(list(lengths.values()))}
+    for name in names:
+        if name.lower() not in EPISODES:
+            is_exact = name in actions or name.lower() in WEIGHTS
+            whole[name] = _Joined(name, episodes, lengths, spare_row=not is_exact)
+    return whole
+
+
+@contextlib.contextmanager
+def naming(label: str) -> Iterator[None]:
+    """Makes a refusal say which episode it is about."""
+    try:
+        yield
+    except UsageError as error:
+        if label in str(error):
+            raise
+        raise UsageError(f"{label}: {error}") from None
+
+
+class _Joined(Column):
+    """The same array of every episode, with each step flattened and any final row dropped."""
+
+    def __init__(
+        self, name: str, episodes: Mapping[str, Columns], lengths: dict[str, int], spare_row: bool
+    ) -> None:
+        super().__init__(name)
+        self._episodes = episodes
+        self._lengths = lengths
+        self._spare_row = spare_row  # whether an episode may have one more row than actions
+
+    @functools.cached_property
+    def _step_shape(self) -> tuple[int, ...]:
+        step = None
+        for label, length in self._lengths.items():
+            if self.name not in self._episodes[label]:
+                raise UsageError(f"{label} has no dataset named {self.name}")
+            with naming(label):
+                shape = self._episodes[label][self.name].shape
+            if step is None:
+                step = shape[1:]
+            expected = [(length, *step)]
+            if self._spare_row:
+                expected.insert(0, (length + 1, *step))
+            if shape not in expected:
+                raise UsageError(
+                    f"{label}/{self.name} has shape {shape}; expected "
+                    f"{' or '.join(map(str, expected))}, going by its {length} actions and the "
+                    "first episode"
+                )
+        return step or ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return sum(self._lengths.values()), math.prod(self._step_shape)
+
+    @property
+    def missing(self) -> int:
+        return sum(columns[self.name].missing for columns in self._episodes.values())
+
+    def load(self, dtype: DTypeLike | None) -> np.ndarray:
+        values = np.empty(self.shape, dtype)
+        start = 0
+        for label, length in self._lengths.items():
+            with naming(label):
+                part = self._episodes[label][self.name].load(dtype)
+            values[start : start + length] = part[:length].reshape(length, values.shape[1])
+            start += length
+        return values
+
+    def place(self, index: list[int]) -> str:
+        labels, lengths = zip(*self._lengths.items(), strict=True)
+        episode = int(np.searchsorted(np.cumsum(lengths), index[0], side="right"))
+        within = np.unravel_index(index[1], self._step_shape)
+        inner = [index[0] - sum(lengths[:episode]), *map(int, within)]
+        return f"{labels[episode]}/{self.name}{inner}"
+
+
+class _EpisodeNumbers(Column):
+    def __init__(self, lengths: list[int]) -> None:
+        super().__init__("episode")
+        self._lengths = lengths
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(self._lengths),)
+
+    def load(self, dtype: DTypeLike | None) -> np.ndarray:
+        return np.repeat(np.arange(len(self._lengths), dtype=dtype), self._lengths)

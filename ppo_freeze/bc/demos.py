@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppo_freeze.bc.columns import (
+    EPISODES,
     OBSERVATIONS,
     WEIGHTS,
     Column,
@@ -20,12 +21,21 @@ from ppo_freeze.bc.columns import (
     one_of,
     per_step,
 )
-from ppo_freeze.bc.marks import episodes_of, has_marks
-from ppo_freeze.bc.readers.formats import open_columns
 from ppo_freeze.config import kinds
 from ppo_freeze.errors import UsageError, brief, suggestion, warn
 
 _MAX_MISSING = 2**20  # a small HDF5 array may be left at its fill value on purpose
+# The names that mark episodes. These have a flag for each step.
+_ENDS = (
+    *("terminals", "terminations", "terminated", "dones", "done"),
+    *("timeouts", "truncations", "truncated"),
+)
+# These are flags only where there is one for each step.
+_MAYBE_ENDS = ("terminal", "termination", "timeout", "truncation", "is_last", "episode_ends")
+_MAYBE_STARTS = ("episode_starts", "episode_start", "is_first")
+# These may have a number for each episode.
+_OFFSETS = ("episode_starts", "episode_ends")
+_LENGTHS = ("episode_lengths", "traj_lengths")
 
 
 class Demos(NamedTuple):
@@ -41,7 +51,10 @@ class Demos(NamedTuple):
 
 def read_demos(source: str, obs_key: str = "state", sample_weights: str = "auto") -> Demos:
     """Reads an npz, HDF5 or CSV file, or a folder of episodes. The rest is as in `Cloning`."""
-    path, keys = Path(source).expanduser(), kinds.listed(kinds.text)(obs_key)
+    from ppo_freeze.bc.formats import open_columns  # h5py is slow to load, and `collect` needs none
+
+    path = Path(source).expanduser()
+    keys = kinds.listed(kinds.text)(obs_key)
     if not keys or len({key.lower() for key in keys}) < len(keys):
         raise UsageError(f"`obs_key`: expected names, each once, got {obs_key!r}")
     try:
@@ -58,11 +71,12 @@ def read_demos(source: str, obs_key: str = "state", sample_weights: str = "auto"
 
 def _demos(columns: Columns, keys: Sequence[str], sample_weights: str) -> Demos:
     parts = _observations(columns, keys)
-    seen, actions = list(parts.values()), [columns[name] for name in action_names(columns)]
+    seen = list(parts.values())
+    actions = [columns[name] for name in action_names(columns)]
     weights = _weights_column(columns, sample_weights)
     rows = _rows(columns, seen, actions)
     _check_declared([*seen, *actions], math.prod(rows))
-    episodes = episodes_of(columns, rows)
+    episodes = _episodes_of(columns, rows)
     observations = _side_by_side([_observed(part, actions[0], rows, episodes) for part in seen])
     step_shape = seen[0].shape[len(rows) :] if len(seen) == 1 else ()
     return Demos(
@@ -80,12 +94,11 @@ def _demos(columns: Columns, keys: Sequence[str], sample_weights: str) -> Demos:
 def _observations(columns: Columns, keys: Sequence[str]) -> dict[str, Column]:
     """Returns them by key. A key names an entry of a dict of observations, or else any array."""
     prefixes = [name + joint for name in OBSERVATIONS for joint in "/_"]
-    entries = {
-        name[len(prefix) :]: columns[name]
-        for name in in_order(columns)
-        for prefix in prefixes
-        if name.lower().startswith(prefix)
-    }
+    entries = {}
+    for name in in_order(columns):
+        for prefix in prefixes:
+            if name.lower().startswith(prefix):
+                entries[name[len(prefix) :]] = columns[name]
 
     def find(key: str) -> Column:
         plain = OBSERVATIONS if key == "state" else (key.lower(),)
@@ -94,10 +107,12 @@ def _observations(columns: Columns, keys: Sequence[str]) -> dict[str, Column]:
             return found
         if not entries:
             return columns[needed(columns, plain)]
-        cause = f"it has no observation named {key!r}.{suggestion(key, entries)}"
-        sizes = (f"{name} ({_size(entry)})" for name, entry in entries.items())
+        cause = "its observations are a dict."
+        if key != "state":
+            cause = f"it has no observation named {key!r}.{suggestion(key, entries)}"
+        sizes = (f"{name} ({_step_size(entry)})" for name, entry in entries.items())
         raise UsageError(
-            f"{'its observations are a dict.' if key == 'state' else cause} Choose with `obs_key`, "
+            f"{cause} Choose with `obs_key`, "
             f"as in {','.join(list(entries)[:2])}\n  keys and sizes: {listing(sizes)}"
         )
 
@@ -107,7 +122,7 @@ def _observations(columns: Columns, keys: Sequence[str]) -> dict[str, Column]:
     return {key: find(key) for key in keys}
 
 
-def _size(column: Column) -> str:
+def _step_size(column: Column) -> str:
     try:
         return " x ".join(map(str, column.shape[1:])) or "1"
     except UsageError:
@@ -116,22 +131,24 @@ def _size(column: Column) -> str:
 
 def _rows(columns: Columns, seen: list[Column], actions: list[Column]) -> tuple[int, ...]:
     """Returns the leading axes of the actions: [step], or [episode, time]."""
-    first, lead = actions[0], max(seen, key=lambda part: len(part.shape))
+    first = actions[0]
+    lead = max(seen, key=lambda part: len(part.shape))
     shape = min((part.shape for part in actions), key=len)
     rows = shape[:2] if len(shape) > 2 else shape[:1]
     # [N, A] beside [N, H, size] is steps with a history, or episodes with one action a step.
     unclear = len(shape) == 2 < len(lead.shape) and lead.shape[0] == shape[0]
-    if unclear and lead.shape[1] - shape[1] in (0, 1) and not has_marks(columns, shape[0]):
-        if lead.shape[1] != shape[1] and not has_marks(columns, math.prod(shape)):
+    if unclear and lead.shape[1] - shape[1] in (0, 1) and not _has_marks(columns, shape[0]):
+        if lead.shape[1] != shape[1] and not _has_marks(columns, math.prod(shape)):
             raise UsageError(
                 f"{lead.name} {lead.shape} and {first.name} {shape} may be steps or episodes. "
                 "For steps, add an array `episode`; for episodes, give the actions a third axis"
             )
         rows = shape
+    has_wrong_axes = not rows or len(shape) > 3 or len(rows) == 2 == len(lead.shape)
     for other in [*actions, *seen]:
         ours = other.shape[: len(rows)]
-        fits = ours == rows or (other in seen and ours[:-1] == rows[:-1] and ours > rows)
-        if not (fits and rows) or len(shape) > 3 or len(rows) == 2 == len(lead.shape):
+        has_final_rows = other in seen and ours[:-1] == rows[:-1] and ours > rows
+        if has_wrong_axes or not (ours == rows or has_final_rows):
             raise UsageError(_mismatch(lead if other is first else other, first))
         if 0 in other.shape:
             raise UsageError("it holds no steps" if 0 in rows else f"{other.name} is empty")
@@ -161,7 +178,8 @@ def _observed(
     part: Column, actions: Column, rows: tuple[int, ...], episodes: np.ndarray
 ) -> np.ndarray:
     """Returns a row for each step, without the final observation that episodes may end with."""
-    steps, count = len(episodes), math.prod(part.shape[: len(rows)])
+    steps = len(episodes)
+    count = math.prod(part.shape[: len(rows)])
     if count == steps:
         return part.read().reshape(steps, -1)
     blocks = episodes if len(rows) == 1 else np.arange(steps) // rows[1]
@@ -191,9 +209,9 @@ def _side_by_side(arrays: list[np.ndarray]) -> np.ndarray:
 def _weights_column(columns: Columns, choice: str) -> Column | None:
     if choice == "none":
         return None
-    return (
-        one_of(columns, WEIGHTS) if choice == "auto" else columns[needed(columns, [choice.lower()])]
-    )
+    if choice == "auto":
+        return one_of(columns, WEIGHTS)
+    return columns[needed(columns, [choice.lower()])]
 
 
 def _weights(column: Column, steps: int) -> np.ndarray:
@@ -205,3 +223,48 @@ def _weights(column: Column, steps: int) -> np.ndarray:
     except UsageError as error:
         raise UsageError(f"{error}. To clone without weights: `sample_weights` none") from None
     return weights.ravel()
+
+
+def _has_marks(columns: Columns, steps: int) -> bool:
+    """Returns whether some column marks the episodes of exactly this many steps."""
+    names = (*EPISODES, *_ENDS, *_MAYBE_STARTS)
+    return any(_count(columns[x]) == steps for x in columns if x.lower() in names)
+
+
+def _episodes_of(columns: Columns, rows: tuple[int, ...]) -> np.ndarray:
+    """Returns each step's episode, numbered from 0. `rows` is [step] or [episode, time]."""
+    steps = math.prod(rows)
+    if numbers := one_of(columns, EPISODES):
+        # In their own type, since large whole numbers would merge as floats.
+        return np.unique(per_step(numbers, steps, None).ravel(), return_inverse=True)[1]
+    starts = np.zeros(steps + 1, bool)
+    starts[:: rows[-1]] = True
+    for key, column in columns.items():
+        name = key.lower()
+        if name in _ENDS or (name in _MAYBE_ENDS and _count(column) == steps):
+            starts[np.flatnonzero(per_step(column, steps)) + 1] = True
+        elif name in _MAYBE_STARTS and _count(column) == steps:
+            starts[np.flatnonzero(per_step(column, steps))] = True
+        # The imitation library writes `indices` beside `terminal`. Alone, it could mean anything.
+        elif name in _OFFSETS or (name == "indices" and "terminal" in columns):
+            starts[_offsets(column, steps, lengths=False)] = True
+        elif name in _LENGTHS and _count(column) < steps:
+            starts[_offsets(column, steps, lengths=True)] = True
+    return np.cumsum(starts[:-1]) - 1
+
+
+def _count(column: Column) -> int:
+    return math.prod(column.shape)
+
+
+def _offsets(column: Column, steps: int, lengths: bool) -> np.ndarray:
+    """Returns the steps at which episodes begin, from a number for each episode."""
+    if _count(column) <= steps + 1:
+        values = column.read(float).ravel()
+        offsets = np.cumsum(values) if lengths else values
+        rising = (np.diff(offsets, prepend=-1) > 0) & (offsets % 1 == 0) & (offsets <= steps)
+        if rising.all() and (not lengths or values.sum() == steps):
+            return offsets.astype(int)
+    raise UsageError(
+        f"{column.name}, of shape {column.shape}, doesn't divide {steps} steps into episodes"
+    )

@@ -7,7 +7,6 @@ from typing import Any
 from ppo_freeze.bc.clone import Cloner
 from ppo_freeze.config.inputs import Inputs
 from ppo_freeze.console import Console
-from ppo_freeze.report.curve import write_curve
 from ppo_freeze.store import signals
 from ppo_freeze.store.run_folder import RunFolder
 
@@ -21,15 +20,20 @@ def fit_and_save(
 
     `task` and `inputs` say how to make the clone's env again, if it has one.
     """
-    saved_step, saved_at, finished = -1, time.monotonic(), False
+    from ppo_freeze.report.curves import write_curve  # slow to load, and `collect` needs no plot
+
+    saved_step = -1
+    saved_at = time.monotonic()
+    finished = False
 
     def save() -> None:
         nonlocal saved_step, saved_at
-        if (step := cloner.best.get("gradient_steps", -1)) > saved_step:
+        step = cloner.best.gradient_steps if cloner.best else -1
+        if step > saved_step:
             folder.save(step, dataclasses.replace(cloner.policy(task), inputs=inputs))
             saved_step, saved_at = step, time.monotonic()
 
-    def after_epoch(row: dict[str, Any]) -> None:
+    def after_epoch(row: dict[str, float]) -> None:
         folder.log(row)
         if request.number:
             signals.stop(request.number)
@@ -46,7 +50,7 @@ def fit_and_save(
                 folder.write_summary(cloner.summary())
                 if not finished:
                     console.note(
-                        f"stopped. Epoch {cloner.best['epoch']}, the best so far, is saved. To go "
+                        f"stopped. Epoch {cloner.best.epoch}, the best so far, is saved. To go "
                         f"on from it, clone with `init_from` {folder.path} into a new `out`"
                     )
     if request.number:

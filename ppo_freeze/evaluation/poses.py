@@ -1,20 +1,25 @@
 """One episode as the poses of the env's MuJoCo model, from which it can be drawn."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import mujoco
 import numpy as np
+from brax.envs.base import Env
+from brax.training.acme.running_statistics import RunningStatisticsState
+from brax.training.agents.ppo.networks import PPONetworks
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.networks.policy import Policy
+from ppo_freeze.params.tree import Tree
 from ppo_freeze.sim.batched import Vectorized
 from ppo_freeze.sim.dynamics import pose_of
-from ppo_freeze.sim.episodes import EnvState
+from ppo_freeze.sim.episodes import EnvState, Outcome
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.sim.wrappers import core_of, mujoco_model_of
 
-Pose = dict[str, Any]  # fields of MuJoCo's data
+Pose = dict[str, np.ndarray]  # fields of MuJoCo's data
 
 
 class Clip(NamedTuple):
@@ -24,16 +29,25 @@ class Clip(NamedTuple):
     ended: bool  # whether the episode did, before the time was up
 
 
+def placed(model: mujoco.MjModel, clip: Clip) -> Iterator[mujoco.MjData]:
+    """Yields MuJoCo's data at each pose. It is one object, which each step overwrites."""
+    data = mujoco.MjData(model)
+    for pose in clip.poses:
+        for name, value in pose.items():
+            setattr(data, name, value)
+        mujoco.mj_kinematics(model, data)
+        yield data
+
+
 class PoseRecorder:
-    """Called with a normalizer and a policy's variables, it plays from the same start each time."""
+    """Records a policy's episodes, from the same start each time."""
 
     def __init__(
-        self, simulation: Simulation, env: Any, networks: Any, seed: int, stochastic: bool
+        self, simulation: Simulation, env: Env, networks: PPONetworks, seed: int, stochastic: bool
     ) -> None:
         self.model = _mujoco_model(env)
-        models_key, self._start_key, self._action_key = jax.random.split(
-            jax.random.PRNGKey(seed), 3
-        )
+        key = jax.random.PRNGKey(seed)
+        models_key, self._start_key, self._action_key = jax.random.split(key, 3)
         self._episodes = simulation.run(env, 1, models_key).episodes
         qpos = pose_of(self._episodes.shapes.state).get("qpos")
         if getattr(qpos, "shape", None) != (1, self.model.nq):
@@ -41,39 +55,57 @@ class PoseRecorder:
                 f"`video`: the state of {type(core_of(env)).__name__} has no pose to draw: "
                 f"expected {self.model.nq} numbers in the `q` or `qpos` of pipeline_state or data"
             )
-        self._policy, self._stochastic = Policy.of(networks), stochastic
+        self._policy = Policy.of(networks)
+        self._stochastic = stochastic
         self._dt = getattr(env, "dt", None)
-        self._start, self._step = jax.jit(self._episodes.start), jax.jit(self._act)
+        self._start = jax.jit(self._episodes.start)
+        self._step = jax.jit(self._act)
 
-    def __call__(self, normalizer: Any, policy: Any, seconds: float) -> Clip:
+    def __call__(self, normalizer: RunningStatisticsState, policy: Tree, seconds: float) -> Clip:
         """Returns the first `seconds` of an episode, or all of a shorter one."""
         weights = jax.device_put((normalizer, policy))
         envs = self._start(self._episodes.env.models, self._start_key)
         state = self._policy.initial_state((1,))
-        poses, returns, interval, ended = [_on_host(envs)], [0.0], 0.0, False
+        poses = [_on_host(envs)]
+        returns = [0.0]
+        interval = 0.0  # known after the first step
+        ended = False
         while not ended and (len(poses) - 0.5) * interval <= seconds:
             envs, outcome, state = self._step(*weights, envs, state, len(poses))
-            pose, ended = _on_host(envs), bool(outcome.ended[0])
+            pose = _on_host(envs)
+            ended = bool(outcome.ended[0])
             interval = interval or self._interval(poses[0], pose)
             # A user's wrapper has restarted an episode that ended, and NaNs can't be drawn.
             restarted = ended and not isinstance(self._episodes.env, Vectorized)
-            poses.append(poses[-1] if restarted or not np.isfinite(pose["qpos"]).all() else pose)
+            if restarted or not np.isfinite(pose["qpos"]).all():
+                pose = poses[-1]
+            poses.append(pose)
             returns.append(float(outcome.totals["sum_reward"][0]))
         return Clip(poses, returns, interval, ended)
 
-    def _act(self, normalizer: Any, policy: Any, envs: EnvState, state: Any, step: Any) -> Any:
+    def _act(
+        self,
+        normalizer: RunningStatisticsState,
+        policy: Tree,
+        envs: EnvState,
+        state: Tree,
+        step: jax.Array,
+    ) -> tuple[EnvState, Outcome, Tree]:
         key = jax.random.fold_in(self._action_key, step) if self._stochastic else None
         action, state = self._policy.act(normalizer, policy, envs.state.obs, state, key)
         return *self._episodes.step(envs, action), state
 
     def _interval(self, before: Pose, after: Pose) -> float:
         """Returns the seconds of a step: by the env's `dt`, or MuJoCo's clock, or the model."""
-        elapsed = 0.0 if self._dt else float(after.get("time", 0) - before.get("time", 0))
-        step = float(self._dt or self.model.opt.timestep)
-        return elapsed if elapsed > 0 else step * self._episodes.action_repeat
+        if self._dt:
+            return float(self._dt) * self._episodes.action_repeat
+        elapsed = float(after.get("time", 0) - before.get("time", 0))
+        if elapsed > 0:
+            return elapsed
+        return float(self.model.opt.timestep) * self._episodes.action_repeat
 
 
-def _mujoco_model(env: Any) -> mujoco.MjModel:
+def _mujoco_model(env: Env) -> mujoco.MjModel:
     if (model := mujoco_model_of(env)) is not None:
         return model
     raise UsageError(

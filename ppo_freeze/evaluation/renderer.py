@@ -1,7 +1,7 @@
 """A program that draws MuJoCo frames: a pickled job on its input, raw RGB on its output.
 
 It has a process to itself, because MuJoCo chooses its OpenGL once, as it is imported, and because
-a bad driver crashes. `gl.py` runs it.
+a bad driver crashes. `video.py` runs it.
 """
 
 import os
@@ -22,10 +22,11 @@ def render(model: Any, size: tuple[int, int], shots: list[Any], out: BinaryIO) -
     with mujoco.Renderer(model, width=size[0], height=size[1]) as renderer:
         for flag in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
             renderer.scene.flags[flag] = False
-        for shot in shots:
-            for target, fields in zip((data, camera), shot, strict=True):
-                for name, value in fields.items():
-                    setattr(target, name, value)
+        for pose, view in shots:
+            for name, value in pose.items():
+                setattr(data, name, value)
+            for name, value in view.items():
+                setattr(camera, name, value)
             mujoco.mj_fwdPosition(model, data)
             renderer.update_scene(data, camera)
             out.write(renderer.render().tobytes())

@@ -6,12 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import mujoco
-from brax.io.html import render_from_json
 
 from ppo_freeze.console import amount
 from ppo_freeze.errors import warn
-from ppo_freeze.evaluation.camera import placed
-from ppo_freeze.evaluation.poses import Clip
+from ppo_freeze.evaluation.poses import Clip, placed
 
 _SHAPES = {0: "Plane", 2: "Sphere", 3: "Capsule", 5: "Cylinder", 6: "Box", 7: "Mesh"}  # by mjtGeom
 _HIDDEN_GROUP = 3  # from which on MuJoCo doesn't draw a geom either
@@ -24,7 +22,10 @@ p { margin: .5em } iframe { flex: 1; border: 0 }
 
 def viewer(model: mujoco.MjModel, clips: Mapping[str, Clip]) -> bytes:
     """Returns the page's content."""
-    geoms, panels = _geoms(model), []
+    from brax.io.html import render_from_json  # slow to load, and most evaluations film nothing
+
+    geoms = _geoms(model)
+    panels = []
     for label, clip in clips.items():
         # Brax's own encoder takes only its own systems, and this is the same for any model.
         states = [
@@ -33,7 +34,9 @@ def viewer(model: mujoco.MjModel, clips: Mapping[str, Clip]) -> bytes:
         ]
         system = {"opt": {"timestep": clip.interval}, "geoms": geoms, "states": {"x": states}}
         inner = render_from_json(json.dumps(system), "100vh", colab=False, base_url=None)
-        seconds = f"{(len(states) - 1) * clip.interval:.1f} s{', when it ended' * clip.ended}"
+        seconds = f"{(len(states) - 1) * clip.interval:.1f} s"
+        if clip.ended:
+            seconds += ", when it ended"
         panels.append(
             f"<section><p><b>{html.escape(label)}</b>: return {amount(clip.returns[-1])} after "
             f'{seconds}</p><iframe srcdoc="{html.escape(inner)}"></iframe></section>'
@@ -50,7 +53,8 @@ def _geoms(model: mujoco.MjModel) -> dict[str, list[dict[str, Any]]]:
     if len(drawable) < len(shown):
         warn("`video`: Brax's viewer leaves out ellipsoids and height fields; an .mp4 has them")
     for geom in drawable:
-        body, material = int(geom.bodyid[0]), geom.matid[0]
+        body = int(geom.bodyid[0])
+        material = geom.matid[0]
         entry = {
             "name": _SHAPES[geom.type[0]],
             "link_idx": body - 1,

@@ -1,3 +1,3 @@
-"""Pictures of a run: the HTML report, its learning curve, and videos of its policy."""
+"""Pictures of a run: the HTML report, and its learning curve."""
 
 MARK = '<meta name="generator" content="ppo-freeze report">'  # a file that has it may be replaced

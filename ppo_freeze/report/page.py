@@ -1,18 +1,26 @@
-"""The report as one HTML page that needs no other file, no script and no network."""
+"""The report as one HTML page that needs no other file, no script and no network.
+
+Its tables show the runs, the options that they differ in, and what was frozen.
+"""
 
 import html
 import io
-import warnings
+import json
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import matplotlib.style
 
-from ppo_freeze.report import MARK, tables
-from ppo_freeze.report.groups import MAX_POINTS, Group, grouped
-from ppo_freeze.report.plots import Plot, draw, printable
-from ppo_freeze.report.runs import Run
-from ppo_freeze.report.sections import sections
+from ppo_freeze.console import amount
+from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.params.tree import Leaf, PPONetworkParams, by_module, count, weights_of
+from ppo_freeze.report import MARK
+from ppo_freeze.report.curves import sections
+from ppo_freeze.report.plots import Plot, draw, missing_glyphs_ignored, printable
+from ppo_freeze.report.records import covers
+from ppo_freeze.report.runs import EPOCH, MAX_POINTS, STEPS, Group, Run, grouped
 from ppo_freeze.store.config_file import PYTHON_OBJECTS
+from ppo_freeze.store.policy import read_policy
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff;
@@ -29,6 +37,13 @@ table { border-collapse: collapse; display: block; overflow-x: auto }
 th, td { text-align: left; padding: .2em 1.4em .2em 0; border-bottom: 1px solid #eee }
 .number { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums }
 """
+_UNKNOWN = "\N{EN DASH}"
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    numeric: Sequence[int] = ()  # the columns that hold numbers
 
 
 def page(runs: Sequence[Run]) -> str:
@@ -44,17 +59,19 @@ def page(runs: Sequence[Run]) -> str:
 
 
 def _body(groups: Sequence[Group]) -> Iterator[str]:
-    yield _table(tables.overview(groups))
-    if (differences := tables.differences(groups)).rows:
-        yield f"<details><summary>Options that differ</summary>{_table(differences)}</details>"
-    yield from (f"<p>{_text(note)}</p>" for note in _notes(groups))
+    yield _table(overview(groups))
+    options = differences(groups)
+    if options.rows:
+        yield f"<details><summary>Options that differ</summary>{_table(options)}</details>"
+    for note in _notes(groups):
+        yield f"<p>{_text(note)}</p>"
     for section in sections(groups):
         yield f"<h2>{_text(section.title)}</h2>"
         yield f'<div class="row">{"".join(map(_figure, section.plots))}</div>'
         yield f"<p>{_text(section.note)}</p>" if section.note else ""
     yield '<h2>Freezing</h2><div class="row">'
     for group in groups:
-        table = tables.freezing(group)
+        table = freezing(group)
         content = _table(table) if table.rows else "<p>It has no checkpoint or summary.</p>"
         yield f"<div><h3>{_text(group.name)}</h3>{content}</div>"
     yield "</div><p>Distances are Euclidean, from the run's last start to its end.</p>"
@@ -75,26 +92,127 @@ def _notes(groups: Sequence[Group]) -> Iterator[str]:
 
 
 def _figure(plot: Plot) -> str:
-    """Returns a plot whose text stays text, so that the browser draws letters that Matplotlib
-    lacks.
-    """
+    """Returns a plot as SVG. Its text stays text, since a browser has more letters to draw."""
     file = io.StringIO()
-    with matplotlib.style.context(["default", {"svg.fonttype": "none"}]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+    with matplotlib.style.context(["default", {"svg.fonttype": "none"}]), missing_glyphs_ignored():
         unsigned = dict.fromkeys(["Creator", "Date", "Format", "Type"])
         draw(plot).savefig(file, format="svg", metadata=unsigned)
     svg = file.getvalue()
     return f'<figure aria-label="{_text(plot.title)}">{svg[svg.index("<svg") :]}</figure>'
 
 
-def _table(table: tables.Table) -> str:
+def _table(table: Table) -> str:
     def row(tag: str, cells: Sequence[str]) -> str:
-        kinds = [' class="number"' * (i in table.numeric) for i in range(len(cells))]
-        marked = (f"<{tag}{kind}>{_text(x)}</{tag}>" for kind, x in zip(kinds, cells, strict=True))
-        return f"<tr>{''.join(marked)}</tr>\n"
+        marked = ""
+        for column, cell in enumerate(cells):
+            kind = ' class="number"' if column in table.numeric else ""
+            marked += f"<{tag}{kind}>{_text(cell)}</{tag}>"
+        return f"<tr>{marked}</tr>\n"
 
-    return f"<table>{row('th', table.header)}{''.join(row('td', x) for x in table.rows)}</table>"
+    body = "".join(row("td", cells) for cells in table.rows)
+    return f"<table>{row('th', table.header)}{body}</table>"
 
 
 def _text(text: str) -> str:
     return html.escape(printable(text))
+
+
+def overview(groups: Sequence[Group]) -> Table:
+    """Returns a row for each run."""
+
+    def row(run: Run) -> list[str]:
+        config, summary = run.records.config, run.records.summary
+        task = run.records.policy.get("task", {}) | config
+        env = [str(task[name]) for name in ("env", "backend", "env_shift") if task.get(name)]
+        done = run.metrics.index.max() if len(run.metrics) else 0
+        length = f"{done:,.0f} {'steps' if run.clock == STEPS else 'epochs'}"
+        numbers = run.initial_return, summary.get("final_return"), summary.get("steps_per_second")
+        return [
+            str(run.records.path),
+            ", ".join(env) or _UNKNOWN,
+            str(config.get("seed", _UNKNOWN)),
+            length if summary else f"{length}, unfinished",
+            *(amount(x) if isinstance(x, int | float) else _UNKNOWN for x in numbers),
+        ]
+
+    header = "run", "env", "seed", "length", "return before", "return after", "steps a second"
+    return Table(header, [row(run) for group in groups for run in group.runs], range(2, 7))
+
+
+def differences(groups: Sequence[Group]) -> Table:
+    """Returns a row for each option that isn't the same in all the groups."""
+
+    def shown(value: object) -> str:
+        return value if isinstance(value, str) else json.dumps(value, default=str)
+
+    names = sorted({name for group in groups for name in group.settings})
+    rows = []
+    for name in names:
+        values = [shown(group.settings.get(name, "none")) for group in groups]
+        if len(set(values)) > 1:
+            rows.append([name, *values])
+    return Table(["option", *(group.name for group in groups)], rows)
+
+
+def freezing(group: Group) -> Table:
+    """Returns a row for each module.
+
+    Seeds share all but the distance, which is given as a range.
+    """
+    modules: dict[str, list[Leaf]] = {}
+    frozen = None
+    for run in group.runs:  # the first that says
+        modules = modules or _modules(run)
+        if frozen is None:
+            frozen = run.records.frozen
+    moved = [run.records.summary.get("moved") or {} for run in group.runs]
+    names = sorted({name for each in moved for name in each}) or list(modules)
+    rows = []
+    for name in names:
+        size = f"{count(modules[name]):,}" if name in modules else _UNKNOWN
+        state = _state(name, modules.get(name, []), frozen) + _since(group, name)
+        distances = [each[name] for each in moved if each.get(name) is not None]
+        rows.append((name, size, state, _range(distances)))
+    return Table(("module", "parameters", "state", "distance moved"), rows, (1, 3))
+
+
+def _modules(run: Run) -> dict[str, list[Leaf]]:
+    if not run.records.policy:
+        return {}
+    try:
+        weights = read_policy(run.records.path.absolute(), "run").weights
+    except UsageError as error:
+        warn(f"parameters are not counted: {str(error).removeprefix('`run`: ')}")
+        return {}
+    tree = weights.policy if run.clock == EPOCH else PPONetworkParams(weights.policy, weights.value)
+    return by_module(weights_of(tree))
+
+
+def _state(module: str, leaves: list[Leaf], frozen: list[str] | None) -> str:
+    if frozen is None:
+        return _UNKNOWN
+    if covers(frozen, module):
+        return "frozen"
+    if not any(covers([module], path) for path in frozen):
+        return "trained"
+    training = count(leaf for leaf in leaves if not covers(frozen, leaf.name))
+    return f"partly frozen, {training:,} trained" if training else "partly frozen"
+
+
+def _since(group: Group, module: str) -> str:
+    """Returns when the module began to train, if that was later than others did."""
+    prefix = "training/grad_norm/"
+    starts = {}
+    for key in group.keys_under(prefix):
+        steps = group.runs[0].series(key).index
+        if len(steps):
+            starts[key] = steps[0]
+    start = starts.get(prefix + module)
+    return f" from step {start:,.0f}" if start and start > min(starts.values()) else ""
+
+
+def _range(distances: list[float]) -> str:
+    if not distances:
+        return _UNKNOWN
+    low, high = f"{min(distances):.3g}", f"{max(distances):.3g}"
+    return low if low == high else f"{low} to {high}"

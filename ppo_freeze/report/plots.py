@@ -1,14 +1,18 @@
 """Drawing one plot. Nothing here touches pyplot or Matplotlib's settings."""
 
+import contextlib
 import dataclasses
+import math
 import textwrap
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pandas as pd
 from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from ppo_freeze.report.runs import EPOCH, STEPS
 
@@ -42,14 +46,15 @@ def draw(plot: Plot) -> Figure:
     width, height = plot.size
     letters = int(width * _LETTERS_AN_INCH)
     labels = [textwrap.fill(printable(line.label), letters) for line in plot.lines]
-    columns = max(letters // (max(map(len, labels), default=0) + 3), 1)
-    rows = -(-sum(label.count("\n") + 1 for label in labels) // columns)
+    longest = max(map(len, labels), default=0)
+    columns = max(letters // (longest + 3), 1)
+    rows = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
     figure = Figure((width, height + 0.2 * rows), layout="constrained", facecolor="white")
     axes = figure.add_subplot()
     handles = [_draw_line(axes, line) for line in plot.lines]
     title = textwrap.fill(printable(plot.title), letters * 4 // 5)
     axes.set_title(title, loc="left", fontsize=11, **_PLAIN)
-    _dress(axes, plot)
+    _style_axes(axes, plot)
     if handles:
         # Labels are set afterwards, since Matplotlib may drop one that starts with `_`.
         blank = ["-"] * len(handles)
@@ -63,19 +68,29 @@ def draw(plot: Plot) -> Figure:
     return figure
 
 
+@contextlib.contextmanager
+def missing_glyphs_ignored() -> Iterator[None]:
+    """Hides Matplotlib's warnings of letters that its font lacks, which a run's name may have."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        yield
+
+
 def printable(text: str) -> str:
     """Returns a name without the control characters and stray bytes that a file's may hold."""
     return "".join(letter if letter.isprintable() else "\ufffd" for letter in text)
 
 
-def _draw_line(axes: Axes, line: Line) -> Any:
+def _draw_line(axes: Axes, line: Line) -> Line2D:
     turn, index = divmod(line.colour, len(_COLOURS))
-    colour, style = _COLOURS[index], line.style or _STYLES[turn % len(_STYLES)]
+    colour = _COLOURS[index]
+    style = line.style or _STYLES[turn % len(_STYLES)]
     if not isinstance(line.data, pd.DataFrame):
         return axes.axhline(line.data, color=colour, linestyle=style, linewidth=1.2)
     band = line.data
     if (band["low"] < band["high"]).any():
         axes.fill_between(band.index, band["low"], band["high"], color=colour, alpha=0.2, lw=0)
+    most_marked = 1 if line.faint else _FEW_POINTS
     return axes.plot(
         band.index,
         band["mean"],
@@ -83,7 +98,7 @@ def _draw_line(axes: Axes, line: Line) -> Any:
         linestyle=style,
         linewidth=1 if line.faint else 1.5,
         alpha=0.5 if line.faint else 1,
-        marker="o" if len(band) <= (1 if line.faint else _FEW_POINTS) else "",
+        marker="o" if len(band) <= most_marked else "",
         markersize=3,
     )[0]
 
@@ -91,9 +106,8 @@ def _draw_line(axes: Axes, line: Line) -> Any:
 def draw_sweep(name: str, measures: Mapping[str, Mapping[str, pd.DataFrame]]) -> Figure:
     """Returns a panel for each measure, with each policy's `mean` and `error` by value."""
     figure = Figure((4.8 * len(measures), 3.4), layout="constrained", facecolor="white")
-    for axes, (title, tables) in zip(
-        figure.subplots(1, len(measures), squeeze=False)[0], measures.items(), strict=True
-    ):
+    panels = figure.subplots(1, len(measures), squeeze=False)[0]
+    for axes, (title, tables) in zip(panels, measures.items(), strict=True):
         for label, table in tables.items():
             table = table.sort_index()
             axes.errorbar(table.index, table["mean"], table["error"], marker="o", label=label)
@@ -105,7 +119,7 @@ def draw_sweep(name: str, measures: Mapping[str, Mapping[str, pd.DataFrame]]) ->
     return figure
 
 
-def _dress(axes: Axes, plot: Plot) -> None:
+def _style_axes(axes: Axes, plot: Plot) -> None:
     axes.set_xlabel({STEPS: "env steps", EPOCH: "epoch"}[plot.clock], fontsize=9)
     axes.update_datalim([(0, 0), (1, 0)], updatey=False)
     axes.autoscale_view()

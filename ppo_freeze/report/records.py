@@ -13,7 +13,10 @@ from ppo_freeze.store.run_folder import SUMMARY
 
 
 class Records:
-    """`resume` and `policy` are the records of `checkpoint`, which by default is the latest."""
+    """A run's config and summary, and the `resume` and `policy` records of one checkpoint.
+
+    The checkpoint is by default the latest.
+    """
 
     def __init__(self, path: Path, checkpoint: Path | None = None) -> None:
         self.path = path

@@ -10,11 +10,9 @@ import tomli_w
 from PIL import Image
 
 from ppo_freeze.errors import UsageWarning
-from ppo_freeze.report import tables
-from ppo_freeze.report.curve import write_curve
-from ppo_freeze.report.groups import grouped
-from ppo_freeze.report.runs import read_run
-from ppo_freeze.report.sections import learning_curve, sections
+from ppo_freeze.report import page
+from ppo_freeze.report.curves import learning_curve, sections, write_curve
+from ppo_freeze.report.runs import grouped, read_run
 
 RETURN = "eval/episode_reward"
 
@@ -75,7 +73,7 @@ def test_seeds_become_a_mean_and_a_band_and_other_runs_stay_apart(tmp_path):
         "low": [0, 10, 20],
         "high": [2, 30, 20],
     }
-    assert tables.differences(groups(first, other)).rows == [["discounting", "none", "0.5"]]
+    assert page.differences(groups(first, other)).rows == [["discounting", "none", "0.5"]]
 
 
 def test_seeds_that_log_at_other_steps_are_compared_at_the_same_ones(tmp_path):
@@ -114,8 +112,8 @@ def test_an_unfinished_run_is_read_from_its_checkpoint_and_its_whole_lines(old, 
     lines = curves(old)
     assert list(lines["old"].index) == [0, 256]
     assert lines["old: base"] == pytest.approx(-2.2842, abs=1e-4)
-    assert "256 steps, unfinished" in tables.overview(groups(old)).rows[0]
-    assert tables.freezing(*groups(old)).rows[0] == ("policy/hidden_0", "80", "trained", "\u2013")
+    assert "256 steps, unfinished" in page.overview(groups(old)).rows[0]
+    assert page.freezing(*groups(old)).rows[0] == ("policy/hidden_0", "80", "trained", "\u2013")
     assert not recwarn.list
 
 
@@ -132,7 +130,7 @@ def test_the_freeze_table_tells_frozen_from_partly_frozen_and_late(old):
     (old / "summary.json").write_text(json.dumps(summary))
     metrics = old / "metrics.jsonl"
     metrics.write_text(metrics.read_text().replace("grad_norm/value/hidden_1", "other", 1))
-    assert tables.freezing(*groups(old)).rows == [
+    assert page.freezing(*groups(old)).rows == [
         ("policy/hidden_0", "80", "frozen", "0"),
         ("policy/hidden_1", "68", "partly frozen, 64 trained", "0.357"),
         ("value/hidden_0", "80", "trained", "0.446"),

@@ -19,11 +19,9 @@ from PIL import Image, ImageSequence
 
 import ppo_freeze
 from ppo_freeze.cli.main import main
-from ppo_freeze.evaluation import gl
 from ppo_freeze.evaluation.base import NoBaseError, base_of
-from ppo_freeze.evaluation.camera import cameras
 from ppo_freeze.evaluation.poses import Clip, PoseRecorder
-from ppo_freeze.evaluation.video import video
+from ppo_freeze.evaluation.video import cameras, video
 from ppo_freeze.imports import load_object
 from ppo_freeze.policies import networks_of
 from ppo_freeze.sim.simulation import Simulation
@@ -244,5 +242,5 @@ def test_without_gl_it_says_what_to_install(cli, tmp_path, monkeypatch):
     assert re.search(r"(?s)MUJOCO_GL is opengl.*Unset it.*invalid value", refusal(cli))
     monkeypatch.delenv("MUJOCO_GL")
     (tmp_path / "broken.py").write_text("raise OSError('no such library')")
-    monkeypatch.setattr(gl, "_RENDERER", tmp_path / "broken.py")
+    monkeypatch.setattr("ppo_freeze.evaluation.video._RENDERER", tmp_path / "broken.py")
     assert re.search(r"(?s)no OpenGL works.*apt install libosmesa6.*no such library", refusal(cli))

@@ -1,13 +1,16 @@
-"""Which plots a report has, from which keys. One that no run has a key for is left out."""
+"""Which curves are drawn, from which keys: the sections of a report, and a run's `curve.png`."""
 
 import dataclasses
+import io
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from ppo_freeze.report.groups import Group
-from ppo_freeze.report.plots import Line, Plot
-from ppo_freeze.report.runs import EPOCH, EVALUATION, STEPS, TRAINING
-from ppo_freeze.store.run_folder import UNSHIFTED
+from ppo_freeze.report.plots import Line, Plot, draw, missing_glyphs_ignored
+from ppo_freeze.report.runs import EPOCH, EVALUATION, STEPS, TRAINING, Group, grouped, read_run
+from ppo_freeze.store.config_file import seed_folders
+from ppo_freeze.store.files import write_whole
+from ppo_freeze.store.run_folder import CURVE, UNSHIFTED
 
 _LOSSES = {
     "training/total_loss": "Total loss",
@@ -52,38 +55,38 @@ class Section(NamedTuple):
 
 
 def sections(groups: Sequence[Group]) -> list[Section]:
-    """Returns all that there is to show of the groups."""
+    """Returns all that there is to show of the groups. A plot with no lines is left out."""
     ppo = [group for group in groups if group.clock == STEPS]
     clones = [group for group in groups if group.clock == EPOCH]
-    returns = [
-        Plot("Evaluation return", STEPS, [*_lines(ppo, EVALUATION), *_bases(ppo)], size=_WIDE),
-        Plot(
-            "Return of the training episodes that ended", STEPS, _lines(ppo, TRAINING), size=_WIDE
-        ),
-    ]
-    if not any(_lines(ppo, EVALUATION)):
-        returns = [dataclasses.replace(returns[1], lines=returns[1].lines + _bases(ppo))]
-    returns.append(
-        Plot("Evaluation return without the shift", STEPS, _lines(ppo, UNSHIFTED), size=_WIDE)
-    )
     sizes = {"training/residual_size": "residual", "training/base_action_size": "base's action"}
-    residual = Plot(
-        "Root mean square, in the action's units", STEPS, _pairs(ppo, sizes), size=_WIDE
-    )
-    colours: dict[str, int] = {}
+    residual = _wide("Root mean square, in the action's units", _pairs(ppo, sizes))
     every = [
-        Section("Learning curves", returns, _sampling_note(ppo)),
+        Section("Learning curves", _returns(ppo), _sampling_note(ppo)),
         Section("Residual", [residual]),
         Section("Losses", [*_each(ppo, _LOSSES), _cloning_loss(clones)]),
         Section("KL and updates", _each(ppo, _UPDATES)),
         _scheduled(ppo),
-        *(
-            Section(title, list(_by_module(groups, name, colours)))
-            for name, title in _BY_MODULE.items()
-        ),
     ]
-    kept = [each._replace(plots=[plot for plot in each.plots if plot.lines]) for each in every]
-    return [each for each in kept if each.plots or each.note]
+    colours: dict[str, int] = {}
+    for name, title in _BY_MODULE.items():
+        every.append(Section(title, list(_by_module(groups, name, colours))))
+    kept = []
+    for section in every:
+        plots = [plot for plot in section.plots if plot.lines]
+        if plots or section.note:
+            kept.append(section._replace(plots=plots))
+    return kept
+
+
+def write_curve(run: Path) -> None:
+    """Writes `curve.png` into a run folder: its returns, or for cloning its losses."""
+    keys = [EVALUATION, UNSHIFTED, TRAINING, "loss", "validation_loss"]
+    folders = seed_folders(run) or [run]
+    group = grouped([read_run(folder, keys) for folder in folders])[0]
+    image = io.BytesIO()
+    with missing_glyphs_ignored():
+        draw(learning_curve(group)).savefig(image, format="png", dpi=130)
+    write_whole(run / CURVE, image.getvalue())
 
 
 def learning_curve(group: Group) -> Plot:
@@ -93,7 +96,7 @@ def learning_curve(group: Group) -> Plot:
             _line(group, "loss", "training", 0),
             _line(group, "validation_loss", "held out", 1),
         ]
-        return Plot(f"{group.name}: mean squared error", EPOCH, _drawn(lines), True, _WIDE)
+        return Plot(f"{group.name}: mean squared error", EPOCH, _drawn(lines), log=True, size=_WIDE)
     training = _line(group, TRAINING, "training episodes (stochastic)", 1)
     kind = "deterministic" if group.settings.get("deterministic_eval") else "stochastic"
     evaluation = _line(group, EVALUATION, f"evaluation ({kind})", 0)
@@ -101,7 +104,26 @@ def learning_curve(group: Group) -> Plot:
     lines = _drawn([dataclasses.replace(training, faint=True), evaluation, unshifted])
     if group.base_return is not None:
         lines.append(Line("base (deterministic)", group.base_return, 7, "--"))
-    return Plot(f"{group.name}: return", STEPS, lines, size=_WIDE)
+    return _wide(f"{group.name}: return", lines)
+
+
+def _returns(groups: Sequence[Group]) -> list[Plot]:
+    """Returns the plots of returns. A base's is drawn with the evaluations, if there are any."""
+    evaluation = _lines(groups, EVALUATION)
+    training = _lines(groups, TRAINING)
+    if evaluation:
+        evaluation += _bases(groups)
+    else:
+        training += _bases(groups)
+    return [
+        _wide("Evaluation return", evaluation),
+        _wide("Return of the training episodes that ended", training),
+        _wide("Evaluation return without the shift", _lines(groups, UNSHIFTED)),
+    ]
+
+
+def _wide(title: str, lines: list[Line]) -> Plot:
+    return Plot(title, STEPS, lines, size=_WIDE)
 
 
 def _line(group: Group, key: str, label: str, colour: int, style: str | None = None) -> Line:
@@ -118,20 +140,18 @@ def _lines(groups: Sequence[Group], key: str) -> list[Line]:
 
 def _pairs(groups: Sequence[Group], labels: dict[str, str]) -> list[Line]:
     """Returns two keys for each group, in its colour: the first solid and the second dashed."""
-    return _drawn(
-        [
-            _line(group, key, f"{group.name}: {label}", group.colour, style)
-            for group in groups
-            for (key, label), style in zip(labels.items(), ("-", "--"), strict=True)
-        ]
-    )
+    lines = []
+    for group in groups:
+        for (key, label), style in zip(labels.items(), ("-", "--"), strict=True):
+            lines.append(_line(group, key, f"{group.name}: {label}", group.colour, style))
+    return _drawn(lines)
 
 
 def _bases(groups: Sequence[Group]) -> list[Line]:
     return [
-        Line(f"{group.name}: base", level, group.colour, "--")
+        Line(f"{group.name}: base", group.base_return, group.colour, "--")
         for group in groups
-        if (level := group.base_return) is not None
+        if group.base_return is not None
     ]
 
 
@@ -162,10 +182,15 @@ def _sampling_note(groups: Sequence[Group]) -> str:
 def _scheduled(groups: Sequence[Group]) -> Section:
     """Plots the options that changed during a run, and lists the others in a sentence."""
     options = dict.fromkeys([*_SCHEDULED, *(name for each in groups for name in each.settings)])
-    titles, constant = {}, []
+    runs = [run for group in groups for run in group.runs]
+    titles = {}
+    constant = []
     for name in options:
-        logged = [run.series(f"training/{name}") for group in groups for run in group.runs]
-        ends = [end for values in logged if len(values) for end in (values.min(), values.max())]
+        ends = []
+        for run in runs:
+            values = run.series(f"training/{name}")
+            if len(values):
+                ends += [values.min(), values.max()]
         # A mean over minibatches rounds a constant differently from row to row.
         if ends and max(ends) - min(ends) > 1e-5 * abs(max(ends)):
             titles[f"training/{name}"] = name
@@ -176,12 +201,12 @@ def _scheduled(groups: Sequence[Group]) -> Section:
 
 
 def _by_module(groups: Sequence[Group], name: str, colours: dict[str, int]) -> Iterator[Plot]:
-    """Returns a plot for each group, in all of which a module keeps its entry in `colours`."""
+    """Yields a plot for each group, in all of which a module keeps its entry in `colours`."""
     for group in groups:
         prefix = f"training/{name}/" if group.clock == STEPS else f"{name}/"
-        modules = {key: key.removeprefix(prefix) for key in group.keys_under(prefix)}
-        lines = [
-            _line(group, key, module, colours.setdefault(module, len(colours)))
-            for key, module in modules.items()
-        ]
+        lines = []
+        for key in group.keys_under(prefix):
+            module = key.removeprefix(prefix)
+            colour = colours.setdefault(module, len(colours))
+            lines.append(_line(group, key, module, colour))
         yield Plot(group.name, group.clock, _drawn(lines), log=name != "sparsity")

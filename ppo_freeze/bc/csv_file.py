@@ -7,21 +7,26 @@ import functools
 import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ppo_freeze.bc.columns import ACTIONS, EPISODES, OBSERVATIONS, Column, Columns, check_size
-from ppo_freeze.bc.readers.cells import Cells
+from ppo_freeze.config.kinds import shown
 from ppo_freeze.errors import UsageError
 
 _DELIMITERS = ",;\t|"
-_HEAD_LINES, _HEAD_CHARACTERS = 100, 2**22  # where the header is looked for
+# The header is looked for within both of these.
+_HEAD_LINES = 100
+_HEAD_CHARACTERS = 2**22
 _BLOCK_CELLS = 2**15  # held as text at one time
 _PLURALS = {"terminal": "terminals", "timeout": "timeouts"}
 _SUMMARY = re.compile(r"\s*((grand )?totals?|sum|average|mean):?\s*", re.IGNORECASE)
+_WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
 
 
 @contextlib.contextmanager
@@ -45,10 +50,11 @@ class _Header(NamedTuple):
 
 
 def _parse_title(title: str) -> tuple[str, int | None]:
-    """`Obs 10`, `obs_10` and `obs[10]` are all ("obs", 10)."""
+    """Returns a name and its number: `Obs 10`, `obs_10` and `obs[10]` are all ("obs", 10)."""
     name = re.sub(r"[\s_.\-\[\]]+", "_", title.lower().lstrip("# ")).strip("_")
-    found = re.fullmatch(r"(.*?[^\d_])_?(\d{1,9})", name)
-    return (found[1], int(found[2])) if found else (_PLURALS.get(name, name), None)
+    if found := re.fullmatch(r"(.*?[^\d_])_?(\d{1,9})", name):
+        return found[1], int(found[2])
+    return _PLURALS.get(name, name), None
 
 
 def _find_header(head: str) -> _Header:
@@ -76,26 +82,101 @@ def _find_header(head: str) -> _Header:
     return best
 
 
+class _Cells:
+    """Takes a column's cells a block at a time.
+
+    What is wrong with them is kept, not raised, since most text is in columns that nobody reads.
+
+    Attributes:
+        problem: the first cell that is no number, with its place.
+        marks: for `.` and `,`, the first cell that has it, with its place.
+        decimal_comma: whether some comma can't be a thousands separator.
+    """
+
+    def __init__(self, title: str, dtype: type, labels: bool = False) -> None:
+        self.title = title
+        self._dtype = dtype
+        self._are_labels = labels
+        self.blocks: list[np.ndarray] = []
+        self.problem = ""
+        self.marks: dict[str, str] = {}
+        self.decimal_comma = False
+        self._labels: dict[str, int] = {}
+
+    def place(self, line: int) -> str:
+        """Returns a cell's place, for a message."""
+        return f"line {line}, column {self.title}"
+
+    def add(self, cells: Sequence[str], lines: Sequence[int]) -> None:
+        """Appends a block. `lines` has each cell's line in the file."""
+        if self.problem:
+            return
+        values: np.ndarray | list[float | None]
+        if self._are_labels:
+            values = [self._label(cell.strip()) for cell in cells]
+        else:
+            values = self._numbers(cells, lines)
+        if isinstance(values, list) and None in values:
+            row = values.index(None)
+            found = shown(cells[row][:40]) if cells[row].strip() else "empty"
+            self.problem = f"{self.place(lines[row])} is {found}; expected a plain number"
+        else:
+            with np.errstate(over="ignore"):
+                self.blocks.append(np.asarray(values, self._dtype))
+
+    def _label(self, cell: str) -> int | None:
+        return self._labels.setdefault(cell, len(self._labels)) if cell else None
+
+    def _numbers(
+        self, cells: Sequence[str], lines: Sequence[int]
+    ) -> np.ndarray | list[float | None]:
+        """Returns the cells as numbers, with None for any that is no number."""
+        text = "".join(cells)
+        for mark in ".,":
+            if mark in text and mark not in self.marks:
+                row = next(row for row, cell in enumerate(cells) if mark in cell)
+                self.marks[mark] = f"{self.place(lines[row])} is {shown(cells[row][:40])}"
+        if "," in text:
+            if not self.decimal_comma:
+                self.decimal_comma = any("," in x and not _THOUSANDS.fullmatch(x) for x in cells)
+            cells = [cell.replace(",", ".") for cell in cells]
+        try:
+            return np.array(cells, float)
+        except ValueError:
+            return [_number(cell) for cell in cells]
+
+
+def _number(cell: str) -> float | None:
+    text = cell.strip().lower().replace("\N{MINUS SIGN}", "-")
+    try:
+        return _WORDS[text] if text in _WORDS else float(text)
+    except ValueError:
+        return None
+
+
 class _Table:
     """All columns are parsed in one pass, when the first is needed."""
 
     def __init__(self, file: TextIO, header: _Header) -> None:
-        self._file, self.header = file, header
+        self._file = file
+        self.header = header
         self._marks: dict[str, str] = {}
-        self._cells: dict[int, Cells] = {}  # by position in a row
-        self.groups: dict[str, list[tuple[int | None, Cells]]] = {}
+        self._cells: dict[int, _Cells] = {}  # by position in a row
+        self.groups: dict[str, list[tuple[int | None, _Cells]]] = {}
         for position, title in enumerate(header.titles):
             name, number = _parse_title(title)
             if name:  # an index column often has none
                 dtype = float if number is None else np.float32
-                self._cells[position] = Cells(title, dtype, labels=name in EPISODES)
+                self._cells[position] = _Cells(title, dtype, labels=name in EPISODES)
                 self.groups.setdefault(name, []).append((number, self._cells[position]))
 
     @functools.cached_property
     def lines(self) -> np.ndarray:
         """Returns each step's line in the file."""
-        numbers, rows = [np.zeros(0, int)], self._rows()
-        while block := list(itertools.islice(rows, 64 + _BLOCK_CELLS // len(self.header.titles))):
+        numbers = [np.zeros(0, int)]
+        rows = self._rows()
+        block_size = 64 + _BLOCK_CELLS // len(self.header.titles)
+        while block := list(itertools.islice(rows, block_size)):
             lines, texts = zip(*block, strict=True)
             columns = list(zip(*texts, strict=False))
             for position, cells in self._cells.items():
@@ -108,13 +189,16 @@ class _Table:
         self._file.seek(0)
         text = itertools.islice(self._file, above, None)
         rows = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
-        named, width, line = max(self._cells) + 1, 0, above + 1
+        named = max(self._cells) + 1
+        width = 0  # of the first row
+        line = above + 1
         last: collections.deque[tuple[int, list[str]]] = collections.deque(maxlen=2)
         try:
             for row in rows:
                 if any(map(str.strip, row)):
                     # The header alone, or all the rows alike, may end in spare delimiters.
-                    width = width or (len(titles) if len(row) < named else len(row))
+                    if not width:
+                        width = len(titles) if len(row) < named else len(row)
                     if len(row) not in (width, len(titles)) or any(row[len(titles) :]):
                         raise UsageError(self._ragged(line, row))
                     last.append((line, row))
@@ -133,10 +217,12 @@ class _Table:
         message = f"line {line} has {len(row)} cells, and the header has {len(titles)}"
         if len(row) < len(titles):
             return f"{message}: it ends before column {titles[len(row)] or len(row) + 1}"
-        hint = ". Decimal commas need quotes, or semicolons between the cells"
-        return f"{message}: it goes past column {titles[-1]}{hint * (self.header.delimiter == ',')}"
+        message += f": it goes past column {titles[-1]}"
+        if self.header.delimiter == ",":
+            message += ". Decimal commas need quotes, or semicolons between the cells"
+        return message
 
-    def check(self, cells: Cells) -> None:
+    def check(self, cells: _Cells) -> None:
         """Refuses what is no number, and commas that could mean either decimals or thousands."""
         if cells.problem:
             raise UsageError(cells.problem)
@@ -160,11 +246,12 @@ class _Numbered(Column):
         self._table = table
 
     @functools.cached_property
-    def _parts(self) -> list[Cells]:
-        group, where = self._table.groups[self.name], f"line {self._table.header.line}"
-        parts: dict[int, Cells] = {}
-        for number, cells in group:
-            if (first := parts.setdefault(number or 0, cells)) is not cells:
+    def _parts(self) -> list[_Cells]:
+        where = f"line {self._table.header.line}"
+        parts: dict[int, _Cells] = {}
+        for number, cells in self._table.groups[self.name]:
+            first = parts.setdefault(number or 0, cells)
+            if first is not cells:
                 raise UsageError(f"{where} has both {first.title} and {cells.title}; keep one")
         if gaps := set(range(len(parts))) - parts.keys():
             raise UsageError(
@@ -173,8 +260,11 @@ class _Numbered(Column):
             )
         # A last column with a slip in its name leaves no gap.
         following = re.compile(rf"{re.escape(self.name)}[\W_]*{len(parts)}\D", re.IGNORECASE)
-        for title in filter(following.match, self._table.header.titles):
-            raise UsageError(f"{where} has {title!r}; name it {self.name}_{len(parts)}, or drop it")
+        for title in self._table.header.titles:
+            if following.match(title):
+                raise UsageError(
+                    f"{where} has {title!r}; name it {self.name}_{len(parts)}, or drop it"
+                )
         return [parts[number] for number in range(len(parts))]
 
     @property
@@ -182,7 +272,7 @@ class _Numbered(Column):
         width = len(self._parts)  # first, so that a bad header is refused at once
         return len(self._table.lines), width
 
-    def load(self, dtype: Any) -> np.ndarray:
+    def load(self, dtype: DTypeLike | None) -> np.ndarray:
         values = np.empty(self.shape, dtype)
         for number, cells in enumerate(self._parts):
             self._table.check(cells)
