@@ -17,7 +17,7 @@ import jax
 import numpy as np
 import torch
 
-from ppo_freeze.importers import sniffing
+from ppo_freeze.importers.formats import Preview, format_of
 from ppo_freeze.store.policy import read_policy
 
 STEPS, TOLERANCE = 100, 1e-4
@@ -87,9 +87,12 @@ def main() -> int:
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     jax.config.update("jax_default_matmul_precision", "highest")
-    loaders = {sniffing.TORCHSCRIPT: scripted, sniffing.TORCH_CHECKPOINT: rebuilt}
-    kinds = {path: sniffing.identify(path)[0] for path in sorted(Path(sys.argv[1]).iterdir())}
-    gaps = [compare(path, loaders[kind](path)) for path, kind in kinds.items() if kind in loaders]
+    loaders = {"TorchScript": scripted, "rsl_rl's checkpoint": rebuilt}
+    gaps = []
+    for path in sorted(Path(sys.argv[1]).iterdir()):
+        found = format_of(Preview.of(path))
+        if found and found.name in loaders:
+            gaps.append(compare(path, loaders[found.name](path)))
     if not gaps:
         sys.exit(f"{sys.argv[1]} holds no PyTorch file")
     return int(not np.max(gaps) <= TOLERANCE)
