@@ -4,7 +4,9 @@
 function imports what it needs.
 """
 
+import functools
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 _BRAX_LOADER = "brax.io.mjcf"
@@ -87,3 +89,88 @@ def learners_compiler_options() -> dict[str, Any]:
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
         "xla_cpu_prefer_vector_width": 512,
     }
+
+
+def quick_compiler_options() -> dict[str, Any]:
+    """Returns XLA's options that choose JAX 0.10's older emitters, which compile in half the time.
+
+    Ends when we need JAX 0.11.
+    """
+    import jax
+
+    if jax.__version_info__ >= (0, 11):
+        return {}
+    return {"xla_cpu_use_fusion_emitters": False}
+
+
+def register_dce_rule(primitive: Any, rule: Callable[[list[bool], Any], Any]) -> None:
+    """Has JAX remove a primitive's dead code with `rule(used_outputs, equation)`.
+
+    JAX 0.12 passes one more argument between those two. Ends when we need JAX 0.12.
+    """
+    from jax.interpreters import partial_eval
+
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+def scan_operands(body: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[int, int]:
+    """Returns how many of a scan's operands are fixed, and how many after those are carried.
+
+    JAX 0.10 has parameters for both, and 0.12 doesn't. Ends when we need JAX 0.12, and can read
+    what it has in their place.
+    """
+    # What is scanned over or stacked has one axis more outside the body than inside.
+    scanned = sum(a.aval.ndim > b.ndim for a, b in zip(inputs, body.in_avals, strict=True))
+    carried = sum(a.aval.ndim == b.ndim for a, b in zip(outputs, body.out_avals, strict=True))
+    return len(inputs) - scanned - carried, carried
+
+
+def newer_state_fields() -> tuple[str, ...]:
+    """Returns the fields that MuJoCo 4 has added to a state, if this MuJoCo has them.
+
+    Ends when we need MuJoCo 4.
+    """
+    from mujoco.batch import DATA_FIELDS
+
+    return ("plastic",) if "plastic" in DATA_FIELDS else ()
+
+
+def model_field(model: Any, name: str) -> Any:
+    """Returns an array of an `MjModel`, or an empty one if this MuJoCo is too old to have it.
+
+    Ends when we need MuJoCo 4.
+    """
+    return getattr(model, name, ())
+
+
+def keep_models_local() -> None:
+    """Makes MJX put models and data on a device of this process, in a run on several hosts.
+
+    By default it takes `jax.devices()[0]`, which only process 0 can read. Brax calls it with no
+    device, both in making an env and in each step, so the default itself has to change. Ends with
+    the first MJX that takes a local device.
+    """
+    import jax
+
+    if jax.process_count() > 1:
+        _resolve_devices_locally()
+
+
+@functools.cache  # so that MJX's function is wrapped once
+def _resolve_devices_locally() -> None:
+    import jax
+    from mujoco import mjx
+    from mujoco.mjx._src import io
+
+    resolve = io._resolve_impl_and_device
+
+    def resolve_locally(impl: Any, device: Any = None) -> tuple[Any, Any]:
+        impl, chosen = resolve(impl, device)
+        if device is not None:
+            return impl, device
+        if impl == mjx.Impl.JAX:
+            # No device means JAX's default, a local one, and leaves each process's trace the same.
+            return impl, None
+        return impl, jax.local_devices(backend=chosen.platform)[0]
+
+    io._resolve_impl_and_device = resolve_locally

@@ -1,12 +1,16 @@
-"""A function's jaxpr as one flat list of the equations that its results depend on."""
+"""Reading and rewriting jaxprs.
+
+`trace` gives a function as one flat list of the equations that its results depend on. The
+functions after it work on JAX's own equations.
+"""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, jaxprs_in_params
 
 # Primitives that only call a jaxpr, and the parameter that holds it.
 _CALLS = {
@@ -55,7 +59,8 @@ def trace(function: Callable[[Any], list[jax.Array]], argument: Any) -> Program:
     inputs = jax.tree.map(Slot, argument)
     equations: list[Equation] = []
     outputs = _inline(jax.make_jaxpr(function)(argument), jax.tree.leaves(inputs), equations)
-    needed, live = set(outputs), []
+    needed = set(outputs)
+    live = []
     for equation in reversed(equations):
         if not needed.isdisjoint(equation.outputs):
             needed.update(equation.inputs)
@@ -84,3 +89,38 @@ def _inline(called: Any, operands: Sequence[Slot], equations: list[Equation]) ->
             equations.append(Equation(eqn.primitive, eqn.params, inputs, outputs))
         slots.update(zip(eqn.outvars, outputs, strict=True))
     return [read(var) for var in jaxpr.outvars]
+
+
+def parameters_in(jaxpr: Jaxpr, primitive: Primitive, name: str) -> Iterator[Any]:
+    """Yields the parameter `name` of each use of `primitive`, in inner jaxprs too."""
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is primitive:
+            yield eqn.params[name]
+        for inner in jaxprs_in_params(eqn.params):
+            yield from parameters_in(inner, primitive, name)
+
+
+def known_constants(closed: ClosedJaxpr) -> dict[Any, Any]:
+    """Returns the value of each variable that a jaxpr closes over, but for those being traced."""
+    pairs = zip(closed.jaxpr.constvars, closed.consts, strict=True)
+    return {var: x for var, x in pairs if not isinstance(x, jax.core.Tracer)}
+
+
+def with_inner(eqn: Any, change: Callable[[Jaxpr], Jaxpr]) -> Any:
+    """Returns the equation, with `change` applied to each jaxpr that it calls."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, Jaxpr):
+            return change(value)
+        if isinstance(value, ClosedJaxpr):
+            jaxpr = change(value.jaxpr)
+            return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
+        return tuple(map(changed, value)) if type(value) is tuple else value
+
+    return eqn.replace(params={name: changed(value) for name, value in eqn.params.items()})
+
+
+def calling(function: Callable[..., Sequence[jax.Array]], eqn: Any) -> Any:
+    """Returns an equation that gets the results of `eqn` by calling `function` on its operands."""
+    (made,) = jax.make_jaxpr(jax.jit(function))(*(x.aval for x in eqn.invars)).eqns
+    return made.replace(invars=eqn.invars, outvars=eqn.outvars)

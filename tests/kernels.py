@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ppo_freeze.sim.fused import build, cuda
-from ppo_freeze.sim.fused.engines import opaque_engines
+from ppo_freeze.sim.fused.opaque import opaque_engines
 from ppo_freeze.sim.fused.program import Region, program_of
 
 ON_THE_HOST = """

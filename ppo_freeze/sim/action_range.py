@@ -8,9 +8,9 @@ import mujoco
 import numpy as np
 from brax.envs.base import Env, State
 
+from ppo_freeze._compat import scan_operands
 from ppo_freeze.jaxprs import Equation, Program, Slot, trace
-from ppo_freeze.sim.c_mujoco.loops import fixed_operands
-from ppo_freeze.sim.fused.engines import EngineCall, engine_p, opaque_engines
+from ppo_freeze.sim.fused.opaque import EngineCall, engine_p, opaque_engines
 from ppo_freeze.sim.shifts.episode import ShiftedEnv
 from ppo_freeze.sim.wrappers import copied, with_wrappers_info
 
@@ -97,7 +97,8 @@ def _undone(name: str, other: np.ndarray, result: Range) -> Range:
 
 def _range_in_loop(equation: Equation, position: int) -> Range:
     body = equation.params["jaxpr"]
-    if position >= fixed_operands(body, equation.inputs, equation.outputs):
+    fixed, _ = scan_operands(body, equation.inputs, equation.outputs)
+    if position >= fixed:
         return _EVERYTHING
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in body.in_avals]
     program = trace(lambda inputs: jax.core.eval_jaxpr(body.jaxpr, body.consts, *inputs), shapes)

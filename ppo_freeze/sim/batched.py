@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from brax.envs.base import Env, State
 
 from ppo_freeze.params.tree import merge
 from ppo_freeze.sim.randomization import fields_by_env
@@ -25,12 +26,13 @@ class Vectorized:
 
     def __init__(
         self,
-        env: Any,
+        env: Env,
         randomization_fn: Callable[..., Any] | None,
-        keys: Any,
+        keys: jax.Array,
         live_shift: bool = False,
     ) -> None:
-        self.env, self.shift = env, shift_of(env) if live_shift else AppliedShifts()
+        self.env = env
+        self.shift = shift_of(env) if live_shift else AppliedShifts()
         self._fields: Models = []
         if randomization_fn:
             self._shared, varying = fields_by_env(env, randomization_fn, keys, not live_shift)
@@ -39,11 +41,11 @@ class Vectorized:
         if live_shift:
             self.models.append(np.tile(self.shift.bounds(), (len(keys), 1, 1)))
 
-    def reset(self, models: Models, keys: jax.Array) -> Any:
+    def reset(self, models: Models, keys: jax.Array) -> State:
         with _full_precision():
             return jax.vmap(lambda model, key: self._on(model).reset(key))(models, keys)
 
-    def step(self, models: Models, state: Any, action: jax.Array) -> Any:
+    def step(self, models: Models, state: State, action: jax.Array) -> State:
         with _full_precision():
             return jax.vmap(lambda model, *args: self._on(model).step(*args))(models, state, action)
 
@@ -52,8 +54,9 @@ class Vectorized:
         part = jax.tree.unflatten(self._varying, [field[0] for field in self._fields])
         check_reach(self.env, part, self._shared, "randomization_fn")
 
-    def _on(self, row: Models) -> Any:
-        fields, model = row[: len(self._fields)], None
+    def _on(self, row: Models) -> Env:
+        fields = row[: len(self._fields)]
+        model = None
         if fields:
             model = merge(jax.tree.unflatten(self._varying, fields), self._shared)
         if self.shift.entries:
@@ -64,18 +67,22 @@ class Vectorized:
 class Wrapped:
     """An env that the user's wrappers have batched. They repeat actions and restart episodes."""
 
-    def __init__(self, env: Any) -> None:
-        self.env, self.shift = env, AppliedShifts()
+    def __init__(self, env: Env) -> None:
+        self.env = env
+        self.shift = AppliedShifts()
         self.models: Models = []
 
-    def reset(self, models: Models, keys: jax.Array) -> Any:
+    def reset(self, models: Models, keys: jax.Array) -> State:
         with _full_precision():
             return self.env.reset(keys)
 
-    def step(self, models: Models, state: Any, action: jax.Array) -> Any:
+    def step(self, models: Models, state: State, action: jax.Array) -> State:
         state = jax.tree.map(lambda x: x, state)  # a copy, since wrappers write to `info`
         with _full_precision():
             return self.env.step(state, action)
+
+
+Batched = Vectorized | Wrapped
 
 
 def at_bounds(models: Models, bounds: Any) -> Models:

@@ -16,7 +16,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.params.tree import is_key, merge, path_name
-from ppo_freeze.sim.batched import Models, Vectorized, Wrapped
+from ppo_freeze.sim.batched import Batched, Models, Vectorized
 from ppo_freeze.sim.wrappers import physics_field
 
 
@@ -29,7 +29,7 @@ class Dynamics:
         jaxprs: those of `reset` and of `step`.
     """
 
-    def __init__(self, env: Vectorized | Wrapped, size: int) -> None:
+    def __init__(self, env: Batched, size: int) -> None:
         self.env, self.size, self.action_size = env, size, int(env.env.action_size)
         self.models = [jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x in env.models]
         self.keys = jax.ShapeDtypeStruct((size, 2), jnp.uint32)
@@ -76,17 +76,17 @@ class Dynamics:
         changed.jaxprs = list(map(change, self.jaxprs))
         return changed
 
-    def reset_as(self, env: Vectorized | Wrapped, models: Models, keys: jax.Array) -> Any:
+    def reset_as(self, env: Batched, models: Models, keys: jax.Array) -> Any:
         """Resets as another copy of the env does."""
         return self._lean(self._settled(env.reset(models, keys)))
 
-    def step_as(self, env: Vectorized | Wrapped, state: Any, *args: Any) -> Any:
+    def step_as(self, env: Batched, state: Any, *args: Any) -> Any:
         """Steps another copy of the env, which gets zeros for the fields that are not kept."""
         blank = jax.tree.map(jnp.zeros_like, self._whole)
         state, cut = self._lending(env, merge(state, blank), *args)
         return self._lean(self._settled(state)), cut
 
-    def _lending(self, env: Any, state: Any, models: Models, action: Any, steps: Any) -> Any:
+    def _lending(self, env: Batched, state: Any, models: Models, action: Any, steps: Any) -> Any:
         lent = {"steps": steps, "truncation": jnp.zeros_like(steps)}
         state = state.replace(info={**state.info, **{name: lent[name] for name in self._lent}})
         state = env.step(models, state, action)

@@ -1,24 +1,19 @@
-"""Choosing what takes an env's steps: a native kernel, C MuJoCo, XLA or Warp."""
+"""Choosing the engine that takes an env's steps."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from ppo_freeze.console import as_written
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.batched import Vectorized, Wrapped
-from ppo_freeze.sim.c_mujoco import UnsupportedError, on_mujoco
+from ppo_freeze.sim.c_mujoco.engine import CMujoco
 from ppo_freeze.sim.dynamics import Dynamics
-from ppo_freeze.sim.fused import FusionError
-from ppo_freeze.sim.fused.estimate import SmallModelError
-from ppo_freeze.sim.fusing import fuse, is_on_mjx
-from ppo_freeze.sim.kernels import on_kernels
-from ppo_freeze.sim.warp import is_on_warp, seed_by_seed, warp_hint
+from ppo_freeze.sim.engine import Engine, Envs, UnsupportedError
+from ppo_freeze.sim.fused.engine import UNTRIED_ON_GPU, Fused
+from ppo_freeze.sim.wrappers import is_on_mjx, is_on_warp
+from ppo_freeze.sim.xla import Warp, Xla, warp_hint
 
-_RESUMED = "as in the run that is resumed"
-_UNTRIED = "on a GPU the kernel is untried, and needs `physics` fused"
+_ENGINES: dict[str, Engine] = {"fused": Fused(), "mujoco": CMujoco(), "xla": Xla()}
 
 
 class Physics(NamedTuple):
@@ -27,67 +22,50 @@ class Physics(NamedTuple):
     note: str  # the same in words, and why if it isn't the fastest
 
 
-@dataclasses.dataclass(frozen=True)
-class Choice:
-    """The ways to step `size` copies of an env."""
+def choose_physics(envs: Envs, asked: str, was: str | None) -> Physics:
+    """Returns the physics that was `asked` for, or refuses it.
 
-    env: Any
-    batched: Callable[[Any], Vectorized | Wrapped]  # makes a batch of a changed copy of the env
-    plain: Callable[[], Vectorized | Wrapped]  # returns a batch of the env as it is
-    size: int
+    Under auto, a resumed run stays on the engine that it `was` on, and a new one gets the fastest.
+    """
+    if asked in ("auto", "xla") and is_on_warp(envs.env):
+        return _on(Warp(), envs, "as the env was made")
+    if asked == "auto":
+        return _as_before(envs, was) if was else _fastest(envs)
+    try:
+        return _on(_ENGINES[asked], envs, "as asked")
+    except UnsupportedError as error:
+        raise UsageError(f"`physics` is {asked}, but {error}") from None
 
-    def make(self, asked: str, was: str | None) -> Physics:
-        """Returns the physics that was `asked` for, or refuses it.
 
-        Under auto, a resumed run stays on the engine that it `was` on, or else goes on with XLA.
-        """
-        wanted = was if asked == "auto" else asked
-        reason = _RESUMED if asked == "auto" else "as asked"
-        if asked in ("auto", "xla") and is_on_warp(self.env):
-            dynamics = Dynamics(self.plain(), self.size).changed(seed_by_seed)
-            return Physics(dynamics, "warp", "MuJoCo's own warp physics")
-        if wanted is None:
-            return self._fastest()
-        if asked == "auto" and wanted == "fused" and jax.default_backend() != "cpu":
-            return self._xla(f"so slower: {_UNTRIED}")
+def _as_before(envs: Envs, was: str) -> Physics:
+    """Returns the physics of the run that is resumed, or else XLA's."""
+    if was == Fused.name and jax.default_backend() != "cpu":
+        return _on(Xla(), envs, f"so slower: {UNTRIED_ON_GPU}")
+    engine = _ENGINES.get(was, Xla())  # the env of a run on Warp may now be made without it
+    try:
+        return _on(engine, envs, "as in the run that is resumed")
+    except UnsupportedError as error:
+        return _on(Xla(), envs, f"so slower: {error}")
+
+
+def _fastest(envs: Envs) -> Physics:
+    """Returns the first engine's physics that can step the envs, from the fastest to XLA.
+
+    Nothing is timed, so that a command always gives the same run.
+    """
+    engines: list[Engine] = [Fused(only_if_worthwhile=True)]
+    if jax.default_backend() == "cpu" and is_on_mjx(envs.env):
+        engines.append(CMujoco())
+    why = ""
+    for engine in engines:
         try:
-            if wanted == "fused":
-                return self._fused(fuse(self.env))
-            if wanted == "mujoco":
-                return self._mujoco(reason)
-        except (FusionError, UnsupportedError) as error:
-            if asked != "auto":
-                raise UsageError(f"`physics` is {asked}, but {error}") from None
-            reason = f"so slower: {error}"
-        return self._xla(reason)
+            return _on(engine, envs, f"not fused: {why}")
+        except UnsupportedError as error:
+            why += f". Nor can {engine.title} step it: {error}" if why else str(error)
+            if error.xla_suffices:
+                break
+    return _on(Xla(), envs, f"so slower: {why}{warp_hint(envs.env)}")
 
-    def _fastest(self) -> Physics:
-        """Decides from the model, without timing, so that a command always gives the same run."""
-        on_cpu = jax.default_backend() == "cpu"
-        try:
-            fused = fuse(self.env, worthwhile=True)
-            if not on_cpu:
-                raise FusionError(_UNTRIED)
-            return self._fused(fused)
-        except FusionError as error:
-            cause, small = str(error), isinstance(error, SmallModelError)
-        if on_cpu and not small and is_on_mjx(self.env):
-            try:
-                return self._mujoco(f"not fused: {cause}")
-            except UnsupportedError as error:
-                cause += f". Nor can C MuJoCo step it: {error}"
-        return self._xla(f"so slower: {cause}{warp_hint(self.env)}")
 
-    def _fused(self, fused: Any) -> Physics:
-        dynamics = on_kernels(self.batched(fused), self.plain, self.size)
-        return Physics(dynamics, "fused", "fused into one native kernel")
-
-    def _mujoco(self, reason: str) -> Physics:
-        if is_on_warp(self.env):
-            raise UnsupportedError("the env runs on Warp. Make it with impl=jax")
-        dynamics = on_mujoco(self.plain(), self.size)
-        return Physics(dynamics, "mujoco", as_written(f"C MuJoCo on all cores, {reason}"))
-
-    def _xla(self, reason: str) -> Physics:
-        note = as_written(f"through XLA, not fused, {reason}")
-        return Physics(Dynamics(self.plain(), self.size), "xla", note)
+def _on(engine: Engine, envs: Envs, reason: str) -> Physics:
+    return Physics(engine.dynamics(envs), engine.name, as_written(engine.note(reason)))

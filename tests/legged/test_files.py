@@ -7,14 +7,13 @@ import jax
 import mujoco
 import numpy as np
 import pytest
+import toy
 import walker
 from onnx_files import playground_policy, save
-from ppo_freeze.cli.precedence import resolve
 from walker import JOINTS, write, xml
 
 import ppo_freeze
 from ppo_freeze.cli import flags
-from ppo_freeze.cli.main import COMMANDS
 from ppo_freeze.config.toml_file import read_toml
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.legged.description import describe
@@ -22,7 +21,7 @@ from ppo_freeze.sim.legged.observation import Observer
 from ppo_freeze.sim.legged.outlines import outline_of
 from ppo_freeze.sim.legged.readings import Readings
 from ppo_freeze.sim.legged.robot import build_robot
-from ppo_freeze.sim.source import facts_of, made_from
+from ppo_freeze.sim.source import facts_of, source_of
 
 SERVOS = "".join(f'<position joint="{x}_hip" kp="30" kv="1"/>' for x in walker.CORNERS)
 
@@ -241,10 +240,10 @@ def test_paths_are_recorded_so_that_they_hold_from_anywhere(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path.parent)
     env, model = f"{tmp_path.name}/walker.toml", f"{tmp_path.name}/walker.xml"
     for recorded in (
-        made_from(ppo_freeze.load_env(env, model=model)),
-        resolve({"env": env, "env_args": {"model": model}}, None)[0],
-        resolve({}, f"{tmp_path.name}/job.toml")[0],
-        resolve({"env_args": {"model": model}}, f"{tmp_path.name}/job.toml")[0],
+        source_of(ppo_freeze.load_env(env, model=model)).options(),
+        toy.resolved(env=env, env_args={"model": model}),
+        toy.resolved(config=f"{tmp_path.name}/job.toml"),
+        toy.resolved(config=f"{tmp_path.name}/job.toml", env_args={"model": model}),
     ):
         assert {name: recorded[name] for name in expected} == expected
 
@@ -269,7 +268,7 @@ def test_the_page_names_every_key_and_its_examples_are_valid(root):
     commands = re.findall(r"^ppo-freeze (\w+) (.*)", page.replace("\\\n", ""), re.M)
     assert commands
     for name, words in commands:
-        flags.parse(name, COMMANDS[name], words.split())
+        flags.parse(name, words.split())
 
 
 @pytest.mark.parametrize("command", ["eval", "train --base"])

@@ -6,10 +6,11 @@ import toy
 from brax import envs
 from brax.envs.base import Wrapper
 from brax.envs.wrappers import training
-from ppo_freeze.cli.task import Task
 
 import ppo_freeze
+from ppo_freeze.config.train import Task
 from ppo_freeze.errors import UsageError
+from ppo_freeze.resolve.envs import make_env
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.training.resume import Checkpoint, restored
 
@@ -183,6 +184,6 @@ class Named(toy.Point):
 
 
 def test_an_envs_arguments_may_have_the_names_of_our_own():
-    spec, given = f"{__file__}:Named", {"name": "foo", "shift": 2, "backend": "x", "saved": 1}
-    assert Task(env=spec, env_args=given).make().given == given
+    spec, given = f"{__file__}:Named", {"name": "foo", "shift": 2, "backend": "x", "constructor": 1}
+    assert make_env(Task(env=spec, env_args=given)).given == given
     assert ppo_freeze.load_env(name=spec, size=1).given == {"size": 1}

@@ -14,14 +14,13 @@ from mujoco import mjx
 from mujoco_playground import State, wrapper
 
 import ppo_freeze
-from ppo_freeze.cli import precedence
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim import physics
-from ppo_freeze.sim.c_mujoco.fields import fields_by_path, unsupplied
-from ppo_freeze.sim.c_mujoco.simple_bodies import without_simple_bodies
+from ppo_freeze.sim.c_mujoco.calls import fields_by_path, unsupplied
+from ppo_freeze.sim.c_mujoco.model import without_simple_bodies
 from ppo_freeze.sim.c_mujoco.simulator import Simulator
 from ppo_freeze.sim.shifts.applied import shifted
 from ppo_freeze.sim.simulation import Simulation
+from ppo_freeze.sim.xla import Xla
 
 KEY, ENVS, STEPS, SUBSTEPS = jax.random.PRNGKey(0), 3, 12, 4
 KEYS = jax.random.split(KEY, ENVS)
@@ -302,7 +301,7 @@ def test_auto_takes_c_mujoco_where_no_kernel_is_built_and_it_is_faster(monkeypat
         running = Simulation(10).run(env, ENVS, KEY)
         return running.engine, running.physics
 
-    monkeypatch.setattr(physics.Choice, "_xla", lambda self, why: (dynamics, "xla", why))
+    monkeypatch.setattr(Xla, "dynamics", lambda self, envs: dynamics)
     rough, dynamics = Push(ground=TERRAIN), dynamics_of(Push())  # to spare tracing MJX
     engine, note = chosen(rough)
     assert engine == "mujoco"
@@ -340,7 +339,7 @@ def test_a_run_resumes_exactly_and_on_its_own_physics(push, tmp_path):
     _, resumed, _ = toy.train(2, push, physics="auto", resume=tmp_path / "run", **options)
     jax.tree.map(np.testing.assert_array_equal, whole, resumed)
     summary = toy.summary(tmp_path / "run/seed-1")
-    assert (summary["physics"], summary["fused_physics"]) == ("mujoco", False)
+    assert summary["physics"] == "mujoco"
     assert summary["broken_episodes"] == 0
 
 
@@ -354,10 +353,10 @@ def test_eval_and_collect_step_with_c_mujoco(root, cli, monkeypatch):
         assert len(seen) > 25  # the episodes' length
 
 
-def test_either_flag_replaces_the_physics_that_a_run_saved(root):
+def test_the_flag_replaces_the_physics_that_a_run_saved(root):
     run = root / "tests/data/format_1_mjx"  # it has fused_physics = "on"
-    values, _ = precedence.resolve({"resume": str(run), "physics": "mujoco"}, None)
-    assert (values["physics"], values["fused_physics"]) == ("mujoco", "auto")
+    assert toy.resolved(resume=str(run))["physics"] == "fused"
+    assert toy.resolved(resume=str(run), physics="mujoco")["physics"] == "mujoco"
 
 
 ON_ONE_CORE = """

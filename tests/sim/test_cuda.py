@@ -56,7 +56,7 @@ def test_on_a_gpu_auto_leaves_physics_to_xla_and_not_in_tf32(monkeypatch):
     env = ppo_freeze.load_env("inverted_pendulum", "spring")
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     running = Simulation(10).run(env, 4, KEY)
-    assert not running.fused
+    assert running.engine == "xla"
     assert "untried" in running.physics
     batched = running.episodes.env
     state = jax.eval_shape(batched.reset, [], jax.random.split(KEY, 4))

@@ -7,8 +7,8 @@ import toy
 from agreement import MEDIAN, WORST, differences, random_gears
 
 import ppo_freeze
-from ppo_freeze.sim.fused import FusionError, digest, spelling
-from ppo_freeze.sim.fusing import fuse
+from ppo_freeze.sim.fused import FusionError, digest, expressions
+from ppo_freeze.sim.fused.engine import fuse
 from ppo_freeze.sim.simulation import Simulation
 
 KEY = jax.random.PRNGKey(0)
@@ -41,7 +41,7 @@ def test_a_nan_shows_in_its_own_env_and_no_other(pendulum):
 @pytest.mark.slow
 def test_without_a_compiler_training_runs_and_says_why_it_is_slower(pendulum, monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(ValueError, match=r"is on, but no C\+\+ compiler"):
+    with pytest.raises(ValueError, match=r"is fused, but no C\+\+ compiler"):
         toy.train(1, pendulum, physics="fused")
     _, _, metrics = toy.train(1, pendulum, verbose=True, run_evals=False)
     assert "so slower: no C++ compiler was found" in capsys.readouterr().out
@@ -52,11 +52,11 @@ def test_without_a_compiler_training_runs_and_says_why_it_is_slower(pendulum, mo
 def test_a_wrong_kernel_is_caught_and_only_its_refusal_is_cached(monkeypatch, tmp_path):
     env, builds = ppo_freeze.load_env("inverted_pendulum", "spring"), []
     monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: tmp_path)
-    monkeypatch.setitem(spelling.INFIX, "sub", "+")
+    monkeypatch.setitem(expressions.INFIX, "sub", "+")
     monkeypatch.setattr(digest, "_code_digest", lambda: "as if the source had been edited")
     for _ in range(2):
         running = Simulation(10, announce=builds.append).run(env, 4, KEY)
-        assert not running.fused
+        assert running.engine == "xla"
         assert "differs from XLA's" in running.physics
     assert sum("compiling" in message for message in builds) == 1
     assert [x.suffix for x in tmp_path.glob("kernels/*") if x.suffix != ".json"] == [".refused"]
@@ -78,7 +78,7 @@ def test_an_env_with_no_model_is_left_to_xla():
 def test_auto_leaves_the_smallest_mjx_models_to_xla():
     env = ppo_freeze.load_env("CartpoleBalance")
     assert "this small" in Simulation(10).run(env, 2, KEY).physics
-    assert Simulation(10, physics="fused").run(env, 2, KEY).fused
+    assert Simulation(10, physics="fused").run(env, 2, KEY).engine == "fused"
 
 
 def test_an_env_whose_step_was_jitted_on_the_instance_is_fused():

@@ -11,7 +11,7 @@ from mujoco import mjx
 from mujoco_playground import State, wrapper
 
 from ppo_freeze.sim.fused import FusionError
-from ppo_freeze.sim.fusing import fuse
+from ppo_freeze.sim.fused.engine import fuse
 from ppo_freeze.sim.simulation import Simulation
 
 KEY, ENVS, STEPS = jax.random.PRNGKey(0), 5, 7
@@ -172,7 +172,8 @@ def test_playgrounds_wrappers_randomize_and_restart_as_on_xla(swing):
 def test_a_cached_kernel_needs_no_tracing_of_the_engine(swing):
     Simulation(3, physics="fused").run(swing, ENVS, KEY)
     messages = []
-    assert Simulation(3, physics="fused", announce=messages.append).run(Swing(), 2, KEY).fused
+    running = Simulation(3, physics="fused", announce=messages.append).run(Swing(), 2, KEY)
+    assert running.engine == "fused"
     assert not messages
 
 

@@ -10,7 +10,7 @@ import pytest
 from kernels import compile_library, cuda_on_the_host, on_the_cpu, trace
 
 from ppo_freeze.sim.fused import FusionError, build
-from ppo_freeze.sim.fused.engines import EngineCall, engine_p
+from ppo_freeze.sim.fused.opaque import EngineCall, engine_p
 
 SIZE, ENVS = 6, 19
 

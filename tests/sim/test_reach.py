@@ -17,7 +17,6 @@ import ppo_freeze
 from ppo_freeze.errors import UsageError, UsageWarning
 from ppo_freeze.sim.shifts.applied import shifted
 from ppo_freeze.sim.simulation import Simulation
-from ppo_freeze.sim.source import make_env
 from ppo_freeze.sim.wrappers import with_model
 
 KEY = jax.random.PRNGKey(0)
@@ -192,8 +191,6 @@ class Stale(InvertedPendulum):
         return state.replace(pipeline_state=self.pipeline_step(state.pipeline_state, action))
 
 
-def test_a_shift_that_the_step_never_reads_is_refused_unless_it_is_a_saved_runs():
+def test_a_shift_that_the_step_never_reads_is_refused():
     with pytest.raises(UsageError, match="`env_shift` has no effect: the step of Stale"):
         ppo_freeze.load_env(f"{__file__}:Stale", shift="mass=2")
-    with pytest.warns(UsageWarning, match="has no effect"):
-        make_env(f"{__file__}:Stale", None, "mass=2", {}, saved=True)

@@ -3,11 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import toy
-from ppo_freeze.cli.task import Task
 
 import ppo_freeze
-from ppo_freeze.errors import UsageWarning
 from ppo_freeze.sim.shifts.applied import shifted
+from ppo_freeze.store import migrations
 
 KEY = jax.random.PRNGKey(0)
 
@@ -71,6 +70,6 @@ def test_a_wrong_shift_is_named(shift, message):
 
 
 def test_a_saved_runs_signed_shift_still_multiplies():
-    with pytest.warns(UsageWarning, match="has a sign"):
-        signed = Task("inverted_pendulum", "spring", "mass=+5").make(saved=True)
+    saved = migrations.config({"env_shift": "mass=+5"})
+    signed = ppo_freeze.load_env("inverted_pendulum", "spring", saved["env_shift"])
     np.testing.assert_allclose(signed.sys.body_mass, 5 * signed.sys.mj_model.body_mass, 1e-6)

@@ -6,22 +6,78 @@ back, and it is known before anything runs whether C MuJoCo can supply them.
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
-from jax.interpreters import batching, partial_eval
+from jax.interpreters import batching
+from mujoco.batch import DATA_FIELDS
 
-from ppo_freeze.sim.c_mujoco.errors import UnsupportedError
-from ppo_freeze.sim.c_mujoco.fields import c_name, unsupplied
+from ppo_freeze._compat import newer_state_fields, register_dce_rule
+from ppo_freeze.jaxprs import calling, parameters_in, with_inner
 from ppo_freeze.sim.c_mujoco.simulator import Simulator
-from ppo_freeze.sim.fused.engines import parameters_in
-from ppo_freeze.sim.fused.regions import calling, with_inner
+from ppo_freeze.sim.engine import UnsupportedError
+
+# C MuJoCo reads these, and a step advances them.
+STATE: tuple[str, ...] = (
+    "time",
+    "qpos",
+    "qvel",
+    "act",
+    "history",
+    "qacc_warmstart",
+    "plugin_state",
+)
+STATE += newer_state_fields()
+# It reads these, and leaves them as they are.
+CONTROLS = (
+    *("ctrl", "qfrc_applied", "xfrc_applied", "eq_active"),
+    *("mocap_pos", "mocap_quat", "userdata"),
+)
+# Of the fields in `data._impl`, these mean the same in both engines. The rest are contacts and
+# constraints, for which MJX has fixed places, or are stored in another layout.
+_ALIKE = (
+    *("cinert", "crb", "ten_velocity", "actuator_velocity"),
+    *("cacc", "cfrc_int", "cfrc_ext", "subtree_linvel", "subtree_angmom"),
+)
+_UNTOUCHED = 12345.6789
+
+
+def fields_by_path(data: Any) -> dict[str, Any]:
+    """Returns the leaves of an `mjx.Data`, by paths such as `qpos` or `_impl.contact.dist`."""
+    leaves = jax.tree.leaves_with_path(data)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+
+
+def c_name(path: str) -> str | None:
+    """Returns C MuJoCo's name for the field at a path such as `_impl.cinert`, if it has one."""
+    name = path.removeprefix("_impl.")
+    shared = DATA_FIELDS if name == path else _ALIKE
+    return name if name in shared else None
+
+
+def unsupplied(paths: Iterable[str], model: mujoco.MjModel) -> list[str]:
+    """Returns those of the fields that C MuJoCo lacks, or doesn't compute for this model.
+
+    It computes some, such as `cfrc_ext`, only if a sensor needs them. A trial shows which.
+    """
+    names = {path: c_name(path) for path in paths if path not in STATE}
+    data = mujoco.MjData(model)
+    data.warning.number[:] = 1  # only a first warning is printed
+    for name in filter(None, names.values()):
+        getattr(data, name)[:] = _UNTOUCHED
+    mujoco.mj_forward(model, data)
+    return [
+        path
+        for path, name in names.items()
+        if not name or (getattr(data, name) == _UNTOUCHED).all()
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +97,15 @@ def calls_in(jaxpr: Any) -> Iterator[Call]:
 def check_results(calls: Sequence[Call]) -> None:
     """Raises `UnsupportedError` if any call is asked for a field that C MuJoCo can't supply."""
     asked = {(call.simulator, tuple(dict(call.results))) for call in calls}
-    missing = {path for each, paths in asked for path in unsupplied(paths, each.model)}
+    missing: set[str] = set()
+    for simulator, paths in asked:
+        missing.update(unsupplied(paths, simulator.model))
     if not missing:
         return
     names = sorted({path.removeprefix("_impl.").partition(".")[0] for path in missing})
-    listed = ", ".join(f"data.{name}" for name in names[:3]) + " and more" * (len(names) > 3)
+    listed = ", ".join(f"data.{name}" for name in names[:3])
+    if len(names) > 3:
+        listed += " and more"
     raise UnsupportedError(
         f"the env reads {listed}, which C MuJoCo lays out otherwise than MJX or doesn't compute "
         "for this model. A sensor in the model, such as <contact>, works on both"
@@ -60,12 +120,15 @@ def with_callbacks(jaxpr: Any) -> Any:
             return calling(lambda *operands: _callback(eqn.params["call"], operands), eqn)
         return with_inner(eqn, with_callbacks)
 
-    return jaxpr.replace(eqns=list(map(linked, jaxpr.eqns))) if any(calls_in(jaxpr)) else jaxpr
+    if not any(calls_in(jaxpr)):
+        return jaxpr
+    return jaxpr.replace(eqns=[linked(eqn) for eqn in jaxpr.eqns])
 
 
 def _callback(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Fields cross side by side in one array, since each array of a callback costs time."""
-    dtype, count = jnp.result_type(float), len(call.simulator.inputs)
+    dtype = jnp.result_type(float)
+    count = len(call.simulator.inputs)
     outputs = [c_name(path) or path for path, _ in call.results]
     sizes = [like.size for _, like in call.results]
 
@@ -81,12 +144,11 @@ def _callback(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
     shape = jax.ShapeDtypeStruct((*call.batch, sum(sizes)), dtype)
     arrays = packed(operands[:count]), packed(operands[count:])
     rows = _from_host(on_host, shape, arrays)
-    return [
-        x.reshape(*call.batch, *like.shape).astype(like.dtype)
-        for x, (_, like) in zip(
-            jnp.split(rows, np.cumsum(sizes)[:-1], -1), call.results, strict=True
-        )
-    ]
+    columns = jnp.split(rows, np.cumsum(sizes)[:-1], -1)
+    results = []
+    for field, (_, like) in zip(columns, call.results, strict=True):
+        results.append(field.reshape(*call.batch, *like.shape).astype(like.dtype))
+    return results
 
 
 def _from_host(function: Callable[..., np.ndarray], shape: Any, arrays: Sequence[Any]) -> jax.Array:
@@ -104,8 +166,7 @@ def _from_host(function: Callable[..., np.ndarray], shape: Any, arrays: Sequence
     return buffer_callback(fill, shape, vmap_method="broadcast_all")(*arrays)
 
 
-def _pruned(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    eqn = rest[-1]  # JAX 0.12 passes one more argument before it
+def _pruned(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
     if not any(used):
         return [False] * len(eqn.invars), None
     call = eqn.params["call"]
@@ -129,5 +190,5 @@ mujoco_p.def_abstract_eval(
         jax.core.ShapedArray((*call.batch, *like.shape), like.dtype) for _, like in call.results
     ]
 )
-partial_eval.dce_rules[mujoco_p] = _pruned
+register_dce_rule(mujoco_p, _pruned)
 batching.primitive_batchers[mujoco_p] = _batched

@@ -15,7 +15,9 @@ _QUIET = 2
 
 def thread_count() -> int:
     """Returns the number of cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 class Simulator:
@@ -46,12 +48,16 @@ class Simulator:
                 self._batches[len(data)] = _Envs(self.model, len(data), self.varying)
             envs = self._batches[len(data)]
             envs.set_models(models)
-            batch, results = envs.batch, list(map(envs.batch.bind, outputs))
+            batch = envs.batch
+            results = [batch.bind(name) for name in outputs]
             for field, values in _columns(list(map(batch.bind, self.inputs)), data):
                 field[...] = values
             batch.warning[..., 1] = _QUIET
             with contextlib.suppress(SimulationError):  # `status` says in which envs
-                batch.step(nstep=steps) if steps else batch.forward()
+                if steps:
+                    batch.step(nstep=steps)
+                else:
+                    batch.forward()
             rows = np.concatenate([x.reshape(len(data), -1) for x in results], 1, dtype=data.dtype)
             warned = (batch.warning[..., 1] != _QUIET).any(axis=1)
             rows[warned | (batch.status != 0) | envs.invalid] = np.nan

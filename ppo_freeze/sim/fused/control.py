@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ppo_freeze._compat import scan_operands
 from ppo_freeze.sim.fused.arrays import Ids, JaxprEqn, each
-from ppo_freeze.sim.fused.engines import count_calls
 from ppo_freeze.sim.fused.graph import Cycle, FusionError, Repeat, ScalarGraph, kind_of
+from ppo_freeze.sim.fused.opaque import count_calls
 
 Lower = Callable[[Any, Sequence[Ids]], list[Ids]]
 LoopBody = Callable[..., list[Ids]]  # one round of a loop
@@ -46,22 +47,22 @@ def _while(lower: Lower, graph: ScalarGraph, eqn: JaxprEqn, *args: Ids) -> list[
 
 def _scan(lower: Lower, graph: ScalarGraph, eqn: JaxprEqn, *args: Ids) -> list[Ids]:
     body, length = eqn.params["jaxpr"], eqn.params["length"]
-    # What is scanned over or stacked has one axis more outside the body than inside.
-    xs = [x for x, aval in zip(args, body.in_avals, strict=True) if x.ndim > aval.ndim]
-    carried = sum(a.aval.ndim == b.ndim for a, b in zip(eqn.outvars, body.out_avals, strict=True))
-    fixed = len(args) - len(xs) - carried
-    consts, start = args[:fixed], list(args[fixed : fixed + carried])
+    fixed, carried = scan_operands(body, eqn.invars, eqn.outvars)
+    consts = args[:fixed]
+    start = list(args[fixed : fixed + carried])
+    xs = args[fixed + carried :]
 
     def step(*inputs: Ids) -> list[Ids]:
         return lower(body, [*consts, *inputs])
 
     if not xs and carried == len(eqn.outvars):
         return _repeated(graph, step, start, length)
-    order, stacked = -1 if eqn.params["reverse"] else 1, []
+    order = -1 if eqn.params["reverse"] else 1
     if count_calls(eqn):
         ys = [np.full(y.aval.shape, graph.const(0, kind_of(y.aval.dtype))) for y in eqn.outvars]
         ends = _queued(graph, step, start, [x[::order] for x in xs], ys[carried:], length)
         return [*ends[:carried], *(y[::order] for y in ends[carried + len(xs) :])]
+    stacked = []
     for i in range(length)[::order]:
         results = step(*start, *(x[i, ...] for x in xs))
         start = results[:carried]

@@ -6,9 +6,9 @@ ordinary C++, which lets its arithmetic be tested where there is no GPU.
 
 from collections.abc import Iterator, Sequence
 
+from ppo_freeze.sim.fused.expressions import float_literal, operation
 from ppo_freeze.sim.fused.graph import Cycle, Repeat, ScalarGraph
 from ppo_freeze.sim.fused.program import Program
-from ppo_freeze.sim.fused.spelling import float_literal, operation
 
 
 def sources(program: Program) -> dict[str, str]:

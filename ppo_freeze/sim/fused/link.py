@@ -10,11 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ppo_freeze.jaxprs import calling, with_inner
 from ppo_freeze.sim.fused import build, cache
 from ppo_freeze.sim.fused.arrays import as_words, is_key
 from ppo_freeze.sim.fused.digest import digest
 from ppo_freeze.sim.fused.graph import FusionError
-from ppo_freeze.sim.fused.regions import Kernel, calling, kernels_in, region_p, with_inner
+from ppo_freeze.sim.fused.partition import Kernel, kernels_in, region_p
 
 Linker = Callable[[Any], Any]
 _checked: set[str] = set()

@@ -24,8 +24,8 @@ from ppo_freeze.sim.fused.arrays import (
     reduce,
     values,
 )
-from ppo_freeze.sim.fused.engines import engine_p
 from ppo_freeze.sim.fused.graph import OPERATIONS, FusionError, ScalarGraph, kind_of
+from ppo_freeze.sim.fused.opaque import engine_p
 
 
 class Scope:

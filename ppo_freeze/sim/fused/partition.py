@@ -3,21 +3,31 @@
 Each call of the engine, or loop around one, gets a kernel, which also takes as much of the env's
 own code as it can. For most envs that is the whole step. The rest, such as a renderer or a large
 network, stays with XLA.
+
+Until it is built, a kernel is the primitive `region_p`, which knows the arguments that each result
+needs. So JAX's own removal of dead code finds, through any wrappers, which results are ever read,
+and the kernel is then built for those alone.
 """
 
+import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
+from ppo_freeze._compat import register_dce_rule
+from ppo_freeze.jaxprs import calling, known_constants, parameters_in, with_inner
 from ppo_freeze.sim.fused import cache
 from ppo_freeze.sim.fused.digest import canonical, digest
-from ppo_freeze.sim.fused.engines import count_calls, engine_p, opaque_engines
 from ppo_freeze.sim.fused.graph import MOST_NODES, FusionError, ScalarGraph
 from ppo_freeze.sim.fused.lower import Scope
-from ppo_freeze.sim.fused.program import Region, variables
-from ppo_freeze.sim.fused.regions import calling, region_equation, with_inner
+from ppo_freeze.sim.fused.opaque import count_calls, engine_p, opaque_engines
+from ppo_freeze.sim.fused.program import Program, Region, program_of, variables
 
 _MOST_OPERATIONS = 10_000  # in one equation of the env's own, beyond which XLA does as well
 _MOST_ELEMENTS = 100_000
@@ -28,9 +38,7 @@ def as_kernels(function: Callable[..., Any], name: str, *args: Any) -> Any:
     with opaque_engines():
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     # A randomized model's fields are tracers, and so become arguments of the kernels.
-    closed_over = zip(closed.jaxpr.constvars, closed.consts, strict=True)
-    constants = {var: x for var, x in closed_over if not isinstance(x, jax.core.Tracer)}
-    jaxpr = _partitioned(closed.jaxpr, constants, name)
+    jaxpr = _partitioned(closed.jaxpr, known_constants(closed), name)
     results = jax.core.eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
@@ -53,7 +61,7 @@ def _partitioned(jaxpr: Any, constants: Mapping[Any, Any], name: str) -> Any:
         later = [eqn.invars for number in stages if number > stage for eqn in stages[number]]
         read = {var for atoms in (*later, jaxpr.outvars) for var in variables(atoms)}
         outputs = [var for eqn in eqns for var in eqn.outvars if var in read]
-        result.append(region_equation(Region.of(name, eqns, constants, outputs)))
+        result.append(_region_equation(Region.of(name, eqns, constants, outputs)))
     return jaxpr.replace(eqns=result)
 
 
@@ -70,7 +78,8 @@ def _unfit(eqns: Sequence[Any], constants: Mapping[Any, Any]) -> Iterator[int]:
     """Returns the positions of the equations that no kernel can hold, found by trying each."""
     scope = Scope(ScalarGraph(), constants, trial=True)
     for position, eqn in enumerate(eqns):
-        calls, sizes = count_calls(eqn), [var.aval.size for var in (*eqn.invars, *eqn.outvars)]
+        calls = count_calls(eqn)
+        sizes = [var.aval.size for var in (*eqn.invars, *eqn.outvars)]
         if eqn.effects or calls > 1 or (not calls and max(sizes, default=0) > _MOST_ELEMENTS):
             yield position
             continue
@@ -107,13 +116,93 @@ def _stages(eqns: Sequence[Any], unfit: set[int]) -> list[int]:
 
 
 def _parents(eqns: Sequence[Any]) -> list[set[int]]:
-    """Returns the equations that each must follow: those that it reads, and the last with an
-    effect.
-    """
+    """Returns the equations that each must follow: those it reads, and the last with an effect."""
     makers: dict[Any, int] = {}
     parents = []
     for position, eqn in enumerate(eqns):
-        effect = ["effect"] * bool(eqn.effects)
+        effect = ["effect"] if eqn.effects else []
         parents.append({makers[x] for x in (*variables(eqn.invars), *effect) if x in makers})
         makers |= dict.fromkeys((*eqn.outvars, *effect), position)
     return parents
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A region, and the positions of the arguments and results that are in use."""
+
+    region: Region
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    @property
+    def results(self) -> list[Any]:
+        """Their shapes and types, for one env."""
+        return [self.region.outputs[i].aval for i in self.outputs]
+
+    def program(self) -> Program:
+        return program_of(self.region).part(self.inputs, self.outputs)
+
+
+def _region_equation(region: Region) -> Any:
+    inputs = tuple(range(len(region.inputs)))
+    outputs = tuple(range(len(region.outputs)))
+    kernel = Kernel(region, inputs, outputs)
+    return region.eqns[0].replace(
+        primitive=region_p,
+        params={"kernel": kernel, "batch": ()},
+        invars=list(region.inputs),
+        outvars=list(region.outputs),
+    )
+
+
+def kernels_in(jaxpr: Any) -> Iterator[Kernel]:
+    return parameters_in(jaxpr, region_p, "kernel")
+
+
+def _pruned(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    kernel: Kernel = eqn.params["kernel"]
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    outputs = tuple(compress(kernel.outputs, used))
+    dependencies = _dependencies(kernel.region)
+    bits = functools.reduce(operator.or_, (dependencies[i] for i in outputs))
+    read = [bool(bits >> i & 1) for i in kernel.inputs]
+    pruned = Kernel(kernel.region, tuple(compress(kernel.inputs, read)), outputs)
+    return read, eqn.replace(
+        params={**eqn.params, "kernel": pruned},
+        invars=list(compress(eqn.invars, read)),
+        outvars=list(compress(eqn.outvars, used)),
+    )
+
+
+def _dependencies(region: Region) -> list[int]:
+    def trace() -> list[int]:
+        cache.announce(f"tracing the physics of {region.name}, for a kernel (once: it is cached)")
+        return program_of(region).dependencies()
+
+    return cache.remembered(region.key, trace)
+
+
+def _batched(args: Sequence[Any], axes: Any, *, kernel: Kernel, batch: tuple[int, ...]) -> Any:
+    pairs = list(zip(args, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    rows = [batching.bdim_at_front(x, axis, size) for x, axis in pairs]
+    return region_p.bind(*rows, kernel=kernel, batch=(size, *batch)), [0] * len(kernel.outputs)
+
+
+def _refuse(*_: Any, **__: Any) -> Any:
+    raise FusionError("a wrapper differentiates the env, or runs it before the trainer does")
+
+
+region_p = Primitive("region")
+region_p.multiple_results = True
+region_p.def_abstract_eval(
+    lambda *_, kernel, batch: [
+        jax.core.ShapedArray((*batch, *x.shape), x.dtype, x.weak_type) for x in kernel.results
+    ]
+)
+register_dce_rule(region_p, _pruned)
+batching.primitive_batchers[region_p] = _batched
+ad.primitive_jvps[region_p] = _refuse
+region_p.def_impl(_refuse)
+mlir.register_lowering(region_p, _refuse)

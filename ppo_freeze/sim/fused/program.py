@@ -19,9 +19,9 @@ from ppo_freeze.sim.fused.arrays import (
     placeholders,
 )
 from ppo_freeze.sim.fused.digest import Keyed, canonical, digest
-from ppo_freeze.sim.fused.engines import count_calls
 from ppo_freeze.sim.fused.graph import ScalarGraph
 from ppo_freeze.sim.fused.lower import Scope
+from ppo_freeze.sim.fused.opaque import count_calls
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -3,6 +3,7 @@
 import mujoco
 import numpy as np
 
+from ppo_freeze._compat import model_field
 from ppo_freeze.errors import UsageError
 
 # MJX loads these and then steps as if they were zero: each field's element, and its attribute.
@@ -23,7 +24,7 @@ _BLOWN_UP = 1e3  # rad/s or m/s
 
 def check_supported(model: mujoco.MjModel) -> None:
     for field, (element, attribute) in _IGNORED_BY_MJX.items():
-        rows = np.nonzero(getattr(model, field, ()))[0]  # the older MuJoCo lacks some
+        rows = np.nonzero(model_field(model, field))[0]
         if not len(rows):
             continue
         index = int(model.dof_jntid[rows[0]] if field.startswith("dof") else rows[0])

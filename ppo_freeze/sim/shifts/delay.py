@@ -19,7 +19,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from mujoco import mjx
 
 from ppo_freeze.errors import UsageError, brief
-from ppo_freeze.sim.fused.engines import intercepted_steps, opaque_engines
+from ppo_freeze.sim.fused.opaque import intercepted_steps, opaque_engines
 from ppo_freeze.sim.wrappers import physics_field, with_wrappers_info
 
 Physics: TypeAlias = mjx.Data | base.State

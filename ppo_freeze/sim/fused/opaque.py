@@ -99,15 +99,6 @@ def count_calls(eqn: Any) -> int:
     return sum(map(count_calls, inner))
 
 
-def parameters_in(jaxpr: Any, primitive: Primitive, name: str) -> Iterator[Any]:
-    """Yields the parameter `name` of each use of `primitive`, in inner jaxprs too."""
-    for eqn in jaxpr.eqns:
-        if eqn.primitive is primitive:
-            yield eqn.params[name]
-        for inner in jaxprs_in_params(eqn.params):
-            yield from parameters_in(inner, primitive, name)
-
-
 def _opaque(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     if len(args) < 2 or args[0].impl != mjx.Impl.JAX:
         return function(*args, **keywords)

@@ -1,4 +1,4 @@
-"""What C++ for the CPU and for CUDA spell alike."""
+"""A scalar operation as a C++ expression, which is the same for the CPU and for CUDA."""
 
 from ppo_freeze.sim.fused.graph import ScalarGraph
 

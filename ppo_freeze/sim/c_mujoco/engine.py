@@ -1,4 +1,4 @@
-"""Finding the calls of MJX in an env's jaxpr, and making each a call of C MuJoCo."""
+"""The engine that finds the calls of MJX in an env's jaxpr, and makes each a call of C MuJoCo."""
 
 import copy
 import functools
@@ -8,38 +8,58 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import mujoco
-from jax.extend.core import Literal, jaxpr_as_fun
+from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
 from mujoco import mjx
 
-from ppo_freeze.sim.batched import Vectorized, Wrapped
-from ppo_freeze.sim.c_mujoco.calls import Call, calls_in, check_results, mujoco_p, with_callbacks
-from ppo_freeze.sim.c_mujoco.errors import UnsupportedError
-from ppo_freeze.sim.c_mujoco.fields import CONTROLS, STATE, fields_by_path
-from ppo_freeze.sim.c_mujoco.loops import fixed_operands, only_steps
+from ppo_freeze._compat import scan_operands
+from ppo_freeze.jaxprs import calling, known_constants, with_inner
+from ppo_freeze.sim.c_mujoco.calls import (
+    CONTROLS,
+    STATE,
+    Call,
+    calls_in,
+    check_results,
+    fields_by_path,
+    mujoco_p,
+    with_callbacks,
+)
 from ppo_freeze.sim.c_mujoco.model import c_model, traced_fields
 from ppo_freeze.sim.c_mujoco.simulator import Simulator
 from ppo_freeze.sim.copying import reached
 from ppo_freeze.sim.dynamics import Dynamics
+from ppo_freeze.sim.engine import Envs, UnsupportedError
 from ppo_freeze.sim.fused.digest import digest
-from ppo_freeze.sim.fused.engines import EngineCall, count_calls, engine_p, opaque_engines
-from ppo_freeze.sim.fused.regions import calling, with_inner
+from ppo_freeze.sim.fused.opaque import EngineCall, count_calls, engine_p, opaque_engines
+from ppo_freeze.sim.wrappers import is_on_warp
 
 _STEPS = {mjx.step: 1, mjx.forward: 0}
 _MJX_FIELDS = frozenset(field.name for field in mjx.Data.fields())  # Brax's state has more
 
 
-def on_mujoco(batched: Vectorized | Wrapped, size: int) -> Dynamics:
-    """Returns the batch's dynamics on C MuJoCo, or raises `UnsupportedError`."""
-    rewriter = _Rewriter([x for x in reached(batched.env) if isinstance(x, mujoco.MjModel)])
-    ours: Any = copy.copy(batched)
-    ours.reset, ours.step = rewriter.wrap(batched.reset), rewriter.wrap(batched.step)
-    dynamics = Dynamics(ours, size)
-    resets, steps = (list(calls_in(closed.jaxpr)) for closed in dynamics.jaxprs)
-    if not any(call.steps for call in steps):
-        raise UnsupportedError("the env's step never calls `mjx.step` by that name")
-    check_results(resets + steps)
-    dynamics.env = batched
-    return dynamics.changed(lambda closed: closed.replace(jaxpr=with_callbacks(closed.jaxpr)))
+class CMujoco:
+    """Steps an MJX env with C MuJoCo, on all cores."""
+
+    name = "mujoco"
+    title = "C MuJoCo"
+
+    def dynamics(self, envs: Envs) -> Dynamics:
+        if is_on_warp(envs.env):
+            raise UnsupportedError("the env runs on Warp. Make it with impl=jax")
+        batched = envs.plain
+        rewriter = _Rewriter([x for x in reached(batched.env) if isinstance(x, mujoco.MjModel)])
+        rewritten: Any = copy.copy(batched)
+        rewritten.reset = rewriter.wrap(batched.reset)
+        rewritten.step = rewriter.wrap(batched.step)
+        dynamics = Dynamics(rewritten, envs.size)
+        resets, steps = (list(calls_in(closed.jaxpr)) for closed in dynamics.jaxprs)
+        if not any(call.steps for call in steps):
+            raise UnsupportedError("the env's step never calls `mjx.step` by that name")
+        check_results(resets + steps)
+        dynamics.env = batched
+        return dynamics.changed(lambda closed: closed.replace(jaxpr=with_callbacks(closed.jaxpr)))
+
+    def note(self, reason: str) -> str:
+        return f"C MuJoCo on all cores, {reason}"
 
 
 class _Rewriter:
@@ -53,7 +73,7 @@ class _Rewriter:
         def rewritten(*args: Any) -> Any:
             with opaque_engines():
                 closed, shapes = jax.make_jaxpr(lambda: function(*args), return_shape=True)()
-            jaxpr = self._rewrite(closed.jaxpr, _constants(closed))
+            jaxpr = self._rewrite(closed.jaxpr, known_constants(closed))
             results = jax.core.eval_jaxpr(jaxpr, closed.consts)
             return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
@@ -74,8 +94,9 @@ class _Rewriter:
                 call = functools.partial(self._call, eqn.params["call"], values, times)
                 return calling(call, eqn)
             inside = times
-            if only_steps(eqn):
-                inside, eqn = eqn.params["length"], eqn.replace(params={**eqn.params, "length": 1})
+            if _only_steps(eqn):
+                inside = eqn.params["length"]
+                eqn = eqn.replace(params={**eqn.params, "length": 1})
             new = with_inner(eqn, lambda x: self._rewrite(x, _known(eqn, x, values), inside))
             if eqn.primitive.name == "custom_jvp_call":  # JAX prunes no results inside one
                 return calling(jaxpr_as_fun(new.params["call_jaxpr"]), eqn)
@@ -97,8 +118,9 @@ class _Rewriter:
         given = [x if value is None else value for x, value in zip(operands, values, strict=True)]
         (model, data), _ = call.arguments(given)
         fields = fields_by_path(jax.tree.map(jnp.asarray, data))
-        if whole := [name for name in STATE if fields[name].dtype.kind != "f"]:
-            raise UnsupportedError(f"the env's data.{whole[0]} holds integers, not floats")
+        for name in STATE:
+            if fields[name].dtype.kind != "f":
+                raise UnsupportedError(f"the env's data.{name} holds integers, not floats")
         inputs = {name: fields[name] for name in (*STATE, *CONTROLS) if fields[name].size}
         results = {
             path: jax.ShapeDtypeStruct(x.shape, x.dtype)
@@ -114,21 +136,59 @@ class _Rewriter:
         return list((fields | dict(zip(results, found, strict=True))).values())
 
 
-def _constants(closed: Any) -> dict[Any, Any]:
-    pairs = zip(closed.jaxpr.constvars, closed.consts, strict=True)
-    return {var: x for var, x in pairs if not isinstance(x, jax.core.Tracer)}
-
-
 def _known(eqn: Any, inner: Any, values: Sequence[Any]) -> dict[Any, Any]:
     """Returns the constants of a jaxpr that the equation calls with these values."""
     known: dict[Any, Any] = {}
     for param in eqn.params.values():
         if getattr(param, "jaxpr", None) is inner:
-            known |= _constants(param)
+            known |= known_constants(param)
     if eqn.primitive.name == "scan":
-        values = values[: fixed_operands(eqn.params["jaxpr"], eqn.invars, eqn.outvars)]
+        fixed, _ = scan_operands(eqn.params["jaxpr"], eqn.invars, eqn.outvars)
+        values = values[:fixed]
     elif eqn.primitive.name == "cond":
         values = values[1:]
     elif eqn.primitive.name not in ("jit", "closed_call", "custom_jvp_call"):
         values = []
     return known | dict(zip(inner.invars, values, strict=False))
+
+
+def _only_steps(eqn: Any) -> bool:
+    """Returns whether it is a scan of one engine call, on the same model and controls throughout.
+
+    C MuJoCo can then take all its substeps in one call, with no copying between them.
+    """
+    if eqn.primitive.name != "scan" or not eqn.params["length"]:
+        return False
+    body = eqn.params["jaxpr"].jaxpr
+    if len(body.eqns) != 1 or not _same(body.outvars, body.eqns[0].outvars):
+        return False
+    fixed, _ = scan_operands(eqn.params["jaxpr"], eqn.invars, eqn.outvars)
+    call = _engine_call(body.eqns[0])
+    carry = body.invars[fixed:]
+    if call is None or [x.aval for x in carry] != [x.aval for x in eqn.outvars]:
+        return False
+    (model, data, *_), _ = call.arguments(body.eqns[0].invars)
+    changing = set(map(id, carry))
+    if not changing.isdisjoint(map(id, jax.tree.leaves(model))):
+        return False
+    for (path, field), carried in zip(fields_by_path(data).items(), carry, strict=True):
+        is_fixed_control = path in CONTROLS and id(field) not in changing
+        if field is not carried and not is_fixed_control:
+            return False
+    return True
+
+
+def _engine_call(eqn: Any) -> Any:
+    """Returns the engine's call that the equation is, or merely wraps, or else None."""
+    if eqn.primitive is engine_p:
+        return eqn.params["call"]
+    if eqn.primitive.name != "custom_jvp_call":
+        return None
+    (inner,) = jaxprs_in_params(eqn.params)
+    first, *others = inner.eqns
+    wraps = _same(inner.invars, first.invars) and _same(inner.outvars, first.outvars)
+    return _engine_call(first) if wraps and not others else None
+
+
+def _same(ours: list[Any], theirs: list[Any]) -> bool:
+    return list(map(id, ours)) == list(map(id, theirs))
