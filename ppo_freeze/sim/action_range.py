@@ -34,7 +34,8 @@ def action_range(env: Env) -> Range:
     """
     while isinstance(env, ShiftedEnv):  # it passes each action on as it is
         env = env.env
-    env, size = copied(env), int(env.action_size)
+    size = int(env.action_size)
+    env = copied(env)
 
     def step(inputs: tuple[State, jax.Array]) -> list[jax.Array]:
         state, action = inputs
@@ -125,7 +126,8 @@ def _control_range(call: EngineCall, operands: list[Slot], position: int) -> Ran
 
 def _constant(slot: Slot, program: Program) -> np.ndarray | None:
     """Returns the slot's value, or None if it depends on the program's inputs."""
-    needed, equations = {slot}, []
+    needed = {slot}
+    equations = []
     for equation in reversed(program.equations):
         if not needed.isdisjoint(equation.outputs):
             needed.update(equation.inputs)

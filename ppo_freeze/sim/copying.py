@@ -22,7 +22,8 @@ _JITTED, _CACHED = type(jax.jit(abs)), type(functools.cache(abs))
 
 def reached(root: Any) -> list[Any]:
     """Returns `root` and all that it holds, the nearest first. Globals are not followed."""
-    found, seen = [root], {id(root)}
+    found = [root]
+    seen = {id(root)}
     for each in found:
         for part in _parts(each):
             if id(part) not in seen:
@@ -54,7 +55,8 @@ class Copier:
         self._changing = {*map(id, fresh), *self._copies}
         pending = list(self._changing)
         for each in pending:
-            pending += (new := set(holders[each]) - self._changing)
+            new = set(holders[each]) - self._changing
+            pending += new
             self._changing |= new
 
     def __call__(self, x: Any) -> Any:

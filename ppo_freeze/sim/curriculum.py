@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from brax.envs.base import State
 
 from ppo_freeze.errors import UsageError, unknown
 
@@ -12,14 +13,17 @@ TRAINING_STEPS = "training_steps"
 _PLAYGROUND = "AutoResetWrapper_preserve_info"  # its marker for what a restart must leave alone
 
 
-def persistent_keys(state: Any, asked: Collection[str]) -> list[str]:
+def persistent_keys(state: State, asked: Collection[str]) -> list[str]:
     """Returns the keys of the state's `info` that a restart leaves as they are."""
-    for key in sorted(set(asked) - state.info.keys()):
-        raise UsageError(f"`persistent_info`: in the env's info, {unknown('key', key, state.info)}")
-    return sorted(state.info.keys() & {*asked, _PLAYGROUND} - {TRAINING_STEPS})
+    for key in sorted(asked):
+        if key not in state.info:
+            cause = unknown("key", key, state.info)
+            raise UsageError(f"`persistent_info`: in the env's info, {cause}")
+    wanted = {*asked, _PLAYGROUND} - {TRAINING_STEPS}
+    return sorted(state.info.keys() & wanted)
 
 
-def with_info(state: Any, source: Any, keys: Collection[str]) -> Any:
+def with_info(state: State, source: State, keys: Collection[str]) -> State:
     """Returns `state`, with those of `keys` that it has taken from the `info` of `source`."""
     taken = {key: source.info[key] for key in keys if key in state.info}
     return state.replace(info={**state.info, **taken}) if taken else state
@@ -30,7 +34,7 @@ def as_words(steps: int) -> Any:
     return tuple(jnp.uint32.dtype.type(x) for x in divmod(steps, 2**32))
 
 
-def with_training_steps(state: Any, words: Any) -> Any:
+def with_training_steps(state: State, words: Any) -> State:
     """Returns the state at this step count, if it keeps one. An integer stops at its largest."""
     high, low = words
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from brax.envs.base import State
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from ppo_freeze.errors import UsageError, brief
@@ -30,25 +31,31 @@ class Dynamics:
     """
 
     def __init__(self, env: Batched, size: int) -> None:
-        self.env, self.size, self.action_size = env, size, int(env.env.action_size)
+        self.env = env
+        self.size = size
+        self.action_size = int(env.env.action_size)
         self.models = [jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x in env.models]
         self.keys = jax.ShapeDtypeStruct((size, 2), jnp.uint32)
         self.per_env = jax.ShapeDtypeStruct((size,), jnp.result_type(float))
         self.action = jax.ShapeDtypeStruct((size, self.action_size), jnp.result_type(float))
-        reset, step = jax.jit(env.reset), jax.jit(functools.partial(self._lending, env))
+        reset = jax.jit(env.reset)
+        step = jax.jit(functools.partial(self._step_with_counters, env))
         start = jax.eval_shape(reset, self.models, self.keys)
         self.obs_shapes = observation_shapes(start, size)
         # Envs written for Brax's trainer may read these, which its wrappers add.
-        ours = isinstance(env, Vectorized)
-        self._lent = {"steps", "truncation"}.difference(start.info) if ours else set()
+        self._counters: set[str] = set()
+        if isinstance(env, Vectorized):
+            self._counters = {"steps", "truncation"}.difference(start.info)
         later, _ = jax.eval_shape(step, start, self.models, self.action, self.per_env)
         self._whole = whole = _common_types(start, later)
 
         def whole_step(*args: Any) -> Any:
             state, cut = step(*args)
-            return self._settled(state), cut
+            return self._in_common_types(state), cut
 
-        resets = jax.make_jaxpr(lambda *args: self._settled(reset(*args)))(self.models, self.keys)
+        resets = jax.make_jaxpr(lambda *args: self._in_common_types(reset(*args)))(
+            self.models, self.keys
+        )
         steps = jax.make_jaxpr(whole_step)(whole, self.models, self.action, self.per_env)
         self._live = live = _read_later(steps.jaxpr, _always_kept(whole))
         others = [True] * (len(steps.jaxpr.invars) - len(live))
@@ -60,12 +67,13 @@ class Dynamics:
         paths = [path_name(path) for path, _ in jax.tree.leaves_with_path(whole)]
         self.dropped = frozenset(paths).difference(compress(paths, live))
 
-    def reset(self, models: Models, keys: jax.Array) -> Any:
-        return jax.tree.unflatten(
-            jax.tree.structure(self.state), _run(self.jaxprs[0], models, keys)
-        )
+    def reset(self, models: Models, keys: jax.Array) -> State:
+        leaves = _run(self.jaxprs[0], models, keys)
+        return jax.tree.unflatten(jax.tree.structure(self.state), leaves)
 
-    def step(self, state: Any, models: Models, action: jax.Array, steps: jax.Array) -> Any:
+    def step(
+        self, state: State, models: Models, action: jax.Array, steps: jax.Array
+    ) -> tuple[State, jax.Array]:
         """Returns the next state, and whether the env's own wrappers cut the episode short."""
         *leaves, cut = _run(self.jaxprs[1], state, models, action.astype(self.action.dtype), steps)
         return jax.tree.unflatten(jax.tree.structure(self.state), leaves), cut
@@ -78,35 +86,38 @@ class Dynamics:
 
     def reset_as(self, env: Batched, models: Models, keys: jax.Array) -> Any:
         """Resets as another copy of the env does."""
-        return self._lean(self._settled(env.reset(models, keys)))
+        return self._lean(self._in_common_types(env.reset(models, keys)))
 
-    def step_as(self, env: Batched, state: Any, *args: Any) -> Any:
+    def step_as(self, env: Batched, state: State, *args: Any) -> Any:
         """Steps another copy of the env, which gets zeros for the fields that are not kept."""
         blank = jax.tree.map(jnp.zeros_like, self._whole)
-        state, cut = self._lending(env, merge(state, blank), *args)
-        return self._lean(self._settled(state)), cut
+        state, cut = self._step_with_counters(env, merge(state, blank), *args)
+        return self._lean(self._in_common_types(state)), cut
 
-    def _lending(self, env: Batched, state: Any, models: Models, action: Any, steps: Any) -> Any:
-        lent = {"steps": steps, "truncation": jnp.zeros_like(steps)}
-        state = state.replace(info={**state.info, **{name: lent[name] for name in self._lent}})
-        state = env.step(models, state, action)
-        info = {name: value for name, value in state.info.items() if name not in self._lent}
-        return state.replace(info=info), state.info.get("truncation", lent["truncation"]) > 0
+    def _step_with_counters(
+        self, env: Batched, state: State, models: Models, action: jax.Array, steps: jax.Array
+    ) -> tuple[State, jax.Array]:
+        """Steps the env, with Brax's `steps` and `truncation` in its info for this step only."""
+        counters = {"steps": steps, "truncation": jnp.zeros_like(steps)}
+        added = {name: counters[name] for name in self._counters}
+        state = env.step(models, state.replace(info={**state.info, **added}), action)
+        info = {name: value for name, value in state.info.items() if name not in added}
+        return state.replace(info=info), state.info.get("truncation", counters["truncation"]) > 0
 
-    def _settled(self, state: Any) -> Any:
+    def _in_common_types(self, state: State) -> Any:
         return jax.tree.map(
             lambda x, like: x if is_key(x) else jax.lax.convert_element_type(x, like.dtype),
             state,
             self._whole,
         )
 
-    def _lean(self, state: Any) -> Any:
+    def _lean(self, state: State) -> Any:
         leaves, tree = jax.tree.flatten(state)
         kept = [x if live else None for x, live in zip(leaves, self._live, strict=True)]
         return jax.tree.unflatten(tree, kept)
 
 
-def observation_shapes(start: Any, size: int) -> Any:
+def observation_shapes(start: State, size: int) -> Any:
     """Returns one env's observation shapes, from the state that `size` envs start in."""
     if jnp.shape(start.reward) != (size,):
         raise UsageError(
@@ -116,7 +127,7 @@ def observation_shapes(start: Any, size: int) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), start.obs)
 
 
-def pose_of(state: Any) -> dict[str, Any]:
+def pose_of(state: State) -> dict[str, Any]:
     """Returns the fields of MuJoCo's data that it takes to draw a state.
 
     Brax keeps its physics in `pipeline_state` and calls the joints `q`; Playground in `data`.
@@ -131,7 +142,7 @@ def _run(closed: Any, *args: Any) -> list[jax.Array]:
     return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves(args))
 
 
-def _always_kept(state: Any) -> list[bool]:
+def _always_kept(state: State) -> list[bool]:
     """Returns for each leaf whether the trainer or a video reads it."""
     pose = [x for x in pose_of(state).values() if getattr(x, "size", 0)]
     read = state.obs, state.reward, state.done, state.metrics, state.info.get("time_out"), pose
@@ -146,7 +157,7 @@ def _read_later(step: Any, live: list[bool]) -> list[bool]:
     return live if more == live else _read_later(step, more)
 
 
-def _common_types(start: Any, later: Any) -> Any:
+def _common_types(start: State, later: State) -> Any:
     """Shapes and types that hold a state both after `reset` and after `step`."""
     for part in ("metrics", "info"):
         before, after = getattr(start, part), getattr(later, part)
@@ -160,9 +171,8 @@ def _common_types(start: Any, later: Any) -> Any:
         if a.shape != b.shape:
             name = jax.tree_util.keystr(path)
             raise ValueError(f"state{name} has shape {a.shape[1:]}, then {b.shape[1:]}")
-        return jax.ShapeDtypeStruct(
-            a.shape, a.dtype if is_key(a) else jnp.result_type(a.dtype, b.dtype)
-        )
+        dtype = a.dtype if is_key(a) else jnp.result_type(a.dtype, b.dtype)
+        return jax.ShapeDtypeStruct(a.shape, dtype)
 
     try:
         return jax.tree.map_with_path(common, start, later)

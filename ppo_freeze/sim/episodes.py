@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppo_freeze.params.tree import is_key, path_name
 from ppo_freeze.sim.batched import Models, Vectorized, at_bounds
-from ppo_freeze.sim.branching import only_if, where
 from ppo_freeze.sim.curriculum import (
     TRAINING_STEPS,
     as_words,
@@ -18,9 +18,14 @@ from ppo_freeze.sim.curriculum import (
     with_training_steps,
 )
 from ppo_freeze.sim.dynamics import Dynamics
+from ppo_freeze.sim.tree_ops import only_if, where
 
 # The keys in `totals` of an env's metrics that have the same names as our own two.
 RENAMED = {name: f"metrics/{name}" for name in ("sum_reward", "length")}
+# An `EnvState` as named arrays, which `shard_map` can split and a checkpoint can hold.
+Packed = dict[str, Any]
+STATES = ("state/", "spare/")  # how the names of the envs' own fields begin
+ADDED = ("head_start", "totals/metrics/", "carries")  # where a checkpoint lacks these, zeros do
 
 
 class EnvState(NamedTuple):
@@ -71,12 +76,17 @@ class Episodes:
         persistent_info: Collection[str] = (),
         training_steps: int = 0,
     ) -> None:
-        self.dynamics, self.env, self.size = dynamics, dynamics.env, dynamics.size
-        self.episode_length, self.action_repeat = episode_length, action_repeat
-        self.obs_shapes, self.action_size = dynamics.obs_shapes, dynamics.action_size
+        self.dynamics = dynamics
+        self.env = dynamics.env
+        self.size = dynamics.size
+        self.obs_shapes = dynamics.obs_shapes
+        self.action_size = dynamics.action_size
+        self.episode_length = episode_length
+        self.action_repeat = action_repeat
         # Whether repeats and time limits are ours to do.
         self._ours = isinstance(self.env, Vectorized)
-        state, shape = dynamics.state, (self.size,)
+        state = dynamics.state
+        shape = (self.size,)
         names = [name for name, x in state.metrics.items() if getattr(x, "shape", 0) == shape]
         self._metrics = {RENAMED.get(name, name): name for name in names if name != "reward"}
         per_env: Any = dynamics.per_env
@@ -91,9 +101,10 @@ class Episodes:
     def start(self, models: Models, key: jax.Array, training_steps: Any = None) -> EnvState:
         """Starts one episode in each env. There are no spares, so none can be restarted."""
         totals = jax.tree.map(jnp.zeros_like, self.shapes.totals)
-        running, zeros = jnp.ones(self.size, bool), totals["length"]
+        running = jnp.ones(self.size, bool)
+        head_start = totals["length"]  # zeros
         state = with_training_steps(self._draw(models, key), training_steps or self.first_steps)
-        return EnvState(models, state, running, None, ~running, totals, zeros, None)
+        return EnvState(models, state, running, None, ~running, totals, head_start, None)
 
     def follow(self, envs: EnvState, now: Progress) -> EnvState:
         """Returns the envs at this point of the run. At step 0, they keep nothing of priming."""
@@ -144,7 +155,8 @@ class Episodes:
         ended = done | out_of_time | broken
         time_out = done & (state.info["time_out"] > 0 if self.reports_time_out else False)
         reward = jnp.where(broken, 0.0, reward)
-        cut, staggered = done & cut, envs.head_start > 0
+        cut = done & cut
+        staggered = envs.head_start > 0
         outcome = Outcome(reward, ended, out_of_time, cut, time_out, broken, staggered, totals)
         envs = envs._replace(
             state=state,
@@ -180,3 +192,44 @@ def all_finite(tree: Any) -> jax.Array:
     """Returns for each env whether all its numbers in the tree are finite."""
     flags = [jnp.isfinite(x).all(axis=range(1, x.ndim)) for x in jax.tree.leaves(tree)]
     return functools.reduce(jnp.logical_and, flags)
+
+
+def pack(envs: EnvState) -> Packed:
+    """Returns one device's envs as named arrays.
+
+    Each gets a leading axis of devices, since not every leaf of a user's state has one of envs.
+    Random keys become their integers. Empty arrays, which Orbax refuses, are left out.
+    """
+    packed = {}
+    for path, leaf in jax.tree.leaves_with_path(envs):
+        if leaf.size:
+            array = jax.random.key_data(leaf) if is_key(leaf) else leaf
+            packed[path_name(path)] = array[None]
+    return packed
+
+
+def unpack(packed: Packed, episodes: Episodes) -> EnvState:
+    """Returns the envs that `pack` was given."""
+
+    def leaf(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+        if not like.size:
+            return jnp.zeros(like.shape, like.dtype)
+        x = packed[path_name(path)][0]
+        return jax.random.wrap_key_data(x, impl=like.dtype._impl) if is_key(like) else x
+
+    return jax.tree.map_with_path(leaf, episodes.shapes)
+
+
+def unstarted(episodes: Episodes, num_devices: int) -> Packed:
+    """Returns the envs of all devices before their first episodes."""
+    shapes = jax.eval_shape(pack, episodes.shapes)
+    packed = {name: np.zeros((num_devices, *x.shape[1:]), x.dtype) for name, x in shapes.items()}
+    for index, field in enumerate(episodes.env.models):
+        if field.size:
+            packed[f"models/{index}"] = field.reshape(num_devices, -1, *field.shape[1:])
+    return packed
+
+
+def dropped_names(episodes: Episodes) -> set[str]:
+    """Returns the names that `pack` would give to the envs' fields that are not kept."""
+    return {part + path for part in STATES for path in episodes.dynamics.dropped}

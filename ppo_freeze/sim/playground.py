@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from brax.envs.base import Env
 from flax.traverse_util import flatten_dict
 
 from ppo_freeze._compat import accept_old_keywords
@@ -30,17 +31,18 @@ def suites() -> dict[str, str]:
     return {env: suite for suite in names for env in getattr(mujoco_playground, suite).ALL_ENVS}
 
 
-def make(name: str, /, backend: str = "mjx", **overrides: Any) -> Any:
+def make(name: str, /, backend: str = "mjx", **overrides: Any) -> Env:
     from mujoco_playground import registry
 
     if backend != "mjx":
         raise ValueError("Playground's envs run on mjx alone")
     accept_old_keywords()
-    with _menagerie(name) if suites()[name] != "dm_control_suite" else contextlib.nullcontext():
+    has_robot_files = suites()[name] != "dm_control_suite"
+    with _menagerie(name) if has_robot_files else contextlib.nullcontext():
         return registry.load(name, config_overrides={"impl": "jax", **overrides})
 
 
-def names_and_overrides(env: Any) -> dict[str, dict[str, Any]]:
+def names_and_overrides(env: Env) -> dict[str, dict[str, Any]]:
     """Returns each name that stands for the env's class, and how its config differs from that's."""
     import mujoco_playground
 

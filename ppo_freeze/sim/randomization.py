@@ -74,7 +74,8 @@ def _expecting_models() -> Iterator[None]:
 
 def _with_constants(drawn: Drawn, nominal: Any, env: Env) -> Drawn:
     """Derives the constants of drawn masses again, but for any that the function has set."""
-    compiled, backend = mujoco_model_of(env), backend_of(env)
+    compiled = mujoco_model_of(env)
+    backend = backend_of(env)
     if compiled is None or not isinstance(nominal, mjx.Model) or not reads_derived(backend):
         return drawn
 

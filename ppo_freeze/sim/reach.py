@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from brax.envs.base import Env
 from jax.interpreters.partial_eval import dce_jaxpr
 from mujoco import mjx
 
@@ -14,7 +15,7 @@ from ppo_freeze.sim.fused import opaque_engines
 from ppo_freeze.sim.wrappers import core_of, with_model, with_wrappers_info
 
 
-def check_reach(env: Any, part: Any, model: Any, option: str) -> None:
+def check_reach(env: Env, part: Any, model: Any, option: str) -> None:
     """Refuses `option` if the env reads none of the fields of `model` that `part` has."""
 
     def reset(part: Any) -> Any:

@@ -54,7 +54,9 @@ def _call(graph: ScalarGraph, node: int) -> Iterator[Instruction]:
     if op == "repeat":
         yield Instruction("count", [], [], loop.times)
     # The next round reads the state and the loop's other arguments, so they must last until here.
-    lasting = [*loop.state, *args[len(loop.state) :], *([loop.going] if op == "cycle" else [])]
+    lasting = [*loop.state, *args[len(loop.state) :]]
+    if op == "cycle":
+        lasting.append(loop.going)
     yield Instruction("again", [*loop.following, *lasting], [], loop)
     if op == "cycle":
         yield Instruction("routine", loop.state, graph.results[node], "copy")
@@ -142,9 +144,9 @@ def _load(graph: ScalarGraph, node: int, slots: Slots) -> str:
     value = graph.values[node].item()
     if kind == "float":
         return f"floats({float_literal(value)})"
-    return (
-        f"words({value}u)" if kind == "uint" else f"integers({-value if kind == 'bool' else value})"
-    )
+    if kind == "uint":
+        return f"words({value}u)"
+    return f"integers({-value if kind == 'bool' else value})"
 
 
 def _statement(instruction: Instruction, slots: Slots) -> str:
@@ -158,10 +160,8 @@ def _statement(instruction: Instruction, slots: Slots) -> str:
         case "routine":
             return call(instruction.payload, instruction.reads, instruction.writes)
         case "enter":
-            return (
-                call("copy", instruction.reads, instruction.writes)
-                + " for (int round = 1;; ++round) {"
-            )
+            copy = call("copy", instruction.reads, instruction.writes)
+            return copy + " for (int round = 1;; ++round) {"
         case "check":
             return f"if (!any((I)m[{slots[instruction.reads[0]]}])) break;"
         case "count":

@@ -16,7 +16,7 @@ DTYPES: dict[ScalarType, type] = {
     "bool": np.bool_,
 }
 MOST_NODES = 1_000_000  # beyond which a kernel would take many minutes to compile
-RING = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
+_RING = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
 _PRIME = 2**127 - 25  # not 2^127 - 1, modulo which floats 2^127 apart would be equal
 
 
@@ -173,7 +173,7 @@ class ScalarGraph:
         simpler = self._simplify(op, kind, args)
         if simpler is not None:
             return simpler
-        if not self.reorders or kind != "float" or op not in RING:
+        if not self.reorders or kind != "float" or op not in _RING:
             return self._intern(Node(op, kind, args))
         value = self._polynomials.value(op, args)
         if (equal := self._polynomials.find(value)) is None:
@@ -321,7 +321,7 @@ class Polynomials:
         for node in args:
             if node not in self._values:
                 self.add(node, self._random.randrange(_PRIME))
-        return RING[op](*map(self._values.get, args)) % _PRIME  # type: ignore[operator]
+        return _RING[op](*map(self._values.get, args)) % _PRIME  # type: ignore[operator]
 
     def find(self, value: int) -> int | None:
         return self._nodes.get(value)
@@ -338,5 +338,6 @@ class Polynomials:
     def forget(self, nodes: Iterable[int]) -> None:
         """Drops these nodes, so that they are no longer found."""
         for node in nodes:
-            if self._nodes.get(value := self._values.get(node, -1)) == node:
+            value = self._values.get(node, -1)
+            if self._nodes.get(value) == node:
                 del self._nodes[value]

@@ -39,7 +39,8 @@ def link(jaxprs: Sequence[Any], prepare_check: Callable[[], Callable[[Linker], N
 
     missing = {name: kernel for kernel, name in names.items() if not _is_ready(name, target)}
     if missing:
-        cache.raise_if_refused(together := digest(list(missing)))
+        together = digest(list(missing))
+        cache.raise_if_refused(together)
         with _built(missing, target) as wait:
             check = prepare_check()
             wait()
@@ -96,19 +97,26 @@ def _with_calls(jaxpr: Any, names: dict[Kernel, str]) -> Any:
         target = f"fused_{names[eqn.params['kernel']]}"
         return calling(_caller(target, [x.aval for x in eqn.outvars]), eqn)
 
-    return jaxpr.replace(eqns=list(map(linked, jaxpr.eqns))) if any(kernels_in(jaxpr)) else jaxpr
+    if not any(kernels_in(jaxpr)):
+        return jaxpr
+    return jaxpr.replace(eqns=[linked(eqn) for eqn in jaxpr.eqns])
 
 
 def _caller(target: str, results: list[Any]) -> Callable[..., list[jax.Array]]:
     call = jax.ffi.ffi_call(target, list(map(as_words, results)), vmap_method="broadcast_all")
 
     def kernel(*args: jax.Array) -> list[jax.Array]:
-        words = (jax.random.key_data(x) if is_key(x) else x.astype(as_words(x).dtype) for x in args)
-        return [
-            jax.random.wrap_key_data(x, impl="threefry2x32")
-            if is_key(like)
-            else jnp.astype(x, like.dtype)
-            for x, like in zip(call(*words), results, strict=True)
-        ]
+        outputs = call(*map(_to_words, args))
+        return [_from_words(x, like) for x, like in zip(outputs, results, strict=True)]
 
     return kernel
+
+
+def _to_words(x: jax.Array) -> jax.Array:
+    return jax.random.key_data(x) if is_key(x) else x.astype(as_words(x).dtype)
+
+
+def _from_words(words: jax.Array, like: Any) -> jax.Array:
+    if is_key(like):
+        return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return jnp.astype(words, like.dtype)

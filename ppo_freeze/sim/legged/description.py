@@ -1,39 +1,117 @@
 """What a robot's TOML file says: each key, with its default and the kind of value that it takes."""
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ppo_freeze.config import kinds
-from ppo_freeze.config.kinds import choice, integer, real
+from ppo_freeze.config.kinds import Kind, choice, integer, real
 from ppo_freeze.config.options import Options, option, options_of
 from ppo_freeze.errors import UsageError, unknown
-from ppo_freeze.sim.legged.values import Each, Range, any_number, each, interval, names, positive
 
+Range = tuple[float, float]
+Each = float | tuple[float, ...] | dict[str, float]  # for all, in order, or by name
+
+any_number = real(-math.inf)
+positive = real(above=True)
+names = kinds.listed(kinds.text)
 Section = TypeVar("Section", bound=Options)
 MOST_HISTORY, MOST_TERMS, MOST_DECIMATION = 100, 100, 1000
+
+
+def interval(number: Kind = any_number) -> Kind:
+    """Returns a reader of `[LOW, HIGH]`, of `LOW..HIGH`, or of one number for both."""
+
+    def convert(value: Any) -> Range:
+        given = value.split("..") if isinstance(value, str) else value
+        if not isinstance(given, list | tuple):
+            given = [given]
+        ends = [number(x) for x in given]
+        if len(ends) not in (1, 2) or ends[0] > ends[-1]:
+            raise UsageError(f"expected [LOW, HIGH] or one number, got {kinds.shown(value)}")
+        return ends[0], ends[-1]
+
+    return convert
+
+
+def each(number: Kind) -> Kind:
+    """Returns a reader of one number, a list of them, or a table of them by name."""
+
+    def convert(value: Any) -> Each:
+        if isinstance(value, Mapping):
+            return kinds.table(number)(value)
+        return kinds.listed(number)(value) if isinstance(value, list | tuple) else number(value)
+
+    return convert
+
+
+def matching(key: str, what: str, patterns: Sequence[str], known: Sequence[str]) -> list[str]:
+    """Returns the names that each name or glob matches, in the patterns' order."""
+    found: list[str] = []
+    for pattern in patterns:
+        hits = [pattern] if pattern in known else [x for x in known if fnmatchcase(x, pattern)]
+        if not hits:
+            raise UsageError(f"{key}: {unknown(what, pattern, dict.fromkeys(known))}")
+        found += hits
+    return found
+
+
+def spread(
+    key: str, value: Each | None, listed: Sequence[str], defaults: Mapping[str, float]
+) -> dict[str, float]:
+    """Returns `defaults`, which has all the joints, with what `value` says of them.
+
+    A number or a list is for the `listed` joints. In a table, later entries win.
+    """
+    result = dict(defaults)
+    if isinstance(value, dict):
+        for pattern, number in value.items():
+            result |= dict.fromkeys(matching(key, "joint", [pattern], list(defaults)), number)
+    elif value is not None:
+        result |= zip(listed, sized(key, value, len(listed)).tolist(), strict=True)
+    return result
+
+
+def sized(key: str, value: float | Sequence[float], size: int) -> np.ndarray:
+    """Returns a list of that size as an array, or one number as many times."""
+    if isinstance(value, Sequence) and len(value) != size:
+        raise UsageError(f"{key}: expected one number or a list of {size}, got {len(value)}")
+    return np.full(size, value, float)
 
 
 def _section(kind: type[Section], table: Any, prefix: str) -> Section:
     """Returns a table as a section. A message names the key with `prefix` in front."""
     if not isinstance(table, Mapping):
         raise UsageError(f"{prefix.rstrip('.: ')}: expected a table, got {kinds.shown(table)}")
-    for key in sorted(table.keys() - options_of([kind]).keys()):
-        raise UsageError(f"{prefix}{key}: {_unknown_key(key, list(options_of([kind])))}")
+    _check_keys(table, list(options_of([kind])), prefix)
     try:
         return kind(**table)
     except UsageError as error:
         raise UsageError(prefix + str(error).replace("`", "", 2)) from None
 
 
+def _check_keys(table: Mapping[str, Any], choices: list[str], prefix: str) -> None:
+    wrong = table.keys() - set(choices)
+    if wrong:
+        key = min(wrong)
+        raise UsageError(f"{prefix}{key}: {_unknown_key(key, choices)}")
+
+
 def _unknown_key(key: str, choices: list[str]) -> str:
     homes = [f"under [{name}]" for name, kind in _SECTIONS.items() if key in options_of([kind])]
-    homes += ["at the top, before any [section]"] * (key in options_of([Robot]))
+    if key in options_of([Robot]):
+        homes.append("at the top, before any [section]")
     return f"this key belongs {' or '.join(homes)}" if homes else unknown("key", key, choices)
 
 
 def _numbers(value: Any) -> float | tuple[float, ...]:
-    return (kinds.listed(any_number) if isinstance(value, list | tuple) else any_number)(value)
+    if isinstance(value, list | tuple):
+        return kinds.listed(any_number)(value)
+    return any_number(value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,8 +288,9 @@ class Description:
 
     def refuse_given(self, keys: str, reason: str) -> None:
         """Refuses any of `keys`, which are separated by spaces, since it could have no effect."""
-        for key in sorted(self.given.intersection(keys.split())):
-            raise UsageError(f"{key} has no effect, since {reason}")
+        for key in sorted(keys.split()):
+            if key in self.given:
+                raise UsageError(f"{key} has no effect, since {reason}")
 
 
 _SECTIONS: dict[str, Any] = {
@@ -224,12 +303,13 @@ def describe(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> Descript
     table = dict(table)
     for name, value in overrides.items():
         section, dot, key = name.partition(".")
-        value, old = {key: value} if dot else value, table.get(section)
-        both = isinstance(old, dict) and isinstance(value, Mapping)
-        table[section] = {**table[section], **value} if both else value
+        if dot:
+            value = {key: value}
+        if isinstance(table.get(section), dict) and isinstance(value, Mapping):
+            value = {**table[section], **value}
+        table[section] = value
     top = list(options_of([Robot]))
-    for key in sorted(table.keys() - {*top, *_SECTIONS}):
-        raise UsageError(f"{key}: {_unknown_key(key, [*top, *_SECTIONS])}")
+    _check_keys(table, [*top, *_SECTIONS], "")
     sections = {k: _section(kind, table.get(k, {}), f"{k}.") for k, kind in _SECTIONS.items()}
     given = frozenset(f"{name}.{key}" for name in _SECTIONS for key in table.get(name, ()))
     robot = _section(Robot, {key: table[key] for key in top if key in table}, "")

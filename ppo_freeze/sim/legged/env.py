@@ -13,15 +13,20 @@ from mujoco import mjx
 
 from ppo_freeze.config.toml_file import read_toml
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.legged import checks, randomization
+from ppo_freeze.sim.legged import randomization
 from ppo_freeze.sim.legged.description import Description, describe
-from ppo_freeze.sim.legged.observation import Observer
-from ppo_freeze.sim.legged.readings import TOUCHING, Readings, feet_of, read, sizes_of
+from ppo_freeze.sim.legged.observation import TOUCHING, Observer, Readings, feet_of, read, sizes_of
 from ppo_freeze.sim.legged.rewards import Reward, Step, turn_error, velocity_error
-from ppo_freeze.sim.legged.robot import Robot, build_robot
+from ppo_freeze.sim.legged.robot import Robot, build_robot, check_stable
 from ppo_freeze.sim.shifts.applied import randomized
 
 _ERRORS = {"velocity_error_per_step": velocity_error, "turn_error_per_step": turn_error}
+# The critic sees how far the sum of these entries of each field is from the unshifted model's.
+_SHIFTED_FIELDS = {
+    "body_mass": np.s_[...],
+    "geom_friction": np.s_[:, 0],
+    "actuator_gainprm": np.s_[:, 0],
+}
 
 
 def make(file: str, /, backend: str = "mjx", **overrides: Any) -> Env:
@@ -59,9 +64,10 @@ class LeggedRobot(Env):
         self.observer = Observer(description, sizes_of(robot))
         self._reward = Reward(description, robot, "clock" in self.observer.names)
         self._poses = randomization.starting_poses(robot, description)
-        self.mj_model, self.dt = robot.model, robot.dt
+        self.mj_model = robot.model
+        self.dt = robot.dt
         self._check_standing()
-        checks.check_stable(robot.model, self._poses[0][0], robot.targets)
+        check_stable(robot.model, self._poses[0][0], robot.targets)
         try:
             self._mjx_model = mjx.put_model(robot.model, impl="jax")
         except NotImplementedError as error:
@@ -110,12 +116,14 @@ class LeggedRobot(Env):
         return State(data, self._observe(now, info), zero, zero, dict.fromkeys(names, zero), info)
 
     def step(self, state: State, action: jax.Array) -> State:
-        robot, description, before = self._robot, self._description, state.info
+        robot, description = self._robot, self._description
+        before = state.info
         rng, push_key, command_key, noise_key = jax.random.split(before["rng"], 4)
         if limit := description.joints.action_clip:
             action = jnp.clip(action, -limit, limit)
         data = self._simulate(state.pipeline_state, action, push_key)
-        elapsed, feet = before["elapsed"] + 1, feet_of(robot, data)
+        elapsed = before["elapsed"] + 1
+        feet = feet_of(robot, data)
         cycles = elapsed * (self.dt / description.gait.period)
         now = read(robot, data, feet, before["command"], action, cycles - jnp.floor(cycles))
         step = Step(
@@ -148,7 +156,7 @@ class LeggedRobot(Env):
         reward = jnp.maximum(sum(rewards.values()), 0.0)
         return State(data, self._observe(now, info), reward, step.fallen, metrics, info)
 
-    def _simulate(self, data: Any, action: jax.Array, key: jax.Array) -> Any:
+    def _simulate(self, data: mjx.Data, action: jax.Array, key: jax.Array) -> mjx.Data:
         """Returns the data after one action's physics steps, and perhaps a push before them."""
         robot, pushes = self._robot, self._description.pushes
         targets = jnp.asarray(robot.targets).at[robot.actuators].add(robot.action_scale * action)
@@ -158,7 +166,7 @@ class LeggedRobot(Env):
 
         model = self._stepped_model()
 
-        def substep(data: Any, _: None) -> tuple[Any, None]:
+        def substep(data: mjx.Data, _: None) -> tuple[mjx.Data, None]:
             return mjx.step(model, data), None
 
         return jax.lax.scan(substep, data, length=robot.decimation)[0]
@@ -174,7 +182,7 @@ class LeggedRobot(Env):
             armature = model.dof_armature.at[dofs].add(-compiled.opt.timestep * lost)
         return model.replace(dof_armature=armature)
 
-    def _pushed(self, data: Any, velocity: jax.Array) -> Any:
+    def _pushed(self, data: mjx.Data, velocity: jax.Array) -> mjx.Data:
         return data.replace(qvel=data.qvel.at[self._robot.base_qvel + np.arange(2)].add(velocity))
 
     def _next_command(self, command: jax.Array, elapsed: jax.Array, key: jax.Array) -> jax.Array:
@@ -182,8 +190,9 @@ class LeggedRobot(Env):
         steps = int(np.clip(round(commands.seconds / self.dt), 1, 2**30))
         return jnp.where(elapsed % steps == 0, randomization.draw_command(commands, key), command)
 
-    def _has_fallen(self, now: Readings, data: Any) -> jax.Array:
-        robot, tilt = self._robot, min(self._description.termination.tilt, np.pi)
+    def _has_fallen(self, now: Readings, data: mjx.Data) -> jax.Array:
+        robot = self._robot
+        tilt = min(self._description.termination.tilt, np.pi)
         fallen = (-now.gravity[2] < np.cos(tilt)) | (now.height[0] < self._lowest)
         if robot.fragile:
             fallen |= robot.fragile.bottom(data) - robot.floor < TOUCHING
@@ -197,7 +206,8 @@ class LeggedRobot(Env):
 
     def _check_standing(self) -> None:
         """Refuses a robot that counts as fallen in its home pose."""
-        robot, data = self._robot, mujoco.MjData(self.mj_model)
+        robot = self._robot
+        data = mujoco.MjData(self.mj_model)
         data.qpos = robot.standing
         mujoco.mj_kinematics(self.mj_model, data)
         if robot.height <= self._lowest:
@@ -212,15 +222,10 @@ class LeggedRobot(Env):
 
     def _observe(self, now: Readings, info: dict[str, Any]) -> dict[str, jax.Array]:
         """Returns the policy's observation, and the critic's: all readings, and the physics."""
-        model = self._mjx_model
-        differences = [
-            (getattr(model, field) - getattr(self.mj_model, field).astype(np.float32))[index].sum()
-            for field, index in (
-                ("body_mass", ...),
-                ("geom_friction", (slice(None), 0)),
-                ("actuator_gainprm", (slice(None), 0)),
-            )
-        ]
+        differences = []
+        for name, entries in _SHIFTED_FIELDS.items():
+            nominal = getattr(self.mj_model, name).astype(np.float32)
+            differences.append((getattr(self._mjx_model, name) - nominal)[entries].sum())
         return {
             "state": self.observer.observation(info["frames"]),
             "privileged_state": jnp.concatenate([*now, jnp.stack(differences)]),

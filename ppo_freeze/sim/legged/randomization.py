@@ -6,9 +6,9 @@ import mujoco
 import numpy as np
 
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.legged.constraints import Constraints
 from ppo_freeze.sim.legged.description import Commands, Description, Pushes, Randomization
-from ppo_freeze.sim.legged.readings import Feet, feet_of
+from ppo_freeze.sim.legged.home import Constraints
+from ppo_freeze.sim.legged.observation import Feet, feet_of
 from ppo_freeze.sim.legged.robot import Robot
 from ppo_freeze.sim.shifts.value import Shift
 
@@ -21,8 +21,10 @@ def starting_poses(robot: Robot, description: Description) -> tuple[np.ndarray, 
 
     They are worked out once by C MuJoCo, so that `reset` has no physics to compile.
     """
-    data, random = mujoco.MjData(robot.model), np.random.default_rng(0)
-    size, poses, feet = description.start.joints, [], []
+    data = mujoco.MjData(robot.model)
+    random = np.random.default_rng(0)
+    size = description.start.joints
+    poses, feet = [], []
     constraints = Constraints(robot.model, robot.model.jnt_dofadr[robot.model.actuator_trnid[:, 0]])
     for _ in range(_POSES if size else 1):
         angles = robot.home + random.uniform(-size, size, len(robot.home))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.legged.description import Description
-from ppo_freeze.sim.legged.readings import Feet, Readings
+from ppo_freeze.sim.legged.observation import Feet, Readings
 from ppo_freeze.sim.legged.robot import Robot
 
 _LIFT = 0.2  # of the base's height, but no more than:
@@ -38,10 +38,11 @@ class Reward:
         options, gait = description.rewards, description.gait
         if not has_clock:
             keys = "gait.period gait.phases gait.stance gait.lift"
-            keys += " rewards.gait" if options.gait else ""
+            if options.gait:
+                keys += " rewards.gait"
             description.refuse_given(keys, "the observation has no clock")
         # A policy can keep to a gait only if it sees the clock.
-        defaults = {"gait": 1.0 * has_clock, "air_time": 2.0 * (not has_clock)}
+        defaults = {"gait": 1.0, "air_time": 0.0} if has_clock else {"gait": 0.0, "air_time": 2.0}
         weights = {k: defaults[k] if x is None else x for k, x in vars(options).items()}
         self.weights = {k: x for k, x in weights.items() if x and not k.endswith("_width")}
         for name, keys in {

@@ -6,14 +6,28 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
+from ppo_freeze._compat import model_field
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.legged import anatomy, checks, home, servos, simplify
-from ppo_freeze.sim.legged.description import MOST_DECIMATION, Description, Physics
-from ppo_freeze.sim.legged.outlines import Outline, Shape, floor_margins, outline_of
-from ppo_freeze.sim.legged.values import spread
+from ppo_freeze.sim.legged import home, parts, servos, simplify
+from ppo_freeze.sim.legged.description import MOST_DECIMATION, Description, Physics, spread
+from ppo_freeze.sim.legged.geometry import Outline, Shape, floor_margins, outline_of
 
 _DIAGNOSTICS = int(mujoco.mjtEnableBit.mjENBL_ENERGY) | int(mujoco.mjtEnableBit.mjENBL_FWDINV)
 _ACTIONS_A_SECOND, _LONGEST_ACTION = 50, 1.0  # by default; seconds
+# MJX loads these and then steps as if they were zero: each field's element, and its attribute.
+_IGNORED_BY_MJX = {
+    "actuator_delay": ("actuator", "delay"),
+    "actuator_dampingpoly": ("actuator", "nonlinear damping"),
+    "dof_dampingpoly": ("joint", "nonlinear damping"),
+    "jnt_stiffnesspoly": ("joint", "nonlinear stiffness"),
+    "tendon_dampingpoly": ("tendon", "nonlinear damping"),
+    "tendon_stiffnesspoly": ("tendon", "nonlinear stiffness"),
+    "geom_adhesion": ("geom", "adhesion"),
+    "pair_adhesion": ("pair", "adhesion"),
+    "geom_surfacevel": ("geom", "surface velocity"),
+}
+_TRIAL_STEPS = 200
+_BLOWN_UP = 1e3  # rad/s or m/s
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,11 +75,14 @@ class Robot:
 def build_robot(path: Path, description: Description) -> Robot:
     spec, original, changes = _opened(path)
     joints, physics = description.joints, description.physics
-    free, names = anatomy.free_joint(original), servos.policy_joints(original, joints)
-    base, base_qpos = int(original.jnt_bodyid[free]), int(original.jnt_qposadr[free])
-    trunk = anatomy.trunk_of(original, base)
+    free = parts.free_joint(original)
+    names = servos.policy_joints(original, joints)
+    base = int(original.jnt_bodyid[free])
+    base_qpos = int(original.jnt_qposadr[free])
+    trunk = parts.trunk_of(original, base)
     data = home.at_home(original, joints, names, [*names, *servos.actuators_of(original)])
-    floor, feet = anatomy.floor_of(original, data), _feet(original, data, trunk, description)
+    floor = parts.floor_of(original, data)
+    feet = _feet(original, data, trunk, description)
     for name, geoms in feet.items():
         if not any(simplify.reaches_floor(original, geom, floor) for geom in geoms):
             raise UsageError(f"feet: in the model, {name!r} doesn't collide with the floor")
@@ -73,7 +90,8 @@ def build_robot(path: Path, description: Description) -> Robot:
     outlines = {name: outline_of(original, geoms, margins) for name, geoms in feet.items()}
     places = np.array([foot.places(data).mean(axis=0) for foot in outlines.values()])
     home.check_feet_below(data, base, places)
-    standing, level = data.qpos.copy(), float(data.geom_xpos[floor, 2])
+    standing = data.qpos.copy()
+    level = float(data.geom_xpos[floor, 2])
     lowest = min(foot.bottom(data) for foot in outlines.values())
     standing[base_qpos + 2] += level - lowest
     soles = sorted({geom for geoms in feet.values() for geom in geoms})
@@ -89,13 +107,14 @@ def build_robot(path: Path, description: Description) -> Robot:
     spec.option.enableflags &= ~_DIAGNOSTICS
     spec.compiler.fusestatic = False  # or a body that only a sensor needed would go, and ids move
     model = spec.compile()
-    checks.check_supported(model)
+    _check_supported(model)
     changes += servos.install_rotors(model, original, joints, names)
     kd_in_armature = physics.solver == "fast" and simplify.damps_servos_implicitly(model)
     if physics.solver == "fast":
         changes += simplify.damp_by_armature(model)
 
-    ids, actuators = [model.joint(name).id for name in names], servos.actuators_of(model)
+    ids = [model.joint(name).id for name in names]
+    actuators = servos.actuators_of(model)
     scales = spread("joints.action_scale", joints.action_scale, names, dict.fromkeys(names, 0.25))
     return Robot(
         model=model,
@@ -103,7 +122,7 @@ def build_robot(path: Path, description: Description) -> Robot:
         kd_in_armature=kd_in_armature,
         decimation=_decimation(physics, model.opt.timestep),
         trunk=trunk,
-        offset=anatomy.trunk_point(data, trunk, lowest) - data.xpos[base],
+        offset=parts.trunk_point(data, trunk, lowest) - data.xpos[base],
         base_qpos=base_qpos,
         base_qvel=int(model.jnt_dofadr[free]),
         floor=level,
@@ -129,7 +148,7 @@ def _opened(path: Path) -> tuple[mujoco.MjSpec, mujoco.MjModel, list[str]]:
         for number, joint in enumerate(spec.joints):
             joint.name = joint.name or f"joint_{number}"
         model = spec.compile()
-        if anatomy.colliding(model, moving=False):
+        if parts.colliding(model, moving=False):
             return spec, model, []
         floor = spec.worldbody.add_geom(type=Shape.mjGEOM_PLANE, size=(0, 0, 0.05))
         floor.contype, floor.conaffinity, floor.condim = 2**31 - 1, 2**31 - 1, 3
@@ -158,16 +177,52 @@ def _feet(
     model: mujoco.MjModel, data: mujoco.MjData, trunk: int, description: Description
 ) -> dict[str, list[int]]:
     if description.robot.feet:
-        return anatomy.geoms_of(model, "feet", description.robot.feet)
-    return anatomy.lowest_parts(model, data, trunk)
+        return parts.geoms_of(model, "feet", description.robot.feet)
+    return parts.lowest_parts(model, data, trunk)
 
 
 def _fragile(
     model: mujoco.MjModel, base: int, soles: list[int], description: Description
 ) -> list[int]:
     welds = model.body_weldid[model.geom_bodyid]
-    geoms = [i for i in anatomy.colliding(model, moving=True) if welds[i] == base]
+    geoms = [i for i in parts.colliding(model, moving=True) if welds[i] == base]
     if (patterns := description.termination.touching) is not None:
-        named = anatomy.geoms_of(model, "termination.touching", patterns)
+        named = parts.geoms_of(model, "termination.touching", patterns)
         geoms = [geom for each in named.values() for geom in each]
     return sorted(set(geoms).difference(soles))
+
+
+def _check_supported(model: mujoco.MjModel) -> None:
+    """Refuses a model that MJX would not step as its file says."""
+    for field, (element, attribute) in _IGNORED_BY_MJX.items():
+        rows = np.nonzero(model_field(model, field))[0]
+        if not len(rows):
+            continue
+        index = int(model.dof_jntid[rows[0]] if field.startswith("dof") else rows[0])
+        name = getattr(model, element)(index).name or index
+        hint = ". Remove it, and give the shift delay=STEPS" if attribute == "delay" else ""
+        raise UsageError(f"model: the {attribute} of the {element} {name!r} is not supported{hint}")
+    if model.opt.noslip_iterations:
+        raise UsageError('model: noslip_iterations needs physics.solver "fast", which drops it')
+    if mujoco.mjtIntegrator(model.opt.integrator).name == "mjINT_DISCRETE":
+        raise UsageError("model: the discrete integrator is not supported")
+    if model.nplugin:
+        raise UsageError("model: plugins are not supported")
+
+
+def check_stable(model: mujoco.MjModel, start: np.ndarray, targets: np.ndarray) -> None:
+    """Refuses a robot that blows up while its servos only hold it at home."""
+    data = mujoco.MjData(model)
+    data.qpos, data.ctrl = start, targets
+    for _ in range(_TRIAL_STEPS):
+        fastest = int(np.abs(data.qvel).argmax())
+        mujoco.mj_step(model, data)
+        restarted = data.warning[mujoco.mjtWarning.mjWARN_BADQACC].number
+        if restarted or np.abs(data.qvel).max() > _BLOWN_UP:
+            dof = fastest if restarted else int(np.abs(data.qvel).argmax())
+            raise UsageError(
+                f"model: standing at home, the robot blows up at the joint "
+                f"{model.joint(model.dof_jntid[dof]).name!r}. Its gains are too high for its "
+                "inertia at this time step. Give joints.armature, such as 0.01 for a geared "
+                "motor, or a shorter physics.timestep"
+            )

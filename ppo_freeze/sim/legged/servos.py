@@ -11,10 +11,9 @@ import mujoco
 import numpy as np
 
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.legged.anatomy import mimic_joints, movable_joints
-from ppo_freeze.sim.legged.description import Joints
-from ppo_freeze.sim.legged.values import matching, spread
-from ppo_freeze.sim.shifts.targets import ON_A_JOINT
+from ppo_freeze.sim.legged.description import Joints, matching, spread
+from ppo_freeze.sim.legged.parts import mimic_joints, movable_joints
+from ppo_freeze.sim.shifts.kinds import ON_A_JOINT
 
 _Disable = mujoco.mjtDisableBit
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import mujoco
 
-from ppo_freeze.sim.legged.anatomy import colliding
 from ppo_freeze.sim.legged.description import Physics
+from ppo_freeze.sim.legged.parts import colliding
 
 _ITERATIONS, _LINE_SEARCHES = 2, 5
-_Integrator, _EULER_DAMPING = mujoco.mjtIntegrator, int(mujoco.mjtDisableBit.mjDSBL_EULERDAMP)
+_Integrator = mujoco.mjtIntegrator
+_EULER_DAMPING = int(mujoco.mjtDisableBit.mjDSBL_EULERDAMP)
 
 
 def keep_feet(
@@ -43,7 +44,8 @@ def _on_floor(model: mujoco.MjModel, pair: int, feet: Sequence[int], floor: int)
 
 def set_options(spec: mujoco.MjSpec, physics: Physics) -> list[str]:
     """Sets the time step and the solver."""
-    option, changes = spec.option, []
+    option = spec.option
+    changes = []
     wanted = {"timestep": physics.timestep, "iterations": physics.iterations}
     if physics.solver == "fast":
         wanted |= {
@@ -58,9 +60,13 @@ def set_options(spec: mujoco.MjSpec, physics: Physics) -> list[str]:
         rolling = [x for x in rolling if x.condim > 3]
         for each in rolling:
             each.condim = 3
-        changes += ["no torsional or rolling friction"] if rolling else []
+        if rolling:
+            changes.append("no torsional or rolling friction")
     for name, new in wanted.items():
-        if new is not None and (old := type(new)(getattr(option, name))) != new:
+        if new is None:
+            continue
+        old = type(new)(getattr(option, name))
+        if old != new:
             changes.append(f"{name} {_word(old)} to {_word(new)}")
             setattr(option, name, new)
     return changes

@@ -7,6 +7,7 @@ copy at other amounts, which may be traced. What an episode must keep is left to
 import dataclasses
 import math
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import jax
@@ -16,11 +17,11 @@ from brax.envs.base import Env
 from jax.typing import ArrayLike
 from mujoco import mjx
 
-from ppo_freeze.errors import UsageError, brief
+from ppo_freeze.errors import UsageError, brief, unknown
 from ppo_freeze.sim.copying import reached
 from ppo_freeze.sim.shifts.derived import Deriver, inertial_fields, reads_derived, with_derived
 from ppo_freeze.sim.shifts.episode import Entry, ShiftedEnv
-from ppo_freeze.sim.shifts.targets import NAMES, Targets, matching
+from ppo_freeze.sim.shifts.kinds import Targets
 from ppo_freeze.sim.shifts.value import Shift, read_shifts
 from ppo_freeze.sim.wrappers import (
     backend_of,
@@ -87,7 +88,8 @@ def can_be_undone(env: Env) -> bool:
 
 def with_bounds(env: Env, bounds: ArrayLike, model: mjx.Model | None = None) -> Env:
     """Returns a copy of a shifted env at other bounds, on top of an unshifted `model` if given."""
-    applied, rows = shift_of(env), jnp.asarray(bounds)
+    applied = shift_of(env)
+    rows = jnp.asarray(bounds)
     if applied.fields and model is None:
         model = applied.undo(model_of(env, "env_shift"))
     if model is not None:
@@ -116,19 +118,37 @@ def randomized(env: Env, ranges: Sequence[Shift]) -> Env:
 
 def targets_of(env: Env, shift: Shift) -> Targets:
     """Returns the parts of the env's model that the shift names."""
-    core, part = core_of(env), shift.row.part
-    compiled, backend = mujoco_model_of(core), backend_of(core)
+    core = core_of(env)
+    compiled = mujoco_model_of(core)
+    backend = backend_of(core)
+    part = shift.row.part
     if part is None:
         return Targets(compiled, backend, [""], np.ones(1, bool))
     if compiled is None:
         raise UsageError(f"{type(core).__name__} holds no `mujoco.MjModel` to take names from")
-    names = NAMES[part](compiled)
-    return Targets(compiled, backend, names, matching(part, names, shift.targets))
+    names = part.names(compiled)
+    return Targets(compiled, backend, names, _matching(part.noun, names, shift.targets))
+
+
+def _matching(noun: str, names: list[str], patterns: str) -> np.ndarray:
+    """Returns for each name whether one of `A+B` matches it, by glob or by index."""
+    chosen = np.zeros(len(names), bool)
+    for pattern in (patterns or "*").split("+"):
+        pattern = pattern.strip()
+        matches = [
+            pattern in (name, str(index)) or fnmatchcase(name, pattern)
+            for index, name in enumerate(names)
+        ]
+        if not any(matches):
+            raise UsageError(unknown(noun, pattern, names))
+        chosen |= matches
+    return chosen
 
 
 def without(env: Env, shifts: Sequence[Shift], other: Shift) -> list[Shift]:
     """Returns the shifts, less what they do of the same kind to the targets of `other`."""
-    taken, rest = targets_of(env, other).chosen, []
+    taken = targets_of(env, other).chosen
+    rest = []
     for shift in shifts:
         if shift.kind == other.kind:
             targets = targets_of(env, shift)
@@ -158,7 +178,8 @@ def _deriver(entries: Sequence[Entry]) -> Deriver | None:
 
 
 def _shifted(env: Env, entries: list[Entry]) -> Env:
-    earlier, derive = shift_of(env), _deriver(entries)
+    earlier = shift_of(env)
+    derive = _deriver(entries)
     fields = earlier.fields
     if any(entry.shift.row.change for entry in entries):
         model = new = model_of(env, "env_shift")

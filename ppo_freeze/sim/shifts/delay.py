@@ -64,7 +64,8 @@ class Delay:
         if self._substeps:
             state, sent = _step_with(env, state, action, due, delay > 0)
         else:
-            state, sent = env.step(state, jnp.where(delay > 0, due[0], action)), action[None]
+            state = env.step(state, jnp.where(delay > 0, due[0], action))
+            sent = action[None]
         return state, queue._replace(waiting=jnp.concatenate([waiting[1:], sent[None]]))
 
 
@@ -163,7 +164,8 @@ def _physics_of(state: State) -> Physics | None:
 
 
 def _with_physics(state: State, change: Callable[[Any], Physics]) -> State:
-    physics, name = _physics_of(state), physics_field(state)
+    physics = _physics_of(state)
+    name = physics_field(state)
     if physics is None:
         return state
     changed = jax.tree.map(

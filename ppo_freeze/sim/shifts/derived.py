@@ -44,7 +44,8 @@ class Deriver:
         data = mujoco.MjData(model)
         data.warning.number[:] = 1  # only a first warning is printed
         mujoco.mj_fwdPosition(model, data)
-        self._model, self._frames = model, data.xmat.reshape(-1, 3, 3).copy()
+        self._model = model
+        self._frames = data.xmat.reshape(-1, 3, 3).copy()
         self._linear, self._angular = np.zeros((2, model.nbody, 3, model.nv))
         self._subtrees = np.eye(model.nbody)  # [root, body]
         for body in range(1, model.nbody):
@@ -86,7 +87,8 @@ class Deriver:
             return jnp.sum((jacobian @ inverse) * jacobian, axis=-1)
 
         slides = self._model.body_simple == _ONLY_SLIDES
-        by_mass, dof_bodies = 1 / jnp.where(slides, masses, 1), self._model.dof_bodyid
+        by_mass = 1 / jnp.where(slides, masses, 1)
+        dof_bodies = self._model.dof_bodyid
         translation = jnp.where(slides, by_mass, inverse_weights(linear).mean(axis=1))
         rotation = inverse_weights(angular).mean(axis=1)
         of_dofs = self._dof_means @ jnp.diagonal(inverse)

@@ -11,12 +11,12 @@ from jax.typing import ArrayLike
 from mujoco import mjx
 
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.branching import only_if
 from ppo_freeze.sim.copying import reached
 from ppo_freeze.sim.shifts.delay import Delay
 from ppo_freeze.sim.shifts.derived import Deriver, inertial_fields, with_derived
-from ppo_freeze.sim.shifts.targets import Targets
+from ppo_freeze.sim.shifts.kinds import Targets
 from ppo_freeze.sim.shifts.value import Shift
+from ppo_freeze.sim.tree_ops import only_if
 from ppo_freeze.sim.wrappers import MODEL_ATTRIBUTES, model_of, with_model
 
 _DRAW = 0x5817  # folded into an episode's key, so that the env's own start is as without a range
@@ -57,7 +57,8 @@ class ShiftedEnv(Wrapper):
 
     def __init__(self, env: Env, entries: Sequence[Entry], derive: Deriver | None) -> None:
         super().__init__(env)
-        self.entries, self._derive = tuple(entries), derive
+        self.entries = tuple(entries)
+        self._derive = derive
         self._depth = sum(isinstance(each, ShiftedEnv) for each in reached(env))
         self._key = f"shift_{self._depth}"
         longest = sum(max(entry.shift.values) for entry in entries if entry.shift.row.delays)
@@ -125,8 +126,9 @@ class ShiftedEnv(Wrapper):
 
     def _derived_again(self, model: mjx.Model, kept: dict[str, Any]) -> dict[str, Any]:
         """Deriving costs more than a fused step, so it waits until a schedule moves a mass."""
-        derive, totals = self._derive, _totals(model)
+        derive = self._derive
         assert derive
+        totals = _totals(model)
         moved = jnp.any(jnp.abs(totals - kept["totals"]) > _ROUNDING * totals)
         return only_if(
             moved,
@@ -137,7 +139,9 @@ class ShiftedEnv(Wrapper):
     def _on(self, model: mjx.Model | None, kept: dict[str, Any]) -> Env:
         if model is None:
             return self.env
-        return with_model(self.env, with_derived(model, kept["derived"]) if self._derive else model)
+        if self._derive:
+            model = with_derived(model, kept["derived"])
+        return with_model(self.env, model)
 
     def _steps_late(self, shares: dict[int, jax.Array]) -> jax.Array:
         steps = jnp.zeros((), int)

@@ -1,12 +1,19 @@
-"""The kinds of shift: what each does to a model of MJX's or of Brax's, and the table of them.
+"""The kinds of shift: what each one targets, what it does to a model, and the table of them.
 
-To add a kind, write its `change` and give it a row in `KINDS`. An amount may be traced, and is one
-number or one for each of the targets' names.
+To add a kind, write its `change` and give it a row in `KINDS`. If its targets are a new type of
+part, such as joints, add a `Part` too. Parsing, ranges, schedules, sweeps and every engine then
+work from the row.
+
+A `change` runs under `jit`, so it computes with `jnp` and never branches on the amount. That is one
+number, or one for each of `targets.names`: `jnp.where(targets.chosen, amount, neutral)` takes both.
+A Brax env's model is a `System`, which is an `mjx.Model` with more fields. Brax's own backends read
+only those, such as `link.inertia.mass` for `body_mass`, so a `change` sets both.
 """
 
 import dataclasses
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,29 +23,98 @@ from brax.base import System
 from jax.typing import ArrayLike
 from mujoco import mjx
 
-from ppo_freeze.config import kinds
+from ppo_freeze.config.kinds import integer, real
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.shifts.targets import Targets
 
+ON_A_JOINT = (int(mujoco.mjtTrn.mjTRN_JOINT), int(mujoco.mjtTrn.mjTRN_JOINTINPARENT))
 _MUSCLE_FORCE, _MUSCLE_SCALE = 2, 3  # columns of a muscle's gain and bias parameters
 _ICE = 0.05  # a coefficient of sliding friction
 _STIFFEST, _LEAST_FRICTION = 0.2, 1e-4  # factors on friction. MuJoCo has a floor too
 _KNOWN_GAINS = (mjx.GainType.FIXED, mjx.GainType.AFFINE, mjx.GainType.MUSCLE)
 
 
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """A type of part of a model, which a shift's targets can name."""
+
+    noun: str  # for messages
+    names: Callable[[mujoco.MjModel], list[str]]  # of all of them, in the model's order
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Targets:
+    """What a shift acts on. A kind that takes no targets has one, which is the whole env."""
+
+    mj_model: mujoco.MjModel | None  # the model as MuJoCo compiled it
+    backend: str  # mjx, or one of Brax's own: positional, spring or generalized
+    names: list[str]  # of all the parts of this type
+    chosen: np.ndarray  # for each name, whether the shift applies to it
+
+    @property
+    def compiled(self) -> mujoco.MjModel:
+        """The compiled model, which every kind that takes targets has."""
+        assert self.mj_model is not None
+        return self.mj_model
+
+    def listed(self, which: np.ndarray) -> str:
+        """Returns the names that `which` marks, as a shift would spell them."""
+        return "+".join(name for name, marked in zip(self.names, which, strict=True) if marked)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Kind:
-    """One row of the table."""
+    """A kind of shift: one row of `KINDS`.
 
-    amount: kinds.Kind  # reads a number, and refuses one that is out of range
-    neutral: float  # the amount that changes nothing
-    part: str | None = None  # what its targets name: a key of `targets.NAMES`
-    change: Callable[[mjx.Model, ArrayLike, Targets], mjx.Model] | None = None  # of the model
-    delays: bool = False  # whether it holds back the controls by so many steps, in `delay.py`
-    check: Callable[[Targets], None] | None = None  # refuses targets that it can't act on
+    Attributes:
+        amount: reads one number, and refuses one that is out of range.
+        neutral: the amount that changes nothing, at which unshifted envs run. A factor has 1. A
+            kind that sets a value has no such amount, so it names one that `amount` refuses, and
+            its `change` keeps the model's own value there.
+        part: what its targets name. With none, it applies to the whole env.
+        change: returns the shifted model, given the model, an amount and the targets.
+        check: refuses targets, or a backend, that it can't act on.
+        needs_targets: whether it is an error to name none, which otherwise means all.
+        moves_inertia: whether it changes a field of `derived.INERTIAL`, so that the constants that
+            MuJoCo derives from those must be computed again.
+        delays: whether it holds back the controls by so many steps, in `delay.py`.
+        whole: whether its amounts are whole numbers.
+        sign_hint: what to use instead, for a factor that was written with a sign.
+    """
+
+    amount: Callable[[Any], float]
+    neutral: float
+    part: Part | None = None
+    change: Callable[[mjx.Model, ArrayLike, Targets], mjx.Model] | None = None
+    check: Callable[[Targets], None] | None = None
     needs_targets: bool = False
-    moves_inertia: bool = False  # whether the constants of `derived.py` follow from it
-    whole: bool = False  # whether its amounts are whole numbers
+    moves_inertia: bool = False
+    delays: bool = False
+    whole: bool = False
+    sign_hint: str | None = None
+
+    @property
+    def is_factor(self) -> bool:
+        return self.neutral == 1
+
+
+def _actuator_names(model: mujoco.MjModel) -> list[str]:
+    """Returns the actuators' names. One that has none goes by its joint's."""
+    names = []
+    for index in range(model.nu):
+        name = model.actuator(index).name
+        if not name and model.actuator_trntype[index] in ON_A_JOINT:
+            name = model.joint(model.actuator_trnid[index, 0]).name
+        names.append(name or str(index))
+    return names
+
+
+def _body_names(model: mujoco.MjModel) -> list[str]:
+    """Returns the names of all bodies but the world."""
+    return [model.body(index).name or str(index - 1) for index in range(1, model.nbody)]
+
+
+ACTUATORS = Part("actuator", _actuator_names)
+BODIES = Part("body", _body_names)
 
 
 def _scale_strength(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
@@ -46,7 +122,8 @@ def _scale_strength(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mj
 
     The gear stays as it is, since a position servo's target would move with it.
     """
-    compiled, factors = targets.compiled, jnp.where(targets.chosen, amount, 1)
+    compiled = targets.compiled
+    factors = jnp.where(targets.chosen, amount, 1)
     changes = {}
     for name, is_muscle in (
         ("actuator_gainprm", compiled.actuator_gaintype == mujoco.mjtGain.mjGAIN_MUSCLE),
@@ -74,9 +151,9 @@ def _scale_strength(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mj
 
 def _check_strength(targets: Targets) -> None:
     compiled = targets.compiled
-    known = np.isin(compiled.actuator_gaintype, _KNOWN_GAINS)
-    if (unknown := targets.chosen & ~known).any():
-        raise UsageError(f"strength can't scale the type of gain of {targets.listed(unknown)}")
+    others = targets.chosen & ~np.isin(compiled.actuator_gaintype, _KNOWN_GAINS)
+    if others.any():
+        raise UsageError(f"strength can't scale the type of gain of {targets.listed(others)}")
     for drives in _shared_limits(compiled).values():
         for sharing in drives:
             if (sharing & targets.chosen).any() and (sharing & ~targets.chosen).any():
@@ -105,7 +182,8 @@ def _shared_limits(model: mujoco.MjModel) -> dict[str, np.ndarray]:
 
 def _scale_mass(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
     """Multiplies the bodies' mass and inertia."""
-    model, factors = _ready_for_new_masses(model, targets), jnp.where(targets.chosen, amount, 1)
+    model = _ready_for_new_masses(model, targets)
+    factors = jnp.where(targets.chosen, amount, 1)
     with_world = jnp.pad(factors, (1, 0), constant_values=1)
     model = _scaled(model, with_world, "body_mass", "body_inertia")
     if isinstance(model, System):
@@ -121,7 +199,8 @@ def _check_mass(targets: Targets) -> None:
 
 def _add_payload(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
     """Adds a point mass at each body's centre of mass."""
-    model, added = _ready_for_new_masses(model, targets), jnp.where(targets.chosen, amount, 0)
+    model = _ready_for_new_masses(model, targets)
+    added = jnp.where(targets.chosen, amount, 0)
     masses = model.body_mass + jnp.pad(added, (1, 0))
     changes = {"body_mass": masses}
     if targets.compiled.body_gravcomp[1:][targets.chosen].any():
@@ -167,31 +246,32 @@ def _softening(model: mjx.Model, compiled: mujoco.MjModel) -> jax.Array:
 
 KINDS = {
     "strength": Kind(
-        amount=kinds.real(0, 1e3),
+        amount=real(0, 1e3),
         neutral=1,
-        part="actuator",
+        part=ACTUATORS,
         change=_scale_strength,
         check=_check_strength,
     ),
     "mass": Kind(
-        amount=kinds.real(0, 1e3, above=True),
+        amount=real(0, 1e3, above=True),
         neutral=1,
-        part="body",
+        part=BODIES,
         change=_scale_mass,
         check=_check_mass,
         moves_inertia=True,
+        sign_hint="payload:BODY=KG adds mass",
     ),
     "payload": Kind(
-        amount=kinds.real(0, 1e6),
+        amount=real(0, 1e6),
         neutral=0,
-        part="body",
+        part=BODIES,
         change=_add_payload,
         check=_check_movable,
         needs_targets=True,
         moves_inertia=True,
     ),
-    "friction": Kind(amount=kinds.real(0, 1e3), neutral=1, change=_scale_friction),
-    "delay": Kind(amount=kinds.integer(0, 1000), neutral=0, delays=True, whole=True),
+    "friction": Kind(amount=real(0, 1e3), neutral=1, change=_scale_friction),
+    "delay": Kind(amount=integer(0, 1000), neutral=0, delays=True, whole=True),
 }
 
 

@@ -25,6 +25,7 @@ class Shift:
 
     @property
     def row(self) -> Kind:
+        """Its kind's row in the table of kinds."""
         return KINDS[self.kind]
 
     @property
@@ -72,15 +73,15 @@ def read_shift(entry: str) -> Shift:
         raise UsageError(f"expected KIND=VALUE or KIND:TARGET=VALUE, got {entry!r}")
     if head.strip().endswith(":"):
         raise UsageError(f"{entry!r} names no target. For all of them, leave out the colon")
-    if row.neutral == 1 and amount.strip().startswith(("+", "-")):
-        hint = ". payload:BODY=KG adds mass" if kind == "mass" else ""
+    if row.is_factor and amount.strip().startswith(("+", "-")):
+        hint = f". {row.sign_hint}" if row.sign_hint else ""
         raise UsageError(
             f"{entry!r} has a sign, but a shift multiplies: 1.5 is half as much again{hint}"
         )
     if targets and not row.part:
         raise UsageError(f"{kind} applies to the whole env and takes no target, got {entry!r}")
-    if row.needs_targets and not targets:
-        raise UsageError(f"{entry!r} names no {row.part}, as in {kind}:NAME={amount.strip()}")
+    if row.part and row.needs_targets and not targets:
+        raise UsageError(f"{entry!r} names no {row.part.noun}, as in {kind}:NAME={amount.strip()}")
     parts = [part.strip() for part in amount.split("..")]
     if "@" in amount:
         points = kinds.scheduled(row.amount)(",".join(part or "?" for part in parts))

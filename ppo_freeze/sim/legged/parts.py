@@ -7,17 +7,17 @@ import numpy as np
 from scipy.optimize import linprog
 
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.legged.outlines import Shape, outline_of
-from ppo_freeze.sim.legged.values import matching
+from ppo_freeze.sim.legged.description import matching
+from ppo_freeze.sim.legged.geometry import Shape, outline_of
 
-Kind = mujoco.mjtJoint
+_Joint = mujoco.mjtJoint
 _NEAR, _AS_LOW = 0.1, 0.005  # of the robot's height: to the ground, and to a foot's lowest geom
 _STEEPEST = 0.3  # the slope by which a robot may lean in its home pose
 _ONLY_A_FRAME = 0.01  # of the mass that is fixed to it
 
 
 def free_joint(model: mujoco.MjModel) -> int:
-    (free,) = np.nonzero(model.jnt_type == Kind.mjJNT_FREE)
+    (free,) = np.nonzero(model.jnt_type == _Joint.mjJNT_FREE)
     if len(free) != 1:
         raise UsageError(f"model: expected one free joint, on the robot's base, not {len(free)}")
     return int(free[0])
@@ -46,7 +46,9 @@ def mimic_joints(model: mujoco.MjModel) -> list[str]:
 
 def movable_joints(model: mujoco.MjModel) -> list[str]:
     """Returns the names of the hinges and slides."""
-    (ids,) = np.nonzero((model.jnt_type == Kind.mjJNT_HINGE) | (model.jnt_type == Kind.mjJNT_SLIDE))
+    is_hinge = model.jnt_type == _Joint.mjJNT_HINGE
+    is_slide = model.jnt_type == _Joint.mjJNT_SLIDE
+    (ids,) = np.nonzero(is_hinge | is_slide)
     return [model.joint(i).name for i in ids]
 
 
@@ -54,7 +56,8 @@ def colliding(model: mujoco.MjModel, moving: bool) -> list[int]:
     """Returns the geoms that can touch anything: those that can move, or else the fixed ones."""
     touches = (model.geom_contype | model.geom_conaffinity) > 0
     touches[model.pair_geom1] = touches[model.pair_geom2] = True
-    return np.flatnonzero(touches & ((model.body_weldid[model.geom_bodyid] > 0) == moving)).tolist()
+    moves = model.body_weldid[model.geom_bodyid] > 0
+    return np.flatnonzero(touches & (moves == moving)).tolist()
 
 
 def floor_of(model: mujoco.MjModel, data: mujoco.MjData) -> int:
@@ -82,10 +85,10 @@ def geoms_of(model: mujoco.MjModel, key: str, patterns: Sequence[str]) -> dict[s
         if own := [i for i in geoms if model.geom_bodyid[i] == body]:
             known[model.body(body).name] = own
     known.pop("", None)
-    parts = [model.body(i).name for i in range(model.nbody)]
-    parts += [model.geom(i).name for i in range(model.ngeom)]
+    every_name = [model.body(i).name for i in range(model.nbody)]
+    every_name += [model.geom(i).name for i in range(model.ngeom)]
     for name in patterns:
-        if name in parts and name not in known:
+        if name in every_name and name not in known:
             raise UsageError(f"{key}: {name!r} is no part of the robot that can collide")
     return {name: known[name] for name in matching(key, "body or geom", patterns, list(known))}
 
