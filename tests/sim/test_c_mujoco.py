@@ -14,11 +14,14 @@ from mujoco import mjx
 from mujoco_playground import State, wrapper
 
 import ppo_freeze
+from ppo_freeze.config.kinds import real
 from ppo_freeze.errors import UsageError
+from ppo_freeze.sim.batched import at_bounds
 from ppo_freeze.sim.c_mujoco.calls import fields_by_path, unsupplied
 from ppo_freeze.sim.c_mujoco.model import without_simple_bodies
 from ppo_freeze.sim.c_mujoco.simulator import Simulator
 from ppo_freeze.sim.shifts.applied import shifted
+from ppo_freeze.sim.shifts.kinds import KINDS, Kind, Part
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.sim.xla import Xla
 
@@ -172,6 +175,29 @@ def test_a_shift_is_as_a_model_compiled_with_it(push):
     ours = played(dynamics_of(shifted(push, "mass:cube=2,friction=0.4")))
     assert_follows(ours, push, [compiled(mass=2, friction=0.2)] * ENVS)
     assert push.mj_model.body("cube").mass == 1
+
+
+def test_a_new_kind_of_shift_needs_only_its_row(push, monkeypatch):
+    def joint_names(model):
+        return [model.joint(index).name for index in range(model.njnt)]
+
+    def set_armature(model, amount, targets):
+        chosen = (targets.chosen & (amount >= 0))[targets.compiled.dof_jntid]
+        return model.replace(dof_armature=jnp.where(chosen, amount, model.dof_armature))
+
+    joints = Part("joint", joint_names)
+    rotor = Kind(amount=real(), neutral=-1, part=joints, change=set_armature, moves_inertia=True)
+    monkeypatch.setitem(KINDS, "rotor", rotor)
+    with pytest.raises(UsageError, match="no joint is named 'k'"):
+        shifted(push, "rotor:k=0.3")
+
+    dynamics = dynamics_of(shifted(push, "rotor:j=0.3"))
+    expected = compiled()
+    expected.joint("j").armature = 0.3
+    mujoco.mj_setConst(expected, mujoco.MjData(expected))
+    assert_follows(played(dynamics), push, [expected] * ENVS)
+    unshifted = at_bounds(dynamics.env.models, dynamics.env.shift.neutral())
+    assert_follows(played(dynamics, unshifted), push, [compiled()] * ENVS)
 
 
 def test_changes_to_the_mjx_model_alone_take_effect():

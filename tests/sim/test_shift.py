@@ -60,8 +60,8 @@ def test_a_delayed_action_arrives_late():
         ("friction", "KIND=VALUE"),
         ("mass:cart=+5", "has a sign, but a shift multiplies"),
         ("strength= -0.2", "has a sign"),
-        ("mass:=5", "names no target"),
-        (",", "holds no shift"),
+        ("mass:=5", "has an empty entry"),
+        (",", "has an empty entry"),
     ],
 )
 def test_a_wrong_shift_is_named(shift, message):
