@@ -14,7 +14,7 @@ from brax.envs.inverted_pendulum import InvertedPendulum
 from brax.envs.wrappers import training
 
 import ppo_freeze
-from ppo_freeze.errors import UsageError, UsageWarning
+from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.shifts.applied import shifted
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.sim.wrappers import with_model
@@ -112,12 +112,12 @@ def test_a_second_name_for_the_model_stays_nominal_and_the_rest_is_shared():
     assert copy.log is env.log
 
 
-def test_an_env_that_never_reads_its_model_is_refused_unless_its_run_is_resumed():
+def test_an_env_that_never_reads_its_model_is_refused_even_if_its_run_is_resumed():
     env = Paid(lambda env: functools.partial(jnp.copy, env.sys["gain"]))
     simulation = Simulation(5, randomization_fn=tripled)
     with pytest.raises(UsageError, match="`randomization_fn` has no effect: the step of Paid"):
         simulation.run(env, 2, KEY)
-    with pytest.warns(UsageWarning, match="has no effect"):
+    with pytest.raises(UsageError, match="has no effect"):
         simulation.resuming("xla").run(env, 2, KEY)
 
 
