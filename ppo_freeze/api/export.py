@@ -65,5 +65,5 @@ def export_policy(run: Any, out: Any = "policy.onnx", **options: Any) -> Export:
     return Export(path, difference, facts)
 
 
-def _tensor(name: str, shape: list[Any], dtype: Any) -> str:
+def _tensor(name: str, shape: list[int | str], dtype: Any) -> str:
     return f"{name} {dtype}[{', '.join(map(str, shape))}]"

@@ -1,6 +1,6 @@
 """Comparing an exported policy with the one that it was made from."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,28 +8,33 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from ppo_freeze.errors import RunError
-from ppo_freeze.export.controller import Controller, NamedArrays
+from ppo_freeze.export.controller import Controller
 from ppo_freeze.networks.modules import CONSTANTS
+from ppo_freeze.onnx.graph import NamedArrays
+from ppo_freeze.onnx.operators.basic import Array
 from ppo_freeze.store.policy import SavedPolicy
 
 BATCH_SIZES = 1, 64
 STEPS = 50  # of a policy with memory, in which each of the two carries its own state on
 _WIDEST = 3  # times the spread in training, so that squashing and clipping come into play
 
+Step = Callable[[NamedArrays], Sequence[Array]]  # as `Controller.step`
+
 
 def largest_difference(
-    exported: Callable[[NamedArrays], Any],
+    exported: Step,
     controller: Controller,
     saved: SavedPolicy,
     tolerance: float,
 ) -> float:
     """Returns how far the two's actions are apart. `tolerance` grows with actions beyond 1."""
-    generator, batches = np.random.default_rng(0), []
+    generator = np.random.default_rng(0)
+    batches = []
     for size in BATCH_SIZES:
-        obs = [
-            {k: draw(saved, k, (size, *shape), generator) for k, shape in controller.inputs.items()}
-            for _ in range(STEPS if controller.states else 1)
-        ]
+        shapes = {name: (size, *shape) for name, shape in controller.inputs.items()}
+        obs = []
+        for _ in range(STEPS if controller.states else 1):
+            obs.append({k: draw(saved, k, shape, generator) for k, shape in shapes.items()})
         batches.append((size, obs, _actions(jax.jit(controller.step), controller, obs)))
     # Over all batches, since a lone action may be near zero while its rounding error is not.
     scale = np.abs(np.concatenate([expected for *_, expected in batches])).max(axis=0)
@@ -47,12 +52,13 @@ def largest_difference(
     return largest
 
 
-def _actions(
-    step: Callable[[NamedArrays], Any], controller: Controller, obs: list[Any]
-) -> np.ndarray:
+def _actions(step: Step, controller: Controller, obs: list[dict[str, np.ndarray]]) -> np.ndarray:
     """Returns the actions for a sequence of batches, one batch after the other."""
-    size, actions = len(next(iter(obs[0].values()))), []
-    states = [np.zeros((size, *shape), np.float32) for shape in controller.states.values()]
+    size = len(next(iter(obs[0].values())))
+    actions = []
+    states: Sequence[Array] = [
+        np.zeros((size, *shape), np.float32) for shape in controller.states.values()
+    ]
     for now in obs:
         action, *states = step(now | dict(zip(controller.states, states, strict=True)))
         actions.append(np.asarray(action, np.float64).reshape(size, -1))
@@ -75,10 +81,8 @@ def _statistics(saved: SavedPolicy, name: str) -> tuple[Any, Any]:
     mean, std = saved.weights.normalizer.mean, saved.weights.normalizer.std
     keyed = isinstance(mean, Mapping)
     if keyed:
-        mean, std = (
-            flatten_dict(mean, sep="/").get(name, 0),
-            flatten_dict(std, sep="/").get(name, 1),
-        )
+        mean = flatten_dict(mean, sep="/").get(name, 0)
+        std = flatten_dict(std, sep="/").get(name, 1)
     unused = np.all(mean == 0) and np.all(std == 1)
     base = saved.description.base_spec
     if unused and base and "function" not in base and (not keyed or name == base["obs_key"]):

@@ -6,15 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from brax.training.acme.running_statistics import RunningStatisticsState
+from brax.training.agents.ppo.networks import PPONetworks
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.jaxprs import trace
 from ppo_freeze.networks.policy import Policy
+from ppo_freeze.onnx.graph import NamedArrays
+from ppo_freeze.onnx.operators.basic import Array
 from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
-
-NamedArrays = Mapping[str, Any]  # an array for each of a controller's inputs
 
 _LONE_INPUT, _OUTPUT = "obs", "action"
 
@@ -32,8 +34,16 @@ class Controller:
         variables: the policy's weights and constants.
     """
 
-    def __init__(self, networks: Any, normalizer: Any, variables: Tree, obs_shapes: Any) -> None:
-        self._policy, self._normalizer, self.variables = Policy.of(networks), normalizer, variables
+    def __init__(
+        self,
+        networks: PPONetworks,
+        normalizer: RunningStatisticsState,
+        variables: Tree,
+        obs_shapes: Any,
+    ) -> None:
+        self._policy = Policy.of(networks)
+        self._normalizer = normalizer
+        self.variables = variables
         self.takes_dict = isinstance(obs_shapes, Mapping)
         nested = obs_shapes if self.takes_dict else {_LONE_INPUT: obs_shapes}
         self._paths = {"/".join(path): path for path in flatten_dict(nested)}
@@ -42,7 +52,8 @@ class Controller:
         self.states: dict[str, tuple[int, ...]] = {}
         self.base_states: dict[str, str] = {}
         for number, (path, x) in enumerate(jax.tree.leaves_with_path(self._first)):
-            self.states[name := self._unused(f"state_{number}")] = (x.size,)
+            name = self._unused(f"state_{number}")
+            self.states[name] = (x.size,)
             if getattr(networks, "kind", None) == "base" and path[0].key == "base":
                 self.base_states[path[1].key] = name
         self.outputs = [self._unused(x) for x in (_OUTPUT, *(f"next_{x}" for x in self.states))]
@@ -55,13 +66,12 @@ class Controller:
                 f"the policy doesn't run on float32 observations of shapes {self._shapes}: "
                 f"{brief(error)}"
             ) from error
-        self.inputs = {
-            k: self._shapes[k] for k, x in self.program.inputs.items() if x and k in self._shapes
-        }
+        read = [name for name, slot in self.program.inputs.items() if slot]
+        self.inputs = {name: self._shapes[name] for name in read if name in self._shapes}
         if not self.inputs:
             raise UsageError("the policy's action depends on no observation")
 
-    def step(self, given: NamedArrays) -> list[jax.Array]:
+    def step(self, given: NamedArrays) -> list[Any]:
         """Returns the `outputs` for a batch. Keys that a module sees but has no use for are 0."""
         size = len(next(iter(given.values())))
         obs = {
@@ -81,18 +91,20 @@ class Controller:
                 self.as_argument(obs),
                 jax.tree.unflatten(structure, state),
             )
-        pairs = zip(jax.tree.leaves(after), firsts, strict=True)
-        return [
-            action,
-            *(_plus(x.astype(jnp.float32), -1.0 * y).reshape(size, -1) for x, y in pairs),
-        ]
+        outputs = [action]
+        for part, first in zip(jax.tree.leaves(after), firsts, strict=True):
+            outputs.append(_plus(part.astype(jnp.float32), -1.0 * first).reshape(size, -1))
+        return outputs
 
     def keys_of(self, base: GraphSpec) -> list[str]:
         """Returns the inputs that an imported base reads, in its order."""
         return (base.obs_keys or []) if self.takes_dict else list(self.inputs)
 
     def _unused(self, name: str) -> str:
-        return self._unused(f"next_{name}") if name in self._shapes | self.states else name
+        """Returns the name, changed until no observation and no state has it."""
+        while name in self._shapes or name in self.states:
+            name = f"next_{name}"
+        return name
 
     def as_argument(self, obs: NamedArrays) -> Any:
         """Returns observations as the env gives them: a dict, or one array."""
@@ -104,5 +116,5 @@ class Controller:
         return flatten_dict(argument, sep="/") if self.takes_dict else {_LONE_INPUT: argument}
 
 
-def _plus(x: jax.Array, offset: np.ndarray) -> jax.Array:
+def _plus(x: Array, offset: np.ndarray) -> Array:
     return x + offset.astype(x.dtype) if offset.any() else x

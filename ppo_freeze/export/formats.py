@@ -1,7 +1,7 @@
 """The formats that a policy is exported in. A new one is a row of `FORMATS` and its function."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -11,7 +11,8 @@ from brax.training.agents.ppo.networks import PPONetworks
 
 from ppo_freeze.config.commands import Exporting
 from ppo_freeze.errors import UsageError, brief
-from ppo_freeze.export.controller import Controller, NamedArrays
+from ppo_freeze.export.check import Step
+from ppo_freeze.export.controller import Controller
 from ppo_freeze.networks.residual import residual_bound, residual_constants
 from ppo_freeze.networks.wider import taking_first
 from ppo_freeze.params.tree import Tree
@@ -19,7 +20,7 @@ from ppo_freeze.store.policy import SavedPolicy
 
 PLATFORMS = "cpu", "cuda", "rocm", "tpu"
 
-Tensor = tuple[str, list[Any], Any]  # a name, a shape in which the batch may be a name, and a dtype
+Tensor = tuple[str, list[int | str], Any]  # a name, a shape whose batch may be a name, and a dtype
 
 
 class ExportedFile(Protocol):
@@ -32,7 +33,7 @@ class ExportedFile(Protocol):
     def serialize(self) -> bytes:
         """Returns the content of the file."""
 
-    def load(self, data: bytes) -> Callable[[NamedArrays], list[Any]]:
+    def load(self, data: bytes) -> Step:
         """Returns what the format's own runtime makes of `data`, called as `Controller.step` is."""
 
     def tensors(self) -> dict[str, list[Tensor]]:
@@ -126,12 +127,11 @@ class JaxExport:
         controller = self.controller
 
         def act(row: Any, states: Any = None) -> Any:
-            given = {
-                **controller.as_named(row),
-                **dict(zip(controller.states, states or [], strict=True)),
-            }
+            given = dict(controller.as_named(row))
+            given.update(zip(controller.states, states or [], strict=True))
             # Mapped over rows, a module sees only shapes that are numbers.
-            action, *after = (x[0] for x in controller.step(jax.tree.map(lambda x: x[None], given)))
+            outputs = controller.step(jax.tree.map(lambda x: x[None], given))
+            action, *after = (x[0] for x in outputs)
             return (action, after) if states else action
 
         (batch,) = jax.export.symbolic_shape("batch")
@@ -143,7 +143,7 @@ class JaxExport:
         except (NotImplementedError, ValueError) as error:
             raise UsageError(f"jax.export cannot serialize this policy: {brief(error)}") from error
 
-    def load(self, data: bytes) -> Callable[[NamedArrays], list[Any]]:
+    def load(self, data: bytes) -> Step:
         """Returns the function as JAX reads it back, in the form of the controller's `step`."""
         exported = jax.export.deserialize(bytearray(data))
         return lambda given: jax.tree.leaves(exported.call(*self._arguments(given)))
@@ -151,7 +151,8 @@ class JaxExport:
     def tensors(self) -> dict[str, list[Tensor]]:
         """Returns the name, shape and type of each input and output."""
         controller = self.controller
-        inputs, results = controller.inputs | controller.states, controller.program.outputs
+        inputs = controller.inputs | controller.states
+        results = controller.program.outputs
         action, *states = (
             (name, ["batch", *x.aval.shape[1:]], x.aval.dtype)
             for name, x in zip(controller.outputs, results, strict=True)
@@ -162,7 +163,7 @@ class JaxExport:
             "next states": states,
         }
 
-    def _arguments(self, given: NamedArrays) -> list[Any]:
+    def _arguments(self, given: Mapping[str, Any]) -> list[Any]:
         obs = self.controller.as_argument({name: given[name] for name in self.controller.inputs})
         states = [given[name] for name in self.controller.states]
         return [obs, states] if states else [obs]

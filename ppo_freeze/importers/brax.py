@@ -69,17 +69,8 @@ def _describe(
 
     sizes = config.get("observation_size") or weights.normalizer.mean
     observation_size = _shapes(sizes)
-    needed = ["normalize_observations"]
-    if shape:
-        needed += ["activation"]
-        needed += ["mean_clip_scale" if shape["distribution_type"] == "normal" else "tanh_squash"]
-    defaults = dict(_DEFAULTS)
-    if shape and isinstance(observation_size, Mapping):
-        for name, width in shape["input_sizes"].items():
-            fitting = [key for key, size in observation_size.items() if size == (width,)]
-            defaults[name] = "state" if "state" in fitting else next(iter(fitting), "state")
-            needed.append(name)
-    assumed = {name: assume.get(name, defaults[name]) for name in needed if name not in recorded}
+    usual = _usual_facts(shape, observation_size)
+    assumed = {name: assume.get(name, x) for name, x in usual.items() if name not in recorded}
 
     facts = {**recorded, **assumed}
     normalized = bool(facts.pop("normalize_observations"))
@@ -95,6 +86,20 @@ def _describe(
     return Description(kind, options, observation_size, action_size, normalized), assumed
 
 
+def _usual_facts(mlp: dict[str, Any] | None, observation_size: Any) -> dict[str, Any]:
+    """Returns the usual value of each fact that this network needs and its weights can't show."""
+    needed = ["normalize_observations"]
+    if mlp:
+        needed.append("activation")
+        needed.append("mean_clip_scale" if mlp["distribution_type"] == "normal" else "tanh_squash")
+    usual = {name: _DEFAULTS[name] for name in needed}
+    if mlp and isinstance(observation_size, Mapping):
+        for name, width in mlp["input_sizes"].items():
+            fitting = [key for key, size in observation_size.items() if size == (width,)]
+            usual[name] = fitting[0] if fitting and "state" not in fitting else "state"
+    return usual
+
+
 def _read_config(path: Path) -> dict[str, Any]:
     for file in (path / PPO_CONFIG, path / _BC_CONFIG):
         if file.is_file():
@@ -108,8 +113,9 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def _shapes(sizes: Any) -> Any:
-    """Returns shapes from what Brax writes: a number, a list, `{"shape": ...}`, an array, or a dict
-    of those.
+    """Returns shapes from the sizes that Brax writes.
+
+    Those are a number, a list, `{"shape": ...}`, an array, or a dict of any of these.
     """
     if isinstance(sizes, Mapping):
         if sizes.keys() == {"shape", "dtype"}:

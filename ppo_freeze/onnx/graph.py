@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from ppo_freeze.onnx.operators.basic import ELEMENTWISE, INDEXING, REDUCTIONS
+from ppo_freeze.onnx.operators.basic import ELEMENTWISE, INDEXING, REDUCTIONS, Array
 from ppo_freeze.onnx.operators.layers import CONVOLUTION_AND_POOLING, DENSE_AND_NORMS, RECURRENT
 
 OPERATORS = ELEMENTWISE | INDEXING | REDUCTIONS
@@ -13,6 +13,22 @@ OPERATORS |= DENSE_AND_NORMS | CONVOLUTION_AND_POOLING | RECURRENT
 
 
 Shape = tuple[int, ...]
+NamedArrays = Mapping[str, Array]  # tensors, or a policy's inputs, by name
+
+
+class ArrayLiteral(TypedDict):
+    """A small array that is part of the graph, such as a shape."""
+
+    dtype: str
+    shape: list[int]
+    values: list[float | str]  # flat, with infinities and NaNs as text
+
+
+class Leaf(TypedDict):
+    """An array that is kept among the policy's variables."""
+
+    path: list[str]
+    shape: list[int]
 
 
 class Port(TypedDict):
@@ -30,7 +46,7 @@ class State(TypedDict):
     input: Port  # never `batched`: its shape is the whole one, with the batch at one
     output: str
     batch_axis: int | None  # which axis of that shape is the batch, if any
-    initial: dict[str, Any] | None  # its value at an episode's start, as a literal; None for zeros
+    initial: ArrayLiteral | None  # its value at an episode's start; None for zeros
 
 
 class StartFlag(TypedDict):
@@ -41,21 +57,29 @@ class StartFlag(TypedDict):
 
 
 class Node(TypedDict):
+    """One use of an operator."""
+
     op: str
     inputs: list[str]  # "" stands for an optional input that is left out
     outputs: list[str]
     attributes: dict[str, Any]
 
 
-def results_of(node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
+def shape_of(port: Port, batch: int = 1) -> list[int]:
+    """Returns a port's whole shape, with `batch` in front if it has a batch axis."""
+    return [batch, *port["shape"]] if port["batched"] else list(port["shape"])
+
+
+def results_of(node: Node, values: NamedArrays) -> dict[str, Array]:
     """Returns the node's outputs by name, without optional ones such as a dropout's mask."""
     operands = [values[name] if name else None for name in node["inputs"]]
     results = OPERATORS[node["op"]](*operands, **node["attributes"])
-    results = results if isinstance(results, tuple) else (results,)
+    if not isinstance(results, tuple):
+        results = (results,)
     return dict(zip(node["outputs"], results, strict=False))
 
 
-def run(nodes: Iterable[Node], given: Mapping[str, Any]) -> dict[str, Any]:
+def run(nodes: Iterable[Node], given: NamedArrays) -> dict[str, Array]:
     """Returns every tensor by name, from the inputs and constants that are `given`."""
     values = dict(given)
     for node in nodes:
@@ -63,11 +87,12 @@ def run(nodes: Iterable[Node], given: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def as_literal(array: np.ndarray) -> dict[str, Any]:
+def as_literal(array: np.ndarray) -> ArrayLiteral:
     """Returns an array as JSON can hold it, with infinities and NaNs as text."""
     values = [x if np.isfinite(x) else str(x) for x in array.ravel().tolist()]
     return {"dtype": array.dtype.name, "shape": list(array.shape), "values": values}
 
 
-def from_literal(literal: Mapping[str, Any]) -> np.ndarray:
+def from_literal(literal: ArrayLiteral) -> np.ndarray:
+    """Undoes `as_literal`."""
     return np.array(literal["values"], literal["dtype"]).reshape(literal["shape"])

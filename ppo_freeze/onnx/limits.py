@@ -1,9 +1,6 @@
 """Limits on what a policy file may hold, which are checked before anything is allocated."""
 
-import contextlib
-from collections.abc import Iterator
-
-from ppo_freeze.errors import UsageError, brief
+from ppo_freeze.errors import UsageError
 
 MAX_BYTES = 2**30  # for the file, for all its weights, and for what is computed from them
 MAX_NODES = 10_000  # with its functions spelled out. Each node is traced and compiled.
@@ -15,14 +12,3 @@ def check_size(size: int, what: str) -> None:
         raise UsageError(
             f"{what} would take {size / 2**30:,.1f} GiB, past the limit of {MAX_BYTES >> 30} GiB"
         )
-
-
-@contextlib.contextmanager
-def refusing(problem: str) -> Iterator[None]:
-    """Turns what a library raises about a file's content into a short error."""
-    try:
-        yield
-    except UsageError:
-        raise
-    except Exception as error:  # onnx's errors have no other base
-        raise UsageError(f"{problem}: {brief(error)}") from error

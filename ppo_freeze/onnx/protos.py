@@ -3,14 +3,18 @@
 import base64
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import onnx
 import onnx.inliner
 from onnx import helper
 
+from ppo_freeze.onnx.graph import Port
+
+Dims = list[int | str]  # a number for each fixed axis, and a name for each open one
+
 
 def opset_of(model: onnx.ModelProto) -> int:
+    """Returns the version of the standard operators, or 0 if it names none."""
     return max((x.version for x in model.opset_import if x.domain in ("", "ai.onnx")), default=0)
 
 
@@ -18,10 +22,15 @@ def bytes_of(shape: Sequence[int], element_type: int) -> int:
     return abs(math.prod(shape)) * helper.tensor_dtype_to_np_dtype(element_type).itemsize
 
 
-def declared(value: onnx.ValueInfoProto) -> list[Any]:
-    """Returns a number for each fixed axis, and a name for each open one."""
+def declared(value: onnx.ValueInfoProto) -> Dims:
+    """Returns the shape that an input or an output is declared with."""
     dims = value.type.tensor_type.shape.dim
     return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in dims]
+
+
+def row_shape(value: onnx.ValueInfoProto) -> list[int]:
+    """Returns the shape of one row of a tensor in which only the first axis is open."""
+    return [dim.dim_value for dim in value.type.tensor_type.shape.dim[1:]]
 
 
 def is_wide(value: onnx.ValueInfoProto) -> bool:
@@ -39,7 +48,8 @@ def needed_for(
     names: Iterable[str], nodes: Sequence[onnx.NodeProto], given: Iterable[str] = ()
 ) -> tuple[list[onnx.NodeProto], set[str]]:
     """Returns the nodes that compute `names`, in order, and the tensors involved."""
-    needed, given, kept = set(names), set(given), []
+    needed, given = set(names), set(given)
+    kept = []
     for node in reversed(nodes):
         if (needed - given).intersection(node.output):
             kept.append(node)
@@ -66,6 +76,12 @@ def shell_of(model: onnx.ModelProto, computed: Sequence[str]) -> str:
     fields = ("ir_version", "opset_import", "metadata_props", "doc_string", "model_version")
     shell = onnx.ModelProto(graph=graph, **{name: getattr(model, name) for name in fields})
     return encoded(shell)
+
+
+def declaration(port: Port, batch: int | str = "batch") -> onnx.ValueInfoProto:
+    """Returns a port as a graph declares it, with this size or name for its batch axis."""
+    shape: Dims = [batch, *port["shape"]] if port["batched"] else [*port["shape"]]
+    return helper.make_tensor_value_info(port["name"], port["dtype"], shape)
 
 
 def encoded(model: onnx.ModelProto) -> str:

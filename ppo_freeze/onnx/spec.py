@@ -11,10 +11,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
+from jax.typing import ArrayLike
 
 from ppo_freeze.errors import UsageError, unknown
-from ppo_freeze.onnx.graph import Node, Port, Shape, StartFlag, State, from_literal, results_of, run
-from ppo_freeze.onnx.operators.basic import DTYPES
+from ppo_freeze.onnx.graph import (
+    ArrayLiteral,
+    Leaf,
+    NamedArrays,
+    Node,
+    Port,
+    Shape,
+    StartFlag,
+    State,
+    from_literal,
+    results_of,
+    run,
+    shape_of,
+)
+from ppo_freeze.onnx.operators.basic import DTYPES, Array
 from ppo_freeze.params.tree import Tree
 
 
@@ -25,9 +39,9 @@ class GraphSpec:
     inputs: list[Port]  # the observations that the action depends on
     output: Port
     nodes: list[Node]
-    literals: dict[str, Any]  # the constants that are part of the graph, such as shapes
-    leaves: dict[str, Any]  # for each other constant, its `path` in the variables and its `shape`
-    shell: str  # the ONNX model in base64, without the nodes of the action and of the states
+    literals: dict[str, ArrayLiteral]  # the constants that are part of the graph, such as shapes
+    leaves: dict[str, Leaf]  # the other constants: weights and statistics
+    shell: str  # the file with its policy taken out, for an export to go back into. See `shell_of`
     low: list[float] | None = None
     high: list[float] | None = None
     obs_keys: list[str] | None = None  # what it reads of a dict; None: whatever fits
@@ -44,9 +58,10 @@ class GraphSpec:
     def action_size(self) -> int:
         return math.prod(self.output["shape"])
 
-    def fitted(self, shapes: Any, action_size: int) -> Self:
+    def fitted(self, shapes: Shape | Mapping[str, Shape], action_size: int) -> Self:
         """Returns the spec with its keys chosen for an env. One of other sizes raises."""
-        wanted, spec = joined_shape(self.inputs), self
+        wanted = joined_shape(self.inputs)
+        spec = self
         if isinstance(shapes, Mapping):
             keys = self._keys_in(shapes, batched=False)
             # An MLP makes little of an image, so another key comes first.
@@ -54,7 +69,7 @@ class GraphSpec:
             usual = [key for key in (*own, "state") if key in shapes]
             first = min(usual, key=lambda key: key.startswith("pixels/"))
             spec = dataclasses.replace(self, obs_keys=keys, obs_key=first)
-        elif leading_axes(shapes, wanted, batched=False) is None:
+        elif _leading_axes(shapes, wanted, batched=False) is None:
             raise UsageError(
                 f"it takes {'x'.join(map(str, wanted))} observations and gives {self.action_size} "
                 f"actions, but the env has {'x'.join(map(str, shapes))} and {action_size}"
@@ -63,18 +78,19 @@ class GraphSpec:
             raise UsageError(f"it gives {self.action_size} actions, but the env has {action_size}")
         return spec
 
-    def joined(self, obs: Any) -> jax.Array:
+    def joined(self, obs: ArrayLike | Mapping[str, ArrayLike]) -> jax.Array:
         """Returns a caller's array or dict of arrays as the flat rows that `act` takes."""
-        parts = [obs]
         if isinstance(obs, Mapping):
             shapes = {key: jnp.asarray(x).shape for key, x in obs.items()}
-            parts = [obs[key] for key in self._keys_in(shapes, batched=True)]
+            parts = [jnp.asarray(obs[key]) for key in self._keys_in(shapes, batched=True)]
+        else:
+            parts = [jnp.asarray(obs)]
         if len(parts) not in (1, len(self.inputs)):
-            parts = [self._end_to_end([jnp.asarray(part) for part in parts])]
+            parts = [self._end_to_end(parts)]
         wanted = [joined_shape(self.inputs)] if len(parts) == 1 else self._shapes
         rows = []
-        for part, shape in zip(map(jnp.asarray, parts), wanted, strict=True):
-            leading = leading_axes(part.shape, shape, batched=True)
+        for part, shape in zip(parts, wanted, strict=True):
+            leading = _leading_axes(part.shape, shape, batched=True)
             if leading is None:
                 raise UsageError(
                     f"the policy takes observations of shape {shape}, got {part.shape}"
@@ -89,7 +105,7 @@ class GraphSpec:
         blank = {tuple(x["path"]): jnp.zeros(x["shape"], "float32") for x in self.leaves.values()}
         return traverse_util.unflatten_dict(blank)
 
-    def initial_state(self) -> dict[str, Any]:
+    def initial_state(self) -> dict[str, np.ndarray]:
         """Returns one env's state at the start of an episode: a flat array for each input."""
         state = {}
         for each in self.states:
@@ -99,21 +115,23 @@ class GraphSpec:
         return state
 
     def given(
-        self, variables: Tree, row: Any, state: Mapping[str, Any] | None = None
-    ) -> dict[str, Any]:
+        self, variables: Tree, row: Array, state: NamedArrays | None = None
+    ) -> dict[str, Array]:
         """Returns the tensors that no node computes, for one flat observation and one state.
 
         The state is by default the initial one.
         """
-        values: dict[str, Any] = {k: from_literal(x) for k, x in self.literals.items()}
+        values: dict[str, Array] = {k: from_literal(x) for k, x in self.literals.items()}
         for name, leaf in self.leaves.items():
             values[name] = functools.reduce(operator.getitem, leaf["path"], variables)
-        for port, shape in zip(self.inputs, self._shapes, strict=True):
-            part, row = row[: math.prod(shape)], row[math.prod(shape) :]
-            part = part.reshape((1,) * port["batched"] + shape)
-            values[port["name"]] = part.astype(DTYPES[port["dtype"]])
-        state = self.initial_state() if state is None else state
-        for port in (each["input"] for each in self.states):
+        for port in self.inputs:
+            size = math.prod(port["shape"])
+            part, row = row[:size], row[size:]
+            values[port["name"]] = part.reshape(shape_of(port)).astype(DTYPES[port["dtype"]])
+        if state is None:
+            state = self.initial_state()
+        for each in self.states:
+            port = each["input"]
             part = state[port["name"]].reshape(port["shape"])
             values[port["name"]] = part.astype(DTYPES[port["dtype"]])
         return values
@@ -125,7 +143,7 @@ class GraphSpec:
         return self.step(variables, rows, {})[0]
 
     def step(
-        self, variables: Tree, rows: jax.Array, state: Mapping[str, Any]
+        self, variables: Tree, rows: jax.Array, state: NamedArrays
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         """Returns the actions and the next state, with the leading axes that all inputs share.
 
@@ -134,7 +152,7 @@ class GraphSpec:
         """
         outputs = {each["input"]["name"]: each["output"] for each in self.states}
 
-        def one(row: jax.Array, state: Mapping[str, Any]) -> tuple[jax.Array, dict[str, Any]]:
+        def one(row: jax.Array, state: NamedArrays) -> tuple[Any, dict[str, Any]]:
             values = run(self.nodes, self.given(variables, row, state))
             return values[self.output["name"]], {name: values[x] for name, x in outputs.items()}
 
@@ -166,12 +184,12 @@ class GraphSpec:
         """Returns the keys that were chosen, or else those of its training, or any that fit."""
         trained = self.trained_keys or []
         known = not self.obs_keys and trained and set(trained) <= shapes.keys()
-        if known and are_fed_by(self.inputs, [shapes[key] for key in trained], batched):
+        if known and _are_fed_by(self.inputs, [shapes[key] for key in trained], batched):
             return trained
-        return matching_keys(self.inputs, shapes, self.obs_keys, batched)
+        return _matching_keys(self.inputs, shapes, self.obs_keys, batched)
 
     def _end_to_end(self, parts: list[jax.Array]) -> jax.Array:
-        leading = shared_axes([part.shape for part in parts], self.observation_size, batched=True)
+        leading = _shared_axes([part.shape for part in parts], self.observation_size, batched=True)
         rows = [jax.lax.collapse(part, len(leading or ())) for part in parts]
         return jnp.concatenate(rows, axis=-1)
 
@@ -180,7 +198,7 @@ class GraphSpec:
         return [tuple(port["shape"]) for port in self.inputs]
 
 
-def leading_axes(shape: Shape, wanted: Sequence[int], batched: bool) -> Shape | None:
+def _leading_axes(shape: Shape, wanted: Sequence[int], batched: bool) -> Shape | None:
     """Returns the axes in front of an array of shape `wanted`, or None if `shape` doesn't fit.
 
     A flat array of the same size fits too. An image with its axes in another order does not.
@@ -188,13 +206,18 @@ def leading_axes(shape: Shape, wanted: Sequence[int], batched: bool) -> Shape | 
     """
     size = math.prod(wanted)
     if not batched:
-        ours, theirs = ([n for n in each if n != 1] for each in (wanted, shape))
-        flat = min(len(ours), len(theirs)) == 1
-        return () if ours == theirs or (flat and math.prod(shape) == size) else None
-    for form in (tuple(wanted) or (1,), tuple(n for n in wanted if n != 1) or (1,), (size,)):
+        ours, theirs = _squeezed(wanted), _squeezed(shape)
+        either_is_flat = min(len(ours), len(theirs)) == 1
+        fits = ours == theirs or (either_is_flat and math.prod(shape) == size)
+        return () if fits else None
+    for form in (tuple(wanted) or (1,), _squeezed(wanted) or (1,), (size,)):
         if shape[-len(form) :] == form:
             return shape[: -len(form)]
     return None
+
+
+def _squeezed(shape: Sequence[int]) -> Shape:
+    return tuple(n for n in shape if n != 1)
 
 
 def joined_shape(ports: Sequence[Port]) -> Shape:
@@ -204,7 +227,7 @@ def joined_shape(ports: Sequence[Port]) -> Shape:
     return (sum(math.prod(port["shape"]) for port in ports),)
 
 
-def shared_axes(shapes: Sequence[Shape], size: int, batched: bool) -> Shape | None:
+def _shared_axes(shapes: Sequence[Shape], size: int, batched: bool) -> Shape | None:
     """Returns the leading axes of arrays whose other axes hold `size` entries in all, or None."""
     most = min(map(len, shapes)) if batched else 0
     for rank in reversed(range(most + 1)):
@@ -214,48 +237,38 @@ def shared_axes(shapes: Sequence[Shape], size: int, batched: bool) -> Shape | No
     return None
 
 
-def are_fed_by(ports: Sequence[Port], shapes: Sequence[Shape], batched: bool) -> bool:
+def _are_fed_by(ports: Sequence[Port], shapes: Sequence[Shape], batched: bool) -> bool:
     """Returns whether arrays fit the inputs: one for each, or else all of them end to end."""
     if len(shapes) == 1:
-        return leading_axes(shapes[0], joined_shape(ports), batched) is not None
+        return _leading_axes(shapes[0], joined_shape(ports), batched) is not None
     if len(shapes) != len(ports):
-        return shared_axes(shapes, math.prod(joined_shape(ports)), batched) is not None
+        return _shared_axes(shapes, math.prod(joined_shape(ports)), batched) is not None
     pairs = zip(shapes, ports, strict=True)
-    return all(leading_axes(shape, port["shape"], batched) is not None for shape, port in pairs)
+    return all(_leading_axes(shape, port["shape"], batched) is not None for shape, port in pairs)
 
 
-def matching_keys(
+def _matching_keys(
     ports: Sequence[Port], shapes: Mapping[str, Shape], chosen: Sequence[str] | None, batched: bool
 ) -> list[str]:
     """Returns a key of `shapes` for each input, or keys that hold them all end to end."""
-
-    def fitting(wanted: Sequence[int]) -> list[str]:
-        return [k for k, x in shapes.items() if leading_axes(x, wanted, batched) is not None]
-
-    joined, each = fitting(joined_shape(ports)), [fitting(port["shape"]) for port in ports]
     takes = ", ".join(f"{port['name']} {tuple(port['shape'])}" for port in ports)
     has = ", ".join(f"{key} {shape}" for key, shape in shapes.items())
     if chosen:
-        for key in set(chosen) - shapes.keys():
-            raise UsageError(unknown("observation", key, shapes))
-        if not are_fed_by(ports, [shapes[key] for key in chosen], batched):
+        for key in chosen:
+            if key not in shapes:
+                raise UsageError(unknown("observation", key, shapes))
+        if not _are_fed_by(ports, [shapes[key] for key in chosen], batched):
             raise UsageError(
                 f"the policy reads {takes} from {'+'.join(chosen)}, but is given {has}"
             )
         return list(chosen)
-    names = [port["name"] for port in ports]
-    options = [[name] if name in keys else keys for name, keys in zip(names, each, strict=True)]
-    for _ in ports:  # a key that one input must have is no option for the others
-        taken = [keys[0] for keys in options if len(keys) == 1]
-        options = [[k for k in keys if len(keys) == 1 or k not in taken] for keys in options]
-    if not all(options) or len({key for keys in options for key in keys}) < len(ports):
-        options = [joined]
+    options = _candidate_keys(ports, shapes, batched)
     if not all(options):
         message = f"the policy takes {takes}, but the observations are {has}"
         if len(shapes) > len(ports):
             message += ".\n  If it reads several end to end, give `assume` policy_obs_key=KEY+KEY"
         raise UsageError(message)
-    keys = ["state" if "state" in keys else keys[0] for keys in options]
+    keys = ["state" if "state" in each else each[0] for each in options]
     clear = all(len(each) == 1 or "state" in each for each in options)
     if not clear or len(set(keys)) < len(keys):
         raise UsageError(
@@ -263,3 +276,25 @@ def matching_keys(
             f"  Choose with `assume` policy_obs_key={'+'.join(['KEY'] * len(keys))}"
         )
     return keys
+
+
+def _candidate_keys(
+    ports: Sequence[Port], shapes: Mapping[str, Shape], batched: bool
+) -> list[list[str]]:
+    """Returns the keys that each input could read, or else one list of those that fit them all."""
+
+    def fitting(wanted: Sequence[int]) -> list[str]:
+        return [k for k, x in shapes.items() if _leading_axes(x, wanted, batched) is not None]
+
+    options = []
+    for port in ports:
+        keys = fitting(port["shape"])
+        options.append([port["name"]] if port["name"] in keys else keys)
+    for _ in ports:  # a key that one input must have is no option for the others
+        taken = [keys[0] for keys in options if len(keys) == 1]
+        for keys in options:
+            if len(keys) > 1:
+                keys[:] = [key for key in keys if key not in taken]
+    if all(options) and len(set().union(*options)) >= len(ports):
+        return options
+    return [fitting(joined_shape(ports))]

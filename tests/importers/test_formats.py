@@ -7,10 +7,9 @@ import pytest
 from onnx_files import observations, session
 
 from ppo_freeze import export_policy, load_policy
-from ppo_freeze.errors import UsageError
+from ppo_freeze.errors import UsageError, refusing
 from ppo_freeze.importers import formats
 from ppo_freeze.importers.imported import from_function, reading
-from ppo_freeze.onnx.limits import refusing
 from ppo_freeze.store.policy import read_policy
 
 SHAPES = {"mean": (4,), "w0": (4, 8), "b0": (8,), "w1": (8, 2), "b1": (2,)}

@@ -4,15 +4,15 @@ import contextlib
 import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import jax
 import numpy as np
 import torch
 
+from ppo_freeze.errors import refusing
 from ppo_freeze.importers.pytorch.safe_loading import OPSET
-from ppo_freeze.onnx.limits import refusing
 from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.onnx.to_jax.reference import HALF_TOLERANCE, TOLERANCE, check_close
 from ppo_freeze.onnx.to_jax.translate import read_export
@@ -44,12 +44,13 @@ def as_graph(
     """Returns the graph of a module from `(obs, *state)` to `(actions, *state)`."""
     # A failed export logs the whole graph, and the exporter turns that log back on if it is off.
     no_log = mock.patch.object(torch._C, "_jit_onnx_log")
+    buffer = io.BytesIO()
     with refusing("torch can't export it to ONNX"), inference(), no_log:
         # Only the older exporter takes TorchScript, and it needs no other package.
         torch.onnx.export(
             module,
             (example, *(each.initial.clone() for each in carried)),
-            buffer := io.BytesIO(),
+            buffer,
             input_names=["obs", *(each.input for each in carried)],
             output_names=["actions", *(each.output for each in carried)],
             opset_version=OPSET,
@@ -61,12 +62,17 @@ def as_graph(
 
 
 def check_against_torch(
-    spec: GraphSpec, variables: Tree, act: Callable[[torch.Tensor], Any], example: torch.Tensor
+    spec: GraphSpec,
+    variables: Tree,
+    act: Callable[[torch.Tensor], torch.Tensor],
+    example: torch.Tensor,
 ) -> None:
     """Raises unless the graph gives the actions of `act`, over the first steps of an episode."""
     draws = np.random.default_rng(0).standard_normal((len(_SPREADS), spec.observation_size))
     rows = (_SPREADS[:, None] * draws).astype(np.float32)
-    step, state, ours = jax.jit(spec.step), spec.initial_state(), []
+    step = jax.jit(spec.step)
+    state = spec.initial_state()
+    ours = []
     with jax.default_matmul_precision("highest"):
         for row in rows:
             action, state = step(variables, row, state)

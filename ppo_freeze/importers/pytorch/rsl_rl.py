@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from ppo_freeze.errors import UsageError, unknown, warn
+from ppo_freeze.errors import UsageError, refusing, unknown, warn
 from ppo_freeze.importers.imported import TO_ONNX, Imported, from_graph, reading
 from ppo_freeze.importers.pytorch.convert import Carried, as_graph, check_against_torch, inference
 from ppo_freeze.importers.pytorch.rsl_rl_files import (
@@ -22,7 +22,6 @@ from ppo_freeze.importers.pytorch.rsl_rl_files import (
     settings_beside,
 )
 from ppo_freeze.importers.pytorch.safe_loading import load_checkpoint
-from ppo_freeze.onnx.limits import refusing
 from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
 
@@ -115,7 +114,7 @@ def _graph_of(network: Network, activation: str, last_activation: str) -> tuple[
         raise UsageError("its std holds NaNs or infinities")
     spec, variables = as_graph(actor, actor.example, actor.carried)
 
-    def act(obs: Any) -> Any:
+    def act(obs: torch.Tensor) -> torch.Tensor:
         action, *state[:] = actor(obs, *state)
         return action
 
@@ -139,7 +138,9 @@ def _flaw_of(critic: Network, settings: Settings) -> str:
     if any(x.numel() != widths[0] for x in statistics):
         return "doesn't fit its normalizer"
     tensors = [*statistics, *(x for layer in critic.layers for x in layer)]
-    return "" if all(x.isfinite().all() for x in tensors) else "holds NaNs or infinities"
+    if not all(x.isfinite().all() for x in tensors):
+        return "holds NaNs or infinities"
+    return ""
 
 
 def _with_critic(imported: Imported, critic: Network, settings: Settings, asked: bool) -> Imported:
@@ -174,10 +175,8 @@ class _Actor(torch.nn.Module):
     def __init__(self, network: Network, activation: str, last_activation: str) -> None:
         super().__init__()
         self.network = network
-        self.activation, self.last_activation = (
-            ACTIVATIONS[activation],
-            ACTIVATIONS[last_activation],
-        )
+        self.activation = ACTIVATIONS[activation]
+        self.last_activation = ACTIVATIONS[last_activation]
         self.memory = _memory(network.memory) if network.memory else None
         self.example = torch.zeros(1, network.layers[0][0].shape[1])
         self.carried: list[Carried] = []
@@ -191,15 +190,17 @@ class _Actor(torch.nn.Module):
         if statistics := self.network.normalizer:
             x = (x - statistics["_mean"]) / (statistics["_std"] + STD_OFFSET)
         if self.memory:
-            sequence, after = self.memory(x.unsqueeze(0), state if len(state) > 1 else state[0])
-            x, state = sequence.squeeze(0), after if len(state) > 1 else (after,)
+            is_lstm = len(state) > 1  # a GRU takes and gives its one state bare
+            sequence, after = self.memory(x.unsqueeze(0), state if is_lstm else state[0])
+            x = sequence.squeeze(0)
+            state = after if is_lstm else (after,)
         *hidden, head = self.network.layers
         for layer in hidden:
             x = self.activation(functional.linear(x, *layer))
         return self.last_activation(functional.linear(x, *head)), *state
 
 
-def _memory(tensors: Tensors) -> Any:
+def _memory(tensors: Tensors) -> torch.nn.RNNBase:
     """Returns the LSTM or the GRU that has these weights. They differ in their number of gates."""
     gates, size = tensors["weight_hh_l0"].shape
     kind = torch.nn.LSTM if gates == 4 * size else torch.nn.GRU

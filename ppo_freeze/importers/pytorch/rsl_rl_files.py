@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import torch
 import yaml
 
-from ppo_freeze.errors import UsageError
+from ppo_freeze.errors import UsageError, refusing
 from ppo_freeze.importers.imported import TO_ONNX
-from ppo_freeze.onnx.limits import refusing
 
 Tensors = dict[str, torch.Tensor]
 
@@ -52,7 +51,7 @@ _LEAST_STD = 1e-6  # rsl_rl's own floor
 
 SETTINGS_FILE = "params/agent.yaml"
 USUAL_ACTIVATION = "elu"
-_MAX_BYTES = 2**20
+_MAX_SETTINGS_BYTES = 2**20
 _BRAX_NAMES = {"lrelu": "leaky_relu", "crelu": "celu", "identity": "linear", "silu": "swish"}
 _PLAIN_CLASSES = {"network_cfg": "MLP", "distribution_cfg": "GaussianDistribution"}
 
@@ -120,7 +119,8 @@ def _items(state_dict: Any) -> list[tuple[str, Any]]:
 
 
 def _has_tensors(value: Any) -> bool:
-    pending, seen = [value], set()
+    pending = [value]
+    seen = set()
     while pending:
         each = pending.pop()
         if isinstance(each, torch.Tensor):
@@ -174,9 +174,9 @@ def settings_beside(checkpoint: Path) -> tuple[Settings, Settings]:
     path = next(filter(Path.is_file, paths), None)
     if path is None:
         return Settings(), Settings()
-    if path.stat().st_size > _MAX_BYTES:
+    if path.stat().st_size > _MAX_SETTINGS_BYTES:
         raise UsageError(
-            f"the {SETTINGS_FILE} beside it is past the limit of {_MAX_BYTES >> 20} MiB"
+            f"the {SETTINGS_FILE} beside it is past the limit of {_MAX_SETTINGS_BYTES >> 20} MiB"
         )
     with refusing(f"the {SETTINGS_FILE} beside it can't be read"):
         # This loader builds only text, lists and dicts, whatever a tag asks for.

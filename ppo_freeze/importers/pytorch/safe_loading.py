@@ -20,9 +20,9 @@ from typing import Any
 import torch
 from torch.onnx._internal.torchscript_exporter.registration import registry
 
-from ppo_freeze.errors import UsageError
+from ppo_freeze.errors import UsageError, refusing
 from ppo_freeze.importers.imported import TO_ONNX
-from ppo_freeze.onnx.limits import MAX_DEPTH, check_size, refusing
+from ppo_freeze.onnx.limits import MAX_DEPTH, check_size
 
 _DAMAGED = "it is damaged or cut short"
 
@@ -48,7 +48,7 @@ _RESOLVED = {
 _BUILT_INS = {"annotate", "unchecked_cast", "uninitialized", "bool", "int", "float", "range"}
 
 
-def load_module(path: Path) -> Any:
+def load_module(path: Path) -> torch.jit.ScriptModule:
     """Returns a TorchScript module in evaluation mode. Its methods are yet to be checked."""
     _check_archive(path)
     with refusing(_DAMAGED):
@@ -81,17 +81,20 @@ def _check_archive(path: Path) -> None:
         return
     with refusing(_DAMAGED), zipfile.ZipFile(path) as archive:
         check_size(sum(member.file_size for member in archive.infolist()), "its contents")
-        if all(member.CRC or not member.file_size for member in archive.infolist()):
-            for name in filter(None, [archive.testzip()]):
-                raise UsageError(f"it is damaged: {name} fails its checksum. Download it again")
+        has_checksums = all(member.CRC or not member.file_size for member in archive.infolist())
+        if has_checksums and (name := archive.testzip()):
+            raise UsageError(f"it is damaged: {name} fails its checksum. Download it again")
 
 
 def _safe_copy(path: Path) -> io.BytesIO:
     """Returns a copy of the file that is safe to load. torch so reads just what we have read."""
-    copy, code_bytes = io.BytesIO(), 0
+    copy = io.BytesIO()
+    code_bytes = 0
     with zipfile.ZipFile(path) as archive, zipfile.ZipFile(copy, "w") as safe:
         members = {name.partition("/")[2]: name for name in archive.namelist()}
-        for name in (name for name in members if re.fullmatch(_MEMBERS, name)):
+        for name in members:
+            if not re.fullmatch(_MEMBERS, name):
+                continue
             content = archive.read(members[name])
             is_code = name.endswith(".py")
             if (is_code or name.endswith(".pkl")) and b"torch.classes" in content:
@@ -106,7 +109,7 @@ def _safe_copy(path: Path) -> io.BytesIO:
     return copy
 
 
-def inlined(function: Any) -> Any:
+def inlined(function: torch.ScriptMethod | torch.jit.ScriptFunction) -> torch.Graph:
     """Returns a function's own graph, after spelling out its calls one level at a time."""
     graph = function.graph
     for _ in range(MAX_DEPTH):
@@ -119,7 +122,7 @@ def inlined(function: Any) -> Any:
     return graph
 
 
-def check_graph(block: Any) -> None:
+def check_graph(block: torch.Graph | torch.Block) -> None:
     """Raises unless each operator of an inlined graph is one that we translate."""
     for node in block.nodes():
         if not _is_translated(node.kind()):
@@ -128,7 +131,7 @@ def check_graph(block: Any) -> None:
             check_graph(inner)
 
 
-def block_branches(graph: Any) -> None:
+def block_branches(graph: torch.Graph) -> None:
     """Puts an error in the place of each operator in a branch that we don't translate.
 
     torch's own layers have branches that a policy never takes, such as those for training. An
@@ -154,7 +157,7 @@ def check_not_blocked(error: Exception) -> None:
         raise _refusal(f"the operator {found[1]}") from None
 
 
-def _size_of(block: Any) -> int:
+def _size_of(block: torch.Graph | torch.Block) -> int:
     return sum(1 + sum(map(_size_of, node.blocks())) for node in block.nodes())
 
 
@@ -219,14 +222,14 @@ def _is_translated(kind: str) -> bool:
     return bool(results) and all(types and "Tensor" not in str(types) for types in results)
 
 
-def _only_computes(node: Any) -> bool:
+def _only_computes(node: torch.Node) -> bool:
     """Returns whether the node gives a result, and leaves its operands as they are."""
     if not node.kind().startswith("aten::") or not node.outputsSize():
         return False
     return not torch._C.parse_schema(node.schema()).is_mutable
 
 
-def _schemas(kind: str) -> list[Any]:
+def _schemas(kind: str) -> list[torch.FunctionSchema]:
     core = kind.startswith(("aten::", "prim::"))
     return torch._C._jit_get_schemas_for_operator(kind) if core else []
 

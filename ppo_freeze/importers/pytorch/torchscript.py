@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ppo_freeze.errors import UsageError
+from ppo_freeze.errors import UsageError, refusing
 from ppo_freeze.importers.imported import TO_ONNX, Imported, from_graph, reading
 from ppo_freeze.importers.pytorch.convert import Carried, as_graph, check_against_torch, inference
 from ppo_freeze.importers.pytorch.safe_loading import (
@@ -18,7 +18,6 @@ from ppo_freeze.importers.pytorch.safe_loading import (
     inlined,
     load_module,
 )
-from ppo_freeze.onnx.limits import refusing
 
 _RESETS = "reset_memory", "reset"  # the methods that Legged Gym's and Isaac Lab's exporters write
 _STEPS = 16  # of a trial, since an observation may pass through several attributes in turn
@@ -33,7 +32,7 @@ def read(path: Path, assume: Mapping[str, Any]) -> Imported:
         return _imported(load_module(path), assume)
 
 
-def _imported(module: Any, assume: Mapping[str, Any]) -> Imported:
+def _imported(module: torch.jit.ScriptModule, assume: Mapping[str, Any]) -> Imported:
     _check_signature(module)
     with refusing("torch can't run it"), inference():
         resets = _resets_of(module)
@@ -58,11 +57,12 @@ def _imported(module: Any, assume: Mapping[str, Any]) -> Imported:
 
     _restore(module, trial.start)
     check_against_torch(spec, variables, act, example)
-    assumed |= {} if output is None else {"output": output}
+    if output is not None:
+        assumed["output"] = output
     return from_graph(spec, variables, assume, assumed)
 
 
-def _check_signature(module: Any) -> None:
+def _check_signature(module: torch.jit.ScriptModule) -> None:
     if not module._c._has_method("forward"):
         raise UsageError(f"it has no forward method. {TO_ONNX}")
     needed = [x for x in module.forward.schema.arguments[1:] if not x.has_default_value()]
@@ -71,7 +71,7 @@ def _check_signature(module: Any) -> None:
         raise UsageError(f"its forward takes ({takes:.200}), not one tensor. {TO_ONNX}")
 
 
-def _resets_of(module: Any) -> list[Any]:
+def _resets_of(module: torch.jit.ScriptModule) -> list[torch.ScriptMethod]:
     """Returns the methods that reset the module's state."""
     methods = [module._c._get_method(name) for name in _RESETS if module._c._has_method(name)]
     return [method for method in methods if len(method.schema.arguments) == 1]
@@ -93,8 +93,9 @@ def _choose_output(result: Any, chosen: str | None) -> int | None:
 class _Trial:
     """Runs a module from its starting attributes, to learn what TorchScript doesn't record."""
 
-    def __init__(self, module: Any) -> None:
-        self._module, self.start = module, _attributes_of(module)
+    def __init__(self, module: torch.jit.ScriptModule) -> None:
+        self._module = module
+        self.start = _attributes_of(module)
         constants = module.code_with_constants[1].const_mapping.values()  # of a frozen module
         every = (*module.parameters(), *self.start.values(), *constants)
         tensors = [x for x in every if isinstance(x, torch.Tensor) and x.is_floating_point()]
@@ -109,9 +110,9 @@ class _Trial:
                     return self._zeros(form), {}
             raise UsageError(f"`assume`: it fails on observations of shape {shape}")
         # A width of one comes last, since it is broadcast against a normalizer of any width.
-        for widths, batch in itertools.product(
-            (self._sizes, range(2, _WIDEST + 1), [1]), ((1,), ())
-        ):
+        candidates = [self._sizes, range(2, _WIDEST + 1), [1]]
+        batch_axes = [(1,), ()]
+        for widths, batch in itertools.product(candidates, batch_axes):
             width = next((n for n in widths if self._takes((*batch, n))), None)
             if width and width > 1 and not self._takes((*batch, width + 1)):
                 return self._zeros((*batch, width)), {}
@@ -127,17 +128,19 @@ class _Trial:
     def changing_tensors(self, example: torch.Tensor) -> list[AttributePath]:
         """Returns the attributes that differ from their start after some steps."""
         _restore(self._module, self.start)
-        generator, changed = torch.Generator().manual_seed(0), set()
+        generator = torch.Generator().manual_seed(0)
+        changed = set()
         for _ in range(_STEPS):
             self._module(torch.randn(example.shape, generator=generator).to(example))
             now = _attributes_of(self._module)
             changed |= {x for x in self.start if not _same(self.start[x], now.get(x))}
         _restore(self._module, self.start)
-        for path in (x for x in changed if not isinstance(self.start[x], torch.Tensor)):
-            raise UsageError(
-                f"it keeps state in {'.'.join(path)}, which is no tensor. "
-                "Export it to ONNX, with its state as inputs and outputs"
-            )
+        for path in changed:
+            if not isinstance(self.start[path], torch.Tensor):
+                raise UsageError(
+                    f"it keeps state in {'.'.join(path)}, which is no tensor. "
+                    "Export it to ONNX, with its state as inputs and outputs"
+                )
         return sorted(changed)
 
     def _takes(self, shape: tuple[int, ...]) -> bool:
@@ -155,7 +158,7 @@ class _Trial:
         return torch.zeros(shape, dtype=self._dtype)
 
 
-def _attributes_of(module: Any) -> dict[AttributePath, Any]:
+def _attributes_of(module: torch.jit.ScriptModule) -> dict[AttributePath, Any]:
     """Returns a copy of each attribute that `forward` uses, other than modules and parameters."""
     graph = inlined(module.forward)
     weights = {tuple(name.split(".")) for name, _ in module.named_parameters()}
@@ -168,7 +171,7 @@ def _attributes_of(module: Any) -> dict[AttributePath, Any]:
     }
 
 
-def _restore(module: Any, values: Mapping[AttributePath, Any]) -> None:
+def _restore(module: torch.jit.ScriptModule, values: Mapping[AttributePath, Any]) -> None:
     """Sets the tensors among `values` again."""
     for (*owner, name), value in values.items():
         if isinstance(value, torch.Tensor):
@@ -176,6 +179,7 @@ def _restore(module: Any, values: Mapping[AttributePath, Any]) -> None:
 
 
 def _same(one: Any, other: Any) -> bool:
+    """Returns whether two values of an attribute are equal, NaNs included."""
     if type(one) is not type(other):
         return False
     if isinstance(one, list | tuple):
@@ -191,12 +195,17 @@ class _WithStateAsArguments(torch.jit.ScriptModule):
     It is TorchScript too, since a trace can't see an attribute being set.
     """
 
-    def __init__(self, policy: Any, paths: Sequence[AttributePath], output: int | None) -> None:
+    def __init__(
+        self, policy: torch.jit.ScriptModule, paths: Sequence[AttributePath], output: int | None
+    ) -> None:
         super().__init__()
         self.policy = policy
-        arguments, lines, places = ["self", "obs: Tensor"], [], []
+        arguments = ["self", "obs: Tensor"]
+        lines, places = [], []
         for i, (*owner, name) in enumerate(paths):
-            place = functools.reduce(lambda x, y: f"getattr({x}, {y!r})", owner, "self.policy")
+            place = "self.policy"
+            for child in owner:
+                place = f"getattr({place}, {child!r})"
             arguments.append(f"state_{i}: Tensor")
             places.append(f"{place}.{name}")
             lines.append(f"{places[-1]} = state_{i}.clone()")
@@ -205,7 +214,9 @@ class _WithStateAsArguments(torch.jit.ScriptModule):
         self.define("\n    ".join([f"def forward({', '.join(arguments)}):", *lines]) + "\n")
 
 
-def _paths(block: Any, known: dict[int, AttributePath]) -> Iterator[AttributePath]:
+def _paths(
+    block: torch.Graph | torch.Block, known: dict[int, AttributePath]
+) -> Iterator[AttributePath]:
     """Yields the path of each attribute that a block reads or sets, at any depth."""
     for node in block.nodes():
         if node.kind() in ("prim::GetAttr", "prim::SetAttr"):

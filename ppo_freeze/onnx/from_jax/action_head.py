@@ -6,19 +6,17 @@ each of those last steps to find the values that go with it.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppo_freeze.onnx.graph import Node, results_of, run
-from ppo_freeze.onnx.operators.basic import DTYPES
+from ppo_freeze.onnx.graph import NamedArrays, Node, results_of, run
+from ppo_freeze.onnx.operators.basic import DTYPES, Array
 from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
-
-Values = Mapping[str, Any]  # tensors by name, for one observation
 
 _ROUNDING = 1e-6  # a result that moved by less than this has not changed
 _EDGE = 1e-7  # keeps an inverse finite where its function has saturated
@@ -28,7 +26,7 @@ _REARRANGING = {
     *("Expand", "Tile", "Slice", "Split", "Gather", "GatherElements", "GatherND", "Concat"),
 }
 _LINEAR = {"Add", "Sum", "Sub", "Mul", "Div", "Neg"}
-_INVERSES: dict[str, Callable[[jax.Array], jax.Array]] = {
+_INVERSES: dict[str, Callable[[Array], Array]] = {
     "Tanh": lambda y: jnp.arctanh(jnp.clip(y, _EDGE - 1, 1 - _EDGE)),
     "Sigmoid": lambda y: jax.scipy.special.logit(jnp.clip(y, _EDGE, 1 - _EDGE)),
     "Softsign": lambda y: y / jnp.maximum(1 - jnp.abs(y), _EDGE),
@@ -46,7 +44,9 @@ class ActionHead:
     """
 
     def __init__(self, base: GraphSpec, variables: Tree) -> None:
-        self._base, self._variables, self._action = base, variables, base.output["name"]
+        self._base = base
+        self._variables = variables
+        self._action = base.output["name"]
         row = np.zeros(base.observation_size, np.float32)
         arrays = jax.eval_shape(lambda: run(base.nodes, base.given(variables, row)))
         self.shapes = {name: x.shape for name, x in arrays.items()}
@@ -65,7 +65,9 @@ class ActionHead:
                 self.unknown.update(self._operands(node))
         self.known = reached - self.unknown - {self._action}
 
-    def follow(self, action: jax.Array, old: Values, row: jax.Array, state: Values) -> Values:
+    def follow(
+        self, action: Array, old: NamedArrays, row: jax.Array, state: NamedArrays
+    ) -> NamedArrays:
         """Returns the values that go with `action`, of the tensors that the file gave as `old`.
 
         Where a step has saturated and its result is as before, its operand keeps its old value.
@@ -108,18 +110,22 @@ class ActionHead:
         sizes = {math.prod(self.shapes[name]) for name in (operands[0], node["outputs"][0])}
         return len(sizes) == 1 and (op in _LINEAR or op in _INVERSES)
 
-    def _undo_rearranging(self, node: Node, values: Values, new: Values) -> dict[str, jax.Array]:
+    def _undo_rearranging(
+        self, node: Node, values: NamedArrays, new: NamedArrays
+    ) -> dict[str, Array]:
         """Numbers the elements to see where each one goes, and puts the new ones back there."""
-        names = (
-            list(dict.fromkeys(node["inputs"])) if node["op"] == "Concat" else node["inputs"][:1]
-        )
+        names = node["inputs"][:1]
+        if node["op"] == "Concat":
+            names = list(dict.fromkeys(node["inputs"]))
         ends = np.cumsum([values[name].size for name in names])
         numbers = np.split(np.arange(ends[-1], dtype=np.float32), ends[:-1])
         numbered = {k: x.reshape(self.shapes[k]) for k, x in zip(names, numbers, strict=True)}
         with jax.ensure_compile_time_eval():
             moved = results_of(node, {**values, **numbered})
-        flat = jnp.concatenate([jnp.ravel(new.get(name, values[name])) for name in names])
-        for name in (name for name in moved if name in new):
+        flat: Any = jnp.concatenate([jnp.ravel(new.get(name, values[name])) for name in names])
+        for name in moved:
+            if name not in new:
+                continue
             origins = np.asarray(moved[name], int).ravel()
             if np.array_equal(origins, np.arange(ends[-1])):  # so that no old value is needed
                 flat = new[name].ravel()
@@ -128,8 +134,10 @@ class ActionHead:
         parts = dict(zip(names, jnp.split(flat, ends[:-1]), strict=True))
         return {name: parts[name].reshape(self.shapes[name]) for name in self._operands(node)}
 
-    def _undo_function(self, node: Node, values: Values, new: Values) -> dict[str, jax.Array]:
-        (name,), result = self._operands(node), node["outputs"][0]
+    def _undo_function(self, node: Node, values: NamedArrays, new: NamedArrays) -> dict[str, Array]:
+        """Inverts an elementwise step."""
+        (name,) = self._operands(node)
+        result = node["outputs"][0]
         if result not in new:
             return {}
         y = new[result]
@@ -138,7 +146,8 @@ class ActionHead:
             zeros = jnp.zeros(self.shapes[name], jnp.float32)
             offset = results_of(node, {**values, name: zeros})[result]
             slope = results_of(node, {**values, name: zeros + 1})[result] - offset
-            x, unchanged = (y - offset) / slope, unchanged | (slope == 0)
+            x = (y - offset) / slope
+            unchanged = unchanged | (slope == 0)
         else:
             x = _INVERSES[node["op"]](y)
         before = new.get(name, values[name])

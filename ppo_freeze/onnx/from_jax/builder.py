@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ppo_freeze.onnx.graph import Shape
@@ -32,6 +33,7 @@ class Rows:
 
 
 Value = Rows | np.ndarray  # an array is a constant, the same for each row
+Operand = str | np.ndarray  # of a node: a tensor's name, or a constant
 
 
 class OnnxBuilder:
@@ -45,7 +47,7 @@ class OnnxBuilder:
         self.constants: list[TensorProto] = []
         self._some_input, self._prefix = some_input, prefix
 
-    def add(self, op: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
+    def add(self, op: str, *inputs: Operand, **attributes: Any) -> str:
         """Adds a node, and returns its output's name."""
         names = [x if isinstance(x, str) else self._constant(x) for x in inputs]
         name = f"{self._prefix}{op}:{len(self.nodes)}"
@@ -56,14 +58,14 @@ class OnnxBuilder:
         """Gives a tensor another name too."""
         self.nodes.append(helper.make_node("Identity", [tensor], [name]))
 
-    def cast(self, x: str | np.ndarray, dtype: Any) -> str:
+    def cast(self, x: Operand, dtype: DTypeLike) -> str:
         return self.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def reshape(self, name: str, dims: Sequence[int]) -> str:
         """Reshapes to [whatever is left, *dims]."""
         return self.add("Reshape", name, int64s([-1, *dims]))
 
-    def operand(self, x: Value, dims: Sequence[int]) -> str | np.ndarray:
+    def operand(self, x: Value, dims: Sequence[int]) -> Operand:
         """Returns `x` as [batch, *dims], or a constant as `dims`, for a node that broadcasts."""
         return self.rows(x, dims) if isinstance(x, Rows) else x.reshape(dims)
 
@@ -99,7 +101,8 @@ def int64s(values: Sequence[int]) -> np.ndarray:
 
 
 def spare_axes(shape: Shape, used: Sequence[int] = ()) -> int:
-    """Returns 1 if the batch axis can stand in for the first of `shape`, a batch of one; otherwise
-    0.
+    """Returns how many of the first axes the batch axis can stand in for: a batch of one, or none.
+
+    It can't stand in for one of the axes that are `used`.
     """
     return int(shape[:1] == (1,) and 0 not in used)

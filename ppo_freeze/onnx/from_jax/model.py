@@ -9,16 +9,15 @@ import onnx
 import onnxruntime
 from onnx import helper
 
-from ppo_freeze.errors import UsageError, brief
+from ppo_freeze.errors import UsageError, brief, refusing
 from ppo_freeze.onnx.from_jax.shell import exported_states, feeds_of, set_into_shell, widened
 from ppo_freeze.onnx.from_jax.translate import (
     OTHER_ROUTE,
-    NamedArrays,
     TracedPolicy,
     policy_to_model,
 )
-from ppo_freeze.onnx.limits import refusing
-from ppo_freeze.onnx.protos import declared, opset_of
+from ppo_freeze.onnx.graph import NamedArrays, shape_of
+from ppo_freeze.onnx.protos import Dims, declared, opset_of
 from ppo_freeze.onnx.spec import GraphSpec
 
 OWN_METADATA = "ppo_freeze."  # the start of each key that describes the exported policy
@@ -53,10 +52,9 @@ class OnnxExport:
         graph = self._model.graph
         action = base.output["name"] if base else controller.outputs[0]
         names = [each.name for each in graph.output]
-        self._ours = [
-            names.index(x) for x in (action, *(x["output"] for x in self._states.values()))
-        ]
-        self._first_names = [each.name for each in graph.input]
+        next_states = [state["output"] for state in self._states.values()]
+        self._ours = [names.index(name) for name in (action, *next_states)]
+        self._inputs = {each.name: each for each in graph.input}  # by their names before renaming
         _rename(graph, input_names, output_names)
         _set_metadata(self._model, metadata or {})
 
@@ -67,7 +65,7 @@ class OnnxExport:
     def serialize(self) -> bytes:
         return self._model.SerializeToString()
 
-    def tensors(self) -> dict[str, list[tuple[str, list[Any], Any]]]:
+    def tensors(self) -> dict[str, list[tuple[str, Dims, np.dtype[Any]]]]:
         """Returns the name, shape and type of each input and output."""
         outputs = list(self._model.graph.output)
         action, *states = (outputs[i] for i in self._ours)
@@ -78,53 +76,69 @@ class OnnxExport:
             "next states": states,
             "other outputs": others,
         }
-        return {k: [(x.name, declared(x), _dtype(x)) for x in each] for k, each in groups.items()}
+        described = {}
+        for group, values in groups.items():
+            described[group] = [(x.name, declared(x), _dtype(x)) for x in values]
+        return described
 
-    def load(self, data: bytes) -> Callable[[NamedArrays], Any]:
+    def load(self, data: bytes) -> Callable[[NamedArrays], list[np.ndarray]]:
         """Returns the model as onnxruntime runs it, in the form of the controller's `step`."""
         session = _session_of(data)
-        inputs = dict(zip(self._first_names, self._model.graph.input, strict=True))
-        port = self._feeds[0].ports[0]
-        batch = declared(inputs[port["name"]])[0] if port["batched"] else 1
-        batch = 1 if any(x["batch_axis"] is None for x in self._states.values()) else batch
+        fixed_batch = self._fixed_batch()
 
-        def run(obs: NamedArrays, rows: np.ndarray) -> list[np.ndarray]:
-            given = {}
-            for keys, ports in self._feeds:
-                ends = np.cumsum([math.prod(port["shape"]) for port in ports])
-                joined = np.hstack([obs[key][rows].reshape(len(rows), -1) for key in keys])
-                parts = np.split(joined, ends[:-1], axis=1)
-                for port, part in zip(ports, parts, strict=True):
-                    given[port["name"]] = part.reshape([-1] * port["batched"] + port["shape"])
-            for key, state in self._states.items():
-                shape, axis = list(state["input"]["shape"]), state["batch_axis"]
-                given[state["input"]["name"]] = (
-                    obs[key][rows].reshape(shape)
-                    if axis is None
-                    else np.concatenate([x.reshape(shape) for x in obs[key][rows]], axis)
-                )
-            feed = {}
-            for name, value in inputs.items():  # those that the action doesn't read get zeros
-                shape = [n if isinstance(n, int) else len(rows) for n in declared(value)]
-                blank = np.full(shape, self._going_on.get(name, 0))
-                feed[value.name] = np.asarray(given.get(name, blank), _dtype(value))
-            with refusing(f"onnxruntime cannot run the export for a batch of {len(rows)}"):
-                results = session.run(None, feed)
-            axes = [0, *(state["batch_axis"] or 0 for state in self._states.values())]
-            pairs = zip(self._ours, axes, strict=True)
-            return [
-                np.moveaxis(np.atleast_1d(results[i]), x, 0).reshape(len(rows), -1)
-                for i, x in pairs
-            ]
-
-        def act(obs: NamedArrays) -> list[np.ndarray]:
+        def step(obs: NamedArrays) -> list[np.ndarray]:
             """Runs any number of rows. A fixed batch is filled as often as it takes."""
             size = len(next(iter(obs.values())))
-            step = batch if isinstance(batch, int) else size
-            calls = [run(obs, np.arange(i, i + step) % size) for i in range(0, size, step)]
+            batch = fixed_batch or size
+            calls = []
+            for start in range(0, size, batch):
+                rows = np.arange(start, start + batch) % size
+                calls.append(self._run(session, {k: np.asarray(x)[rows] for k, x in obs.items()}))
             return [np.concatenate(each)[:size] for each in zip(*calls, strict=True)]
 
-        return act
+        return step
+
+    def _fixed_batch(self) -> int | None:
+        """Returns the number of rows that the model takes, or None if it takes any."""
+        port = self._feeds[0].ports[0]
+        if not port["batched"] or any(x["batch_axis"] is None for x in self._states.values()):
+            return 1
+        size = declared(self._inputs[port["name"]])[0]
+        return size if isinstance(size, int) else None
+
+    def _run(
+        self, session: onnxruntime.InferenceSession, obs: Mapping[str, np.ndarray]
+    ) -> list[np.ndarray]:
+        """Returns the actions and the next states for one batch, each as flat rows."""
+        size = len(next(iter(obs.values())))
+        given = self._in_files_form(obs, size)
+        feed = {}
+        for name, value in self._inputs.items():  # those that the action doesn't read get zeros
+            shape = [n if isinstance(n, int) else size for n in declared(value)]
+            blank = np.full(shape, self._going_on.get(name, 0))
+            feed[value.name] = np.asarray(given.get(name, blank), _dtype(value))
+        with refusing(f"onnxruntime cannot run the export for a batch of {size}"):
+            results = session.run(None, feed)
+        batch_axes = [0, *(state["batch_axis"] or 0 for state in self._states.values())]
+        outputs = []
+        for index, axis in zip(self._ours, batch_axes, strict=True):
+            outputs.append(np.moveaxis(np.atleast_1d(results[index]), axis, 0).reshape(size, -1))
+        return outputs
+
+    def _in_files_form(self, obs: Mapping[str, np.ndarray], size: int) -> dict[str, np.ndarray]:
+        """Returns a batch of the controller's inputs as the model's inputs."""
+        given = {}
+        for keys, ports in self._feeds:
+            ends = np.cumsum([math.prod(port["shape"]) for port in ports])
+            joined = np.hstack([obs[key].reshape(size, -1) for key in keys])
+            parts = np.split(joined, ends[:-1], axis=1)
+            for port, part in zip(ports, parts, strict=True):
+                given[port["name"]] = part.reshape(shape_of(port, batch=-1))
+        for key, state in self._states.items():
+            port, axis = state["input"], state["batch_axis"]
+            rows = [row.reshape(port["shape"]) for row in obs[key]]
+            given[port["name"]] = rows[0] if axis is None else np.concatenate(rows, axis)
+        return given
 
 
 def _set_metadata(model: onnx.ModelProto, metadata: Mapping[str, str]) -> None:
@@ -135,7 +149,8 @@ def _set_metadata(model: onnx.ModelProto, metadata: Mapping[str, str]) -> None:
 
 def _rename(graph: onnx.GraphProto, inputs: Sequence[str], outputs: Sequence[str]) -> None:
     new: dict[str, str] = {}
-    for side, values, names in ("input", graph.input, inputs), ("output", graph.output, outputs):
+    sides = [("input", graph.input, inputs), ("output", graph.output, outputs)]
+    for side, values, names in sides:
         old = [each.name for each in values]
         if names and len(names) != len(old):
             raise UsageError(
@@ -145,8 +160,9 @@ def _rename(graph: onnx.GraphProto, inputs: Sequence[str], outputs: Sequence[str
         new.update(zip(old, names, strict=False))
     tensors = {x.name for x in (*graph.input, *graph.initializer)}
     final = [new.get(x, x) for x in tensors.union(*(node.output for node in graph.node))]
-    for name in (name for name in new.values() if final.count(name) > 1):
-        raise UsageError(f"`input_names`, `output_names`: two tensors would be named {name!r}")
+    for name in new.values():
+        if final.count(name) > 1:
+            raise UsageError(f"`input_names`, `output_names`: two tensors would be named {name!r}")
     for value in (*graph.input, *graph.output):
         value.name = new.get(value.name, value.name)
     for node in graph.node:

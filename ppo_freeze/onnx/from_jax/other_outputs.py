@@ -7,6 +7,7 @@ the new policy. The rest, such as a value, is computed as before.
 import graphlib
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +16,13 @@ import onnx.compose
 from onnx import TensorProto, helper
 from onnx.version_converter import convert_version
 
-from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.errors import UsageError, refusing, warn
 from ppo_freeze.jaxprs import trace
 from ppo_freeze.onnx.from_jax.action_head import ActionHead
 from ppo_freeze.onnx.from_jax.builder import OnnxBuilder
-from ppo_freeze.onnx.from_jax.translate import NamedArrays, TracedPolicy, program_to_model
-from ppo_freeze.onnx.limits import refusing
-from ppo_freeze.onnx.protos import declared, needed_for, opset_of, reads
+from ppo_freeze.onnx.from_jax.translate import TracedPolicy, program_to_model
+from ppo_freeze.onnx.graph import NamedArrays
+from ppo_freeze.onnx.protos import declared, needed_for, opset_of, reads, row_shape
 from ppo_freeze.onnx.spec import GraphSpec
 
 
@@ -33,7 +34,8 @@ def join_other_outputs(
     prefix: str,
 ) -> onnx.ModelProto:
     """Returns `policy` with the shell's nodes. `prefix` starts the names of its own tensors."""
-    head, old = ActionHead(base, controller.variables), f"{prefix}old/"
+    head = ActionHead(base, controller.variables)
+    old = f"{prefix}old/"
     computed = {each.name for each in policy.graph.output}
     rest = _without_old_policy(shell, computed, head.known, old)
     outputs = [each.name for each in shell.graph.output]
@@ -98,7 +100,9 @@ def _check_outputs(
 ) -> None:
     """Looks for outputs of the action's size, which a script may send to the robot in its place."""
     shapes = {output.name: declared(output) for output in graph.output}
-    for name in (name for name in shapes if shapes[name][-1:] == shapes[action][-1:]):
+    for name, shape in shapes.items():
+        if shape[-1:] != shapes[action][-1:]:
+            continue
         nodes, needed = needed_for([name], graph.node)
         if needed.intersection([action, *followed]):
             continue
@@ -121,7 +125,7 @@ def _follower(
     """
     sizes = {f"tail:{x}": (math.prod(head.shapes[x]),) for x in (base.output["name"], *followed)}
 
-    def follow(given: NamedArrays) -> list[jax.Array]:
+    def follow(given: NamedArrays) -> list[Any]:
         action, *old = (given[name] for name in sizes)
         row = jnp.concatenate([given[key].ravel() for key in controller.keys_of(base)])
         state = base.initial_state()
@@ -140,11 +144,13 @@ def _connected(
     follower: onnx.ModelProto, types: dict[str, int], head: ActionHead, base: GraphSpec, prefix: str
 ) -> onnx.GraphProto:
     """Returns the follower's graph between the file's tensors, which `types` lists."""
-    own, old, action = f"{prefix}tail/", f"{prefix}old/", base.output["name"]
-    graph, joints = onnx.compose.add_prefix(follower, own).graph, OnnxBuilder("", f"{own}joint/")
+    own, old = f"{prefix}tail/", f"{prefix}old/"
+    action = base.output["name"]
+    graph = onnx.compose.add_prefix(follower, own).graph
+    joints = OnnxBuilder("", f"{own}joint/")
     sources = [action, *(old + name for name in types)]
     for value, source in zip(graph.input, sources, strict=False):
-        rows = joints.reshape(joints.add("Cast", source, to=TensorProto.FLOAT), declared(value)[1:])
+        rows = joints.reshape(joints.add("Cast", source, to=TensorProto.FLOAT), row_shape(value))
         joints.name(rows, value.name)
     for value in graph.input[len(sources) :]:  # the policy has these as rows already
         joints.name(prefix + value.name.removeprefix(own), value.name)

@@ -5,7 +5,6 @@ A rule takes the builder, the equation and its operands. `RULES`, at the end, li
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,14 +12,13 @@ import numpy as np
 from ppo_freeze.jaxprs import Equation
 from ppo_freeze.onnx.from_jax.builder import (
     OnnxBuilder,
+    Operand,
     Rows,
     UntranslatableError,
     Value,
     int64s,
     spare_axes,
 )
-
-Operand = str | np.ndarray
 
 # ONNX has these under the same name, capitalized.
 _NAMESAKES = (
@@ -60,15 +58,20 @@ _REDUCTIONS = {
 
 
 def _elementwise(graph: OnnxBuilder, equation: Equation, *values: Value) -> Rows:
-    """JAX's operands are scalars or have the result's rank, so ONNX broadcasts them alike."""
-    shape, name = equation.result.shape, equation.primitive.name
+    """Translates a primitive that treats each element alone.
+
+    JAX's operands are scalars or have the result's rank, so ONNX broadcasts them alike.
+    """
+    shape = equation.result.shape
+    name = equation.primitive.name
     spare = spare_axes(shape)
-    operands = [
-        graph.operand(x, (x.shape or (1,) * len(shape))[spare:])
-        if isinstance(x, Rows) or x.shape
-        else x
-        for x in values
-    ]
+    operands: list[Operand] = []
+    for x in values:
+        if isinstance(x, Rows) or x.shape:
+            dims = x.shape or (1,) * len(shape)
+            operands.append(graph.operand(x, dims[spare:]))
+        else:
+            operands.append(x)
     if name in ("and", "or", "xor", "not") and equation.result.dtype != bool:
         raise UntranslatableError("on integers")
     if name in _NODES:
@@ -128,12 +131,15 @@ def _gather(graph: OnnxBuilder, equation: Equation, *values: Value) -> list[Rows
     indices = range(len(values))[_INDICES[equation.primitive.name]]
     if any(isinstance(values[i], Rows) for i in indices):
         raise UntranslatableError("with indices that depend on the observation")
-    numbered, parts, count = list(values), [], 0
+    numbered = list(values)
+    parts = []
+    count = 0
     for i, x in enumerate(values):
         if i not in indices:
             size = math.prod(x.shape)
             numbered[i] = np.arange(count, count + size, dtype=np.int32).reshape(x.shape)
-            parts += [graph.rows(x, [size])] if size else []
+            if size:
+                parts.append(graph.rows(x, [size]))
             count += size
     source = graph.add("Concat", *parts, axis=1) if len(parts) > 1 else parts[0]
     marks = {"fill_value": -1} if "fill_value" in equation.params else {}
@@ -169,11 +175,13 @@ def _reshape(graph: OnnxBuilder, equation: Equation, x: Rows) -> Value:
 
 
 def _reduce(graph: OnnxBuilder, equation: Equation, x: Rows) -> Rows:
-    op, axes = _REDUCTIONS[equation.primitive.name], equation.params["axes"]
+    op = _REDUCTIONS[equation.primitive.name]
+    axes = equation.params["axes"]
     if not axes:
         return x
     spare = spare_axes(x.shape, axes)
-    name, axes = graph.rows(x, x.shape[spare:]), [axis + 1 - spare for axis in axes]
+    name = graph.rows(x, x.shape[spare:])
+    axes = [axis + 1 - spare for axis in axes]
     logical = equation.inputs[0].aval.dtype == bool
     if logical:
         name = graph.cast(name, np.int32)
@@ -189,7 +197,8 @@ def _reduce(graph: OnnxBuilder, equation: Equation, x: Rows) -> Rows:
 
 
 def _cumsum(graph: OnnxBuilder, equation: Equation, x: Rows) -> Rows:
-    axis, reverse = np.array(equation.params["axis"] + 1, np.int64), int(equation.params["reverse"])
+    axis = np.array(equation.params["axis"] + 1, np.int64)
+    reverse = int(equation.params["reverse"])
     return Rows(graph.add("CumSum", graph.rows(x, x.shape), axis, reverse=reverse), x.shape)
 
 
@@ -203,7 +212,8 @@ def _dot_general(graph: OnnxBuilder, equation: Equation, lhs: Value, rhs: Value)
         sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
         return graph.transposed(x, [axis for group in groups for axis in group]), sizes
 
-    (lhs, left), (rhs, right) = arranged(lhs, 0), arranged(rhs, 1)
+    lhs, left = arranged(lhs, 0)
+    rhs, right = arranged(rhs, 1)
     if left[:2] == [1, 1] and not isinstance(rhs, Rows):  # a dense layer: [batch, k] by [k, n]
         left, right = left[2:], right[1:]
     operands = [graph.operand(lhs, left), graph.operand(rhs, right)]
@@ -233,17 +243,18 @@ def _convolution(graph: OnnxBuilder, equation: Equation, images: Value, kernel: 
         group=params["feature_group_count"],
     )
     shape = tuple(equation.result.shape[axis] for axis in result_order)
-    result = (
-        Rows(graph.reshape(name, shape), shape, shape) if several else Rows(name, shape[1:], shape)
-    )
+    if several:
+        result = Rows(graph.reshape(name, shape), shape, shape)
+    else:
+        result = Rows(name, shape[1:], shape)
     return graph.transposed(result, np.argsort(result_order).tolist())
 
 
 def _pool(graph: OnnxBuilder, equation: Equation, x: Rows) -> Value:
     """Translates a pooling. The axes that the window doesn't span become channels."""
-    window, strides, padding = (
-        equation.params[name] for name in ("window_dimensions", "window_strides", "padding")
-    )
+    window = equation.params["window_dimensions"]
+    strides = equation.params["window_strides"]
+    padding = equation.params["padding"]
     if set(equation.params["base_dilation"]) != {1}:
         raise UntranslatableError("with a dilated input")
     axes = range(len(x.shape))
@@ -251,7 +262,8 @@ def _pool(graph: OnnxBuilder, equation: Equation, x: Rows) -> Value:
     if not space:
         return x
     rest = [axis for axis in axes if axis not in space]
-    channels, order = math.prod(x.shape[axis] for axis in rest), rest + space
+    channels = math.prod(x.shape[axis] for axis in rest)
+    order = rest + space
     source = graph.rows(graph.transposed(x, order), [channels, *(x.shape[a] for a in space)])
     settings = {
         "kernel_shape": [window[axis] for axis in space],
@@ -285,7 +297,7 @@ def _pads(padding: Sequence[tuple[int, int]]) -> list[int]:
     return pads
 
 
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Callable[..., Value | list[Rows]]] = {
     **dict.fromkeys([*_NODES, *_FORMULAS], _elementwise),
     **dict.fromkeys(_INDICES, _gather),
     **dict.fromkeys(["squeeze", "copy", "stop_gradient", "name"], lambda graph, equation, x: x),

@@ -18,8 +18,8 @@ from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.onnx.from_jax.builder import OnnxBuilder, int64s
 from ppo_freeze.onnx.from_jax.other_outputs import join_other_outputs
 from ppo_freeze.onnx.from_jax.translate import TracedPolicy
-from ppo_freeze.onnx.graph import Port, State
-from ppo_freeze.onnx.protos import declared, decoded, encoded
+from ppo_freeze.onnx.graph import Port, StartFlag, State, shape_of
+from ppo_freeze.onnx.protos import declaration, declared, decoded, encoded, row_shape
 from ppo_freeze.onnx.spec import GraphSpec
 
 _GAINED = "new_observations"
@@ -48,26 +48,26 @@ def widened(base: GraphSpec, controller: TracedPolicy) -> GraphSpec:
     gained = math.prod(shape) - base.observation_size
     if gained <= 0:
         return base
-    shell, port = decoded(base.shell), base.inputs[0]
+    shell = decoded(base.shell)
+    port = base.inputs[0]
     value = next(each for each in shell.graph.input if each.name == port["name"])
-    dims, batch = value.type.tensor_type.shape.dim, declared(value)[: port["batched"]]
     if not can_lengthen(base):
         warn(f"the policy was widened, so the export has an input {_GAINED} for the new entries")
         new = Port(name=_GAINED, dtype=port["dtype"], batched=port["batched"], shape=[gained])
-        shell.graph.input.append(
-            helper.make_tensor_value_info(_GAINED, new["dtype"], [*batch, gained])
-        )
+        batch = declared(value)[0] if port["batched"] else 1
+        shell.graph.input.append(declaration(new, batch))
         inputs = [*base.inputs, new]
     else:
         warn(f"the policy was widened, so {port['name']} has {gained} more entries than it had")
-        dims[-1].dim_value = math.prod(shape)
+        value.type.tensor_type.shape.dim[-1].dim_value = math.prod(shape)
         inputs = [{**port, "shape": list(shape)}]
     return dataclasses.replace(base, inputs=inputs, shell=encoded(shell))
 
 
 def feeds_of(controller: TracedPolicy, base: GraphSpec | None) -> list[Feed]:
     """Returns where each of the controller's inputs comes from: a base's as in its file."""
-    keys, feeds = controller.keys_of(base) if base else [], []
+    keys = controller.keys_of(base) if base else []
+    feeds = []
     if base and len(keys) == len(base.inputs):
         feeds = [Feed([key], [port]) for key, port in zip(keys, base.inputs, strict=True)]
     elif base:
@@ -112,8 +112,7 @@ def set_into_shell(
     shell = decoded(base.shell)
     action = next(each for each in shell.graph.output if each.name == base.output["name"])
     if not action.type.tensor_type.HasField("shape"):
-        shape = ["batch"] * base.output["batched"] + base.output["shape"]
-        action.CopyFrom(helper.make_tensor_value_info(action.name, base.output["dtype"], shape))
+        action.CopyFrom(declaration(base.output))
     prefix = _free_prefix(shell.graph)
     policy = _connected(policy, base, feeds, states, prefix)
     ours = {port["name"] for feed in feeds for port in feed.ports}
@@ -156,67 +155,25 @@ def _connected(
 ) -> onnx.ModelProto:
     """Returns the policy between nodes that give its inputs and its action the file's forms."""
     policy = onnx.compose.add_prefix(policy, prefix)
-    joints, inner = OnnxBuilder("", f"{prefix}joint/"), policy.graph
-    shapes = {value.name.removeprefix(prefix): declared(value)[1:] for value in inner.input}
-
-    def converted(name: str, now: int, wanted: int, shape: list[int], same_shape: bool) -> str:
-        name = name if now == wanted else joints.add("Cast", name, to=wanted)
-        return name if same_shape else joints.add("Reshape", name, int64s(shape))
-
-    def rows_of(port: Port, shape: list[int]) -> str:
-        same = port["batched"] and port["shape"] == shape
-        return converted(port["name"], port["dtype"], TensorProto.FLOAT, [-1, *shape], same)
-
-    for keys, ports in feeds:
-        if len(keys) == len(ports):
-            joints.name(rows_of(ports[0], shapes[keys[0]]), prefix + keys[0])
-            continue
-        rows = [rows_of(port, [math.prod(port["shape"])]) for port in ports]
-        joined = joints.add("Concat", *rows, axis=1)
-        for key in dict.fromkeys(keys):
-            start = sum(math.prod(shapes[each]) for each in keys[: keys.index(key)])
-            bounds = int64s([start]), int64s([start + math.prod(shapes[key])])
-            part = joints.add("Slice", joined, *bounds, int64s([1]))
-            joints.name(joints.reshape(part, shapes[key]), prefix + key)
-    zero = np.zeros((), np.float32)
-    for value, state in zip(inner.input[len(inner.input) - len(states) :], states, strict=True):
-        port, axis = state["input"], state["batch_axis"]
-        order = sorted(range(len(port["shape"])), key=lambda x: x != axis)
-        name = joints.add("Transpose", port["name"], perm=order) if axis else port["name"]
-        name = converted(name, port["dtype"], TensorProto.FLOAT, [-1, *declared(value)[1:]], False)
-        for flag in base.start_flags:  # these clear a residual's memory too
-            at_start = np.array(flag["at_start"], np.float32)
-            starts = joints.add("Equal", rows_of(flag["input"], [1]), at_start)
-            name = joints.add("Where", starts, zero, name)
-        joints.name(name, value.name)
+    inner = policy.graph
+    joints = _Joints("", f"{prefix}joint/")
+    shapes = {value.name.removeprefix(prefix): row_shape(value) for value in inner.input}
+    for feed in feeds:
+        joints.take_observations(feed, shapes, prefix)
+    state_inputs = inner.input[len(inner.input) - len(states) :]
+    for value, state in zip(state_inputs, states, strict=True):
+        joints.take_state(value, state, base.start_flags)
     joints.nodes.extend(inner.node)
     for value, state in zip(inner.output[1:], states, strict=True):
-        port, axis = state["input"], state["batch_axis"]
-        shape = (
-            port["shape"]
-            if axis is None
-            else [-1, *port["shape"][:axis], *port["shape"][axis + 1 :]]
-        )
-        name = converted(value.name, TensorProto.FLOAT, port["dtype"], shape, False)
-        if axis:
-            order = [*range(1, axis + 1), 0, *range(axis + 1, len(shape))]
-            name = joints.add("Transpose", name, perm=order)
-        joints.name(name, state["output"])
-    port, shape = base.output, [-1] * base.output["batched"] + base.output["shape"]
-    same = port["batched"] and len(port["shape"]) == 1
-    action = converted(inner.output[0].name, TensorProto.FLOAT, port["dtype"], shape, same)
-    joints.name(action, port["name"])
+        joints.give_state(value, state)
+    joints.give_action(inner.output[0], base.output)
 
-    fed = [port for feed in feeds for port in feed.ports]
-    flags = [flag["input"] for flag in base.start_flags]
-    *inputs, output = (
-        helper.make_tensor_value_info(x["name"], x["dtype"], ["batch"] * x["batched"] + x["shape"])
-        for x in (*fed, *flags, base.output)
-    )
-    outputs = [output]
+    inputs = [declaration(port) for feed in feeds for port in feed.ports]
+    inputs += [declaration(flag["input"]) for flag in base.start_flags]
+    outputs = [declaration(base.output)]
     for state in states:
-        port, axis = state["input"], state["batch_axis"]
-        dims = ["batch" if i == axis else n for i, n in enumerate(port["shape"])]
+        port = state["input"]
+        dims = ["batch" if i == state["batch_axis"] else n for i, n in enumerate(port["shape"])]
         inputs.append(helper.make_tensor_value_info(port["name"], port["dtype"], dims))
         outputs.append(helper.make_tensor_value_info(state["output"], port["dtype"], dims))
     constants = [*joints.constants, *inner.initializer]
@@ -224,12 +181,74 @@ def _connected(
     return policy
 
 
+class _Joints(OnnxBuilder):
+    """Builds the nodes between the file's inputs and outputs and the policy's rows of float32."""
+
+    def take_observations(self, feed: Feed, shapes: dict[str, list[int]], prefix: str) -> None:
+        """Computes the policy's inputs, named by `prefix` and a key, from the feed's ports."""
+        keys, ports = feed
+        if len(keys) == len(ports):
+            self.name(self._rows_of(ports[0], shapes[keys[0]]), prefix + keys[0])
+            return
+        rows = [self._rows_of(port, [math.prod(port["shape"])]) for port in ports]
+        joined = self.add("Concat", *rows, axis=1)
+        for key in dict.fromkeys(keys):
+            start = sum(math.prod(shapes[each]) for each in keys[: keys.index(key)])
+            end = start + math.prod(shapes[key])
+            part = self.add("Slice", joined, int64s([start]), int64s([end]), int64s([1]))
+            self.name(self.reshape(part, shapes[key]), prefix + key)
+
+    def take_state(self, ours: onnx.ValueInfoProto, state: State, flags: list[StartFlag]) -> None:
+        port, axis = state["input"], state["batch_axis"]
+        name = port["name"]
+        if axis:  # the batch goes first
+            others = [i for i in range(len(port["shape"])) if i != axis]
+            name = self.add("Transpose", name, perm=[axis, *others])
+        name = self._converted(name, port["dtype"], TensorProto.FLOAT)
+        name = self.reshape(name, row_shape(ours))
+        for flag in flags:  # these clear a residual's memory too
+            at_start = np.array(flag["at_start"], np.float32)
+            starts = self.add("Equal", self._rows_of(flag["input"], [1]), at_start)
+            name = self.add("Where", starts, np.zeros((), np.float32), name)
+        self.name(name, ours.name)
+
+    def give_state(self, ours: onnx.ValueInfoProto, state: State) -> None:
+        port, axis = state["input"], state["batch_axis"]
+        shape = port["shape"]
+        if axis is not None:
+            shape = [-1, *shape[:axis], *shape[axis + 1 :]]
+        name = self._converted(ours.name, TensorProto.FLOAT, port["dtype"])
+        name = self.add("Reshape", name, int64s(shape))
+        if axis:  # the batch goes back to its place
+            order = [*range(1, axis + 1), 0, *range(axis + 1, len(shape))]
+            name = self.add("Transpose", name, perm=order)
+        self.name(name, state["output"])
+
+    def give_action(self, ours: onnx.ValueInfoProto, port: Port) -> None:
+        name = self._converted(ours.name, TensorProto.FLOAT, port["dtype"])
+        if not (port["batched"] and len(port["shape"]) == 1):
+            name = self.add("Reshape", name, int64s(shape_of(port, batch=-1)))
+        self.name(name, port["name"])
+
+    def _rows_of(self, port: Port, shape: list[int]) -> str:
+        """Returns one of the file's inputs as float32 of shape [batch, *shape]."""
+        name = self._converted(port["name"], port["dtype"], TensorProto.FLOAT)
+        return name if port["batched"] and port["shape"] == shape else self.reshape(name, shape)
+
+    def _converted(self, name: str, now: int, wanted: int) -> str:
+        return name if now == wanted else self.add("Cast", name, to=wanted)
+
+
 def _open_batch(graph: onnx.GraphProto, base: GraphSpec) -> None:
-    for port in (port for port in (*base.inputs, base.output) if not port["batched"]):
-        raise UsageError(f"`any_batch`: in the imported file, {port['name']} has no batch axis")
+    """Makes the batch axis of each input and output take any size."""
+    for port in (*base.inputs, base.output):
+        if not port["batched"]:
+            raise UsageError(f"`any_batch`: in the imported file, {port['name']} has no batch axis")
     first = next(each for each in graph.input if each.name == base.inputs[0]["name"])
     batch = declared(first)[:1]
-    axes = {k: x["batch_axis"] for x in base.states for k in (x["input"]["name"], x["output"])}
+    axes = {}
+    for state in base.states:
+        axes[state["input"]["name"]] = axes[state["output"]] = state["batch_axis"]
     for value in (*graph.input, *graph.output):
         axis = axes.get(value.name, 0)
         if axis is None:

@@ -6,13 +6,15 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 from onnx import helper
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.jaxprs import Equation, Program, Slot, trace
-from ppo_freeze.onnx.from_jax.builder import OnnxBuilder, Rows, UntranslatableError
+from ppo_freeze.onnx.from_jax.builder import OnnxBuilder, Rows, UntranslatableError, Value
 from ppo_freeze.onnx.from_jax.rules import RULES
 from ppo_freeze.onnx.graph import Shape
+from ppo_freeze.onnx.operators.basic import Array
 from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
 
@@ -21,9 +23,6 @@ OPSET, IR_VERSION = 13, 7
 
 _DTYPES = {"bool", "uint8", "int32", "int64", "float16", "float32", "float64"}
 OTHER_ROUTE = "Export it in JAX's own format instead, with `out` policy.jaxexport"
-
-
-NamedArrays = Mapping[str, Any]  # an array for each of a policy's inputs
 
 
 class TracedPolicy(Protocol):
@@ -66,8 +65,7 @@ def program_to_model(
     outputs = []
     for name, slot in zip(names, program.outputs, strict=True):
         value = values.get(slot, slot.constant)
-        value = value if isinstance(value, Rows) else np.asarray(value)
-        result = graph.rows(value, slot.aval.shape[1:])
+        result = graph.rows(_as_value(value), slot.aval.shape[1:])
         graph.name(result, name)
         outputs.append(_declared(name, slot.aval.shape[1:], slot.aval.dtype))
     declared = [_declared(name, shape, np.float32) for name, shape in inputs.items()]
@@ -82,29 +80,35 @@ def _results(graph: OnnxBuilder, equation: Equation, operands: list[Any]) -> lis
     """Returns an equation's outputs: as constants if no observation changes them, or as nodes."""
     if not any(isinstance(x, Rows) for x in operands):
         return equation.evaluate(*operands)
-    name, avals = equation.primitive.name, [slot.aval for slot in equation.outputs]
+    name = equation.primitive.name
     try:
         if name not in RULES:
             raise UntranslatableError
-        for dtype in {
-            str(slot.aval.dtype) for slot in equation.inputs + equation.outputs
-        } - _DTYPES:
-            raise UntranslatableError(f"in {dtype}")
-        values = [x if isinstance(x, Rows) else np.asarray(x) for x in operands]
-        results = RULES[name](graph, equation, *values)
+        for slot in equation.inputs + equation.outputs:
+            if str(slot.aval.dtype) not in _DTYPES:
+                raise UntranslatableError(f"in {slot.aval.dtype}")
+        results: Any = RULES[name](graph, equation, *map(_as_value, operands))
     except UntranslatableError as error:
         use = f"{name!r} {error}".strip()
         raise UsageError(
             f"the policy uses JAX's primitive {use}, which has no translation to ONNX.\n"
             f"  {OTHER_ROUTE}"
         ) from None
-    # An empty tensor has no batch size to infer, so it counts as a constant.
-    return [
-        Rows(x.name, x.held, aval.shape) if aval.size else np.zeros(aval.shape, aval.dtype)
-        for x, aval in zip(results if isinstance(results, list) else [results], avals, strict=True)
-    ]
+    if not isinstance(results, list):
+        results = [results]
+    values: list[Value] = []
+    for result, slot in zip(results, equation.outputs, strict=True):
+        if slot.aval.size:
+            values.append(Rows(result.name, result.held, slot.aval.shape))
+        else:  # an empty tensor has no batch size to infer, so it counts as a constant
+            values.append(np.zeros(slot.aval.shape, slot.aval.dtype))
+    return values
 
 
-def _declared(name: str, shape: Shape, dtype: Any) -> onnx.ValueInfoProto:
+def _as_value(x: Rows | Array) -> Value:
+    return x if isinstance(x, Rows) else np.asarray(x)
+
+
+def _declared(name: str, shape: Shape, dtype: DTypeLike) -> onnx.ValueInfoProto:
     element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     return helper.make_tensor_value_info(name, element, ["batch", *shape])

@@ -3,21 +3,20 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 Array = jax.Array | np.ndarray  # a constant may be either
+Integers = Array | Sequence[int]  # an attribute in older opsets, and a constant input in newer ones
 Operator = Callable[..., Array | tuple[Array, ...]]
 
 # By ONNX's number for an element type. All floats are computed in float32.
 DTYPES = {2: "uint8", 9: "bool"}
-DTYPES |= dict.fromkeys([1, 10, 11, 16], "float32") | dict.fromkeys(
-    [3, 4, 5, 6, 7, 12, 13], "int32"
-)
+DTYPES |= dict.fromkeys([1, 10, 11, 16], "float32")
+DTYPES |= dict.fromkeys([3, 4, 5, 6, 7, 12, 13], "int32")
 
 _NAMESAKES = (
     *("Abs", "Sign", "Floor", "Ceil", "Round", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Sin"),
@@ -26,14 +25,14 @@ _NAMESAKES = (
 )
 
 
-def _divide(a: Any, b: Any) -> Any:
-    """Integers round towards zero."""
+def _divide(a: Array, b: Array) -> Array:
+    """Divides. Integers round towards zero."""
     if jnp.issubdtype(a.dtype, jnp.floating):
         return jnp.divide(a, b)
     return jax.lax.div(*jnp.broadcast_arrays(a, b))
 
 
-def _power(x: Any, exponent: Any) -> Any:
+def _power(x: Array, exponent: Array) -> Array:
     """Raises to a power.
 
     A whole exponent multiplies, which is quicker and has a gradient at zero.
@@ -43,28 +42,30 @@ def _power(x: Any, exponent: Any) -> Any:
     return jnp.power(x, exponent).astype(x.dtype)
 
 
-def _square_root(x: Any) -> Any:
+def _square_root(x: Array) -> Array:
     """Takes the root, with a slope of 0 at zero, where a norm's gradient would be NaN."""
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 
-def _hard_sigmoid(x: Any, alpha: float = 0.2, beta: float = 0.5) -> Any:
+def _hard_sigmoid(x: Array, alpha: float = 0.2, beta: float = 0.5) -> Array:
     return jnp.clip(alpha * x + beta, 0, 1)
 
 
-def _selu(x: Any, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Any:
+def _selu(x: Array, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Array:
     return gamma * jax.nn.elu(x, alpha)
 
 
-def _shrink(x: Any, bias: float = 0.0, lambd: float = 0.5) -> Any:
+def _shrink(x: Array, bias: float = 0.0, lambd: float = 0.5) -> Array:
     return jnp.where(jnp.abs(x) > lambd, x - jnp.sign(x) * bias, 0)
 
 
-def _is_infinite(x: Any, detect_negative: int = 1, detect_positive: int = 1) -> Any:
+def _is_infinite(x: Array, detect_negative: int = 1, detect_positive: int = 1) -> Array:
     return ((x == jnp.inf) & bool(detect_positive)) | ((x == -jnp.inf) & bool(detect_negative))
 
 
-def _dropout(x: Any, ratio: Any = None, training_mode: Any = False, seed: int = 0) -> Any:
+def _dropout(
+    x: Array, ratio: Array | None = None, training_mode: Array | bool = False, seed: int = 0
+) -> Array:
     if training_mode:
         raise ValueError("it was exported in training mode")
     return x
@@ -115,58 +116,81 @@ ELEMENTWISE: dict[str, Operator] = {
 }
 
 
-def integers(values: Any) -> tuple[int, ...]:
+def integers(values: Integers | None) -> tuple[int, ...]:
     """Returns an attribute or a constant input. One computed from the observation raises."""
-    return () if values is None else tuple(int(x) for x in np.asarray(values).ravel())
+    if values is None:
+        return ()
+    return tuple(int(x) for x in np.asarray(values).ravel())
 
 
-def _reshape(x: Any, shape: Any, allowzero: int = 0) -> Any:
-    return x.reshape([n if n or allowzero else x.shape[i] for i, n in enumerate(integers(shape))])
+def _reshape(x: Array, shape: Integers, allowzero: int = 0) -> Array:
+    """Reshapes. Without `allowzero`, a size of 0 stands for the size that the axis has."""
+    sizes = list(integers(shape))
+    for axis, size in enumerate(sizes):
+        if size == 0 and not allowzero:
+            sizes[axis] = x.shape[axis]
+    return x.reshape(sizes)
 
 
-def _slice(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
-    starts, index = integers(starts), [slice(None)] * x.ndim
-    axes, steps = integers(axes) or range(len(starts)), integers(steps) or [1] * len(starts)
+def _slice(
+    x: Array,
+    starts: Integers,
+    ends: Integers,
+    axes: Integers | None = None,
+    steps: Integers | None = None,
+) -> Array:
+    starts = integers(starts)
+    axes = integers(axes) or range(len(starts))
+    steps = integers(steps) or [1] * len(starts)
+    index = [slice(None)] * x.ndim
     for axis, start, end, step in zip(axes, starts, integers(ends), steps, strict=True):
         index[axis] = slice(max(start, -x.shape[axis]), end, step)
     return x[tuple(index)]
 
 
-def _split(x: Any, split: Any = None, axis: int = 0, *, num_outputs: int) -> Any:
+def _split(
+    x: Array, split: Integers | None = None, axis: int = 0, *, num_outputs: int
+) -> tuple[Array, ...]:
     """Splits along an axis. Without sizes, the parts are equal but for a smaller last one."""
-    sizes = integers(split) or [-(-x.shape[axis] // num_outputs)] * num_outputs
+    sizes = integers(split) or [math.ceil(x.shape[axis] / num_outputs)] * num_outputs
     return tuple(jnp.split(x, np.cumsum(sizes[:-1]).tolist(), axis))
 
 
-def _from_the_start(indices: Any, size: Any) -> Any:
+def _from_the_start(indices: Array, size: int) -> Array:
     return indices + (indices < 0) * size
 
 
-def _gather(x: Any, indices: Any, axis: int = 0) -> Any:
+def _gather(x: Array, indices: Array, axis: int = 0) -> Array:
     return jnp.take(x, _from_the_start(indices, x.shape[axis]), axis, mode="clip")
 
 
-def _gather_elements(x: Any, indices: Any, axis: int = 0) -> Any:
-    index = list(np.indices(indices.shape, sparse=True))
+def _gather_elements(x: Array, indices: Array, axis: int = 0) -> Array:
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[axis] = indices
     return jnp.asarray(x)[tuple(index)]
 
 
-def _by_axis(indices: Any) -> tuple[Any, ...]:
+def _by_axis(indices: Array) -> tuple[Array, ...]:
     return tuple(indices[..., i] for i in range(indices.shape[-1]))
 
 
-def _gather_nd(x: Any, indices: Any, batch_dims: int = 0) -> Any:
+def _gather_nd(x: Array, indices: Array, batch_dims: int = 0) -> Array:
     batch = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
     return jnp.asarray(x)[(*batch, *_by_axis(indices))]
 
 
-def _scatter_nd(x: Any, indices: Any, updates: Any, reduction: str = "none") -> Any:
+def _scatter_nd(x: Array, indices: Array, updates: Array, reduction: str = "none") -> Array:
     method = {"none": "set", "mul": "multiply"}.get(reduction, reduction)
     return getattr(jnp.asarray(x).at[_by_axis(indices)], method)(updates)
 
 
-def _pad(x: Any, pads: Any, value: Any = None, axes: Any = None, mode: str = "constant") -> Any:
+def _pad(
+    x: Array,
+    pads: Integers,
+    value: Array | None = None,
+    axes: Integers | None = None,
+    mode: str = "constant",
+) -> Array:
     """Pads an array. Negative pads cut elements off."""
     widths = np.zeros((x.ndim, 2), int)
     widths[list(integers(axes) or range(x.ndim))] = np.reshape(integers(pads), (2, -1)).T
@@ -177,7 +201,7 @@ def _pad(x: Any, pads: Any, value: Any = None, axes: Any = None, mode: str = "co
     return jnp.pad(x, widths.clip(min=0).tolist(), mode)
 
 
-def _triangle(x: Any, k: Any = None, upper: int = 1) -> Any:
+def _triangle(x: Array, k: Integers | None = None, upper: int = 1) -> Array:
     return (jnp.triu if upper else jnp.tril)(x, *integers(k))
 
 
@@ -201,7 +225,7 @@ INDEXING: dict[str, Operator] = {
 }
 
 
-_REDUCERS: dict[str, Callable[..., Any]] = {
+_REDUCERS: dict[str, Callable[..., Array]] = {
     "ReduceSum": jnp.sum,
     "ReduceMean": jnp.mean,
     "ReduceProd": jnp.prod,
@@ -216,34 +240,47 @@ _REDUCERS: dict[str, Callable[..., Any]] = {
 
 
 def _reduce(
-    how: Any, x: Any, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
-) -> Any:
-    axes = integers(axes) or (() if noop_with_empty_axes else None)
-    return how(x, axis=axes, keepdims=bool(keepdims)).astype(x.dtype)
+    how: Callable[..., Array],
+    x: Array,
+    axes: Integers | None = None,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Array:
+    chosen = integers(axes)
+    over_all = not chosen and not noop_with_empty_axes
+    return how(x, axis=None if over_all else chosen, keepdims=bool(keepdims)).astype(x.dtype)
 
 
 def _position(
-    how: Any, x: Any, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
-) -> Any:
-    found = how(jnp.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims))
-    return x.shape[axis] - 1 - found if select_last_index else found
+    how: Callable[..., Array],
+    x: Array,
+    axis: int = 0,
+    keepdims: int = 1,
+    select_last_index: int = 0,
+) -> Array:
+    if not select_last_index:
+        return how(x, axis, keepdims=bool(keepdims))
+    return x.shape[axis] - 1 - how(jnp.flip(x, axis), axis, keepdims=bool(keepdims))
 
 
-def _cumulative_sum(x: Any, axis: Any, exclusive: int = 0, reverse: int = 0) -> Any:
-    total = jax.lax.cumsum(x, integers(axis)[0] % x.ndim, bool(reverse))
+def _cumulative_sum(x: Array, axis: Integers, exclusive: int = 0, reverse: int = 0) -> Array:
+    total = jax.lax.cumsum(jnp.asarray(x), integers(axis)[0] % x.ndim, bool(reverse))
     return total - x if exclusive else total
 
 
-def _softmax(how: Any, x: Any, axis: int = -1, joins_later_axes: int = 0) -> Any:
+def _softmax(
+    how: Callable[..., Array], x: Array, axis: int = -1, joins_later_axes: int = 0
+) -> Array:
     """Applies a softmax. Before opset 13, it ran over `axis` and all later ones together."""
     return how(x, axes_from(axis, x) if joins_later_axes else axis)
 
 
-def axes_from(axis: int, x: Any) -> tuple[int, ...]:
+def axes_from(axis: int, x: Array) -> tuple[int, ...]:
+    """Returns `axis` and all later axes of `x`."""
     return tuple(range(axis % x.ndim, x.ndim))
 
 
-def _unit_length(x: Any, axis: int = -1, p: int = 2) -> Any:
+def _unit_length(x: Array, axis: int = -1, p: int = 2) -> Array:
     length = _REDUCERS[f"ReduceL{p}"](x, axis=axis, keepdims=True)
     return x / jnp.where(length == 0, math.inf, length)
 

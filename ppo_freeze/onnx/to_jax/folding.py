@@ -4,7 +4,6 @@ With the batch at one, every shape is a number. So arithmetic on shapes and on w
 once, by onnx's own evaluator, and only what remains needs an operator of ours.
 """
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,9 +13,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ppo_freeze.errors import UsageError
-from ppo_freeze.onnx.graph import OPERATORS, Node, Port, results_of
-from ppo_freeze.onnx.limits import check_size, refusing
+from ppo_freeze.errors import UsageError, refusing
+from ppo_freeze.onnx.graph import OPERATORS, Node, Port, results_of, shape_of
+from ppo_freeze.onnx.limits import check_size
 from ppo_freeze.onnx.operators.basic import DTYPES
 from ppo_freeze.onnx.protos import bytes_of, needed_for, opset_of, reads
 from ppo_freeze.onnx.to_jax.reference import evaluator_of
@@ -37,16 +36,17 @@ class Folded:
     def __init__(
         self, model: onnx.ModelProto, inputs: Sequence[Port], outputs: Sequence[str]
     ) -> None:
-        self._opset, self._computed_bytes = opset_of(model), 0
+        self._opset = opset_of(model)
+        self._computed_bytes = 0
         self.nodes: list[Node] = []
         self.constants: dict[str, np.ndarray] = {}
         self.shapes = {
-            x["name"]: jax.ShapeDtypeStruct([1] * x["batched"] + x["shape"], DTYPES[x["dtype"]])
-            for x in inputs
+            x["name"]: jax.ShapeDtypeStruct(shape_of(x), DTYPES[x["dtype"]]) for x in inputs
         }
         self._add_graph(model.graph, outputs)
-        for name in (name for name in outputs if name not in self.shapes):
-            raise UsageError(f"its output {name} is not computed from any input")
+        for name in outputs:
+            if name not in self.shapes:
+                raise UsageError(f"its output {name} is not computed from any input")
 
     def operand(self, name: str) -> np.ndarray:
         """Returns a constant as our operators take it, with floats of any width as float32."""
@@ -68,8 +68,9 @@ class Folded:
 
     def _add(self, node: onnx.NodeProto) -> None:
         op = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
-        for name in set(node.input) - {""} - self.constants.keys() - self.shapes.keys():
-            raise UsageError(f"it is damaged: nothing computes {name} before a node reads it")
+        for name in node.input:
+            if name and name not in self.constants and name not in self.shapes:
+                raise UsageError(f"it is damaged: nothing computes {name} before a node reads it")
         constant = op in _SHAPE_ONLY or reads(node) <= self.constants.keys()
         if op == "If" and node.input[0] in self.constants:
             self._add_branch(node)
@@ -101,12 +102,13 @@ class Folded:
         return replaces and in_order and data.shape == updates.shape
 
     def _fold(self, node: onnx.NodeProto) -> None:
-        values = {
-            name: np.broadcast_to(np.float32(0), self.shapes[name].shape)
-            if name in self.shapes
-            else self.constants[name]
-            for name in reads(node)
-        }
+        """Computes a node's results now, as constants."""
+        values = {}
+        for name in reads(node):
+            if name in self.shapes:  # only its shape is read
+                values[name] = np.broadcast_to(np.float32(0), self.shapes[name].shape)
+            else:
+                values[name] = self.constants[name]
         if node.op_type not in ("Constant", "Identity"):
             self._computed_bytes += _bytes_of_results(node, values, self._opset)
             check_size(self._computed_bytes, "the constants that it computes")
@@ -121,6 +123,7 @@ class Folded:
         self.constants.update(zip(evaluator.output_names, results, strict=True))
 
     def _trace(self, proto: onnx.NodeProto) -> None:
+        """Keeps a node that depends on the observation, and works out its results' shapes."""
         attributes = {each.name: _plain(each) for each in proto.attribute}
         if proto.op_type == "Split":
             attributes["num_outputs"] = len(proto.output)
@@ -169,9 +172,9 @@ def _bytes_of_results(node: onnx.NodeProto, values: dict[str, np.ndarray], opset
         for name, x in values.items()
     }
     data = {name: numpy_helper.from_array(x) for name, x in values.items() if x.size <= _SMALL}
-    infer = functools.partial(
-        onnx.shape_inference.infer_node_outputs, opset_imports=[helper.make_opsetid("", opset)]
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    results = onnx.shape_inference.infer_node_outputs(
+        schema, node, types, data, opset_imports=[helper.make_opsetid("", opset)]
     )
-    results = infer(onnx.defs.get_schema(node.op_type, opset), node, types, data)
     tensors = [each.tensor_type for each in results.values() if each.tensor_type.elem_type]
     return sum(bytes_of([n.dim_value for n in x.shape.dim], x.elem_type) for x in tensors)

@@ -3,15 +3,14 @@
 import graphlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError, Message
 from onnx import external_data_helper
 
-from ppo_freeze.errors import UsageError
-from ppo_freeze.onnx.limits import MAX_DEPTH, MAX_NODES, check_size, refusing
+from ppo_freeze.errors import UsageError, refusing
+from ppo_freeze.onnx.limits import MAX_DEPTH, MAX_NODES, check_size
 from ppo_freeze.onnx.protos import bytes_of, opset_of
 
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
@@ -48,7 +47,8 @@ def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     functions = {(x.domain, x.name, x.overload): x for x in model.functions}
     order = graphlib.TopologicalSorter(dict.fromkeys(functions, ()))
     for caller, function in functions.items():
-        for callee in {_callee(node) for node in _nodes_in(function)} & functions.keys():
+        called = {_callee(node) for node in _nodes_in(function)}
+        for callee in called & functions.keys():
             order.add(callee, caller)
     order.prepare()
     for _ in range(MAX_DEPTH + 1):
@@ -68,7 +68,8 @@ def _prepare_calls(
 ) -> None:
     """Gives each call of `functions` its default attributes, and checks the size that it adds."""
     nodes = _nodes_in(graph)
-    count, size = len(nodes), sum(node.ByteSize() for node in graph.node)
+    count = len(nodes)
+    size = sum(node.ByteSize() for node in graph.node)
     for node in nodes:
         if function := functions.get(_callee(node)):
             given = {each.name for each in node.attribute}
@@ -99,21 +100,24 @@ def _check_count(nodes: int) -> None:
         )
 
 
-def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
+def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
     """Yields every tensor at any depth: initializers, and those in nodes and functions."""
     if isinstance(message, onnx.TensorProto):
         yield message
         return
     for field, value in message.ListFields():
-        if field.message_type:
-            for each in [value] if isinstance(value, Message) else value:
+        if isinstance(value, Message):
+            yield from _tensors(value)
+        elif field.message_type:  # a list of messages
+            for each in value:
                 yield from _tensors(each)
 
 
 def _load_external(tensor: onnx.TensorProto, folder: Path) -> None:
     """Reads no more than the tensor's shape needs. onnx refuses a file outside the folder."""
     entries = {each.key: each.value for each in tensor.external_data}
-    file, size = folder / entries["location"], bytes_of(tensor.dims, tensor.data_type)
+    file = folder / entries["location"]
+    size = bytes_of(tensor.dims, tensor.data_type)
     if not file.is_file():
         raise UsageError(f"its weights are in {entries['location']}, which must lie beside it")
     length = min(int(entries.get("length", size)), size)

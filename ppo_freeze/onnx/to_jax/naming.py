@@ -6,14 +6,14 @@ arrays train. Any other array, such as the input's mean, is among the `constants
 
 import collections
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from flax import traverse_util
 
 from ppo_freeze.errors import UsageError
-from ppo_freeze.onnx.graph import Node, as_literal
+from ppo_freeze.onnx.graph import ArrayLiteral, Leaf, Node, as_literal
 from ppo_freeze.onnx.operators.layers import RECURRENT, as_kernel
 from ppo_freeze.onnx.to_jax.folding import Folded
 from ppo_freeze.params.tree import Tree
@@ -41,14 +41,18 @@ _RESHAPES = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "
 
 
 class NamedConstants(NamedTuple):
+    """The fields of a `GraphSpec` that name its constants, and the variables that hold them."""
+
     nodes: list[Node]  # these read each leaf under its path
-    literals: dict[str, Any]
-    leaves: dict[str, Any]
+    literals: dict[str, ArrayLiteral]
+    leaves: dict[str, Leaf]
     variables: Tree
 
 
 @dataclasses.dataclass(eq=False)
 class _Layer:
+    """A layer's arrays by role, and for each use of one, the node, the input and the role."""
+
     kind: str
     arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     uses: list[tuple[Node, int, str]] = dataclasses.field(default_factory=list)
@@ -65,17 +69,12 @@ def name_constants(folded: Folded, action: str, states: Sequence[str]) -> NamedC
     """
     nodes = _live(folded.nodes, [action, *states])
     layers = _find_layers(nodes, folded)
-    products = {id(node) for layer in layers for node, _, role in layer.uses if role == "kernel"}
-    inner, last = set[str](), set[int]()
-    for node in reversed(_live(nodes, [action])):
-        if inner.isdisjoint(node["outputs"]) and node["op"] not in RECURRENT:
-            last.add(id(node))
-        if id(node) in products or id(node) not in last:
-            inner.update(node["inputs"])
-
-    arrays, counts = {}, collections.Counter[tuple[str, str]]()
+    last = _last_nodes(nodes, layers, action)
+    encoder, head = BASE_MODULES
+    arrays = {}
+    counts = collections.Counter[tuple[str, str]]()
     for layer in layers:
-        module = BASE_MODULES[all(id(node) in last for node, *_ in layer.uses)]
+        module = head if all(id(node) in last for node, _, _ in layer.uses) else encoder
         name = f"{layer.kind}_{counts[module, layer.kind]}"
         counts[module, layer.kind] += 1
         for node, position, role in layer.uses:
@@ -93,9 +92,25 @@ def name_constants(folded: Folded, action: str, states: Sequence[str]) -> NamedC
     )
 
 
+def _last_nodes(nodes: list[Node], layers: list[_Layer], action: str) -> set[int]:
+    """Returns the `id` of each node from the last products on the way to the action onwards."""
+    products = set()
+    for layer in layers:
+        products |= {id(node) for node, _, role in layer.uses if role == "kernel"}
+    inner: set[str] = set()  # the tensors that lie before a product
+    last: set[int] = set()
+    for node in reversed(_live(nodes, [action])):
+        if inner.isdisjoint(node["outputs"]) and node["op"] not in RECURRENT:
+            last.add(id(node))
+        if id(node) in products or id(node) not in last:
+            inner.update(node["inputs"])
+    return last
+
+
 def _live(nodes: list[Node], outputs: Sequence[str]) -> list[Node]:
     """Returns the nodes that the outputs need, which those read only for a shape are not."""
-    needed, live = set(outputs), []
+    needed = set(outputs)
+    live = []
     for node in reversed(nodes):
         if needed.intersection(node["outputs"]):
             needed.update(node["inputs"])
@@ -105,31 +120,34 @@ def _live(nodes: list[Node], outputs: Sequence[str]) -> list[Node]:
 
 def _find_layers(nodes: list[Node], folded: Folded) -> list[_Layer]:
     """Returns the layers in order. Each array that is in none is one of the kind `Constant`."""
-    layers: dict[Any, _Layer] = {}
+    layers: dict[Hashable, _Layer] = {}
     hidden: set[str] = set()  # the tensors that lie behind a kernel
     normed: set[str] = set()  # those with a reduction between them and their last layer
-    unbiased: dict[str, Any] = {}  # for the output of a layer that has no bias yet, its key
+    unbiased: dict[str, Hashable] = {}  # for the output of a layer that has no bias yet, its key
     for number, node in enumerate(nodes):
         op, inputs = node["op"], node["inputs"]
         arrays = {i: folded.operand(x) for i, x in enumerate(inputs) if x in folded.constants}
         arrays = {i: x for i, x in arrays.items() if x.dtype.kind == "f" and x.ndim}
         kind, names = _LAYERS.get(op, ("", []))
         roles = {i: name for i, name in enumerate(names) if name and i in arrays}
-        product, behind = "kernel" in roles.values(), not hidden.isdisjoint(inputs)
+        product = "kernel" in roles.values()
+        behind = not hidden.isdisjoint(inputs)
         after_norm = not normed.isdisjoint(inputs)
-        key: Any = None  # of the layer that takes the arrays
+        key: Hashable = None  # of the layer that takes the arrays
         transposed = op == "Gemm" and 1 in roles and node["attributes"].pop("transB", 0)
         if transposed:
             arrays[1] = np.ascontiguousarray(arrays[1].T)  # [inputs, outputs], as flax has it
         if op in RECURRENT:
             for i, role in roles.items():
-                arrays[i] = arrays[i].ravel() if role == "bias" else as_kernel(arrays[i])
+                flax_form = arrays[i].ravel() if role == "bias" else as_kernel(arrays[i])
+                arrays[i] = np.asarray(flax_form)
         if product:  # layers that read the same weights stay tied
             key = op, bool(transposed), *(inputs[i] for i in roles)
         elif roles and behind and (op != "Mul" or (after_norm and _is_vector(arrays))):
             key = number
         elif op == "Add" and arrays and (awaited := [x for x in inputs if x in unbiased]):
-            key, roles = unbiased[awaited[0]], dict.fromkeys(arrays, "bias")
+            key = unbiased[awaited[0]]
+            roles = dict.fromkeys(arrays, "bias")
             bias = layers[key].arrays.get("bias")
             if bias is not None and not all(np.array_equal(bias, x) for x in arrays.values()):
                 key = None
@@ -141,11 +159,8 @@ def _find_layers(nodes: list[Node], folded: Folded) -> list[_Layer]:
                 constant.take(node, position, "value", value)
 
         output = node["outputs"][0]
-        if (
-            key is not None
-            and "bias" not in roles.values()
-            and kind not in ("PReLU", "LSTM", "GRU")
-        ):
+        lacks_bias = "bias" not in roles.values() and kind not in ("PReLU", "LSTM", "GRU")
+        if key is not None and lacks_bias:
             unbiased[output] = key
         elif inputs[0] in unbiased and op in _RESHAPES:
             unbiased[output] = unbiased[inputs[0]]

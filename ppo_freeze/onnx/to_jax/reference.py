@@ -16,9 +16,10 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from ppo_freeze.errors import UsageError
-from ppo_freeze.onnx.limits import refusing
-from ppo_freeze.onnx.protos import needed_for, opset_of
+from ppo_freeze.errors import UsageError, refusing
+from ppo_freeze.onnx.graph import shape_of
+from ppo_freeze.onnx.operators.basic import Array
+from ppo_freeze.onnx.protos import declaration, needed_for, opset_of
 from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
 
@@ -26,7 +27,8 @@ _SPREADS = 0.01, 0.1, 1.0  # of the observations. Small ones too, so that not al
 TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2  # relative to the largest action, if that is above 1
 _HALVES = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
 # The evaluator gets these operators wrong before this opset, so it is given a converted model.
-_MISREAD, _READ_WELL = {"BatchNormalization", "Softmax", "LogSoftmax"}, 14
+_MISREAD = {"BatchNormalization", "Softmax", "LogSoftmax"}
+_READ_WELL = 14
 
 
 def check_import(model: onnx.ModelProto, spec: GraphSpec, variables: Tree) -> None:
@@ -44,9 +46,10 @@ def check_import(model: onnx.ModelProto, spec: GraphSpec, variables: Tree) -> No
         check_close(after[name], theirs, tolerance, "states", "onnx's reference evaluator")
 
 
-def check_close(ours: Any, theirs: np.ndarray, tolerance: float, what: str, source: str) -> None:
+def check_close(ours: Array, theirs: np.ndarray, tolerance: float, what: str, source: str) -> None:
     """Raises unless `ours` is near `theirs` wherever that is finite."""
-    finite, difference = np.isfinite(theirs), np.inf
+    finite = np.isfinite(theirs)
+    difference = np.inf
     if ours.shape == theirs.shape:
         difference = np.abs(np.asarray(ours) - theirs)[finite].max(initial=0)
     if not difference <= tolerance * np.abs(theirs[finite]).max(initial=1):
@@ -61,16 +64,18 @@ def _reference_steps(
 ) -> tuple[np.ndarray, dict[str, np.ndarray], list[np.ndarray]]:
     """Returns, for a few steps in a row, the observations, the states fed, and each output."""
     evaluator: Any = evaluator_of(_policy_only(model, spec))
-    generator, state = np.random.default_rng(0), spec.initial_state()
+    generator = np.random.default_rng(0)
+    state = spec.initial_state()
     rows, states, outputs = [], [], []
     for spread in _SPREADS:
         feed = {}
         for port in spec.inputs:
             dtype = helper.tensor_dtype_to_np_dtype(port["dtype"])
-            draw = spread * generator.standard_normal([1] * port["batched"] + port["shape"])
+            draw = spread * generator.standard_normal(shape_of(port))
             feed[port["name"]] = np.asarray(draw if dtype.kind == "f" else abs(draw), dtype)
         rows.append(np.concatenate([x.ravel() for x in feed.values()], dtype=np.float32))
-        for port in (each["input"] for each in spec.states):
+        for each in spec.states:
+            port = each["input"]
             dtype = helper.tensor_dtype_to_np_dtype(port["dtype"])
             feed[port["name"]] = state[port["name"]].reshape(port["shape"]).astype(dtype)
         states.append(state)
@@ -84,12 +89,10 @@ def _policy_only(model: onnx.ModelProto, spec: GraphSpec) -> onnx.ModelProto:
     """Returns the model for a batch of one, with the action and the states as its only outputs."""
     carried = [each["output"] for each in spec.states]
     nodes, needed = needed_for([spec.output["name"], *carried], model.graph.node)
-    *inputs, action = (
-        helper.make_tensor_value_info(x["name"], x["dtype"], [1] * x["batched"] + x["shape"])
-        for x in (*spec.inputs, *(each["input"] for each in spec.states), spec.output)
-    )
-    declared = {each.name: each for each in model.graph.output}
-    outputs = [action, *(declared[name] for name in carried)]
+    ports = [*spec.inputs, *(each["input"] for each in spec.states)]
+    inputs = [declaration(port, batch=1) for port in ports]
+    by_name = {each.name: each for each in model.graph.output}
+    outputs = [declaration(spec.output, batch=1), *(by_name[name] for name in carried)]
     weights = [tensor for tensor in model.graph.initializer if tensor.name in needed]
     graph = helper.make_graph(nodes, "policy", inputs, outputs, weights)
     part = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset_of(model))])

@@ -12,10 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 
-from ppo_freeze.errors import UsageError, warn
-from ppo_freeze.onnx.graph import Port, StartFlag, State, as_literal, results_of, run
-from ppo_freeze.onnx.limits import refusing
-from ppo_freeze.onnx.operators.basic import DTYPES
+from ppo_freeze.errors import UsageError, refusing, warn
+from ppo_freeze.onnx.graph import Port, StartFlag, State, as_literal, results_of, run, shape_of
+from ppo_freeze.onnx.operators.basic import DTYPES, Array
 from ppo_freeze.onnx.operators.layers import RECURRENT
 from ppo_freeze.onnx.protos import fed_inputs, shell_of
 from ppo_freeze.onnx.spec import GraphSpec
@@ -35,7 +34,7 @@ from ppo_freeze.onnx.to_jax.naming import name_constants
 from ppo_freeze.onnx.to_jax.reference import check_import
 from ppo_freeze.params.tree import Tree
 
-_USUAL_NAMES = r"episode_?starts?|is_(first|init)|first|resets?|dones?"
+_USUAL_FLAG_NAMES = r"episode_?starts?|is_(first|init)|first|resets?|dones?"
 _SPREADS = np.array([[0.01], [0.1], [1.0]])  # small ones too, so that not all results saturate
 
 # Operators whose results are extreme where their operands are. Others may give anything.
@@ -98,7 +97,8 @@ def _translate(
     """Returns the graph and its variables, checked against onnx's reference evaluator."""
     check_action(model.graph, action.name)
     pairs = {each["input"]["name"]: each["output"] for each in carried}
-    inputs, outputs = input_ports(model.graph, action, pairs), list(pairs.values())
+    inputs = input_ports(model.graph, action, pairs)
+    outputs = list(pairs.values())
     folded = Folded(model, inputs + [each["input"] for each in carried], [action.name, *outputs])
     _check_states(folded, carried)
     port = output_port(action, folded.shapes[action.name], inputs)
@@ -107,19 +107,22 @@ def _translate(
     spec = GraphSpec(inputs, port, nodes, literals, leaves, shell, states=carried)
     check_import(model, spec, variables)
     spec = _without_start_flags(spec, variables)
-    return dataclasses.replace(spec, **_bounds_of(spec, variables)), variables
+    return _with_bounds(spec, variables), variables
 
 
 def _check_states(folded: Folded, states: Sequence[State]) -> None:
     """Refuses a state that changes its size, and warns of a layer that can remember nothing."""
     for state in states:
-        port, shape = state["input"], list(folded.shapes[state["output"]].shape)
+        port = state["input"]
+        shape = list(folded.shapes[state["output"]].shape)
         if math.prod(shape) != math.prod(port["shape"]):
             raise UsageError(
                 f"its state {port['name']} has the shape {port['shape']}, "
                 f"but comes back from {state['output']} as {shape}"
             )
-    for node in (node for node in folded.nodes if node["op"] in RECURRENT):
+    for node in folded.nodes:
+        if node["op"] not in RECURRENT:
+            continue
         steps = folded.shapes[node["outputs"][0]].shape[node["attributes"].get("layout", 0)]
         if steps == 1 and folded.shapes.keys().isdisjoint(node["inputs"][FIRST_STATE_INPUT:]):
             warn(
@@ -142,7 +145,7 @@ def _without_start_flags(spec: GraphSpec, variables: Tree) -> GraphSpec:
         at_start = _value_at_start(spec, variables, port)
         if at_start is not None:
             spec = _set_aside(spec, StartFlag(input=port, at_start=at_start))
-        elif re.fullmatch(_USUAL_NAMES, port["name"].lower()):
+        elif re.fullmatch(_USUAL_FLAG_NAMES, port["name"].lower()):
             raise UsageError(
                 f"its input {port['name']} seems to mark an episode's start, but it does not "
                 "just set the state to zero. Export the policy without it"
@@ -152,7 +155,8 @@ def _without_start_flags(spec: GraphSpec, variables: Tree) -> GraphSpec:
 
 def _value_at_start(spec: GraphSpec, variables: Tree, port: Port) -> int | None:
     """Returns the input's value, 0 or 1, that does just what a state of zeros does, if one does."""
-    generator, step = np.random.default_rng(0), jax.jit(spec.step)
+    generator = np.random.default_rng(0)
+    step = jax.jit(spec.step)
     rows = _SPREADS * generator.standard_normal((len(_SPREADS), spec.observation_size))
     column = sum(math.prod(x["shape"]) for x in spec.inputs[: spec.inputs.index(port)])
     sizes = {name: x.size for name, x in spec.initial_state().items()}
@@ -174,8 +178,7 @@ def _value_at_start(spec: GraphSpec, variables: Tree, port: Port) -> int | None:
 
 def _set_aside(spec: GraphSpec, flag: StartFlag) -> GraphSpec:
     port = flag["input"]
-    shape = [1] * port["batched"] + port["shape"]
-    going_on = np.full(shape, 1 - flag["at_start"], DTYPES[port["dtype"]])
+    going_on = np.full(shape_of(port), 1 - flag["at_start"], DTYPES[port["dtype"]])
     return dataclasses.replace(
         spec,
         inputs=[each for each in spec.inputs if each != port],
@@ -184,20 +187,21 @@ def _set_aside(spec: GraphSpec, flag: StartFlag) -> GraphSpec:
     )
 
 
-def _bounds_of(spec: GraphSpec, variables: Tree) -> dict[str, Any]:
-    """Returns `low` and `high` for each action, or nothing if no action has a bound."""
+def _with_bounds(spec: GraphSpec, variables: Tree) -> GraphSpec:
+    """Returns the graph with `low` and `high` for each action, if any action has a bound."""
     ends = jax.jit(lambda variables: _range_of_action(spec, variables))(variables)
     low, high = (np.asarray(end, float).ravel() for end in ends)
     has_low, has_high = np.abs(low) < _UNBOUNDED, np.abs(high) < _UNBOUNDED
     if not (has_low | has_high).any():
-        return {}
-    return {
-        "low": np.where(has_low, low, -_LARGEST).tolist(),
-        "high": np.where(has_high, high, _LARGEST).tolist(),
-    }
+        return spec
+    return dataclasses.replace(
+        spec,
+        low=np.where(has_low, low, -_LARGEST).tolist(),
+        high=np.where(has_high, high, _LARGEST).tolist(),
+    )
 
 
-def _range_of_action(spec: GraphSpec, variables: Tree) -> tuple[Any, Any]:
+def _range_of_action(spec: GraphSpec, variables: Tree) -> tuple[Array, Array]:
     """Carries an interval for each element through the graph."""
     values = run(spec.nodes, spec.given(variables, jnp.zeros(spec.observation_size)))
     fixed = {name: values[name] for name in (*spec.literals, *spec.leaves)}
@@ -206,7 +210,8 @@ def _range_of_action(spec: GraphSpec, variables: Tree) -> tuple[Any, Any]:
         highs[name] = jnp.full(values[name].shape, _FAR, "float32")
         lows[name] = -highs[name]
     for node in spec.nodes:
-        op, varying = node["op"], [i for i, x in enumerate(node["inputs"]) if x and x not in fixed]
+        op = node["op"]
+        varying = [i for i, x in enumerate(node["inputs"]) if x and x not in fixed]
         floats = values[node["outputs"][0]].dtype == jnp.float32
         if floats and (
             op in _IN_ALL_OPERANDS
