@@ -14,7 +14,6 @@ from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.jaxprs import trace
 from ppo_freeze.networks.policy import Policy
 from ppo_freeze.onnx.graph import NamedArrays
-from ppo_freeze.onnx.operators.basic import Array
 from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
 
@@ -71,7 +70,7 @@ class Controller:
         if not self.inputs:
             raise UsageError("the policy's action depends on no observation")
 
-    def step(self, given: NamedArrays) -> list[Any]:
+    def step(self, given: NamedArrays) -> list[jax.Array]:
         """Returns the `outputs` for a batch. Keys that a module sees but has no use for are 0."""
         size = len(next(iter(given.values())))
         obs = {
@@ -80,10 +79,10 @@ class Controller:
         }
         # A state is exported as its difference from the initial one, so that zeros start it.
         firsts, structure = jax.tree.flatten(self._first)
-        state = [
-            _plus(given[name].reshape(size, *first.shape).astype(first.dtype), first)
-            for name, first in zip(self.states, firsts, strict=True)
-        ]
+        state = []
+        for name, first in zip(self.states, firsts, strict=True):
+            difference = jnp.reshape(given[name], (size, *first.shape))
+            state.append(_plus(difference.astype(first.dtype), first))
         with jax.default_matmul_precision("highest"):  # accelerators otherwise round to 3 digits
             action, after = self._policy.act(
                 self._normalizer,
@@ -116,5 +115,5 @@ class Controller:
         return flatten_dict(argument, sep="/") if self.takes_dict else {_LONE_INPUT: argument}
 
 
-def _plus(x: Array, offset: np.ndarray) -> Array:
+def _plus(x: jax.Array, offset: np.ndarray) -> jax.Array:
     return x + offset.astype(x.dtype) if offset.any() else x

@@ -7,7 +7,6 @@ each of those last steps to find the values that go with it.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -122,13 +121,13 @@ class ActionHead:
         numbered = {k: x.reshape(self.shapes[k]) for k, x in zip(names, numbers, strict=True)}
         with jax.ensure_compile_time_eval():
             moved = results_of(node, {**values, **numbered})
-        flat: Any = jnp.concatenate([jnp.ravel(new.get(name, values[name])) for name in names])
+        flat = jnp.concatenate([jnp.ravel(new.get(name, values[name])) for name in names])
         for name in moved:
             if name not in new:
                 continue
             origins = np.asarray(moved[name], int).ravel()
             if np.array_equal(origins, np.arange(ends[-1])):  # so that no old value is needed
-                flat = new[name].ravel()
+                flat = jnp.ravel(new[name])
             else:
                 flat = flat.at[origins].set(new[name].ravel())
         parts = dict(zip(names, jnp.split(flat, ends[:-1]), strict=True))

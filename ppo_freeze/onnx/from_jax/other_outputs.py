@@ -7,7 +7,6 @@ the new policy. The rest, such as a value, is computed as before.
 import graphlib
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -125,14 +124,14 @@ def _follower(
     """
     sizes = {f"tail:{x}": (math.prod(head.shapes[x]),) for x in (base.output["name"], *followed)}
 
-    def follow(given: NamedArrays) -> list[Any]:
+    def follow(given: NamedArrays) -> list[jax.Array]:
         action, *old = (given[name] for name in sizes)
         row = jnp.concatenate([given[key].ravel() for key in controller.keys_of(base)])
         state = base.initial_state()
         for name, ours in controller.base_states.items():
             state[name] = state[name] + given[ours].ravel()
         new = head.follow(action, dict(zip(followed, old, strict=True)), row, state)
-        return [new[name].reshape(1, -1) for name in followed]
+        return [jnp.reshape(new[name], (1, -1)) for name in followed]
 
     inputs = sizes | controller.inputs | controller.states
     one = {name: jax.ShapeDtypeStruct((1, *x), jnp.float32) for name, x in inputs.items()}
