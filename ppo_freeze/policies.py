@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from brax.training import types
+from brax.training.agents.ppo.networks import PPONetworks
 
 from ppo_freeze.config import kinds
 from ppo_freeze.config.options import checked
@@ -16,16 +17,21 @@ from ppo_freeze.config.policy_source import PolicySource
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.export.controller import Controller
-from ppo_freeze.networks.bound import BoundPolicy
-from ppo_freeze.networks.built_in import BuiltInNetworks, activation_name, checked_sizes
-from ppo_freeze.networks.description import Description
-from ppo_freeze.networks.function import compare_functions
-from ppo_freeze.networks.imported_critic import why_unused
+from ppo_freeze.networks.base import BaseFunction, compare_functions
+from ppo_freeze.networks.description import Description, Factory
 from ppo_freeze.networks.mlp import as_base
-from ppo_freeze.networks.policy import Policy
+from ppo_freeze.networks.modules import BuiltInNetworks, activation_name, checked_sizes
+from ppo_freeze.networks.observations import (
+    Observation,
+    Preprocess,
+    checked_observations,
+    has_keys,
+    is_shape,
+    shapes_of,
+)
+from ppo_freeze.networks.policy import BoundPolicy, Policy
 from ppo_freeze.networks.precision import at_precision
-from ppo_freeze.networks.reading import is_shape, shapes_of
-from ppo_freeze.networks.residual import make_base_networks, with_residual_of
+from ppo_freeze.networks.residual import make_base_networks, why_critic_is_unused, with_residual_of
 from ppo_freeze.params.load import load_into
 from ppo_freeze.params.tree import Tree, leaves_of
 from ppo_freeze.store.policy import SavedPolicy, read_policy
@@ -33,11 +39,11 @@ from ppo_freeze.store.policy import SavedPolicy, read_policy
 
 def load_policy(
     path: str | PathLike[str] | PolicySource,
-    network_factory: Callable[..., Any] | None = None,
+    network_factory: Factory | None = None,
     *,
     best: bool = False,
     assume: Mapping[str, Any] | str | None = None,
-    base: Callable[[Any], Any] | None = None,
+    base: BaseFunction | None = None,
 ) -> BoundPolicy:
     """Returns a function from raw observations, with any leading axes, to deterministic actions.
 
@@ -63,26 +69,28 @@ def load_policy(
 
 def bound_policy(
     saved: SavedPolicy,
-    factory: Callable[..., Any] | None = None,
-    base: Callable[[Any], Any] | None = None,
+    factory: Factory | None = None,
+    base: BaseFunction | None = None,
 ) -> BoundPolicy:
+    """Returns a saved policy as a function that a user can call."""
     networks, variables = networks_of(saved, factory, base)
-    shapes, arrange = saved.description.observation_size, _arranging(saved, networks, variables)
+    shapes = saved.description.observation_size
+    arrange = _arranging(saved, networks, variables)
     return BoundPolicy(Policy.of(networks), saved.weights.normalizer, variables, shapes, arrange)
 
 
 def make_residual_networks(
     observation_size: types.ObservationSize,
     action_size: int,
-    preprocess_observations_fn: Callable[..., Any] = types.identity_observation_preprocessor,
+    preprocess_observations_fn: Preprocess = types.identity_observation_preprocessor,
     *,
-    base: str | PathLike[str] | PolicySource | Callable[[Any], Any],
+    base: str | PathLike[str] | PolicySource | BaseFunction,
     residual_scale: float = 1.0,
     residual_bound: float | None = None,
     init_noise_std: float = 0.3,
     policy_hidden_layer_sizes: Sequence[int] = (128, 128),
     value_hidden_layer_sizes: Sequence[int] = (128, 128),
-    activation: Any = "swish",
+    activation: str | Callable[[jax.Array], jax.Array] = "swish",
     policy_obs_key: str | None = None,
     value_obs_key: str | None = None,
     assume: Mapping[str, Any] | str | None = None,
@@ -142,13 +150,13 @@ def make_residual_networks(
         critic_weights=critic_weights,
     )
     if critic and "imported_critic" not in made.options:
-        warn(f"`base`: {why_unused(critic, shapes_of(observation_size), made.options)}")
+        warn(f"`base`: {why_critic_is_unused(critic, shapes_of(observation_size), made.options)}")
     return made
 
 
 def networks_of(
-    saved: SavedPolicy, factory: Callable[..., Any] | None, base: Callable[[Any], Any] | None = None
-) -> tuple[Any, Tree]:
+    saved: SavedPolicy, factory: Factory | None, base: BaseFunction | None = None
+) -> tuple[PPONetworks, Tree]:
     """Returns a saved policy's networks, and its variables in the containers that they expect."""
     description = saved.description
     if base and factory:
@@ -176,14 +184,15 @@ def networks_of(
     return networks, loaded.tree
 
 
-def _with_action_size(saved: SavedPolicy, factory: Callable[..., Any]) -> Description:
+def _with_action_size(saved: SavedPolicy, factory: Factory) -> Description:
     """Finds the action size, which a pickle lacks: some layer is that wide, or twice as wide."""
 
     def shapes(variables: Tree) -> dict[str, Any]:
         return {leaf.name: leaf.value.shape for leaf in leaves_of(variables)}
 
     wanted = shapes(saved.weights.policy)
-    widths = {shape[-1] // part for shape in wanted.values() if shape for part in (1, 2)}
+    widths = {shape[-1] for shape in wanted.values() if shape}
+    widths |= {width // 2 for width in widths}
     for size in sorted(widths - {0}):
         description = dataclasses.replace(saved.description, action_size=size)
         init = description.build(factory).policy_network.init
@@ -192,7 +201,9 @@ def _with_action_size(saved: SavedPolicy, factory: Callable[..., Any]) -> Descri
     raise UsageError(f"`network_factory`: its policy is not the one in {saved.path}")
 
 
-def _arranging(saved: SavedPolicy, networks: Any, variables: Tree) -> Callable[[Any], Any]:
+def _arranging(
+    saved: SavedPolicy, networks: PPONetworks, variables: Tree
+) -> Callable[[Any], Observation]:
     """Returns a function from a caller's observations to those that the networks take."""
     shapes, graph = saved.description.observation_size, saved.description.graph
 
@@ -200,34 +211,18 @@ def _arranging(saved: SavedPolicy, networks: Any, variables: Tree) -> Callable[[
     def keys_read() -> list[str]:
         return list(Controller(networks, saved.weights.normalizer, variables, shapes).inputs)
 
-    def arranged(obs: Any) -> Any:
+    def arranged(obs: Tree) -> Observation:
         if graph and saved.is_graph_file:
             rows = graph.joined(obs)
             return rows.reshape(*rows.shape[:-1], *shapes)
-        if isinstance(shapes, Mapping) and not isinstance(obs, Mapping):
+        if has_keys(shapes) and not has_keys(obs):
             key, *others = keys_read() if len(shapes) > 1 else shapes
-            if others or isinstance(shapes.get(key, shapes), Mapping):
+            if others or has_keys(shapes.get(key, shapes)):
                 raise UsageError(f"the policy takes a dict of observations: {', '.join(shapes)}")
-            obs = _checked_observations(obs, shapes[key])
+            obs = checked_observations(obs, shapes[key])
             leading = obs.shape[: obs.ndim - len(shapes[key])]
             blank = jax.tree.map(lambda x: jnp.zeros(leading + x), shapes, is_leaf=is_shape)
             return blank | {key: obs}
-        return _checked_observations(obs, shapes)
+        return checked_observations(obs, shapes)
 
     return arranged
-
-
-def _checked_observations(obs: Any, shapes: Any) -> Any:
-    """Returns them as arrays, and refuses a wrong width, which would otherwise be broadcast."""
-    if isinstance(shapes, Mapping):
-        if not isinstance(obs, Mapping):
-            raise UsageError(f"the policy takes a dict of observations: {', '.join(shapes)}")
-        return {
-            k: _checked_observations(x, shapes[k]) if k in shapes else x for k, x in obs.items()
-        }
-    if isinstance(obs, Mapping):
-        raise UsageError(f"the policy takes one array of shape {shapes}, not a dict")
-    obs = jnp.asarray(obs)
-    if obs.shape[obs.ndim - len(shapes) :] != shapes:
-        raise UsageError(f"the policy takes observations of shape {shapes}, got {obs.shape}")
-    return obs

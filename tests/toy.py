@@ -18,10 +18,10 @@ from ppo_freeze.ppo.iteration import iterate_seeds
 from ppo_freeze.ppo.update import UpdateInputs
 from ppo_freeze.resolve.run import resolve_finetune
 from ppo_freeze.sim.packing import unpack
+from ppo_freeze.training.loading import read_sources
 from ppo_freeze.training.recorder import Recorder
 from ppo_freeze.training.runner import Runner, Seed
 from ppo_freeze.training.setup import set_up, simulation_of
-from ppo_freeze.training.start import read_sources
 
 SMALL = functools.partial(
     make_ppo_networks, policy_hidden_layer_sizes=(16,), value_hidden_layer_sizes=(16,)
@@ -164,14 +164,14 @@ def collecting(seed):
     """The arguments with which its plan would collect the next batch."""
     state = jax.tree.map(np.array, seed.state)
     envs = unpack(state.env_state, seed.plan.collect.episodes)
-    return state.normalizer, state.learner.params, envs, state.memory, state.key
+    return state.normalizer.statistics, state.learner.params, envs, state.memory, state.key
 
 
 def update_inputs(seed, step=0):
     """What the gradient steps of the iteration at `step` would share."""
     state = jax.device_get(seed.state)
     scheduled = seed.setup.schedule.values_at(step)
-    return UpdateInputs(state.normalizer, state.terms, scheduled, None, seed.plan)
+    return UpdateInputs(state.normalizer.statistics, state.terms, scheduled, None, seed.plan)
 
 
 def same(a, b):

@@ -1,1 +1,1 @@
-"""Networks: the base, the residual, plain descriptions of networks, and their dataflow."""
+"""Policies and critics: calling them, their observations, the base and the residual."""

@@ -11,22 +11,22 @@ from brax.training import distribution, networks, types
 from brax.training.acme import running_statistics
 from brax.training.agents.ppo.networks import PPONetworks, make_ppo_networks
 from brax.training.agents.ppo.networks_vision import make_ppo_networks_vision
+from brax.training.distribution import ParametricDistribution
 
 from ppo_freeze.errors import UsageError, UsageTypeError, brief, unknown
-from ppo_freeze.networks.built_in import BuiltInNetworks, activation_name
-from ppo_freeze.networks.clipping import ClippedExcept, clipping
-from ppo_freeze.networks.modules import stateless
-from ppo_freeze.networks.reading import shapes_of
+from ppo_freeze.networks.base import BaseFunction, widening
+from ppo_freeze.networks.modules import BuiltInNetworks, activation_name, stateless
+from ppo_freeze.networks.normalizer import ClippedExcept, clipping
+from ppo_freeze.networks.observations import Key, ObservationShapes, Preprocess, shapes_of
 from ppo_freeze.networks.recurrent import make_recurrent_networks
 from ppo_freeze.networks.residual import base_digest, make_base_networks
-from ppo_freeze.networks.wider import widening
 from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Tree
 
-Factory = Callable[..., Any]
+Factory = Callable[..., PPONetworks]
 
 
-def _make_unsquashed_networks(*args: Any, **options: Any) -> Any:
+def _make_unsquashed_networks(*args: Any, **options: Any) -> PPONetworks:
     """Returns Brax's MLP as its cloning trains it under `tanh_squash=False`."""
     made = make_ppo_networks(*args, **options)
     made.parametric_action_distribution._postprocessor = distribution.IdentityPostprocessor()
@@ -73,6 +73,11 @@ class Description:
         return self.options.get("spec", {})
 
     @property
+    def policy_obs_key(self) -> str:
+        """The key that the policy reads, where observations are a dict."""
+        return self.options.get("policy_obs_key") or "state"
+
+    @property
     def needs_code(self) -> bool:
         """Whether the network or its base is the user's own, which no checkpoint can hold."""
         return self.kind not in FACTORIES or self.altered or "function" in self.base_spec
@@ -81,11 +86,11 @@ class Description:
         """Returns whether the base in these variables has changed under its bounded residual."""
         return self.base_digest not in (None, base_digest(policy))
 
-    def columns(self, key: str | None, size: int) -> list[int] | None:
+    def columns(self, key: Key, size: int) -> list[int] | None:
         """Returns the entries that a widened base reads, as `widening` asks for them."""
         return self.options.get("columns")
 
-    def factory(self, base: Callable[[Any], Any] | None = None) -> Factory:
+    def factory(self, base: BaseFunction | None = None) -> Factory:
         """Returns what makes the network. If its base is a function, `base` must be that."""
         name = self.base_spec.get("function")
         if name and not base:
@@ -100,9 +105,10 @@ class Description:
                 "this policy has a network of the user's own, which a checkpoint can't describe: "
                 "pass the `network_factory` that it was trained with"
             )
-        return bind_factory(self.kind, self.options | ({"spec": base} if base else {}))
+        options = self.options | {"spec": base} if base else self.options
+        return bind_factory(self.kind, options)
 
-    def build(self, factory: Factory | None = None) -> Any:
+    def build(self, factory: Factory | None = None) -> PPONetworks:
         """Returns the networks, from `factory` if given."""
         sizes = self.observation_size, self.action_size
         with widening(self.columns if self.options.get("widen") else None):
@@ -111,7 +117,7 @@ class Description:
 
     def clipping(self, made: PPONetworks) -> PPONetworks:
         """Returns the networks that a factory has made, clipping what this describes."""
-        return clipping(made, self.clipped_except, self.options.get("policy_obs_key") or "state")
+        return clipping(made, self.clipped_except, self.policy_obs_key)
 
 
 def bind_factory(kind: str, options: Mapping[str, Any]) -> Factory:
@@ -123,7 +129,9 @@ def bind_factory(kind: str, options: Mapping[str, Any]) -> Factory:
     return functools.partial(FACTORIES[kind], **options)
 
 
-def build(factory: Factory, observation_size: Any, action_size: int, normalize: bool) -> Any:
+def build(
+    factory: Factory, observation_size: ObservationShapes, action_size: int, normalize: bool
+) -> PPONetworks:
     """Calls a network factory as Brax does."""
     preprocess = _preprocessor(normalize)
     try:
@@ -149,7 +157,7 @@ def build(factory: Factory, observation_size: Any, action_size: int, normalize: 
     return made if isinstance(made, BuiltInNetworks) else stateless(made)
 
 
-def _preprocessor(normalize: bool) -> Callable[..., Any]:
+def _preprocessor(normalize: bool) -> Preprocess:
     return running_statistics.normalize if normalize else types.identity_observation_preprocessor
 
 
@@ -161,7 +169,7 @@ def is_altered(made: PPONetworks, normalize: bool) -> bool:
     return now != made.as_made
 
 
-def describe(factory: Factory, made: Any) -> tuple[str, dict[str, Any]]:
+def describe(factory: Factory, made: PPONetworks) -> tuple[str, dict[str, Any]]:
     """Returns the kind and options of the networks that `factory` has `made`."""
     if isinstance(made, BuiltInNetworks):
         return made.kind, made.options
@@ -179,7 +187,7 @@ def describe(factory: Factory, made: Any) -> tuple[str, dict[str, Any]]:
     return "custom", {"distribution_type": _distribution_type(made.parametric_action_distribution)}
 
 
-def _distribution_type(given: Any) -> str:
+def _distribution_type(given: ParametricDistribution) -> str:
     """Returns Brax's name for one of its distributions as it makes them, and otherwise "custom"."""
     form = type(given), type(getattr(given, "_postprocessor", None))
     return {

@@ -7,9 +7,9 @@ import numpy as np
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.networks.description import Description
-from ppo_freeze.networks.modules import CONSTANTS
-from ppo_freeze.networks.residual import BASE_MODULES, has_residual
-from ppo_freeze.params.tree import Tree
+from ppo_freeze.networks.observations import Statistics, has_keys
+from ppo_freeze.networks.residual import has_residual
+from ppo_freeze.params.tree import BASE_MODULES, CONSTANTS, Tree
 
 _NOISE = {"std_param": "scalar", "std_logparam": "log", "Dense_1": None}  # None: state-dependent
 
@@ -27,8 +27,8 @@ def mlp_options(policy: Tree, value: Tree) -> dict[str, Any] | None:
         "input_sizes": {"policy_obs_key": len(layers[0]["kernel"])},
     }
     if noise:
-        options |= {"noise_std_type": _NOISE[noise] or "scalar"}
-        options |= {"state_dependent_std": _NOISE[noise] is None}
+        options["noise_std_type"] = _NOISE[noise] or "scalar"
+        options["state_dependent_std"] = _NOISE[noise] is None
     modules = _modules(value)
     if critic := _stack(modules.get("MLP_0", modules)):
         options["value_hidden_layer_sizes"] = [len(layer["bias"]) for layer in critic[:-1]]
@@ -39,24 +39,32 @@ def mlp_options(policy: Tree, value: Tree) -> dict[str, Any] | None:
 
 
 def as_base(
-    description: Description, normalizer: Any, policy: Tree, *, option: str = "base"
+    description: Description, statistics: Statistics, policy: Tree, *, option: str = "base"
 ) -> tuple[dict[str, Any], Tree]:
     """Returns a saved policy as a base's spec, and the variables of its two modules."""
     options = description.options
     if description.kind == "base" and not (has_residual(policy) or options.get("widen")):
-        parts = {name: {k: x[k] for k in BASE_MODULES if k in x} for name, x in policy.items()}
-        return options["spec"], parts
+        variables = {}
+        for collection, modules in policy.items():
+            variables[collection] = {k: modules[k] for k in BASE_MODULES if k in modules}
+        return options["spec"], variables
     layers = _policy_layers(policy)
     if not description.kind.startswith("brax_mlp") or not layers:
-        what = "already has a residual" if has_residual(policy) else "is neither cloned nor an MLP"
-        what = "was widened" if options.get("widen") and not has_residual(policy) else what
+        if has_residual(policy):
+            what = "already has a residual"
+        elif options.get("widen"):
+            what = "was widened"
+        else:
+            what = "is neither cloned nor an MLP"
         raise UsageError(
             f"`{option}`: this policy {what}. Go on training it with train's `init_from`, "
             "or make a base of it with the collect and bc commands."
         )
     *hidden, head = layers
-    size, key = description.action_size, options.get("policy_obs_key") or "state"
-    squash, bound = "tanh" if description.kind == "brax_mlp" else "none", 1.0
+    size = description.action_size
+    key = description.policy_obs_key
+    squash = "tanh" if description.kind == "brax_mlp" else "none"
+    bound = 1.0
     if options.get("distribution_type") == "normal":
         bound = options.get("mean_clip_scale") or 0
         squash = "softsign" if bound else "none"
@@ -71,24 +79,26 @@ def as_base(
     }
     if squash != "none":
         spec |= {"low": [-bound] * size, "high": [bound] * size}
-    statistics = {"mean": np.zeros(width, np.float32), "std": np.ones(width, np.float32)}
+    constants: Tree = {"mean": np.zeros(width, np.float32), "std": np.ones(width, np.float32)}
     if description.normalize_observations:
-        saved = {"mean": normalizer.mean, "std": normalizer.std}
-        statistics = {name: x[key] if isinstance(x, Mapping) else x for name, x in saved.items()}
+        constants = {"mean": statistics.mean, "std": statistics.std}
+        if has_keys(statistics.mean):
+            constants = {name: x[key] for name, x in constants.items()}
         spared = description.clipped_except
         spec["clipped_except"] = spared.get(key) if isinstance(spared, Mapping) else spared
     encoder = {f"Dense_{i}": dict(layer) for i, layer in enumerate(hidden)}
     # Under tanh_normal, the second half of the last layer is the noise.
     params = {"BCModel_0": {"Dense_0": {name: x[..., :size] for name, x in head.items()}}}
-    params |= {"Encoder_0": encoder} if encoder else {}
-    return spec, {"params": params, CONSTANTS: {"Encoder_0": statistics}}
+    if encoder:
+        params["Encoder_0"] = encoder
+    return spec, {"params": params, CONSTANTS: {"Encoder_0": constants}}
 
 
 def _policy_layers(policy: Tree) -> list[Any]:
     modules = _modules(policy)
     if modules.keys() - _NOISE.keys() == {"MLP_0", "Dense_0"} and len(modules) == 3:
         hidden = _stack(modules["MLP_0"])
-        return hidden and [*hidden, modules["Dense_0"]]
+        return [*hidden, modules["Dense_0"]] if hidden else []
     return _stack(modules)
 
 

@@ -1,25 +1,28 @@
-"""The flax modules of a base policy, a residual and a memory, and the specs of their shapes."""
+"""The parts of our own networks: flax modules, the specs of their shapes, and their options."""
 
 import dataclasses
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from brax.training.agents.ppo.networks import PPONetworks
+from brax.training.distribution import ParametricDistribution
 from brax.training.networks import ACTIVATION
 from flax import linen as nn
+from flax import struct
 
 from ppo_freeze.config import kinds
 from ppo_freeze.config.options import checked
-from ppo_freeze.networks.clipping import clipping_std
-from ppo_freeze.networks.function import FunctionSpec
+from ppo_freeze.errors import UsageError, unknown
+from ppo_freeze.networks.normalizer import clipping_std
+from ppo_freeze.networks.observations import Preprocess, Statistics
 from ppo_freeze.networks.policy import Apply, with_applies
 from ppo_freeze.onnx.spec import GraphSpec
-from ppo_freeze.params.tree import leaves_of
+from ppo_freeze.params.tree import CONSTANTS, Tree, leaves_of
 
-CONSTANTS = "constants"  # a collection that is saved with the weights and seen by no optimizer
 NEW_INPUTS = "NewInputs_0"
 _LARGEST_INPUT = 1e3  # of a residual, for what no normalizer has brought within a few deviations
 
@@ -38,6 +41,18 @@ class BaseSpec:
     high: tuple[float, ...] | None = None
     obs_key: str = "state"  # which entry it reads, when observations are a dict
     clipped_except: tuple[int, ...] | None = None  # see `ClippedExcept`
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionSpec:
+    """What a checkpoint keeps of a function as a base: enough to ask for it, and to check it."""
+
+    function: str  # its name
+    action_size: int
+    sample: list[float]  # its action for one fixed observation
+    obs_key: str = "state"  # what a residual and a critic read by default
+    low: None = None  # it has no bounds
+    high: None = None
 
 
 Spec = BaseSpec | GraphSpec
@@ -64,19 +79,19 @@ class MemorySpec:
     cell: str  # "lstm" or "gru"
     size: int
 
-    def initial_state(self) -> Any:
+    def initial_state(self) -> Tree:
         """Returns a GRU's hidden state, or an LSTM's cell and hidden states."""
         zeros = np.zeros(self.size, np.float32)
         return (zeros, zeros) if self.cell == "lstm" else zeros
 
 
-def memory_spec(cell: Any, size: Any) -> MemorySpec:
+def memory_spec(cell: str, size: int) -> MemorySpec:
     """Returns the options `memory` and `memory_size`, checked."""
     cell = checked("memory", kinds.choice("lstm", "gru"), cell)
     return MemorySpec(cell, checked("memory_size", kinds.integer(1, 2**16), size))
 
 
-def stateless(networks: Any) -> Any:
+def stateless(networks: PPONetworks) -> PPONetworks:
     """Returns the networks, made to work on a copy of their variables' containers.
 
     An nnx module writes statistics and counts into the variables that it is merged from.
@@ -84,10 +99,10 @@ def stateless(networks: Any) -> Any:
     if "flax.nnx" not in sys.modules:
         return networks
 
-    def apply(inner: Apply, normalizer: Any, variables: Any, *inputs: Any) -> Any:
+    def apply(inner: Apply, statistics: Statistics, variables: Tree, *inputs: Tree) -> Any:
         leaves = [x.value if x.is_weight else jnp.asarray(x.value) for x in leaves_of(variables)]
         copy = jax.tree.unflatten(jax.tree.structure(variables), leaves)
-        return inner(normalizer, copy, *inputs)
+        return inner(statistics, copy, *inputs)
 
     return with_applies(networks, apply)
 
@@ -130,7 +145,7 @@ class Memory(nn.Module):
     spec: MemorySpec
 
     @nn.compact
-    def __call__(self, x: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+    def __call__(self, x: jax.Array, state: Tree) -> tuple[jax.Array, Tree]:
         cell = nn.OptimizedLSTMCell if self.spec.cell == "lstm" else nn.GRUCell
         state, output = cell(self.spec.size, name=self.spec.cell)(state, x)
         return jnp.concatenate([x, output], axis=-1), state
@@ -141,7 +156,7 @@ class ResidualPolicy(nn.Module):
 
     Its constants say how it acts. `scale` multiplies the correction, which then stays within
     `bound`. The base's action is first clipped to `low` and `high`, or no correction and no noise
-    could bring one that is far outside back. Formats 1 and 2 hold only a `scale`.
+    could bring one that is far outside back. Each but `scale` is off if it is absent.
     """
 
     sizes: Sequence[int]
@@ -151,7 +166,9 @@ class ResidualPolicy(nn.Module):
     memory: MemorySpec | None
 
     @nn.compact
-    def __call__(self, obs: jax.Array, base_action: jax.Array, state: Any) -> tuple[Any, ...]:
+    def __call__(
+        self, obs: jax.Array, base_action: jax.Array, state: Tree
+    ) -> tuple[jax.Array, jax.Array, Tree]:
         if self.is_initializing():
             for name, value in self.constants.items():
                 self.put_variable(CONSTANTS, name, jnp.asarray(value, jnp.float32))
@@ -180,9 +197,8 @@ class Noise(nn.Module):
     @nn.compact
     def __call__(self, action: jax.Array) -> jax.Array:
         init = nn.initializers.constant(jnp.log(self.initial))
-        return jnp.broadcast_to(
-            jnp.exp(self.param("log_std", init, action.shape[-1:])), action.shape
-        )
+        log_std = self.param("log_std", init, action.shape[-1:])
+        return jnp.broadcast_to(jnp.exp(log_std), action.shape)
 
 
 class BasePolicy(nn.Module):
@@ -213,7 +229,7 @@ class Actor(nn.Module):
         return {"base": base, "residual": self.memory.initial_state() if self.memory else {}}
 
     @nn.compact
-    def __call__(self, raw: jax.Array, normalized: jax.Array, state: Any) -> tuple[Any, Any]:
+    def __call__(self, raw: jax.Array, normalized: jax.Array, state: Tree) -> tuple[Tree, Tree]:
         """Returns the actions' mean and deviation, and the next state."""
         action, base = _base_action(self, self.spec, self._own(raw, normalized), state["base"])
         if self.residual_sizes is None:
@@ -253,8 +269,8 @@ def _entries(x: jax.Array, columns: np.ndarray) -> jax.Array:
 
 
 def _base_action(
-    parent: nn.Module, spec: Spec | FunctionSpec, raw: jax.Array, state: Any
-) -> tuple[jax.Array, Any]:
+    parent: nn.Module, spec: Spec | FunctionSpec, raw: jax.Array, state: Tree
+) -> tuple[jax.Array, Tree]:
     """Returns the base's action and next state. Its modules become direct children of `parent`."""
     if isinstance(spec, FunctionSpec):  # the caller has applied it, since it reads all the keys
         return raw, state
@@ -265,3 +281,31 @@ def _base_action(
             for name, leaves in modules.items():
                 parent.put_variable(collection, name, leaves)
     return spec.step(parent.variables, raw, state)
+
+
+@struct.dataclass
+class BuiltInNetworks(PPONetworks):
+    """Brax's three parts, and the name and options of the factory that makes them again."""
+
+    kind: str = struct.field(pytree_node=False)
+    options: dict[str, Any] = struct.field(pytree_node=False)
+    # The policy, its distribution and its preprocessor as that factory had them.
+    as_made: tuple[Any, ParametricDistribution, Preprocess] = struct.field(pytree_node=False)
+    pretrained: bool = struct.field(pytree_node=False, default=False)  # whether it has a base
+    bound_given: bool = struct.field(pytree_node=False, default=False)  # of its residual
+
+
+def checked_sizes(policy: Sequence[int], value: Sequence[int]) -> dict[str, Any]:
+    """Returns the two lists of hidden layers, under their options' names."""
+    given = {"policy_hidden_layer_sizes": policy, "value_hidden_layer_sizes": value}
+    return {name: checked(name, kinds.listed(kinds.integer()), x) for name, x in given.items()}
+
+
+def activation_name(activation: str | Callable[..., Any]) -> str:
+    """Returns one name for an activation of Brax's table, given by name or as the function."""
+    function = ACTIVATION.get(activation) if isinstance(activation, str) else activation
+    for name, known in reversed(ACTIVATION.items()):  # so that silu is called swish
+        if known is function:
+            return name
+    label = getattr(activation, "__name__", str(activation))
+    raise UsageError(f"`activation`: {unknown('activation', label, ACTIVATION)}")

@@ -1,6 +1,7 @@
 """The precision that networks multiply at. Their weights and their outputs stay float32."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -49,7 +50,12 @@ def multiplying_at(precision: str) -> contextlib.AbstractContextManager[Any]:
     return jax.default_matmul_precision("highest")
 
 
-def _wide_layers_in_bfloat16(call: Any, args: Any, keywords: Any, context: Any) -> Any:
+def _wide_layers_in_bfloat16(
+    call: Callable[..., Any],
+    args: tuple[Any, ...],
+    keywords: dict[str, Any],
+    context: nn.module.InterceptorContext,
+) -> Any:
     layer = context.module
     multiplies = isinstance(layer, nn.Dense | nn.Conv) and context.method_name == "__call__"
     if not multiplies or layer.features < WIDE or layer.dtype is not None:

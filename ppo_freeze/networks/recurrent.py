@@ -11,24 +11,31 @@ from flax import linen as nn
 from ppo_freeze.config import kinds
 from ppo_freeze.config.options import checked
 from ppo_freeze.errors import UsageError
-from ppo_freeze.networks.built_in import BuiltInNetworks, activation_name, checked_sizes
-from ppo_freeze.networks.modules import Memory, MemorySpec, Noise, memory_spec
+from ppo_freeze.networks.modules import (
+    BuiltInNetworks,
+    Memory,
+    MemorySpec,
+    Noise,
+    activation_name,
+    checked_sizes,
+    memory_spec,
+)
+from ppo_freeze.networks.observations import Observation, Preprocess, Reader, Statistics, shapes_of
 from ppo_freeze.networks.policy import RecurrentNetwork
-from ppo_freeze.networks.reading import Reader, shapes_of
 from ppo_freeze.params.tree import Tree
 
 
 def make_recurrent_networks(
     observation_size: types.ObservationSize,
     action_size: int,
-    preprocess_observations_fn: Callable[..., Any] = types.identity_observation_preprocessor,
+    preprocess_observations_fn: Preprocess = types.identity_observation_preprocessor,
     *,
     memory: str = "lstm",
     memory_size: int = 128,
     value_memory: bool = True,
     policy_hidden_layer_sizes: Sequence[int] = (128,),
     value_hidden_layer_sizes: Sequence[int] = (128,),
-    activation: Any = "swish",
+    activation: str | Callable[[jax.Array], jax.Array] = "swish",
     distribution_type: str = "tanh_normal",
     init_noise_std: float | None = None,
     policy_obs_key: str = "state",
@@ -44,7 +51,8 @@ def make_recurrent_networks(
         distribution_type: "tanh_normal", or "normal" with a noise that is the same in all states.
         init_noise_std: the starting noise of "normal"; by default 1.
     """
-    spec, shapes = memory_spec(memory, memory_size), shapes_of(observation_size)
+    spec = memory_spec(memory, memory_size)
+    shapes = shapes_of(observation_size)
     options: dict[str, Any] = {
         "memory": spec.cell,
         "memory_size": spec.size,
@@ -60,21 +68,21 @@ def make_recurrent_networks(
     squashed = options["distribution_type"] == "tanh_normal"
     if init_noise_std is not None and squashed:
         raise UsageError("`init_noise_std` needs `distribution_type` normal")
-    noise = 1.0 if init_noise_std is None else init_noise_std
-    actor = _RecurrentMLP(
-        spec,
-        (*options["policy_hidden_layer_sizes"], 2 * action_size if squashed else action_size),
-        options["activation"],
-        None if squashed else checked("init_noise_std", kinds.real(above=True), noise),
-    )
+    if squashed:
+        actions = distribution.NormalTanhDistribution(action_size)
+        outputs, noise = 2 * action_size, None  # the second half is the noise
+    else:
+        actions = distribution.NormalDistribution(action_size)
+        given = 1.0 if init_noise_std is None else init_noise_std
+        outputs, noise = action_size, checked("init_noise_std", kinds.real(above=True), given)
+    sizes = (*options["policy_hidden_layer_sizes"], outputs)
+    actor = _RecurrentMLP(spec, sizes, options["activation"], noise)
     critic = make_critic(
         Reader(shapes, value_obs_key, preprocess_observations_fn),
         options["value_hidden_layer_sizes"],
         options["activation"],
         spec if options["value_memory"] else None,
     )
-    kind = distribution.NormalTanhDistribution if squashed else distribution.NormalDistribution
-    actions = kind(action_size)
     policy = _network(actor, Reader(shapes, policy_obs_key, preprocess_observations_fn))
     as_made = policy, actions, preprocess_observations_fn
     return BuiltInNetworks(policy, critic, actions, "recurrent", options, as_made)
@@ -82,7 +90,7 @@ def make_recurrent_networks(
 
 def make_critic(
     read: Reader, sizes: Sequence[int], activation: str, memory: MemorySpec | None
-) -> Any:
+) -> networks.FeedForwardNetwork | RecurrentNetwork:
     """Returns a critic with this memory, or without one Brax's MLP."""
     if memory:
         return _network(_RecurrentMLP(memory, (*sizes, 1), activation), read, lambda x: x[..., 0])
@@ -91,7 +99,7 @@ def make_critic(
     )
     return networks.FeedForwardNetwork(
         flat.init,
-        lambda normalizer, variables, obs: flat.apply(None, variables, read(obs, normalizer)),
+        lambda statistics, variables, obs: flat.apply(None, variables, read(obs, statistics)),
     )
 
 
@@ -102,10 +110,12 @@ class _RecurrentMLP(nn.Module):
     init_noise_std: float | None = None
 
     @nn.compact
-    def __call__(self, obs: jax.Array, state: Any) -> tuple[Any, Any]:
+    def __call__(self, obs: jax.Array, state: Tree) -> tuple[Tree, Tree]:
         x, state = Memory(self.memory)(obs, state)
         x = networks.MLP(list(self.sizes), networks.ACTIVATION[self.activation])(x)
-        return ((x, Noise(self.init_noise_std)(x)) if self.init_noise_std else x), state
+        if self.init_noise_std:
+            return (x, Noise(self.init_noise_std)(x)), state
+        return x, state
 
 
 def _network(
@@ -113,8 +123,10 @@ def _network(
 ) -> RecurrentNetwork:
     blank = jnp.zeros(read.size)
 
-    def apply(normalizer: Any, variables: Tree, obs: Any, state: Any) -> tuple[Any, Any]:
-        output, state = module.apply(variables, read(obs, normalizer), state)
+    def apply(
+        statistics: Statistics, variables: Tree, obs: Observation, state: Tree
+    ) -> tuple[Tree, Tree]:
+        output, state = module.apply(variables, read(obs, statistics), state)
         return last(output), state
 
     initial_state = module.memory.initial_state

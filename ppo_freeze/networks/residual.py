@@ -8,31 +8,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from brax.training import distribution, networks, types
+from jax.typing import ArrayLike
 
-from ppo_freeze.errors import UsageError
-from ppo_freeze.networks.built_in import BuiltInNetworks
-from ppo_freeze.networks.function import FunctionSpec, for_batches, function_spec
-from ppo_freeze.networks.imported_critic import CriticSpec, fitting_keys, make_imported_critic
+from ppo_freeze.networks.base import BaseFunction, asked_columns, fit_base
 from ppo_freeze.networks.modules import (
-    CONSTANTS,
     Actor,
     BaseSpec,
+    BuiltInNetworks,
+    FunctionSpec,
     Spec,
     fields_of_spec,
     memory_spec,
-    spec_of,
 )
-from ppo_freeze.networks.policy import RecurrentNetwork
-from ppo_freeze.networks.reading import Reader, shapes_of
+from ppo_freeze.networks.observations import (
+    Observation,
+    ObservationShapes,
+    Preprocess,
+    Reader,
+    Statistics,
+    entries,
+    has_keys,
+    shapes_of,
+)
+from ppo_freeze.networks.policy import Logits, RecurrentNetwork
 from ppo_freeze.networks.recurrent import make_critic
-from ppo_freeze.networks.wider import HINT, asked_columns, narrowed
-from ppo_freeze.onnx.spec import GraphSpec
-from ppo_freeze.params.tree import Tree, weights_of
+from ppo_freeze.params.tree import BASE_MODULES, CONSTANTS, Tree, weights_of
 
-BASE_MODULES = ("Encoder_0", "BCModel_0")
 RESIDUAL = "ResidualPolicy_0"
 DEFAULT_BOUND = 1.0
 BASE_HAS_TRAINED = "; but the base has trained too, and nothing bounds that"
+# A critic that was trained with an imported policy: its hidden layers' `sizes` and `activation`,
+# and the `mean` and `std` of each input.
+CriticSpec = Mapping[str, Any]
 
 
 class ClippedNormal(distribution.NormalDistribution):
@@ -51,9 +58,9 @@ class ClippedNormal(distribution.NormalDistribution):
 def make_base_networks(
     observation_size: types.ObservationSize,
     action_size: int,
-    preprocess_observations_fn: Callable[..., Any] = types.identity_observation_preprocessor,
+    preprocess_observations_fn: Preprocess = types.identity_observation_preprocessor,
     *,
-    spec: Mapping[str, Any] | Callable[[Any], Any],
+    spec: Mapping[str, Any] | BaseFunction,
     weights: Tree = None,
     policy_hidden_layer_sizes: Sequence[int] | None = None,
     value_hidden_layer_sizes: Sequence[int] = (128, 128),
@@ -78,10 +85,12 @@ def make_base_networks(
     """
     shapes, preprocess = shapes_of(observation_size), preprocess_observations_fn
     find_columns = asked_columns()
-    base, read_raw, raw_size = _base_for(spec, shapes, action_size, widen or bool(find_columns))
-    widened = not isinstance(base, FunctionSpec) and raw_size > base.observation_size
-    if widened and find_columns and not isinstance(base, FunctionSpec):
-        columns = find_columns(base.obs_key, base.observation_size)
+    base, read_raw, raw_size = fit_base(spec, shapes, action_size, widen or bool(find_columns))
+    widened = False
+    if not isinstance(base, FunctionSpec) and raw_size > base.observation_size:
+        widened = True
+        if find_columns:
+            columns = find_columns(base.obs_key, base.observation_size)
     read = Reader(shapes, policy_obs_key or base.obs_key, preprocess)
     read_for_critic = Reader(shapes, value_obs_key or base.obs_key, preprocess)
     residual_sizes = None if policy_hidden_layer_sizes is None else tuple(policy_hidden_layer_sizes)
@@ -91,21 +100,7 @@ def make_base_networks(
     if isinstance(base, BaseSpec) and base.squash == "none" and base.low:
         constants |= {"low": np.array(base.low), "high": np.array(base.high)}
     actor = Actor(base, residual_sizes, activation, constants, init_noise_std, remembers, columns)
-    blank, first = (jnp.zeros(raw_size), jnp.zeros(read.size)), actor.initial_state()
-
-    def init(key: jax.Array) -> Tree:
-        variables = actor.init(key, *blank, first)
-        trained = jax.tree.map(jnp.asarray, weights or {})
-        return {name: {**modules, **trained.get(name, {})} for name, modules in variables.items()}
-
-    def step(normalizer: Any, variables: Tree, obs: Any, state: Any) -> Any:
-        return actor.apply(variables, read_raw(obs), read(obs, normalizer), state)
-
-    policy: Any = RecurrentNetwork(init, step, lambda: first)
-    if not jax.tree.leaves(first):
-        policy = networks.FeedForwardNetwork(
-            init, lambda normalizer, variables, obs: step(normalizer, variables, obs, first)[0]
-        )
+    policy = _policy_network(actor, weights, read_raw, raw_size, read)
     critic = make_critic(read_for_critic, value_hidden_layer_sizes, activation, remembers)
     options: dict[str, Any] = {
         "spec": fields_of_spec(base),
@@ -115,22 +110,59 @@ def make_base_networks(
         "init_noise_std": init_noise_std,
         "policy_obs_key": read.key,
         "value_obs_key": read_for_critic.key,
-        **({"memory": remembers.cell, "memory_size": remembers.size} if remembers else {}),
     }
+    if remembers:
+        options |= {"memory": remembers.cell, "memory_size": remembers.size}
     if widened:
         options["widen"] = True
     if widened and columns:
         options["columns"] = list(columns)
-    keys = fitting_keys(imported_critic, shapes, read_for_critic.key) if imported_critic else []
-    keys = [key for key in keys if value_obs_key in (None, key)]
-    if imported_critic and keys and not remembers:
-        critic = make_imported_critic(imported_critic, Reader(shapes, keys[0]), critic_weights)
-        options |= {"imported_critic": imported_critic, "value_obs_key": keys[0]}
-    pretrained = weights is not None or callable(spec)
+    if imported_critic and not remembers:
+        keys = _fitting_keys(imported_critic, shapes, read_for_critic.key)
+        keys = [key for key in keys if value_obs_key in (None, key)]
+        if keys:
+            critic = _imported_critic(imported_critic, Reader(shapes, keys[0]), critic_weights)
+            options |= {"imported_critic": imported_critic, "value_obs_key": keys[0]}
     actions = ClippedNormal(base)
-    as_made = policy, actions, preprocess
-    given = residual_bound is not None
-    return BuiltInNetworks(policy, critic, actions, "base", options, as_made, pretrained, given)
+    return BuiltInNetworks(
+        policy,
+        critic,
+        actions,
+        kind="base",
+        options=options,
+        as_made=(policy, actions, preprocess),
+        pretrained=weights is not None or callable(spec),
+        bound_given=residual_bound is not None,
+    )
+
+
+def _policy_network(
+    actor: Actor,
+    base_weights: Tree,
+    read_raw: Callable[[Observation], jax.Array],
+    raw_size: int,
+    read: Reader,
+) -> networks.FeedForwardNetwork | RecurrentNetwork:
+    """Returns the actor as a network, whose first variables include the base's weights."""
+    blank_inputs = jnp.zeros(raw_size), jnp.zeros(read.size)
+    first_state = actor.initial_state()
+
+    def init(key: jax.Array) -> Tree:
+        variables = actor.init(key, *blank_inputs, first_state)
+        trained = jax.tree.map(jnp.asarray, base_weights or {})
+        return {name: {**modules, **trained.get(name, {})} for name, modules in variables.items()}
+
+    def step(
+        statistics: Statistics, variables: Tree, obs: Observation, state: Tree
+    ) -> tuple[Logits, Tree]:
+        return actor.apply(variables, read_raw(obs), read(obs, statistics), state)
+
+    def apply(statistics: Statistics, variables: Tree, obs: Observation) -> Logits:
+        return step(statistics, variables, obs, first_state)[0]
+
+    if jax.tree.leaves(first_state):
+        return RecurrentNetwork(init, step, lambda: first_state)
+    return networks.FeedForwardNetwork(init, apply)
 
 
 def has_residual(policy: Tree) -> bool:
@@ -185,42 +217,41 @@ def residual_in_words(policy: Tree, base_has_trained: bool = False) -> str:
     return words
 
 
-def with_residual_scale(policy: Tree, scale: Any) -> Tree:
+def with_residual_scale(policy: Tree, scale: ArrayLike) -> Tree:
     """Returns the policy's variables with another scale, which is saved like any constant."""
     return with_residual_constants(policy, residual_constants(policy) | {"scale": scale})
 
 
-def _base_for(
-    spec: Any, shapes: Any, action_size: int, widen: bool
-) -> tuple[Spec | FunctionSpec, Any, int]:
-    """Returns the base in this env, what reads `Actor`'s raw input, and that input's size."""
-    if callable(spec):
-        return function_spec(spec, shapes, action_size), for_batches(spec, shapes), action_size
-    base = spec_of(spec)
-    key, *others = getattr(base, "obs_keys", None) or [base.obs_key]
-    narrow = None if others else narrowed(shapes, key, base.observation_size)
-    try:
-        base = _fitted(base, narrow if widen and narrow else shapes, action_size)
-    except UsageError as error:
-        hint = f".\n  {HINT}" if narrow and action_size == base.action_size else ""
-        raise UsageError(f"`base`: {error}{hint}") from None
-    keys = getattr(base, "obs_keys", None) or [base.obs_key]
-
-    def read(obs: Any) -> jax.Array:
-        own = keys if isinstance(obs, Mapping) else keys[:1]
-        return jnp.concatenate([Reader(shapes, key)(obs) for key in own], axis=-1)
-
-    wide = widen and narrow and keys == [key]
-    return base, read, Reader(shapes, key).size if wide else base.observation_size
+def _fitting_keys(critic: CriticSpec, shapes: ObservationShapes, first: str) -> list[str]:
+    """Returns the observations as wide as an imported critic's input, the likeliest first."""
+    keys = list(entries(shapes)) if has_keys(shapes) else [first]
+    keys.sort(key=lambda key: (key != "privileged_state", key != first))
+    return [key for key in keys if Reader(shapes, key).size == len(critic["mean"])]
 
 
-def _fitted(base: Spec, shapes: Any, action_size: int) -> Spec:
-    if isinstance(base, GraphSpec):
-        return base.fitted(shapes, action_size)
-    size = Reader(shapes, base.obs_key).size
-    if (size, action_size) != (base.observation_size, base.action_size):
-        raise UsageError(
-            f"it takes {base.observation_size} observations and gives {base.action_size} "
-            f"actions, but the env has {size} and {action_size}"
-        )
-    return base
+def _imported_critic(
+    critic: CriticSpec, read: Reader, weights: Tree
+) -> networks.FeedForwardNetwork:
+    """Returns an imported critic as Brax's value MLP, behind its own fixed statistics."""
+    mean = np.array(critic["mean"], np.float32)
+    std = np.array(critic["std"], np.float32)
+    mlp = networks.make_value_network(
+        read.size,
+        hidden_layer_sizes=critic["sizes"],
+        activation=networks.ACTIVATION[critic["activation"]],
+    )
+    return networks.FeedForwardNetwork(
+        lambda key: jax.tree.map(jnp.asarray, weights) if weights else mlp.init(key),
+        lambda _, variables, obs: mlp.apply(None, variables, (read(obs) - mean) / std),
+    )
+
+
+def why_critic_is_unused(
+    critic: CriticSpec, shapes: ObservationShapes, options: Mapping[str, Any]
+) -> str:
+    """Returns why a network with these `options` has a new critic in an imported one's place."""
+    if "spec" not in options or options.get("memory"):
+        return "its critic is left out, since this network has another sort"
+    keys = _fitting_keys(critic, shapes, options["value_obs_key"])
+    remedy = f"`value_obs_key` {keys[0]} has them" if keys else "no observation has them"
+    return f"its critic is left out, since it takes {len(critic['mean'])} inputs: {remedy}"

@@ -27,27 +27,33 @@ def load_into(
 
     With `modules`, a map from names in the source to names in `tree`, only those are copied.
     """
-    saved, targets = leaves_of(source), {leaf.name: leaf for leaf in leaves_of(tree)}
+    saved = leaves_of(source)
+    targets = {leaf.name: leaf for leaf in leaves_of(tree)}
     values, used, resized = {}, set(), set()
     for old, new in (modules or {"*": "*"}).items():
-        chosen = [(leaf, where) for leaf in saved if (where := find(old, leaf))]
-        if not chosen:
+        found = False
+        moves = []  # each saved leaf that has a place in the tree, and the leaf in that place
+        for leaf in saved:
+            if where := find(old, leaf):
+                found = True
+                moved = leaf if new == old else _renamed(leaf, where, new)
+                if moved.name in targets:
+                    moves.append((leaf, targets[moved.name]))
+        if not found:
             raise UsageError(f"in the checkpoint, {no_such_module(old, source)}")
-        moves = [(leaf, leaf if new == old else _renamed(leaf, at, new)) for leaf, at in chosen]
-        moves = [(leaf, moved) for leaf, moved in moves if moved.name in targets]
         if not moves:
             what = f"{old!r} matches" if modules else "its weights match"
+            renamed = "" if new == old else f" as {new!r}"
             raise UsageError(
-                f"{what} nothing in the network{'' if new == old else f' as {new!r}'}. "
+                f"{what} nothing in the network{renamed}. "
                 f"PATH:Old=New renames a module.\nThe checkpoint has\n{outline(source)}\n"
                 f"and the network has\n{outline(tree)}"
             )
-        for leaf, moved in moves:
-            target = targets[moved.name]
+        for leaf, target in moves:
             if fit and not is_key(target.value) and np.shape(leaf.value) != np.shape(target.value):
                 leaf = leaf._replace(value=fit(np.asarray(leaf.value), target))
-                resized.add(moved.name)
-            values[moved.name] = _fitted(leaf, target)
+                resized.add(target.name)
+            values[target.name] = _fitted(leaf, target)
             used.add(leaf.name)
     leaves = [values.get(name, leaf.value) for name, leaf in targets.items()]
     unused = frozenset(leaf.name for leaf in saved) - used

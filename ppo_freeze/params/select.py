@@ -29,7 +29,8 @@ def find(name: str, leaf: Leaf) -> slice | None:
 
 def select(tree: Tree, names: Iterable[str], option: str) -> frozenset[str]:
     """Returns the leaves that `names` select. A name that selects no weight is an error."""
-    leaves, selected = leaves_of(tree), set()
+    leaves = leaves_of(tree)
+    selected = set()
     for name in names:
         found = [leaf for leaf in leaves if leaf.name == name or find(name, leaf)]
         if not any(leaf.is_weight for leaf in found):
@@ -41,7 +42,9 @@ def select(tree: Tree, names: Iterable[str], option: str) -> frozenset[str]:
 def no_such_module(name: str, tree: Tree) -> str:
     paths = [leaf.path for leaf in weights_of(tree)]
     size = max(len(components(name)), 1)
-    near = {"/".join(path[i : i + size]) for path in paths for i in range(len(path))}
+    near = set()
+    for path in paths:
+        near |= {"/".join(path[i : i + size]) for i in range(len(path))}
     return f"no module is named {name!r}.{suggestion(name, sorted(near))}\n{outline(tree)}"
 
 
@@ -57,11 +60,16 @@ def outline(tree: Tree) -> str:
 def covering_paths(leaves: Iterable[Leaf], names: Collection[str]) -> list[str]:
     """Returns the fewest paths, each a module or deeper, that cover just the named leaves."""
     leaves = list(leaves)
-    others = [leaf.path for leaf in leaves if leaf.name not in names]
-    mixed = {path[:depth] for path in others for depth in range(len(path))}
-    paths: dict[str, None] = {}
+    has_others = set()  # the paths with a leaf beneath them that isn't named
     for leaf in leaves:
-        if leaf.name in names:
-            prefixes = (leaf.path[:d] for d in range(leaf.module_depth, len(leaf.path)))
-            paths["/".join(next((p for p in prefixes if p not in mixed), leaf.path))] = None
-    return list(paths)
+        if leaf.name not in names:
+            has_others |= {leaf.path[:depth] for depth in range(len(leaf.path))}
+    paths = []
+    for leaf in leaves:
+        if leaf.name not in names:
+            continue
+        depth = leaf.module_depth
+        while depth < len(leaf.path) and leaf.path[:depth] in has_others:
+            depth += 1
+        paths.append("/".join(leaf.path[:depth]))
+    return list(dict.fromkeys(paths))

@@ -11,6 +11,9 @@ import numpy as np
 
 Tree = Any
 
+CONSTANTS = "constants"  # a collection that is saved with the weights and seen by no optimizer
+BASE_MODULES = ("Encoder_0", "BCModel_0")
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +39,8 @@ class Leaf(NamedTuple):
 
     @property
     def name(self) -> str:
-        return "/".join(self.path) + (
-            "" if self.collection == "params" else f" ({self.collection})"
-        )
+        path = "/".join(self.path)
+        return path if self.collection == "params" else f"{path} ({self.collection})"
 
     @property
     def module(self) -> str:
@@ -57,19 +59,20 @@ def leaves_of(tree: Tree) -> list[Leaf]:
 
     A dict with a `params` key is taken for flax variables.
     """
-    flat = [
-        (tuple(jax.tree_util.keystr((key,), simple=True) for key in keys), value)
-        for keys, value in jax.tree.leaves_with_path(tree)
-    ]
+    flat = []
+    for path, value in jax.tree.leaves_with_path(tree):
+        keys = tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+        flat.append((keys, value))
     owners = {keys[: keys.index("params")] for keys, _ in flat if "params" in keys[:-1]}
     leaves = []
     for (keys, value), is_state in zip(flat, _nnx_state(tree), strict=True):
         depth = next((d for d in range(len(keys) - 1) if keys[:d] in owners), None)
         if depth is None:
-            place = keys, "params", 1 + isinstance(tree, PPONetworkParams)
+            module_depth = 2 if isinstance(tree, PPONetworkParams) else 1
+            leaves.append(Leaf(keys, "params", module_depth, value, is_state))
         else:
-            place = keys[:depth] + keys[depth + 1 :], keys[depth], depth + 1
-        leaves.append(Leaf(*place, value, is_state))
+            without_collection = keys[:depth] + keys[depth + 1 :]
+            leaves.append(Leaf(without_collection, keys[depth], depth + 1, value, is_state))
     return leaves
 
 
@@ -88,6 +91,11 @@ def _nnx_state(tree: Tree) -> list[bool]:
 
 def weights_of(tree: Tree) -> list[Leaf]:
     return [leaf for leaf in leaves_of(tree) if leaf.is_weight]
+
+
+def leaves_of_network(params: PPONetworkParams, root: str) -> list[Leaf]:
+    """Returns the leaves of "policy" or of "value", with the names that they have in `params`."""
+    return [leaf for leaf in leaves_of(params) if leaf.path[0] == root]
 
 
 def by_module(leaves: Iterable[Leaf]) -> dict[str, list[Leaf]]:

@@ -1,12 +1,11 @@
 """One iteration of PPO, as a pure function of one state. This is what runs on each device."""
 
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ppo_freeze.networks import normalizer
+from ppo_freeze.networks.normalizer import Normalizer
 from ppo_freeze.networks.policy import as_steps
 from ppo_freeze.networks.residual import has_residual, with_residual_scale
 from ppo_freeze.optim import pruning
@@ -33,16 +32,14 @@ def iterate(
 
     state, batch, stats = collect(state, scheduled, collect_key, plan)
     # The loss sees observations exactly as the acting policy did, so these apply only afterwards.
-    statistics, counts, batch = update_normalizer(state, batch, scheduled, plan)
+    normalizer, batch = update_normalizer(state, batch, scheduled, plan)
     batch = annotate(state, batch, learn_key, plan)
-    inputs = UpdateInputs(state.normalizer, state.terms, scheduled, masks, plan)
+    inputs = UpdateInputs(state.normalizer.statistics, state.terms, scheduled, masks, plan)
     learner, metrics = learn(learner, batch, learn_key, inputs)
     metrics |= measure(learner.params, state.normalizer, batch, plan)
 
     terms = update_terms(state.terms, learner.params, scheduled, plan)
-    state = state._replace(
-        learner=learner, normalizer=statistics, observation_counts=counts, terms=terms
-    )
+    state = state._replace(learner=learner, normalizer=normalizer, terms=terms)
     return state, jax.lax.pmean(metrics, AXIS), jax.lax.psum(stats, AXIS)
 
 
@@ -81,72 +78,74 @@ def collect(
     envs = episodes.interrupt(envs, scheduled.restart)
     memory = plan.collect.agent.restart(state.memory, ~envs.running)
     (envs, memory), batch, stats = plan.collect(
-        state.normalizer, state.learner.params, envs, memory, key
+        state.normalizer.statistics, state.learner.params, envs, memory, key
     )
     return state._replace(env_state=pack(envs), memory=memory), batch, stats
 
 
 def update_normalizer(
     state: TrainState, batch: Batch, scheduled: ScheduledValues, plan: Plan
-) -> tuple[Any, Any, Batch]:
-    """Returns the next statistics and counts, and the batch without what the old ones misjudged.
+) -> tuple[Normalizer, Batch]:
+    """Returns the next normalizer, and the batch without what the old one misjudged.
 
     An entry that starts to vary can come out a million deviations from its mean, and one gradient
     of that size stalls Adam for thousands of steps.
     """
-    old = state.normalizer, state.observation_counts
+    old = state.normalizer
     held, most = plan.normalizer.held, plan.normalizer.until_count
-    if normalizer.keys_of(state.normalizer) <= held:
-        return *old, batch
+    if old.obs_keys <= held:
+        return old, batch
     until = jnp.where(scheduled.priming, min(most, 1.0), most)  # priming is for fresh ones alone
-    new = normalizer.update(*old, batch.inputs.obs, batch.finite, held, until, AXIS)
+    new = old.update(batch.inputs.obs, batch.finite, held, until, AXIS)
     seen = jax.tree.map(lambda x, y: jnp.hstack([x, y[:, None]]), batch.inputs.obs, batch.last.obs)
     blank = jax.tree.map(jnp.zeros_like, batch)._replace(finite=batch.finite)
-    batch = where(normalizer.off_scale(old[0], *new, seen), blank, batch)
-    # They stay during the critic's warm-up, since they would change what the policy does.
-    return *jax.tree.map(lambda a, b: jnp.where(scheduled.warming_up, a, b), old, new), batch
+    batch = where(old.off_scale(new, seen), blank, batch)
+    # It stays during the critic's warm-up, since it would change what the policy does.
+    return jax.tree.map(lambda a, b: jnp.where(scheduled.warming_up, a, b), old, new), batch
 
 
 def annotate(state: TrainState, batch: Batch, key: jax.Array, plan: Plan) -> Batch:
     """Returns the batch with the notes that each loss term makes on it."""
-
-    def notes(name: str, make: Any) -> Any:
+    notes = dict(batch.inputs.terms)
+    for name, term in plan.terms.items():
+        if not term.annotate:
+            continue
         whole = Minibatch(
             plan.collect.agent.policy,
             batch,
             params=state.learner.params,
-            normalizer=state.normalizer,
+            normalizer=state.normalizer.statistics,
             logits=as_steps(batch.logits),
             values=as_steps(batch.value),
             key=key,
             state=state.terms[name],
+            notes=as_steps(notes.get(name)),
         )
-        return jax.tree.map(lambda x: x.reshape(*batch.valid.shape, *x.shape[1:]), make(whole))
-
-    terms = plan.terms.items()
-    return batch._replace(notes={k: notes(k, term.annotate) for k, term in terms if term.annotate})
+        rows = term.annotate(whole)
+        notes[name] = jax.tree.map(lambda x: x.reshape(*batch.valid.shape, *x.shape[1:]), rows)
+    return batch._replace(notes=notes)
 
 
 def update_terms(
-    states: dict[str, Any], params: PPONetworkParams, scheduled: ScheduledValues, plan: Plan
-) -> dict[str, Any]:
+    states: dict[str, Tree], params: PPONetworkParams, scheduled: ScheduledValues, plan: Plan
+) -> dict[str, Tree]:
     """Returns the next state of each loss term."""
     new = {k: term.update(states[k], params) for k, term in plan.terms.items() if term.update}
     return states | {k: where(scheduled.priming, states[k], x) for k, x in new.items()}
 
 
-def measure(params: PPONetworkParams, statistics: Any, batch: Batch, plan: Plan) -> Metrics:
+def measure(params: PPONetworkParams, normalizer: Normalizer, batch: Batch, plan: Plan) -> Metrics:
     """Returns the metrics that describe the batch and the new weights."""
     metrics = {"lost_fraction": 1 - batch.finite.mean(), **pruning.measure(params, plan.pruned)}
     valid = batch.valid.any(axis=1)
     if plan.normalizer.enabled:
-        farthest = normalizer.farthest(statistics, batch.last.obs, valid)
+        farthest = normalizer.farthest(batch.last.obs, valid)
         metrics["max_normalized_observation"] = jax.lax.pmax(farthest, AXIS)
     if has_residual(params.policy):
         firsts = jax.tree.map(lambda x: x[:, 0], batch.inputs.obs), batch.memory.policy, valid
         obs, memory, valid = jax.tree.map(lambda x: x[:_SAMPLE], firsts)
         whole, base = (
-            plan.collect.agent.policy.step(statistics, policy, obs, memory)[0][0]
+            plan.collect.agent.policy.step(normalizer.statistics, policy, obs, memory)[0][0]
             for policy in (params.policy, with_residual_scale(params.policy, 0.0))
         )
         for name, x in (("residual_size", whole - base), ("base_action_size", base)):

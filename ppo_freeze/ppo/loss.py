@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from brax.training.distribution import ParametricDistribution
 
-from ppo_freeze.networks.policy import as_steps
-from ppo_freeze.params.tree import PPONetworkParams
+from ppo_freeze.networks.observations import Statistics
+from ppo_freeze.networks.policy import Logits, as_steps
+from ppo_freeze.params.tree import PPONetworkParams, Tree
 from ppo_freeze.ppo.advantages import gae
 from ppo_freeze.ppo.terms import LossTerm, Minibatch
 from ppo_freeze.rollout.agent import Agent, Estimate
@@ -28,7 +30,7 @@ class Coefficients(NamedTuple):
     learning_rate: Any
     residual_scale: Any  # None leaves it as it is
     term_weights: dict[str, Any]
-    ppo_weight: Any = 1.0  # on the policy's own losses. It is 0 while only a teacher counts
+    ppo_weight: Any = 1.0  # on the policy's own losses. It is 0 before a term's `ppo_starts_at`
 
 
 class LossOptions(NamedTuple):
@@ -53,10 +55,10 @@ class Loss:
     def __call__(
         self,
         params: PPONetworkParams,
-        normalizer: Any,
+        statistics: Statistics,
         batch: Batch,
         coefficients: Coefficients,
-        term_states: dict[str, Any],
+        term_states: dict[str, Tree],
         key: jax.Array,
     ) -> tuple[jax.Array, Metrics]:
         agent, distribution, inputs = self.agent, self.agent.policy.distribution, batch.inputs
@@ -69,17 +71,17 @@ class Loss:
             return jnp.sum(jnp.where(valid, x, 0)) / count
 
         output, last_state = agent.critic.unroll(
-            normalizer, params.value, inputs.obs, inputs.value, batch.memory.value, batch.ended
+            statistics, params.value, inputs.obs, inputs.value, batch.memory.value, batch.ended
         )
         values, quantiles = Estimate.of(output)
-        advantages = self._advantages(params, normalizer, batch, values, last_state, coefficients)
+        advantages = self._advantages(params, statistics, batch, values, last_state, coefficients)
         targets = jax.lax.stop_gradient(values) + advantages
         if self.options.normalize_advantage:
             advantages -= self._across_devices(mean(advantages))
             advantages /= jnp.sqrt(self._across_devices(mean(advantages**2))) + 1e-8
 
         logits, _ = agent.actor.unroll(
-            normalizer, params.policy, inputs.obs, inputs.policy, batch.memory.policy, batch.ended
+            statistics, params.policy, inputs.obs, inputs.policy, batch.memory.policy, batch.ended
         )
         log_ratio = distribution.log_prob(logits, actions) - old_log_probs
         ratio, epsilon = jnp.exp(jnp.where(valid, log_ratio, 0)), coefficients.clipping_epsilon
@@ -93,7 +95,7 @@ class Loss:
         for name in ("policy_loss", "entropy_loss"):
             losses[name] *= coefficients.ppo_weight
         metrics = _policy_metrics(distribution, logits, old_logits, ratio, mean)
-        seen = Minibatch(agent.policy, batch, params, normalizer, logits, values, key, advantages)
+        seen = Minibatch(agent.policy, batch, params, statistics, logits, values, key, advantages)
         for name, term in self.terms.items():
             own = {"state": term_states[name], "notes": as_steps(batch.notes.get(name))}
             value = jnp.asarray(term.loss(dataclasses.replace(seen, **own)), values.dtype)
@@ -111,10 +113,10 @@ class Loss:
     def _advantages(
         self,
         params: PPONetworkParams,
-        normalizer: Any,
+        statistics: Statistics,
         batch: Batch,
         values: jax.Array,
-        last_state: Any,
+        last_state: Tree,
         coefficients: Coefficients,
     ) -> jax.Array:
         """Returns the advantages under the newest critic. Brax's tuned recipes count on that."""
@@ -125,7 +127,7 @@ class Loss:
         return gae(
             batch.reward * self.options.reward_scaling,
             values.reshape(batch.reward.shape),
-            self.agent.value(normalizer, params, batch.last, last_state)[0],
+            self.agent.value(statistics, params, batch.last, last_state)[0],
             batch.ended,
             final_values,
             batch.valid,
@@ -134,7 +136,11 @@ class Loss:
         ).ravel()
 
     def _value_errors(
-        self, values: jax.Array, quantiles: Any, old_values: jax.Array, targets: jax.Array
+        self,
+        values: jax.Array,
+        quantiles: jax.Array | None,
+        old_values: jax.Array,
+        targets: jax.Array,
     ) -> jax.Array:
         limit = self.options.clipping_epsilon_value
         if quantiles is not None:
@@ -154,9 +160,9 @@ class Loss:
 
 
 def _policy_metrics(
-    distribution: Any,
-    logits: Any,
-    old_logits: Any,
+    distribution: ParametricDistribution,
+    logits: Logits,
+    old_logits: Logits,
     ratio: jax.Array,
     mean: Callable[..., jax.Array],
 ) -> Metrics:

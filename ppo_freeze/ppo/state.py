@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ppo_freeze.networks import normalizer
+from ppo_freeze.networks.normalizer import Normalizer
+from ppo_freeze.networks.observations import Key
 from ppo_freeze.optim.step import GradientStep, StepState
-from ppo_freeze.params.tree import PPONetworkParams
+from ppo_freeze.params.tree import PPONetworkParams, Tree
 from ppo_freeze.ppo.loss import Coefficients, LossOptions
 from ppo_freeze.ppo.terms import LossTerm
 from ppo_freeze.rollout.agent import Memory
@@ -30,12 +31,11 @@ class TrainState(NamedTuple):
     """Everything on the devices. Each has its own envs and their memory, and a copy of the rest."""
 
     learner: Learner
-    normalizer: Any
-    observation_counts: Any  # how many observations each array of the normalizer has seen
+    normalizer: Normalizer
     key: jax.Array
     env_state: Packed
     memory: Memory
-    terms: dict[str, Any]  # the state of each loss term, by name
+    terms: dict[str, Tree]  # the state of each loss term, by name
 
 
 class ScheduledValues(NamedTuple):
@@ -68,7 +68,7 @@ class UpdateOptions(NamedTuple):
 
 class NormalizerOptions(NamedTuple):
     enabled: bool
-    held: frozenset[normalizer.Key]  # the keys whose statistics stay still
+    held: frozenset[Key]  # the keys whose statistics stay still
     until_count: float
 
 

@@ -1,15 +1,15 @@
-"""Losses that are added to PPO's own: what one is, what it sees, and the built-in ones."""
+"""Losses that are added to PPO's own: what one is, what it sees, and a built-in one."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+from brax.training.distribution import ParametricDistribution
 
-from ppo_freeze.networks.policy import Policy, as_steps
-from ppo_freeze.networks.residual import ClippedNormal
-from ppo_freeze.params.tree import PPONetworkParams
+from ppo_freeze.networks.observations import Observation, Statistics
+from ppo_freeze.networks.policy import Apply, Logits, Network, Policy, RecurrentNetwork, as_steps
+from ppo_freeze.params.tree import PPONetworkParams, Tree
 from ppo_freeze.rollout.collect import Batch
 
 
@@ -25,22 +25,22 @@ class Minibatch:
         advantages: as PPO's own loss uses them.
         key: a random key, new for each gradient step.
         state: the term's own, from its `init`.
-        notes: what its `annotate` gave for these steps.
+        notes: what its `annotate`, or else its `rollout_step`, gave for these steps.
     """
 
     _policy: Policy
     _segments: Batch
     params: PPONetworkParams
-    normalizer: Any
-    logits: Any
+    normalizer: Statistics
+    logits: Logits
     values: jax.Array
     key: jax.Array
-    advantages: Any = None
-    state: Any = None
-    notes: Any = None
+    advantages: jax.Array | None = None
+    state: Tree = None
+    notes: Tree = None
 
     @property
-    def obs(self) -> Any:
+    def obs(self) -> Observation:
         """The raw observations: an array, or a dict as the env gives it."""
         return as_steps(self._segments.inputs.obs)
 
@@ -50,15 +50,15 @@ class Minibatch:
         return self.distribution.postprocess(as_steps(self._segments.raw_action))
 
     @property
-    def distribution(self) -> Any:
+    def distribution(self) -> ParametricDistribution:
         """Brax's `ParametricDistribution`, which interprets logits."""
         return self._policy.distribution
 
-    def policy(self, obs: Any) -> jax.Array:
+    def policy(self, obs: Observation) -> jax.Array:
         """Returns the policy's deterministic actions for other observations, one for each step."""
         return self.distribution.mode(self.logits_of(self.normalizer, self.params.policy, obs))
 
-    def logits_of(self, normalizer: Any, variables: Any, obs: Any) -> Any:
+    def logits_of(self, normalizer: Statistics, variables: Tree, obs: Observation) -> Logits:
         """Returns the policy's logits under these weights, for an observation for each step.
 
         A policy with memory starts each segment from the state that it had in the rollout.
@@ -80,13 +80,36 @@ class LossTerm:
         annotate: from the whole batch, as a `Minibatch` with no advantages, to notes with a row
             for each step. It runs once an iteration, so it suits what training doesn't change.
         update: from `(state, params)` to the next state, after each iteration.
+        rollout_step: from `(obs, memory)` of a batch of envs to `(notes, memory)`. It runs at each
+            step of the rollout, so it suits a fixed network that has a memory of the episode.
+        initial_memory: returns one env's memory for `rollout_step` at the start of an episode.
+        ppo_starts_at: the env step before which the policy learns from loss terms alone.
     """
 
     loss: Callable[[Minibatch], jax.Array]
     weight: Any = 1.0
-    init: Callable[[Any, PPONetworkParams], Any] | None = None
-    annotate: Callable[[Minibatch], Any] | None = None
-    update: Callable[[Any, PPONetworkParams], Any] | None = None
+    init: Callable[[Statistics, PPONetworkParams], Tree] | None = None
+    annotate: Callable[[Minibatch], Tree] | None = None
+    update: Callable[[Tree, PPONetworkParams], Tree] | None = None
+    rollout_step: Callable[[Observation, Tree], tuple[Tree, Tree]] | None = None
+    initial_memory: Callable[[], Tree] = tuple
+    ppo_starts_at: int = 0
+
+
+def rollout_networks(terms: Mapping[str, LossTerm]) -> dict[str, Network]:
+    """Returns each term's `rollout_step` as a network with no weights, for an `Agent` to run."""
+
+    def as_network(step: Apply, initial_memory: Callable[[], Tree]) -> Network:
+        def apply(statistics: Statistics, variables: None, obs: Observation, memory: Tree) -> Tree:
+            return step(obs, memory)
+
+        return Network(RecurrentNetwork(lambda key: None, apply, initial_memory))
+
+    networks = {}
+    for name, term in terms.items():
+        if term.rollout_step:
+            networks[name] = as_network(term.rollout_step, term.initial_memory)
+    return networks
 
 
 def pretrained_kl(weight: Any) -> LossTerm:
@@ -102,31 +125,3 @@ def pretrained_kl(weight: Any) -> LossTerm:
         init=lambda normalizer, params: (normalizer, params.policy),
         annotate=lambda batch: batch.logits_of(batch.state[0], batch.state[1], batch.obs),
     )
-
-
-def imitation(weight: Any, std: float) -> LossTerm:
-    """Returns the term that pulls the policy's deterministic action to the teacher's.
-
-    It is the KL between normals of deviation `std`, so its weight compares with `pretrained_kl`'s.
-    """
-
-    def divergence(batch: Minibatch) -> jax.Array:
-        distribution = batch.distribution
-        action = distribution.mode(batch.logits)
-        if isinstance(distribution, ClippedNormal):  # a clipped action would have no gradient
-            loc = distribution.create_dist(batch.logits).loc
-            action = jax.lax.stop_gradient(action - loc) + loc
-        errors = action - as_steps(batch._segments.inputs.teacher)
-        return jnp.sum(errors**2, axis=-1) / (2 * std**2)
-
-    return LossTerm(divergence, weight)
-
-
-def noise_level(weight: Any, std: float) -> LossTerm:
-    """Returns the term that pulls the policy's noise to `std`, if its distribution has a scale."""
-
-    def divergence(batch: Minibatch) -> jax.Array:
-        scale = getattr(batch.distribution.create_dist(batch.logits), "scale", jnp.full(1, std))
-        return jnp.sum(jnp.log(scale / std) ** 2, axis=-1) * jnp.ones_like(batch.values)
-
-    return LossTerm(divergence, weight)

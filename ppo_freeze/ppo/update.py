@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ppo_freeze.networks.observations import Statistics
 from ppo_freeze.optim.pruning import masked
 from ppo_freeze.params.tree import Tree
 from ppo_freeze.ppo.loss import Loss, Metrics
@@ -17,7 +18,7 @@ from ppo_freeze.rollout.collect import Batch
 class UpdateInputs(NamedTuple):
     """What all the gradient steps of an iteration share."""
 
-    normalizer: Any
+    statistics: Statistics
     term_states: dict[str, Any]
     scheduled: ScheduledValues
     masks: Tree  # of pruning
@@ -86,14 +87,14 @@ def update(
     learner: Learner, minibatch: Batch, key: jax.Array, inputs: UpdateInputs
 ) -> tuple[Learner, Metrics]:
     """Takes one gradient step."""
-    (params, optimizer, rate), (normalizer, term_states, scheduled, masks, plan) = learner, inputs
+    (params, optimizer, rate), (statistics, term_states, scheduled, masks, plan) = learner, inputs
     options, loss_fn = plan.update, Loss(plan.collect.agent, plan.loss, plan.terms, AXIS)
     if options.augment_pixels:
         minibatch = pixels.augment(minibatch, jax.random.fold_in(key, 1))
 
     def gradients_at(params: Tree) -> tuple[jax.Array, Tree, Metrics]:
         loss, gradients, metrics = plan.gradient_step.gradients(
-            loss_fn, params, normalizer, minibatch, scheduled.coefficients, term_states, key
+            loss_fn, params, statistics, minibatch, scheduled.coefficients, term_states, key
         )
         return loss, masked(gradients, masks), metrics
 

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ppo_freeze.params.tree import PPONetworkParams
+from ppo_freeze.networks.observations import Observation, Statistics
+from ppo_freeze.networks.policy import Logits
+from ppo_freeze.params.tree import PPONetworkParams, Tree
 from ppo_freeze.rollout.agent import Agent, Inputs, Memory
 from ppo_freeze.sim.branching import where
 from ppo_freeze.sim.episodes import EnvState, Episodes, Outcome, all_finite
@@ -17,7 +19,7 @@ class Batch(NamedTuple):
     """Each leaf is [segment, time, ...], except that `memory`, `last` and `finite` have no time."""
 
     inputs: Inputs
-    logits: Any
+    logits: Logits
     raw_action: jax.Array  # as drawn, before any squashing or clipping
     log_prob: jax.Array
     value: jax.Array
@@ -29,7 +31,7 @@ class Batch(NamedTuple):
     memory: Memory  # before the segment
     last: Inputs  # after the segment
     finite: jax.Array  # False if the env broke: the numbers before a NaN are suspect too
-    notes: dict[str, Any]  # that the loss terms make, by name
+    notes: dict[str, Tree]  # that the loss terms make, by name
 
 
 class EpisodeStats(NamedTuple):
@@ -53,14 +55,14 @@ class Collector:
 
     def __call__(
         self,
-        normalizer: Any,
+        statistics: Statistics,
         params: PPONetworkParams,
         envs: EnvState,
         memory: Memory,
         key: jax.Array,
     ) -> tuple[tuple[EnvState, Memory], Batch, EpisodeStats]:
-        def unroll(carry: tuple[EnvState, Memory], key: Any) -> tuple[Any, Any]:
-            return self._unroll(normalizer, params, *carry, key)
+        def unroll(carry: tuple[EnvState, Memory], key: jax.Array) -> tuple[Any, Any]:
+            return self._unroll(statistics, params, *carry, key)
 
         keys = jax.random.split(key, self.num_unrolls)
         carry, (batch, stats) = jax.lax.scan(unroll, (envs, memory), keys)
@@ -69,7 +71,7 @@ class Collector:
 
     def _unroll(
         self,
-        normalizer: Any,
+        statistics: Statistics,
         params: PPONetworkParams,
         envs: EnvState,
         first_memory: Memory,
@@ -78,19 +80,19 @@ class Collector:
         """Collects one segment for each env."""
         agent, distribution = self.agent, self.agent.policy.distribution
 
-        def look(obs: Any, memory: Memory) -> tuple[Inputs, Memory]:
-            return agent.inputs(normalizer, params, _finite(obs), memory)
+        def look(obs: Observation, memory: Memory) -> tuple[Inputs, Memory]:
+            return agent.inputs(statistics, params, _finite(obs), memory)
 
-        def value_of(obs: Any, memory: Memory) -> jax.Array:
-            return agent.value(normalizer, params, look(obs, memory)[0], memory.value)[0]
+        def value_of(obs: Observation, memory: Memory) -> jax.Array:
+            return agent.value(statistics, params, look(obs, memory)[0], memory.value)[0]
 
         def step(carry: tuple[EnvState, Memory, _Finals], key: jax.Array) -> tuple[Any, Any]:
             envs, memory, finals = carry
             restart_key, action_key = jax.random.split(key)
             envs = self.episodes.restart(envs, restart_key)
             inputs, memory = look(envs.state.obs, memory)
-            logits, policy_state = agent.logits(normalizer, params, inputs, memory.policy)
-            value, value_state = agent.value(normalizer, params, inputs, memory.value)
+            logits, policy_state = agent.logits(statistics, params, inputs, memory.policy)
+            value, value_state = agent.value(statistics, params, inputs, memory.value)
             raw_action = distribution.sample_no_postprocessing(logits, action_key)
             envs, outcome = self.episodes.step(envs, distribution.postprocess(raw_action))
             acted = inputs, logits, raw_action, distribution.log_prob(logits, raw_action), value
@@ -136,21 +138,21 @@ class Collector:
 class _Finals(NamedTuple):
     """The last observation and memory of episodes that ran out of time, which a restart loses."""
 
-    seen: Any  # [slot, env, ...]
+    seen: Tree  # [slot, env, ...]
     used: jax.Array  # [env]
 
     @staticmethod
-    def empty(seen: Any, slots: int, size: int) -> "_Finals":
+    def empty(seen: Tree, slots: int, size: int) -> "_Finals":
         blank = jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), seen)
         return _Finals(blank, jnp.zeros(size, int))
 
-    def add(self, seen: Any, out_of_time: jax.Array) -> "_Finals":
+    def add(self, seen: Tree, out_of_time: jax.Array) -> "_Finals":
         slots = jnp.arange(len(jax.tree.leaves(self.seen)[0]))
         stored = jax.vmap(lambda slot, old: where(out_of_time & (self.used == slot), seen, old))
         return _Finals(stored(slots, self.seen), self.used + out_of_time)
 
 
-def _finite(obs: Any) -> Any:
+def _finite(obs: Observation) -> Observation:
     return jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), obs)
 
 

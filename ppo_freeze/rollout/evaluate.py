@@ -7,8 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from brax.envs.base import Env
+from brax.training.agents.ppo.networks import PPONetworks
 
+from ppo_freeze.networks.observations import Statistics
 from ppo_freeze.networks.policy import Policy
+from ppo_freeze.params.tree import Tree
 from ppo_freeze.rollout.collect import per_episode
 from ppo_freeze.rollout.measures import with_broken_as_worst
 from ppo_freeze.sim.batched import at_bounds
@@ -21,10 +25,10 @@ _APART = 2  # training takes the first two keys of a seed
 
 
 class Evaluator:
-    """Called with a normalizer and a policy's variables, it gives Brax's `eval/...` metrics."""
+    """Called with a policy's statistics and variables, it gives Brax's `eval/...` metrics."""
 
     def __init__(
-        self, simulation: Simulation, env: Any, networks: Any, size: int, seed: int
+        self, simulation: Simulation, env: Env, networks: PPONetworks, size: int, seed: int
     ) -> None:
         models_key, key = jax.random.split(jax.random.fold_in(jax.random.PRNGKey(seed), _APART))
         self._episodes, self.engine, self.physics = simulation.run(env, size, models_key)
@@ -33,16 +37,16 @@ class Evaluator:
         self._walltime = 0.0
         self.shift = self._episodes.env.shift  # empty unless `bounds` can be given
 
-    def lower(self, normalizer: Any, policy: Any) -> jax.stages.Lowered:
+    def lower(self, statistics: Statistics, policy: Tree) -> jax.stages.Lowered:
         """Traces the evaluation. Compiled, it is the `program` of any seed's evaluator."""
         return jax.jit(self._episode_totals).lower(
-            *self._arguments(normalizer, policy, True, 0, None)
+            *self._arguments(statistics, policy, True, 0, None)
         )
 
     def episodes(
         self,
-        normalizer: Any,
-        policy: Any,
+        statistics: Statistics,
+        policy: Tree,
         deterministic: bool = True,
         step: int | None = None,
         bounds: np.ndarray | None = None,
@@ -51,7 +55,7 @@ class Evaluator:
 
         `step` is the run's, and `bounds` replace those of the env's shift.
         """
-        arguments = self._arguments(normalizer, policy, deterministic, step, bounds)
+        arguments = self._arguments(statistics, policy, deterministic, step, bounds)
         totals, broken = jax.device_get(self.program(*arguments))
         return with_broken_as_worst(totals, broken), broken
 
@@ -76,17 +80,22 @@ class Evaluator:
         return {f"eval/{name}": float(value) for name, value in metrics.items()}
 
     def _arguments(
-        self, normalizer: Any, policy: Any, deterministic: bool, step: int | None, bounds: Any
+        self,
+        statistics: Statistics,
+        policy: Tree,
+        deterministic: bool,
+        step: int | None,
+        bounds: np.ndarray | None,
     ) -> tuple[Any, ...]:
         models = self._episodes.env.models
         models = models if bounds is None else at_bounds(models, bounds)
         words = self._episodes.first_steps if step is None else as_words(step)
-        return normalizer, policy, np.bool_(deterministic), models, self._key, words
+        return statistics, policy, np.bool_(deterministic), models, self._key, words
 
     def _episode_totals(
         self,
-        normalizer: Any,
-        policy: Any,
+        statistics: Statistics,
+        policy: Tree,
         deterministic: jax.Array,
         models: Any,
         key: jax.Array,
@@ -102,7 +111,7 @@ class Evaluator:
 
         def step(carry: tuple[jax.Array, EnvState, jax.Array, Any, Any]) -> tuple[Any, ...]:
             steps, envs, active, state, results = carry
-            logits, state = self._policy.step(normalizer, policy, envs.state.obs, state)
+            logits, state = self._policy.step(statistics, policy, envs.state.obs, state)
             sample = distribution.sample(logits, jax.random.fold_in(action_key, steps))
             action = jnp.where(deterministic, distribution.mode(logits), sample)
             envs, outcome = episodes.step(envs, action)

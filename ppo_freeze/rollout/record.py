@@ -4,14 +4,22 @@ from typing import Any
 
 import jax
 import numpy as np
+from brax.training.agents.ppo.networks import PPONetworks
 
 from ppo_freeze.errors import RunError
+from ppo_freeze.networks.observations import Statistics
 from ppo_freeze.networks.policy import Policy
+from ppo_freeze.params.tree import Tree
 from ppo_freeze.sim.episodes import EnvState, Episodes
 
 
 def record(
-    episodes: Episodes, networks: Any, normalizer: Any, policy: Any, key: jax.Array, noise: float
+    episodes: Episodes,
+    networks: PPONetworks,
+    statistics: Statistics,
+    policy: Tree,
+    key: jax.Array,
+    noise: float,
 ) -> dict[str, np.ndarray]:
     """Returns one episode for each env, one after the other, with a row a step.
 
@@ -25,7 +33,7 @@ def record(
     def step(carry: tuple[EnvState, Any], key: jax.Array) -> tuple[Any, Any]:
         envs, state = carry
         obs = envs.state.obs
-        action, state = actor.act(normalizer, policy, obs, state)
+        action, state = actor.act(statistics, policy, obs, state)
         envs, outcome = episodes.step(envs, action + noise * jax.random.normal(key, action.shape))
         return (envs, state), (obs, action, outcome._replace(totals={}))
 

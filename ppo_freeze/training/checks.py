@@ -1,6 +1,6 @@
 """Refusing or warning of options that could do nothing in this run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,25 +8,33 @@ import jax
 from ppo_freeze.config.run import Config
 from ppo_freeze.config.train import OPTIONS
 from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.networks.observations import (
+    Observation,
+    ObservationSpec,
+    by_key,
+    has_keys,
+    is_pixels,
+    zero_batch,
+)
 from ppo_freeze.networks.policy import Network, Policy
 from ppo_freeze.networks.precision import WIDE, at_precision
 from ppo_freeze.networks.residual import has_residual
 from ppo_freeze.sim.episodes import Episodes
 from ppo_freeze.sim.shifts.applied import AppliedShifts
+from ppo_freeze.training.networks import Initialization
 from ppo_freeze.training.schedule import RunSchedule
-from ppo_freeze.training.start import Start
 
 
-def check_options(config: Config, start: Start, obs_shapes: Any) -> None:
-    if config.objective.residual_scale is not None and not has_residual(start.params.policy):
+def check_options(config: Config, initial: Initialization, obs_spec: ObservationSpec) -> None:
+    """Refuses or warns of options that don't suit these networks and observations."""
+    if config.objective.residual_scale is not None and not has_residual(initial.params.policy):
         raise UsageError("`residual_scale`: the policy has no residual")
-    keys = obs_shapes if isinstance(obs_shapes, Mapping) else ()
-    if config.envs.augment_pixels and not any(key.startswith("pixels/") for key in keys):
+    if config.envs.augment_pixels and not any(map(is_pixels, by_key(obs_spec))):
         raise UsageError("`augment_pixels`: the env has no observation named pixels/...")
-    distributional = start.description.options.get("use_distributional_critic")
+    distributional = initial.description.options.get("use_distributional_critic")
     if (
         distributional not in (None, config.objective.use_distributional_critic)
-        and start.description.kind != "custom"
+        and initial.description.kind != "custom"
     ):
         raise UsageError("`use_distributional_critic` must be the same for train and its networks")
     if config.sizes.num_seeds > 1 and config.envs.wrap_env_fn and config.envs.randomization_fn:
@@ -35,11 +43,11 @@ def check_options(config: Config, start: Start, obs_shapes: Any) -> None:
             "Leave out the wrapper: `randomization_fn` works without it"
         )
     if config.objective.pretrained_kl_cost:
-        _check_pretrained_kl(start, obs_shapes)
+        _check_pretrained_kl(initial, obs_spec)
     if config.networks.matmul_precision == "bfloat16":
-        _check_bfloat16(start, obs_shapes)
-    if not isinstance(obs_shapes, Mapping):
-        _check_obs_keys(start)
+        _check_bfloat16(initial, obs_spec)
+    if not has_keys(obs_spec):
+        _check_obs_keys(initial)
     _check_steps(config)
     for name, reason in _idle_options(config):
         if config.values()[name] != OPTIONS[name].default:
@@ -47,6 +55,7 @@ def check_options(config: Config, start: Start, obs_shapes: Any) -> None:
 
 
 def check_episodes(config: Config, episodes: Episodes, shift: AppliedShifts) -> None:
+    """Refuses or warns of options that the env can't follow."""
     why = "the env's own wrappers batch it, or it needs its model's fields as plain numbers"
     if shift.varies and not episodes.env.shift.entries:
         raise UsageError(f"`env_shift`: a schedule can't be followed, since {why}")
@@ -59,48 +68,40 @@ def check_episodes(config: Config, episodes: Episodes, shift: AppliedShifts) -> 
         )
 
 
-def _check_obs_keys(start: Start) -> None:
+def _check_obs_keys(initial: Initialization) -> None:
     """Refuses a key in an env whose observation is one array."""
     for name in ("policy_obs_key", "value_obs_key"):
-        key = start.description.options.get(name)
-        if key and key not in ("state", *start.loaded_obs_keys):
+        key = initial.description.options.get(name)
+        if key and key not in ("state", *initial.loaded_obs_keys):
             raise UsageError(
                 f"`{name}` is {key!r}, but the env's observation is one array, with no keys"
             )
 
 
-def _check_pretrained_kl(start: Start, obs_shapes: Any) -> None:
-    loaded = any(name.startswith("policy/") for name in start.origins)
-    if not (loaded or start.description.base_spec.get("function")):
+def _check_pretrained_kl(initial: Initialization, obs_spec: ObservationSpec) -> None:
+    loaded = any(name.startswith("policy/") for name in initial.origins)
+    if not (loaded or initial.description.base_spec.get("function")):
         raise UsageError("`pretrained_kl_cost`: no policy is loaded, so there is none to stay near")
-
-    def has_kl(obs: Any) -> bool:
-        logits = Policy.of(start.networks).first_step(start.normalizer, start.params.policy, obs)[0]
-        distribution = start.networks.parametric_action_distribution.create_dist(logits)
-        return hasattr(distribution, "kl_divergence")
-
-    if not has_kl(_blank(obs_shapes)):
+    policy = Policy.of(initial.networks)
+    obs = zero_batch(obs_spec, 1)
+    logits, _ = policy.first_step(initial.normalizer.statistics, initial.params.policy, obs)
+    if not hasattr(policy.distribution.create_dist(logits), "kl_divergence"):
         raise UsageError("`pretrained_kl_cost`: the policy's distribution has no kl_divergence")
 
 
-def _check_bfloat16(start: Start, obs_shapes: Any) -> None:
-    networks = at_precision(start.networks, "bfloat16")
+def _check_bfloat16(initial: Initialization, obs_spec: ObservationSpec) -> None:
+    networks = at_precision(initial.networks, "bfloat16")
+    statistics, params = initial.normalizer.statistics, initial.params
 
-    def both(obs: Any) -> Any:
-        logits = Policy.of(networks).first_step(start.normalizer, start.params.policy, obs)
-        return logits, Network(networks.value_network).first_step(
-            start.normalizer, start.params.value, obs
-        )
+    def both(obs: Observation) -> Any:
+        logits = Policy.of(networks).first_step(statistics, params.policy, obs)
+        return logits, Network(networks.value_network).first_step(statistics, params.value, obs)
 
-    if "bf16[" not in str(jax.make_jaxpr(both)(_blank(obs_shapes))):
+    if "bf16[" not in str(jax.make_jaxpr(both)(zero_batch(obs_spec, 1))):
         raise UsageError(
             f"`matmul_precision`: bfloat16 is for flax's Dense and Conv layers of {WIDE} or more "
             "features, and the networks have none"
         )
-
-
-def _blank(obs_shapes: Any) -> Any:
-    return jax.tree.map(lambda x: jax.numpy.zeros((1, *x.shape), x.dtype), obs_shapes)
 
 
 def _check_steps(config: Config) -> None:
@@ -125,6 +126,7 @@ def _check_steps(config: Config) -> None:
 
 
 def _idle_options(config: Config) -> Iterator[tuple[str, str]]:
+    """Yields each option that would have no effect if it were set, and why."""
     if not config.pruning.sparsity:
         yield "pruning_steps", "`sparsity` is 0"
     if not config.networks.lora:

@@ -9,64 +9,71 @@ import numpy as np
 from ppo_freeze.config.policy_source import PolicySource
 from ppo_freeze.config.run import Config
 from ppo_freeze.console import Console, amount
-from ppo_freeze.networks import normalizer
-from ppo_freeze.networks.clipping import DEVIATIONS
-from ppo_freeze.networks.residual import BASE_HAS_TRAINED, BASE_MODULES, residual_in_words
+from ppo_freeze.networks.normalizer import DEVIATIONS
+from ppo_freeze.networks.observations import Key, by_key
+from ppo_freeze.networks.residual import BASE_HAS_TRAINED, residual_in_words
 from ppo_freeze.optim.pruning import is_kernel
 from ppo_freeze.optim.schedules import peak
 from ppo_freeze.params.select import covering_paths
-from ppo_freeze.params.tree import Leaf, by_module, count, weights_of
+from ppo_freeze.params.tree import BASE_MODULES, Leaf, by_module, count, weights_of
 from ppo_freeze.ppo.state import Plan
 from ppo_freeze.training.monitor import Monitor
+from ppo_freeze.training.networks import Initialization
 from ppo_freeze.training.resume import History
 from ppo_freeze.training.schedule import RunSchedule
 from ppo_freeze.training.setup import Setup
-from ppo_freeze.training.start import Start
 
 
 def show_start(console: Console, setup: Setup, folder: Path | None) -> None:
-    config, start, plan = setup.config, setup.start, setup.first_plan
+    """Prints the table of modules, and the facts of the run."""
+    config, initial, plan = setup.config, setup.initial, setup.first_plan
 
     def state(leaves: list[Leaf]) -> str:
         training = count(leaf for leaf in leaves if leaf.name in plan.gradient_step.trainable)
-        return {0: "frozen", count(leaves): "trained"}.get(training, f"{training:,} trained")
+        if training == count(leaves):
+            return "trained"
+        return f"{training:,} trained" if training else "frozen"
 
     def origin(leaves: list[Leaf]) -> str:
         names: dict[str, list[str]] = {}
         for leaf in leaves:
-            source = start.origins.get(leaf.name)
+            source = initial.origins.get(leaf.name)
             names.setdefault(f"loaded from {source}" if source else "fresh", []).append(leaf.name)
         if len(names) == 1:
             return next(iter(names))
         return "; ".join(f"{k}: {', '.join(covering_paths(leaves, x))}" for k, x in names.items())
 
-    modules = by_module(weights_of(start.params))
+    modules = by_module(weights_of(initial.params))
     rows = [(name, f"{count(x):,}", state(x), origin(x)) for name, x in modules.items()]
     console.table(("module", "parameters", "state", "weights"), rows)
     facts = {
-        "normalizer": _normalizer(config, start, plan),
+        "normalizer": _normalizer(config, initial, plan),
         "optimizer": _optimizer(config, plan),
         **_fine_tuning(setup),
         **setup.facts,
-        **({"run folder": str(folder)} if folder else {}),
-        "budget": _budget(config, setup.schedule),
     }
+    if folder:
+        facts["run folder"] = str(folder)
+    facts["budget"] = _budget(config, setup.schedule)
     console.facts(facts)
-    for note in start.notes:
+    for note in initial.notes:
         console.note(f" {note}")
     console.say()
 
 
 def status(history: History, last_step: int, monitors: Sequence[Monitor], num_seeds: int) -> str:
     """Returns the line beside the progress bar."""
-    returns = [x for monitor in monitors if (x := monitor.latest_return) is not None]
-    parts = [f"{history.env_steps:>{len(f'{last_step:,}')},} steps"]
-    kind = max(monitor.latest_kind for monitor in monitors)
-    parts += [f"return {spread(returns):>6} ({kind})"] if returns else []
-    unshifted = [x for monitor in monitors if (x := monitor.unshifted_score) is not None]
-    parts += [f"unshifted {spread(unshifted)}"] if unshifted else []
+    width = len(f"{last_step:,}")
+    parts = [f"{history.env_steps:>{width},} steps"]
+    returns = [x.latest_return for x in monitors if x.latest_return is not None]
+    if returns:
+        kind = max(monitor.latest_kind for monitor in monitors)
+        parts.append(f"return {spread(returns):>6} ({kind})")
+    unshifted = [x.unshifted_score for x in monitors if x.unshifted_score is not None]
+    if unshifted:
+        parts.append(f"unshifted {spread(unshifted)}")
     if history.seconds:
-        each = " a seed" * (num_seeds > 1)
+        each = " a seed" if num_seeds > 1 else ""
         parts.append(f"{history.env_steps / history.seconds:,.0f} steps/s{each}")
     return "  ".join(parts)
 
@@ -95,7 +102,8 @@ def _show_one(console: Console, summary: Mapping[str, Any]) -> None:
 
 
 def _show_several(console: Console, summaries: Mapping[int, Mapping[str, Any]]) -> None:
-    each, facts = list(summaries.values()), {}
+    each = list(summaries.values())
+    facts = {}
     for seed, summary in summaries.items():
         if summary["final_return"] is not None:
             facts[f"seed {seed}"] = _returns([summary])
@@ -126,11 +134,12 @@ def _budget(config: Config, schedule: RunSchedule) -> str:
 
 
 def _returns(summaries: Sequence[Mapping[str, Any]], name: str = "return") -> str:
-    found = {
-        word: [each[key] for each in summaries if each[key] is not None]
-        for word, key in (("before", f"initial_{name}"), ("after", f"final_{name}"))
-    }
-    return ", ".join(f"{spread(values)} {word}" for word, values in found.items() if values)
+    parts = []
+    for word, key in (("before", f"initial_{name}"), ("after", f"final_{name}")):
+        values = [each[key] for each in summaries if each[key] is not None]
+        if values:
+            parts.append(f"{spread(values)} {word}")
+    return ", ".join(parts)
 
 
 def _unshifted(summaries: Sequence[Mapping[str, Any]]) -> dict[str, str]:
@@ -149,41 +158,40 @@ def _residual(summary: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _losses(summaries: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-    broken, skipped = (sum(x[k] for x in summaries) for k in ("broken_episodes", "skipped_updates"))
+    broken = sum(summary["broken_episodes"] for summary in summaries)
+    skipped = sum(summary["skipped_updates"] for summary in summaries)
     text = f"{broken:,} episodes left out, {skipped:,} updates skipped"
     return {"not finite": text} if broken or skipped else {}
 
 
-def _normalizer(config: Config, start: Start, plan: Plan) -> str:
+def _normalizer(config: Config, initial: Initialization, plan: Plan) -> str:
     options = config.normalization
-    own = "; the base keeps its own statistics" if start.description.kind == "base" else ""
+    own = "; the base keeps its own statistics" if initial.description.kind == "base" else ""
     if not options.normalize_observations:
         return f"off{own}"
-    held = (
-        "held, as asked"
-        if options.hold_normalizer
-        else "held, since frozen weights are or may be behind it"
-    )
+    held = "held, since frozen weights are or may be behind it"
+    if options.hold_normalizer:
+        held = "held, as asked"
+    clipped_except = initial.description.clipped_except
 
-    clipped_except = start.description.clipped_except
-
-    def describe(key: normalizer.Key) -> str:
-        source = start.normalizer_origins.get(key)
+    def describe(key: Key) -> str:
+        source = initial.normalizer_origins.get(key)
         name = "" if key is None else f"{key}: "
         state = held if key in plan.normalizer.held else "updating"
-        if key in normalizer.partly_held(start.observation_counts) - plan.normalizer.held:
+        if key in initial.normalizer.widened_keys - plan.normalizer.held:
             state = "updating" if options.hold_normalizer is False else "only new entries updating"
-        if key in normalizer.by_key(clipped_except) and clipped_except is not None:
+        if key in by_key(clipped_except) and clipped_except is not None:
             state += f", clipped at {DEVIATIONS:g} deviations"
-        return f"{name}{f'from {source}' if source else 'fresh'}, {state}"
+        origin = f"from {source}" if source else "fresh"
+        return f"{name}{origin}, {state}"
 
-    return "; ".join(map(describe, sorted(normalizer.keys_of(start.normalizer), key=str))) + own
+    return "; ".join(map(describe, sorted(initial.normalizer.obs_keys, key=str))) + own
 
 
 def _fine_tuning(setup: Setup) -> dict[str, str]:
-    config, start, plan = setup.config, setup.start, setup.first_plan
+    config, initial, plan = setup.config, setup.initial, setup.first_plan
     facts = {}
-    if words := residual_in_words(start.params.policy):
+    if words := residual_in_words(initial.params.policy):
         facts["residual"] = words
     if iterations := config.optimization.critic_warmup_iterations:
         facts["warm-up"] = f"only the critic learns in the first {iterations:,} iterations"
@@ -199,7 +207,7 @@ def _fine_tuning(setup: Setup) -> dict[str, str]:
     if config.objective.loss_terms:
         facts["loss terms"] = ", ".join(config.objective.loss_terms)
     if plan.pruned:
-        kernels = [leaf for leaf in weights_of(start.params) if is_kernel(leaf)]
+        kernels = [leaf for leaf in weights_of(initial.params) if is_kernel(leaf)]
         paths = ", ".join(covering_paths(kernels, plan.pruned))
         steps = "from step {:,} to {:,}".format(*config.pruning.pruning_steps)
         facts["pruning"] = f"the kernels of {paths} to {config.pruning.sparsity:.1%} zeros, {steps}"

@@ -1,13 +1,20 @@
-"""The limits of a run's residual: how much it may add, and where its base's action is clipped."""
+"""What keeps a policy within limits: its residual's bound and range, and clipped observations."""
+
+import dataclasses
 
 import numpy as np
 from brax.envs.base import Env
+from brax.training.agents.ppo.networks import PPONetworks
 
 from ppo_freeze.config.run import Config
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks.description import Description
+from ppo_freeze.networks.modules import BuiltInNetworks
+from ppo_freeze.networks.normalizer import ClippedExcept
+from ppo_freeze.networks.observations import from_keys
 from ppo_freeze.networks.residual import (
     DEFAULT_BOUND,
+    base_digest,
     has_residual,
     residual_bound,
     residual_constants,
@@ -16,8 +23,9 @@ from ppo_freeze.networks.residual import (
 from ppo_freeze.optim.schedules import peak
 from ppo_freeze.params.tree import Tree
 from ppo_freeze.sim.action_range import Range, action_range
-from ppo_freeze.sim.legged.env import LeggedRobot
-from ppo_freeze.sim.wrappers import core_of
+from ppo_freeze.store.policy import SavedPolicy
+from ppo_freeze.training.loading import has_new_residual
+from ppo_freeze.training.networks import Initialization
 
 # Deploy stacks clip actions here to stop a runaway. A working policy never comes near it.
 _SAFETY_STOP = 100.0
@@ -29,9 +37,61 @@ _PLAIN_WRAPPERS = (  # they pass each action on as it is
 )
 
 
-def with_asked_bound(policy: Tree, config: Config, resumed: bool) -> Tree:
+def limit_residual(
+    initial: Initialization,
+    config: Config,
+    env: Env,
+    saved: SavedPolicy | None,
+    *,
+    is_robot: bool,
+    resumed: bool,
+) -> None:
+    """Gives the residual its limits. One that was loaded, from `saved`, keeps the range it had."""
+    policy = initial.params.policy
+    if has_new_residual(initial):
+        env_range = _env_range(env, config)
+        policy = _with_range(policy, env_range, initial.description)
+        if isinstance(initial.networks, BuiltInNetworks) and not initial.networks.bound_given:
+            policy = _with_default_bound(policy, env_range, initial.description, config, is_robot)
+    policy = _with_asked_bound(policy, config, resumed)
+    initial.params = initial.params.replace(policy=policy)
+
+    # The base may train too, so note which one the bound is measured from.
+    digest = saved.description.base_digest if saved else None
+    if not (digest or resumed) and residual_bound(policy) is not None:
+        digest = base_digest(policy)
+    initial.description = dataclasses.replace(initial.description, base_digest=digest)
+
+
+def clips_by_default(config: Config, networks: PPONetworks, is_robot: bool) -> bool:
+    """Returns whether the networks clip what a new normalizer gives them.
+
+    Brax's networks and the user's are left as Brax would run them, unless they are meant for a
+    robot or learn from a teacher, and are not saved for Brax.
+    """
+    if isinstance(networks, BuiltInNetworks):
+        return True
+    beyond_brax = is_robot or config.teaching.teacher is not None
+    return beyond_brax and not config.output.save_checkpoint_path
+
+
+def clip_observations(initial: Initialization, resumed: SavedPolicy | None) -> None:
+    """Makes the networks clip, and their description say so. A resumed run clips as it did."""
+    if residual_bound(initial.params.policy) is not None:  # wherever its statistics came from
+        initial.clipped_except = {key: [] for key in initial.normalizer.obs_keys}
+    clipped_except: ClippedExcept = None
+    if resumed:
+        clipped_except = resumed.description.clipped_except
+    elif initial.description.normalize_observations and initial.clipped_except:
+        clipped_except = from_keys(dict(sorted(initial.clipped_except.items())))
+    initial.description = dataclasses.replace(initial.description, clipped_except=clipped_except)
+    initial.networks = initial.description.clipping(initial.networks)
+
+
+def _with_asked_bound(policy: Tree, config: Config, resumed: bool) -> Tree:
     """Returns the policy's variables with the option `residual_bound`, if that is set."""
-    asked, own = config.networks.residual_bound, residual_bound(policy)
+    asked = config.networks.residual_bound
+    own = residual_bound(policy)
     if asked is None:
         if has_residual(policy) and own is None and not resumed:
             warn(
@@ -52,7 +112,7 @@ def with_asked_bound(policy: Tree, config: Config, resumed: bool) -> Tree:
     return bounded
 
 
-def range_of(env: Env, config: Config) -> Range:
+def _env_range(env: Env, config: Config) -> Range:
     """Returns the range that the env clips actions to, unless a user's wrapper may rescale them."""
     wrap = config.envs.wrap_env_fn
     name = f"{getattr(wrap, '__module__', '')}.{getattr(wrap, '__name__', '')}"
@@ -61,7 +121,7 @@ def range_of(env: Env, config: Config) -> Range:
     return _without_safety_stops(action_range(env))
 
 
-def with_range(policy: Tree, env_range: Range, description: Description) -> Tree:
+def _with_range(policy: Tree, env_range: Range, description: Description) -> Tree:
     """Returns the variables of a new residual, which clips its base's action as the env would."""
     own = _base_range(description)
     low, high = _overlap(own, env_range)
@@ -71,21 +131,22 @@ def with_range(policy: Tree, env_range: Range, description: Description) -> Tree
     return with_residual_constants(policy, residual_constants(policy) | ends)
 
 
-def with_default_bound(
-    policy: Tree, env: Env, env_range: Range, description: Description, config: Config
+def _with_default_bound(
+    policy: Tree, env_range: Range, description: Description, config: Config, is_robot: bool
 ) -> Tree:
     """Returns the variables of a new residual, with a bound that suits the action's units.
 
     Those show in the action's range, in the noise and in the residual's scale. A robot from a file
     has its own units, those of `action_scale`, whatever the range is.
     """
-    constants, scale = residual_constants(policy), config.objective.residual_scale
+    constants = residual_constants(policy)
+    scale = config.objective.residual_scale
     sizes = [
         DEFAULT_BOUND,
         _NOISE_DEVIATIONS * description.options["init_noise_std"],
         float(constants["scale"] if scale is None else peak(scale, config.sizes.num_timesteps)),
     ]
-    if not isinstance(core_of(env), LeggedRobot):
+    if not is_robot:
         own = _base_range(description)
         low, high = _overlap(_without_safety_stops(own) if description.graph else own, env_range)
         half_widths = np.where((low > -_LARGEST) & (high < _LARGEST), high / 2 - low / 2, 0)

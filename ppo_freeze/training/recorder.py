@@ -17,7 +17,9 @@ class Recorder:
     """Writes what it is given. Only the host that `leads` writes, and it may have no `folder`."""
 
     def __init__(self, config: Config, folder: RunFolder | None, leads: bool) -> None:
-        self.folder, self._config, self._leads = folder, config, leads
+        self.folder = folder
+        self._config = config
+        self._leads = leads
         brax_path = config.output.save_checkpoint_path if leads else None
         self._brax_folder = BraxFolder(brax_path) if brax_path else None
         self._boards: list[Board] = []
@@ -29,7 +31,9 @@ class Recorder:
         settings = self._config.saved_values() | {"num_seeds": 1}
         if output.wandb and self._leads:  # first, since a login may be missing
             several = self._config.sizes.num_seeds > 1
-            group = str(folder.path.parent if several else folder.path) if folder else None
+            group = None
+            if folder:
+                group = str(folder.path.parent if several else folder.path)
             self._boards.append(WeightsAndBiases(output.wandb, group, settings))
             stack.callback(self._boards[-1].close)
         if not folder:

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+from brax.envs.base import Env
 
 from ppo_freeze.config.run import Config
 from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.networks.base import compare_functions
 from ppo_freeze.networks.description import Description
-from ppo_freeze.networks.function import compare_functions
+from ppo_freeze.networks.normalizer import Normalizer
 from ppo_freeze.optim.stages import Stage
-from ppo_freeze.params.tree import leaves_of, path_name
+from ppo_freeze.params.tree import PPONetworkParams, Tree, leaves_of, path_name
 from ppo_freeze.ppo.state import Learner, Plan, TrainState
 from ppo_freeze.sim.packing import ADDED, STATES
 from ppo_freeze.sim.shifts.episode import ShiftedEnv
@@ -77,13 +79,32 @@ def latest_checkpoint(run: Path) -> Checkpoint | None:
 
 def _parts_of(state: TrainState) -> dict[str, Any]:
     """Returns the state's parts by name. Each loss term is one, so that it can be dropped."""
-    parts = state._asdict()
-    return {f"terms/{name}": x for name, x in parts.pop("terms").items()} | parts
+    parts = {f"terms/{name}": term_state for name, term_state in state.terms.items()}
+    return parts | {
+        "learner": state.learner,
+        "normalizer": state.normalizer.statistics,
+        "observation_counts": state.normalizer.counts,
+        "key": state.key,
+        "env_state": state.env_state,
+        "memory": state.memory,
+    }
+
+
+def _state_of(parts: dict[str, Tree], terms: Collection[str]) -> TrainState:
+    """Undoes `_parts_of`, for a run that has these loss terms."""
+    return TrainState(
+        learner=parts["learner"],
+        normalizer=Normalizer(parts["normalizer"], parts["observation_counts"]),
+        key=parts["key"],
+        env_state=parts["env_state"],
+        memory=parts["memory"],
+        terms={name: parts[f"terms/{name}"] for name in terms},
+    )
 
 
 def resume_state(
     state: TrainState,
-    first_params: Any,
+    first_params: PPONetworkParams,
     history: History,
     plan: Plan,
     num_envs: int,
@@ -112,31 +133,32 @@ def unshifted_count(checkpoint: Checkpoint, share: float, size: int) -> int | No
     return None
 
 
-def traits_of(env: Any, config: Config) -> dict[str, Any]:
+def env_details(env: Env, config: Config) -> dict[str, Any]:
     """Returns what tells this run's envs from others, beyond the `task` that it trains on.
 
     Of an env that `load_env` didn't make, that is its class and the arguments that it has kept.
     """
-    other, inputs = config.evaluation.eval_env, config.inputs
-    traits = {"randomization_fn": getattr(config.envs.randomization_fn, "__name__", None)}
-    traits |= settings_of(env)
+    other = config.evaluation.eval_env
+    inputs = config.inputs
+    details = {"randomization_fn": getattr(config.envs.randomization_fn, "__name__", None)}
+    details |= settings_of(env)
     # A robot's TOML file is told by its settings, which name the key that has changed.
     for option in ("model" if "model" in inputs else "env", "randomization_fn", "wrap_env_fn"):
         if option in inputs:
-            traits[f"the digest of {option}"] = joint_digest(inputs[option])
+            details[f"the digest of {option}"] = joint_digest(inputs[option])
     if source := source_of(other):
-        traits |= {f"eval_env.{name}": x for name, x in source.options().items() if name != "env"}
+        details |= {f"eval_env.{name}": x for name, x in source.options().items() if name != "env"}
     for option, each in {"environment": env, "eval_env": other}.items():
         core = getattr(each, "unwrapped", each)
         while isinstance(core, ShiftedEnv):
             core = getattr(core.env, "unwrapped", core.env)
-        traits[option] = None if each is None else type(core).__name__
+        details[option] = None if each is None else type(core).__name__
         if not source_of(each):
-            traits |= {f"{option}.{name}": x for name, x in _plain_arguments(core).items()}
-    return traits
+            details |= {f"{option}.{name}": x for name, x in _plain_arguments(core).items()}
+    return details
 
 
-def _plain_arguments(env: Any) -> dict[str, Any]:
+def _plain_arguments(env: Env) -> dict[str, Any]:
     """Returns the numbers and words, but no paths, that it holds under its constructor's names."""
     plain = {}
     for name, value in kept_arguments(env).items():
@@ -198,7 +220,10 @@ def restored(
     `dropped` names the fields of the envs that this run doesn't keep.
     """
     then = checkpoint.state.record["setting"]
-    changes = {k: f"{k} was {then[k]} and is {x}" for k, x in setting.items() if x != then[k]}
+    changes = {}
+    for name, now in setting.items():
+        if now != then[name]:
+            changes[name] = f"{name} was {then[name]} and is {now}"
     envs = {k: x for k, x in checkpoint.state.parts["env_state"].items() if k not in dropped}
     fresh_envs = flatten(fresh.env_state)
     if change := _env_change(envs, fresh_envs, "physics" in changes, other_task):
@@ -227,8 +252,7 @@ def restored(
     if changes:
         how = "with fresh episodes" if new_episodes else "with other rounding"
         note += f", {how}, since {', '.join(changes.values())}"
-    terms = {name: parts.pop(f"terms/{name}") for name in fresh.terms}
-    return TrainState(**parts, terms=terms), note
+    return _state_of(parts, fresh.terms), note
 
 
 def _env_change(

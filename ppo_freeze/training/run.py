@@ -20,13 +20,13 @@ from ppo_freeze.store.inputs import check_code
 from ppo_freeze.store.policy import SavedPolicy
 from ppo_freeze.store.run_folder import RunFolder, check_unused
 from ppo_freeze.training import display, seeds
+from ppo_freeze.training.loading import WeightSource, read_sources
 from ppo_freeze.training.recorder import Recorder, write_curve
 from ppo_freeze.training.resume import latest_checkpoint
 from ppo_freeze.training.runner import Runner, Seed
 from ppo_freeze.training.setup import set_up, simulation_of
-from ppo_freeze.training.start import Source, read_sources
 
-FactoryFor = Callable[[list[Source]], Factory | None]
+FactoryFor = Callable[[list[WeightSource]], Factory | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,8 @@ def run(env: Env, config: Config, factory_for: FactoryFor) -> Trained:
         check_env(config.evaluation.eval_env, "eval_env")
     seeds.check_resumed(config)
     warn_of_unused_gpu()
-    output, count = config.output, config.sizes.num_seeds
+    output = config.output
+    count = config.sizes.num_seeds
     console = Console(output.verbose and jax.process_index() == 0)
     simulation = simulation_of(config, console)
     summaries = {}
@@ -82,7 +83,7 @@ def run(env: Env, config: Config, factory_for: FactoryFor) -> Trained:
         make_policy=lead.make_policy,
         params=seeds.params_of([seed.weights() for seed in every], count),
         metrics=seeds.merged([seed.monitor.reported for seed in every], count),
-        policies={seed.setup.config.sizes.seed: seed.policy() for seed in every},
+        policies={seed.number: seed.policy() for seed in every},
         summaries=summaries,
     )
 
@@ -111,7 +112,9 @@ def _prepare(
     checkpoint = latest_checkpoint(output.folder) if output.folder and output.resume else None
     if checkpoint:
         check_code(checkpoint.policy.inputs, config.settings, config.settings.named)
-        sources = [Source("resume", "the checkpoint", checkpoint.policy.weights, checkpoint.policy)]
+        sources = [
+            WeightSource("resume", "the checkpoint", checkpoint.policy.weights, checkpoint.policy)
+        ]
     else:
         sources = read_sources(config)
     factory = factory_for(sources)

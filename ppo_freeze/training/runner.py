@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from ppo_freeze.console import Console, Progress
 from ppo_freeze.errors import RunError
-from ppo_freeze.networks import lora, normalizer
+from ppo_freeze.networks import lora
 from ppo_freeze.networks.residual import residual_bound
 from ppo_freeze.optim.stages import carried_over
 from ppo_freeze.params.tree import PPONetworkParams, movement
@@ -22,9 +23,8 @@ from ppo_freeze.store.policy import SavedPolicy
 from ppo_freeze.store.resume import ResumeState
 from ppo_freeze.store.weights import Weights
 from ppo_freeze.training import display, resume
-from ppo_freeze.training.devices import local_copy
+from ppo_freeze.training.devices import CompiledIteration, Outcome, compile_evaluation, local_copy
 from ppo_freeze.training.monitor import Metrics, Monitor
-from ppo_freeze.training.program import CompiledIteration, Outcome, compile_evaluation
 from ppo_freeze.training.recorder import Recorder
 from ppo_freeze.training.seeds import merged, params_of
 from ppo_freeze.training.setup import Setup
@@ -46,8 +46,15 @@ class Seed:
         self.plan = self.setup.first_plan
         self.monitor = Monitor(self.setup.config, self.setup.evaluator)
 
+    @property
+    def number(self) -> int:
+        return self.setup.config.sizes.seed
+
     def weights(self) -> Weights:
-        statistics, params = local_copy((self.state.normalizer, self.state.learner.params))
+        """Returns a copy of the weights on this host, with any adapters merged."""
+        statistics, params = local_copy(
+            (self.state.normalizer.statistics, self.state.learner.params)
+        )
         params = lora.merged(params)
         return Weights(statistics, params.policy, params.value)
 
@@ -55,24 +62,29 @@ class Seed:
         setup = self.setup
         return SavedPolicy(
             self.weights(),
-            setup.start.description,
+            setup.initial.description,
             setup.task,
             score,
-            traits=setup.traits,
+            traits=setup.env_details,
             inputs=setup.config.inputs,
         )
 
     def resume_state(self) -> ResumeState:
         """Returns what a checkpoint needs beside the policy. All hosts must call this together."""
         setup = self.setup
-        state, history = setup.devices.gather(self.state), dataclasses.replace(self.history)
-        num_envs, unshifted = setup.config.sizes.num_envs, setup.schedule.unshifted
         return resume.resume_state(
-            state, setup.first_params, history, self.plan, num_envs, setup.setting, unshifted
+            setup.devices.gather(self.state),
+            setup.first_params,
+            self.history,
+            self.plan,
+            setup.config.sizes.num_envs,
+            setup.setting,
+            setup.schedule.unshifted,
         )
 
     def summary(self) -> dict[str, Any]:
         setup, history = self.setup, self.history
+        weights = self.weights()
         return {
             "env_steps": history.env_steps,
             "initial_return": history.initial_return,
@@ -83,8 +95,8 @@ class Seed:
             "physics": setup.setting["physics"],
             "matmul_precision": setup.facts["precision"],
             "frozen": self.plan.gradient_step.frozen,
-            "residual_bound": residual_bound(self.weights().policy),
-            "moved": movement(setup.first_params, PPONetworkParams(*self.weights()[1:])),
+            "residual_bound": residual_bound(weights.policy),
+            "moved": movement(setup.first_params, _params(weights)),
             "priming_steps": history.priming_steps,
             "broken_episodes": history.broken_episodes,
             "skipped_updates": int(self.state.learner.optimizer.skipped),
@@ -101,12 +113,14 @@ class Runner:
         console: Console,
         folder: Path | None = None,
     ) -> None:
-        self._iteration, self.seeds, self._console, self._folder = iteration, seeds, console, folder
-        self._setup, self._schedule = seeds[0].setup, seeds[0].setup.schedule
-        self._options, self._count = (
-            self._setup.config.evaluation,
-            self._setup.config.sizes.num_seeds,
-        )
+        self.seeds = seeds
+        self._iteration = iteration
+        self._console = console
+        self._folder = folder
+        self._setup = seeds[0].setup
+        self._schedule = self._setup.schedule
+        self._options = self._setup.config.evaluation
+        self._count = self._setup.config.sizes.num_seeds
 
     @property
     def step(self) -> int:
@@ -115,22 +129,26 @@ class Runner:
     def run(self) -> dict[int, dict[str, Any]]:
         """Trains up to the budget. Returns each seed's summary, which it has written too."""
         self._train(self._schedule.last_step)
-        for seed in () if self._schedule.iterations else self.seeds:  # it was resumed at its end
-            seed.monitor.reported = seed.monitor.evaluate(seed.weights(), self.step, scored=True)
-        return {
-            x.setup.config.sizes.seed: x.recorder.write_summary(x.summary()) for x in self.seeds
-        }
+        if not self._schedule.iterations:  # it was resumed at its end
+            for seed in self.seeds:
+                weights = seed.weights()
+                seed.monitor.reported = seed.monitor.evaluate(weights, self.step, scored=True)
+        summaries = {}
+        for seed in self.seeds:
+            summaries[seed.number] = seed.recorder.write_summary(seed.summary())
+        return summaries
 
     def catch_up(self, step: int) -> None:
         """Trains up to where other seeds are. Callbacks expect all seeds, so they are left out."""
-        names = ", ".join(str(seed.setup.config.sizes.seed) for seed in self.seeds)
+        names = ", ".join(str(seed.number) for seed in self.seeds)
         self._console.say(f"bringing seed {names} up to the others, at step {step:,}")
         self._options = dataclasses.replace(self._options, progress_fn=None, policy_params_fn=None)
         self._train(min(step, self._schedule.last_step))
 
-    def lower(self) -> Any:
+    def lower(self) -> jax.stages.Lowered:
         """Traces the iteration under the current plan."""
-        states, scheduled = [seed.state for seed in self.seeds], self._schedule.values_at(self.step)
+        states = [seed.state for seed in self.seeds]
+        scheduled = self._schedule.values_at(self.step)
         return self._setup.devices.lower(self._iteration, self.seeds[0].plan, states, scheduled)
 
     def compile(self) -> None:
@@ -150,7 +168,7 @@ class Runner:
     def prime_normalizer(self) -> None:
         """Gives statistics that have seen nothing one batch, so that learning starts on scale."""
         lead = self.seeds[0]
-        if normalizer.needs_priming(lead.state.observation_counts, lead.plan.normalizer.held):
+        if lead.state.normalizer.needs_priming(lead.plan.normalizer.held):
             scheduled = self._schedule.values_at(self.step)
             self.iterate(scheduled._replace(priming=np.True_, warming_up=np.False_))
             for seed in self.seeds:
@@ -162,7 +180,8 @@ class Runner:
         if self._setup.plans[first] is self.seeds[0].plan:
             return False
         for seed in self.seeds:
-            seed.plan, learner = seed.setup.plans[first], seed.state.learner
+            seed.plan = seed.setup.plans[first]
+            learner = seed.state.learner
             fresh = seed.plan.gradient_step.init(local_copy(learner.params))
             learner = learner._replace(optimizer=carried_over(learner.optimizer, fresh))
             seed.state = seed.state._replace(learner=seed.setup.devices.replicate(learner))
@@ -170,12 +189,13 @@ class Runner:
 
     def _train(self, last: int) -> None:
         if self.step < last:
-            evaluation = " and the evaluation" * bool(self._setup.evaluator)
+            evaluation = " and the evaluation" if self._setup.evaluator else ""
             self._console.say(f"compiling the training iteration{evaluation}")
             self.compile()
         with contextlib.ExitStack() as stack:
             request = stack.enter_context(signals.StopRequest(bool(self._folder)))
-            if fresh := self.seeds[0].saved_step < 0:
+            fresh = self.seeds[0].saved_step < 0
+            if fresh:
                 self._call_back([self._begin(seed) for seed in self.seeds])
             if self.step < last:
                 self._program.wait()
@@ -189,9 +209,8 @@ class Runner:
             while self.step < last:
                 reported = self._advance()
                 progress.update(self.step, self._status(), news=reported)
-                overdue = (
-                    time.monotonic() - saved_at >= self._setup.config.output.checkpoint_seconds
-                )
+                unsaved_seconds = time.monotonic() - saved_at
+                overdue = unsaved_seconds >= self._setup.config.output.checkpoint_seconds
                 stop, save = self._setup.devices.agree(request.number, reported or overdue)
                 healthy = all(seed.monitor.health.healthy for seed in self.seeds)
                 if self.step >= last or ((stop or save) and healthy):
@@ -204,14 +223,15 @@ class Runner:
 
     def _begin(self, seed: Seed) -> Metrics:
         """Evaluates and saves step 0. Returns what the caller is told of it."""
-        told, weights = self._options.num_evals > 1, seed.weights()
+        told = self._options.num_evals > 1
+        weights = seed.weights()
         metrics = seed.monitor.evaluate(
             weights, 0, scored=True, for_caller=told or bool(self._folder)
         )
         seed.history.initial_return = _finite(seed.monitor.score)
         seed.history.initial_unshifted_return = _finite(seed.monitor.unshifted_score)
         seed.recorder.log(0, metrics)
-        seed.recorder.log_weights(0, PPONetworkParams(*weights[1:]))
+        seed.recorder.log_weights(0, _params(weights))
         self._save(seed)
         return metrics if told else {}
 
@@ -222,9 +242,11 @@ class Runner:
             self._program.wait()
             frozen = ", ".join(self.seeds[0].plan.gradient_step.frozen) or "nothing"
             self._console.say(f"unfrozen at step {self.step:,}; now frozen: {frozen}")
-        scheduled, began = self._schedule.values_at(self.step), time.perf_counter()
+        scheduled = self._schedule.values_at(self.step)
+        began = time.perf_counter()
         outcomes = self.iterate(scheduled)
-        seconds, step = time.perf_counter() - began, self.step + self._schedule.steps_per_iteration
+        seconds = time.perf_counter() - began
+        step = self.step + self._schedule.steps_per_iteration
         due = self._schedule.reports_at(step)
         for seed, (metrics, stats) in zip(self.seeds, outcomes, strict=True):
             seed.history.env_steps = step
@@ -232,9 +254,11 @@ class Runner:
             seed.history.broken_episodes += int(stats.broken)
             row = seed.monitor.add(scheduled, seconds, metrics, stats)
             cause = seed.monitor.health.cause_to_stop
-            seed.recorder.log(step, row | self._report(seed) if due and not cause else row)
+            if due and not cause:
+                row |= self._report(seed)
+            seed.recorder.log(step, row)
             if cause:
-                which = f" of seed {seed.setup.config.sizes.seed}" * (self._count > 1)
+                which = f" of seed {seed.number}" if self._count > 1 else ""
                 raise RunError(f"stopped at step {step:,}{which}; {cause}. {self._how_to_resume()}")
         if self._options.log_training_metrics:
             self._tell([seed.monitor.episode_metrics() for seed in self.seeds])
@@ -244,19 +268,21 @@ class Runner:
 
     def _report(self, seed: Seed) -> Metrics:
         """Evaluates one seed, and writes what goes with that. Returns the evaluation's metrics."""
-        policy, history = seed.policy(), seed.history
+        policy = seed.policy()
+        history = seed.history
         last = history.env_steps == self._schedule.last_step
         evaluation = seed.monitor.report(
             policy.weights, history.env_steps, history.seconds, last=last
         )
         seed.recorder.save_for_brax(history.env_steps, policy)
-        seed.recorder.log_weights(history.env_steps, PPONetworkParams(*policy.weights[1:]))
+        seed.recorder.log_weights(history.env_steps, _params(policy.weights))
         return evaluation
 
     def _save(self, seed: Seed) -> None:
         """Saves a checkpoint, if the run has a folder. All hosts must call this together."""
         if self._folder:
-            state, policy = seed.resume_state(), seed.policy(_finite(seed.monitor.score))
+            state = seed.resume_state()
+            policy = seed.policy(_finite(seed.monitor.score))
             seed.recorder.save(self.step, policy, state)
             seed.saved_step = self.step
 
@@ -282,6 +308,10 @@ class Runner:
         return display.status(
             self.seeds[0].history, self._schedule.last_step, monitors, self._count
         )
+
+
+def _params(weights: Weights) -> PPONetworkParams:
+    return PPONetworkParams(weights.policy, weights.value)
 
 
 def _finite(score: float | None) -> float | None:

@@ -1,6 +1,7 @@
 """What happens at which step: the budget, evaluations, restarts, and scheduled values."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,10 @@ from ppo_freeze.optim.schedules import value_at
 from ppo_freeze.optim.stages import easing
 from ppo_freeze.ppo.loss import Coefficients
 from ppo_freeze.ppo.state import ScheduledValues
+from ppo_freeze.ppo.terms import LossTerm
 from ppo_freeze.sim.curriculum import as_words
 from ppo_freeze.sim.episodes import Progress
 from ppo_freeze.sim.shifts.applied import AppliedShifts
-from ppo_freeze.training.terms import terms_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,18 +56,21 @@ class RunSchedule:
         done: int = 0,
         shift: AppliedShifts | None = None,
         unshifted: Unshifted | None = None,
+        terms: Mapping[str, LossTerm] | None = None,
     ) -> None:
         """`shift` is that of the envs, if its amounts are theirs to follow."""
-        self._config, self._terms, self._shift = config, terms_of(config), shift
+        self._config = config
+        self._shift = shift
+        self._terms = terms or {}
         self.unshifted = unshifted or Unshifted(0.0, 1, 0)
         self.steps_per_iteration = size = config.steps_per_iteration
-        self.iterations = max(-((done - config.sizes.num_timesteps) // size), 0)
+        self.iterations = max(_divide_up(config.sizes.num_timesteps - done, size), 0)
         self.last_step = done + self.iterations * size
         self.warmup_steps = config.optimization.critic_warmup_iterations * size
         self._evaluations = max(config.evaluation.num_evals - 1, 1)
         # Restarts lie two episodes apart, or some env would never run a whole one between them.
         episode = (config.envs.episode_length or 1) * config.sizes.num_envs
-        most = self.last_step // size // -(-2 * episode // size)
+        most = self.last_step // size // _divide_up(2 * episode, size)
         self.restarts_asked = self._evaluations * config.envs.num_resets_per_eval
         self.restarts = min(self.restarts_asked, most)
 
@@ -87,11 +91,10 @@ class RunSchedule:
 
         values = {name: of_option(name) for name in Coefficients._fields if name in OPTIONS}
         weights = {k: number(f"{k}_cost", kinds.real(), x.weight) for k, x in self._terms.items()}
+        has_ppo = all(step >= term.ppo_starts_at for term in self._terms.values())
         return ScheduledValues(
             coefficients=Coefficients(
-                **values,
-                term_weights=weights,
-                ppo_weight=np.float32(step >= self._config.teaching.distill_steps),
+                **values, term_weights=weights, ppo_weight=np.float32(has_ppo)
             ),
             priming=np.False_,
             # At 0 too, to undo priming's episodes.
@@ -113,10 +116,13 @@ class RunSchedule:
         """Returns the easing of each name in `unfreeze`, which is 0 until its step."""
         easings = {}
         for name, first in (self._config.networks.unfreeze or {}).items():
-            updates = (
-                (step - first) // self.steps_per_iteration * self._config.updates_per_iteration
-            )
-            easings[name] = easing(updates) if 0 < first <= step else float(first == 0)
+            if first == 0:
+                easings[name] = 1.0
+            elif step < first:
+                easings[name] = 0.0
+            else:
+                iterations = (step - first) // self.steps_per_iteration
+                easings[name] = easing(iterations * self._config.updates_per_iteration)
         return easings
 
     def _sparsity(self, step: int) -> float:
@@ -130,3 +136,8 @@ class RunSchedule:
         """Returns whether the iteration up to `step` passed one of `marks` evenly spaced steps."""
         last = max(self.last_step, 1)
         return step > 0 and step * marks // last > (step - self.steps_per_iteration) * marks // last
+
+
+def _divide_up(a: int, b: int) -> int:
+    """Returns `a / b` rounded up, exactly for integers of any size."""
+    return -(-a // b)

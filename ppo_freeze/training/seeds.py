@@ -17,7 +17,8 @@ _FOLDERS = [name for name, option in OPTIONS.items() if option.per_seed]
 
 def configs_of(config: Config) -> list[Config]:
     """Returns each seed's config, with its own seed and folders."""
-    first, count, values = config.sizes.seed, config.sizes.num_seeds, config.values()
+    first, count = config.sizes.seed, config.sizes.num_seeds
+    values = config.values()
     if count == 1:
         return [config]
 
@@ -41,7 +42,8 @@ def check_resumed(config: Config) -> None:
         return
     then = {"num_seeds": 1, "seed": 0} | read_config(folder / CONFIG, "resume")
     settled = now["num_seeds"] > 1 or has_checkpoint(folder)
-    for name in ("num_seeds", "seed") if settled else ("num_seeds",):
+    fixed = ["num_seeds", "seed"] if settled else ["num_seeds"]
+    for name in fixed:
         if then[name] != now[name]:
             raise UsageError(f"`resume`: `{name}` was {then[name]}, and can't become {now[name]}")
 
@@ -70,6 +72,8 @@ def summary_of(summaries: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
     names = ["initial_return", "final_return"]
     if any(each.get("final_unshifted_return") is not None for each in summaries.values()):
         names += ["initial_unshifted_return", "final_unshifted_return"]
-    returns = [{k: each[k] for k in names if each[k] is not None} for each in summaries.values()]
+    returns = []
+    for summary in summaries.values():
+        returns.append({name: summary[name] for name in names if summary[name] is not None})
     unknown = {name + end: None for name in names for end in ("", "_seed_std")}
     return {"seeds": list(summaries), **unknown, **merged(returns, len(returns))}

@@ -1,6 +1,7 @@
-"""A run's teacher: any policy that can be loaded, fitted to the observations of the env."""
+"""Learning from a teacher: any policy that can be loaded, as a loss term that imitates it."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,26 +9,36 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from brax.training.distribution import ParametricDistribution
 
 from ppo_freeze.config.policy_source import PolicySource
 from ppo_freeze.config.run import Config
 from ppo_freeze.errors import UsageError, brief, warn
-from ppo_freeze.networks.bound import BoundPolicy
-from ppo_freeze.networks.policy import Network, RecurrentNetwork
+from ppo_freeze.networks.observations import Observation, ObservationSpec, batch_spec, has_keys
+from ppo_freeze.networks.policy import BoundPolicy
+from ppo_freeze.networks.residual import ClippedNormal
+from ppo_freeze.optim.schedules import value_at
+from ppo_freeze.params.tree import Tree
+from ppo_freeze.policies import bound_policy
+from ppo_freeze.ppo.terms import LossTerm, Minibatch
 from ppo_freeze.store import migrations
 from ppo_freeze.store.policy import SavedPolicy, read_policy
 from ppo_freeze.store.run_folder import TEACHER
-from ppo_freeze.training.start import Start
+from ppo_freeze.training.networks import Initialization
 
+IMITATION = "teacher"  # the names of its terms
+NOISE = "teacher_noise"
 _FAR = 1e6  # an action before it is squashed or clipped
 
 
 def read_teacher(config: Config, resumed: Path | None) -> SavedPolicy | None:
     """Returns the teacher that a path names, or a `resumed` run's copy if none is named again."""
-    source, assume = config.teaching.teacher, config.networks.assume or {}
+    source = config.teaching.teacher
     if not isinstance(source, PolicySource):
         return None
-    kept, named = None, config.settings.named
+    assume = config.networks.assume or {}
+    named = config.settings.named
+    kept = None
     if resumed and (resumed / TEACHER).exists():
         kept = read_policy(resumed / TEACHER, "teacher")
     if resumed and "teacher" not in named:
@@ -54,39 +65,91 @@ def _same_weights(a: SavedPolicy, b: SavedPolicy) -> bool:
     return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
 
 
-def teacher_of(teacher: BoundPolicy | None, start: Start, obs_shapes: Any) -> Network | None:
-    """Returns a network from the env's observations to the teacher's deterministic actions."""
-    size = start.description.action_size
-    if teacher is None:
-        return None
-    obs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), obs_shapes)
+def teacher_terms(
+    config: Config, saved: SavedPolicy | None, initial: Initialization, obs_spec: ObservationSpec
+) -> dict[str, LossTerm]:
+    """Returns the loss terms that make the policy act as its teacher, or none if it has none.
+
+    For the first `distill_steps` they have the weight 1, and PPO waits. `saved` is what
+    `read_teacher` gave.
+    """
+    options = config.teaching
+    if options.teacher is None:
+        return {}
+    teacher = bound_policy(saved) if saved else options.teacher
+    read = _checked_reading(teacher, initial, obs_spec)
+
+    def weight(afterwards: Any, step: int) -> float:
+        return 1.0 if step < options.distill_steps else value_at(afterwards or 0.0, step)
+
+    terms = {
+        IMITATION: LossTerm(
+            functools.partial(_imitation_loss, std=options.distill_noise_std),
+            weight=functools.partial(weight, options.teacher_cost),
+            rollout_step=lambda obs, memory: teacher.step(read(obs), memory),
+            initial_memory=teacher.initial_state,
+            ppo_starts_at=options.distill_steps,
+        )
+    }
+    if options.distill_steps:
+        terms[NOISE] = LossTerm(
+            functools.partial(_noise_loss, std=options.distill_noise_std),
+            weight=functools.partial(weight, 0.0),
+        )
+    return terms
+
+
+def _imitation_loss(batch: Minibatch, std: float) -> jax.Array:
+    """Pulls the policy's deterministic action to the teacher's, which is in the notes.
+
+    It is the KL between normals of deviation `std`, so its weight compares with `pretrained_kl`'s.
+    """
+    distribution = batch.distribution
+    action = distribution.mode(batch.logits)
+    if isinstance(distribution, ClippedNormal):  # a clipped action would have no gradient
+        loc = distribution.create_dist(batch.logits).loc
+        action = jax.lax.stop_gradient(action - loc) + loc
+    return jnp.sum((action - batch.notes) ** 2, axis=-1) / (2 * std**2)
+
+
+def _noise_loss(batch: Minibatch, std: float) -> jax.Array:
+    """Pulls the policy's noise to `std`, if its distribution has a scale."""
+    scale = getattr(batch.distribution.create_dist(batch.logits), "scale", jnp.full(1, std))
+    return jnp.sum(jnp.log(scale / std) ** 2, axis=-1) * jnp.ones_like(batch.values)
+
+
+def _checked_reading(
+    teacher: BoundPolicy, initial: Initialization, obs_spec: ObservationSpec
+) -> Callable[[Tree], Observation]:
+    """Returns what `_reading` does, having checked that the teacher's actions suit the student."""
+    size = initial.description.action_size
+    obs = batch_spec(obs_spec, 1)
     try:
         read = _reading(teacher, obs)
-        if (width := _action(teacher, read(obs)).shape[-1]) != size:
+        width = _action(teacher, read(obs)).shape[-1]
+        if width != size:
             raise UsageError(f"it gives {width} actions, but the env has {size}")
     except UsageError as error:
         raise UsageError(f"`teacher`: {error}") from None
-    ours, theirs = (
-        float(np.max(x.postprocess(jnp.full(size, _FAR))))
-        for x in (start.networks.parametric_action_distribution, teacher.distribution)
-    )
-    if theirs > 1.001 * ours:
+
+    def largest_action(distribution: ParametricDistribution) -> float:
+        return float(np.max(distribution.postprocess(jnp.full(size, _FAR))))
+
+    students = largest_action(initial.networks.parametric_action_distribution)
+    if largest_action(teacher.distribution) > 1.001 * students:
         warn(
-            f"`teacher`: its actions can pass {ours:g}, where the student's end. If they do, give "
-            "the student `distribution_type` normal"
+            f"`teacher`: its actions can pass {students:g}, where the student's end. If they do, "
+            "give the student `distribution_type` normal"
         )
-
-    def step(normalizer: None, variables: None, obs: Any, state: Any) -> Any:
-        return teacher.step(read(obs), state)
-
-    return Network(RecurrentNetwork(lambda key: None, step, teacher.initial_state))
+    return read
 
 
-def _reading(teacher: BoundPolicy, obs: Any) -> Callable[[Any], Any]:
+def _reading(teacher: BoundPolicy, obs: Tree) -> Callable[[Tree], Observation]:
     """Returns a function from the env's observations to the part that the teacher takes."""
-    if not isinstance(obs, Mapping):
+    if not has_keys(obs):
         return lambda obs: obs
-    if isinstance(known := teacher.obs_shapes, Mapping):  # the keys that it ignores may differ
+    known = teacher.obs_shapes
+    if isinstance(known, Mapping):  # the keys that it ignores may differ
         shapes = jax.tree.map(lambda x: x.shape[1:], dict(obs))
         keys = [key for key in obs if shapes[key] == known.get(key)]
         return lambda obs: {key: obs[key] for key in keys}
@@ -99,10 +162,12 @@ def _reading(teacher: BoundPolicy, obs: Any) -> Callable[[Any], Any]:
             f"it takes one array of shape {known}, and the env has "
             f"{' and '.join(fitting) or 'none'} of that shape"
         )
-    return lambda obs: obs["state" if "state" in fitting else fitting[0]]
+    chosen = "state" if "state" in fitting else fitting[0]
+    return lambda obs: obs[chosen]
 
 
-def _action(teacher: BoundPolicy, obs: Any) -> Any:
+def _action(teacher: BoundPolicy, obs: Tree) -> jax.ShapeDtypeStruct:
+    """Returns the shape of the teacher's actions for observations of these shapes."""
     try:
         return jax.eval_shape(lambda obs: teacher.step(obs, teacher.initial_state(1))[0], obs)
     except TypeError as error:

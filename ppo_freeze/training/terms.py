@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,15 +12,14 @@ from ppo_freeze.config import kinds
 from ppo_freeze.config.options import checked
 from ppo_freeze.config.run import Config
 from ppo_freeze.errors import UsageError, UsageTypeError, brief
-from ppo_freeze.optim.schedules import value_at
-from ppo_freeze.params.tree import PPONetworkParams
+from ppo_freeze.networks.observations import Statistics, zero_batch
+from ppo_freeze.params.tree import PPONetworkParams, Tree
 from ppo_freeze.ppo.iteration import annotate
 from ppo_freeze.ppo.loss import Coefficients, Loss
 from ppo_freeze.ppo.state import Plan, TrainState
-from ppo_freeze.ppo.terms import LossTerm, imitation, noise_level, pretrained_kl
+from ppo_freeze.ppo.terms import LossTerm, Minibatch, pretrained_kl, rollout_networks
 from ppo_freeze.rollout.collect import Batch
 
-PRETRAINED_KL, TEACHER, TEACHER_NOISE = _BUILT_IN = "pretrained_kl", "teacher", "teacher_noise"
 _SEGMENTS = 7  # unlike any usual width, so that a misplaced axis shows
 # A term logs NAME, NAME_loss and NAME_cost, which must not be among training's own metrics.
 _TAKEN = re.compile(
@@ -30,11 +30,13 @@ _TAKEN = re.compile(
 )
 
 
-def terms_of(config: Config) -> dict[str, LossTerm]:
-    """Returns each term by name, with its weight as a number or a schedule."""
-    options, cost = config.objective, config.objective.pretrained_kl_cost
-    terms = {PRETRAINED_KL: pretrained_kl(cost)} if cost else {}
-    terms |= _teachers_terms(config)
+def make_terms(config: Config, built_in: Mapping[str, LossTerm]) -> dict[str, LossTerm]:
+    """Returns each term by name: `pretrained_kl`, the other `built_in` ones, and the user's."""
+    options = config.objective
+    terms = {}
+    if options.pretrained_kl_cost:
+        terms["pretrained_kl"] = pretrained_kl(options.pretrained_kl_cost)
+    terms.update(built_in)
     for name, given in (options.loss_terms or {}).items():
         if not name.isidentifier() or _TAKEN.fullmatch(name) or name in Coefficients._fields:
             raise UsageError(
@@ -48,34 +50,21 @@ def terms_of(config: Config) -> dict[str, LossTerm]:
                 f"{kinds.shown(term.loss)}"
             )
         weight = checked("loss_terms", kinds.scheduled(kinds.real()), term.weight)
-        terms[name] = dataclasses.replace(term, weight=weight)
-    return terms
-
-
-def _teachers_terms(config: Config) -> dict[str, LossTerm]:
-    """Returns terms that have the weight 1 for the first `distill_steps`."""
-    options = config.teaching
-    if options.teacher is None:
-        return {}
-
-    def until_ppo(then: Any) -> Any:
-        return lambda step: 1.0 if step < options.distill_steps else value_at(then or 0.0, step)
-
-    terms = {TEACHER: imitation(until_ppo(options.teacher_cost), options.distill_noise_std)}
-    if options.distill_steps:
-        terms[TEACHER_NOISE] = noise_level(until_ppo(0.0), options.distill_noise_std)
+        first_step = checked("loss_terms", kinds.integer(0), term.ppo_starts_at)
+        terms[name] = dataclasses.replace(term, weight=weight, ppo_starts_at=first_step)
     return terms
 
 
 def first_states(
-    terms: dict[str, LossTerm], normalizer: Any, params: PPONetworkParams
-) -> dict[str, Any]:
-    return {k: term.init(normalizer, params) if term.init else None for k, term in terms.items()}
+    terms: dict[str, LossTerm], statistics: Statistics, params: PPONetworkParams
+) -> dict[str, Tree]:
+    """Returns the state that each term begins with, which is None if it has no `init`."""
+    return {k: term.init(statistics, params) if term.init else None for k, term in terms.items()}
 
 
-def check_terms(plan: Plan, state: TrainState) -> None:
+def check_terms(config: Config, plan: Plan, state: TrainState) -> None:
     """Traces each of the user's terms on a blank batch, so that a mistake in one is named."""
-    for name in sorted(plan.terms.keys() - set(_BUILT_IN)):
+    for name in sorted(config.objective.loss_terms or ()):
         try:
             _trace(name, plan, state)
         except (TypeError, ValueError, LookupError, AttributeError) as error:
@@ -84,10 +73,11 @@ def check_terms(plan: Plan, state: TrainState) -> None:
 
 
 def _trace(name: str, plan: Plan, state: TrainState) -> None:
-    term, params = plan.terms[name], state.learner.params
+    term = plan.terms[name]
 
-    def loss(batch: Any) -> jax.Array:
-        result, steps = jnp.asarray(term.loss(batch)), len(batch.values)
+    def loss(batch: Minibatch) -> jax.Array:
+        result = jnp.asarray(term.loss(batch))
+        steps = len(batch.values)
         if result.ndim and len(result) != steps:
             raise UsageError(
                 f"gives an array of shape {result.shape} for {steps} steps. Return a row for each "
@@ -99,37 +89,53 @@ def _trace(name: str, plan: Plan, state: TrainState) -> None:
 
     def total(state: TrainState) -> Any:
         batch = annotate(state, _blank_batch(state, only), state.key, only)
-        ones = Coefficients._make(1.0 for _ in Coefficients._fields)._replace(
-            term_weights={name: 1.0}
-        )
+        ones = Coefficients._make(1.0 for _ in Coefficients._fields)
+        ones = ones._replace(term_weights={name: 1.0})
+        params, statistics = state.learner.params, state.normalizer.statistics
         function = Loss(plan.collect.agent, plan.loss, only.terms)
-        return function(state.learner.params, state.normalizer, batch, ones, state.terms, state.key)
+        return function(params, statistics, batch, ones, state.terms, state.key)
 
     jax.eval_shape(total, state)
     if term.update:
         old = jax.eval_shape(lambda x: x, state.terms[name])
-        then, now = (
-            jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", x)
-            for x in (old, jax.eval_shape(term.update, old, params))
-        )
+        then = _forms(old)
+        now = _forms(jax.eval_shape(term.update, old, state.learner.params))
         if then != now:
             raise UsageError(f"has the state {then}, but its `update` returns {now}")
 
 
+def _forms(tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", tree)
+
+
 def _blank_batch(state: TrainState, plan: Plan) -> Batch:
     """Returns a batch with the shapes that collecting gives, without tracing the env."""
-    agent, weights = plan.collect.agent, (state.normalizer, state.learner.params)
-    shapes, memory = plan.collect.episodes.obs_shapes, agent.initial_memory((_SEGMENTS,))
-    obs = jax.tree.map(lambda x: jnp.zeros((_SEGMENTS, *x.shape), x.dtype), shapes)
-    last = agent.inputs(*weights, obs, memory)[0]
-    logits = agent.logits(*weights, last, memory.policy)[0]
+
+    def over_time(tree: Tree) -> Tree:
+        return jax.tree.map(lambda x: jnp.stack([x] * plan.collect.unroll_length, axis=1), tree)
+
+    agent = dataclasses.replace(plan.collect.agent, terms=rollout_networks(plan.terms))
+    statistics, params = state.normalizer.statistics, state.learner.params
+    memory = agent.initial_memory((_SEGMENTS,))
+    obs = zero_batch(plan.collect.episodes.obs_shapes, _SEGMENTS)
+    inputs = agent.inputs(statistics, params, obs, memory)[0]
+    logits = agent.logits(statistics, params, inputs, memory.policy)[0]
     action = agent.policy.distribution.sample_no_postprocessing(logits, state.key)
-    inputs, logits, action, number, flag = jax.tree.map(
-        lambda x: jnp.stack([x] * plan.collect.unroll_length, axis=1),
-        (last, logits, action, jnp.zeros(_SEGMENTS), jnp.ones(_SEGMENTS, bool)),
-    )
-    blank = dict.fromkeys(("log_prob", "value", "reward", "final_value"), number)
-    blank |= dict.fromkeys(("ended", "time_out", "valid"), flag)
+    zeros = over_time(jnp.zeros(_SEGMENTS))
+    flags = over_time(jnp.ones(_SEGMENTS, bool))
     return Batch(
-        inputs, logits, action, **blank, memory=memory, last=last, finite=flag[:, 0], notes={}
+        inputs=over_time(inputs),
+        logits=over_time(logits),
+        raw_action=over_time(action),
+        log_prob=zeros,
+        value=zeros,
+        reward=zeros,
+        ended=flags,
+        final_value=zeros,
+        time_out=flags,
+        valid=flags,
+        memory=memory,
+        last=inputs,
+        finite=flags[:, 0],
+        notes={},
     )

@@ -1,18 +1,21 @@
 """Loading a saved policy into a network whose observations have more entries."""
 
+import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from ppo_freeze.errors import UsageError
-from ppo_freeze.networks.normalizer import Key, by_key
+from ppo_freeze.networks.base import Columns
+from ppo_freeze.networks.normalizer import KeyStatistics
+from ppo_freeze.networks.observations import Key, ObservationSpec, Statistics, by_key
 from ppo_freeze.networks.policy import Network
-from ppo_freeze.networks.wider import Columns
 from ppo_freeze.params.load import Fit, load_into
-from ppo_freeze.params.tree import PPONetworkParams, leaves_of
+from ppo_freeze.params.tree import Leaf, PPONetworkParams, Tree, leaves_of
 from ppo_freeze.sim.legged.observation import Observer
+from ppo_freeze.training.networks import Initialization
 
 _TRIAL_ROWS = 4
 
@@ -46,19 +49,17 @@ def columns_in(observer: Observer | None) -> Columns:
     return columns
 
 
-def has_grown(then: Any, now: Any) -> bool:
+def has_grown(then: Tree, now: Tree) -> bool:
     """Returns whether the shapes are those of a flat array that has grown."""
     flat = all(isinstance(shape, tuple) and len(shape) == 1 for shape in (then, now))
     return flat and then < now
 
 
 def zero_rows(
-    networks: Any,
-    statistics: Any,
-    params: PPONetworkParams,
+    initial: Initialization,
     saved: PPONetworkParams,
     modules: Mapping[str, str] | None,
-    shapes: Any,
+    obs_spec: ObservationSpec,
     growth: Growth,
 ) -> Fit:
     """Returns what gives each saved weight zeros for the new entries.
@@ -66,19 +67,18 @@ def zero_rows(
     A layer reads the observation first or last among its inputs. Each is tried, and the right one
     is that under which the new entries change nothing.
     """
-    blank = jax.tree.unflatten(
-        jax.tree.structure(params),
-        [np.zeros_like(x.value) if x.is_weight else x.value for x in leaves_of(params)],
-    )
+    zeros = [np.zeros_like(x.value) if x.is_weight else x.value for x in leaves_of(initial.params)]
+    blank = jax.tree.unflatten(jax.tree.structure(initial.params), zeros)
+    statistics = initial.normalizer.statistics
     first: dict[str, bool] = {}
     for root in ("policy", "value"):
-        network = Network(getattr(networks, f"{root}_network"))
-        for first[root] in (True, False):
+        for comes_first in (True, False):
+            first[root] = comes_first
             loaded = load_into(blank, saved, modules, _padding(growth, first)).tree
-            if _ignores(network, statistics, getattr(loaded, root), shapes, growth):
+            if _ignores(initial.network(root), statistics, getattr(loaded, root), obs_spec, growth):
                 break
         else:
-            remedy = ". With `restore_value_fn` false, it starts fresh" * (root == "value")
+            remedy = ". With `restore_value_fn` false, it starts fresh" if root == "value" else ""
             raise UsageError(
                 f"`widen` can't make the {root} network ignore the new entries at first, since "
                 f"they don't go straight into a dense layer{remedy}"
@@ -87,7 +87,9 @@ def zero_rows(
 
 
 def _padding(growth: Growth, first: Mapping[str, bool]) -> Fit:
-    def pad(value: np.ndarray, target: Any) -> np.ndarray:
+    """Returns what pads a weight, given for each network whether its observation comes `first`."""
+
+    def pad(value: np.ndarray, target: Leaf) -> np.ndarray:
         if np.ndim(value) != np.ndim(target.value):
             return value
         gains = np.subtract(np.shape(target.value), np.shape(value))
@@ -108,23 +110,33 @@ def _padding(growth: Growth, first: Mapping[str, bool]) -> Fit:
 
 
 def _ignores(
-    network: Network, statistics: Any, variables: Any, shapes: Any, growth: Growth
+    network: Network,
+    statistics: Statistics,
+    variables: Tree,
+    obs_spec: ObservationSpec,
+    growth: Growth,
 ) -> bool:
+    """Returns whether the network gives the same output whatever the new entries are."""
     random = np.random.default_rng(0)
     obs = jax.tree.map(
-        lambda x: random.uniform(0, 1, (_TRIAL_ROWS, *x.shape)).astype(x.dtype), shapes
+        lambda x: random.uniform(0, 1, (_TRIAL_ROWS, *x.shape)).astype(x.dtype), obs_spec
     )
     other = jax.tree.map(np.array, obs)
     for key, grown in growth.items():
         by_key(other)[key][:, grown.new] += 1
     step = jax.jit(network.first_step)
-    outputs = (jax.tree.leaves(step(statistics, variables, x)) for x in (obs, other))
-    return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(*outputs, strict=True))
+    before = step(statistics, variables, obs)
+    after = step(statistics, variables, other)
+    same = jax.tree.map(functools.partial(np.array_equal, equal_nan=True), before, after)
+    return jax.tree.all(same)
 
 
-def wider_statistics(saved: list[Any], grown: Grown, hold: bool) -> list[np.ndarray]:
-    """Returns a mean, deviation, sum of squares and count, in which the new entries are fresh."""
-    mean, std, sums, count = saved
-    counts = np.full(len(mean), np.inf if hold else count, np.float32)
-    pairs = zip((mean, std, sums, counts), (0, 1, 0, 0), strict=True)
-    return [grown.padded(np.asarray(x), blank) for x, blank in pairs]
+def wider_statistics(saved: KeyStatistics, grown: Grown, hold: bool) -> KeyStatistics:
+    """Returns one array's statistics with fresh ones for its new entries."""
+    counts = np.full(len(saved.mean), np.inf if hold else saved.counts, np.float32)
+    return KeyStatistics(
+        mean=grown.padded(np.asarray(saved.mean), 0),
+        std=grown.padded(np.asarray(saved.std), 1),
+        summed_variance=grown.padded(np.asarray(saved.summed_variance), 0),
+        counts=grown.padded(counts, 0),
+    )

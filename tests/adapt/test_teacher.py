@@ -50,7 +50,7 @@ def test_a_teachers_memory_runs_through_episodes_for_a_student_with_its_own(tmp_
         if step % 3 == 0:
             state = policy.initial_state(16)
         action, state = policy.step(batch.inputs.obs[:, step], state)
-        np.testing.assert_allclose(batch.inputs.teacher[:, step], action, atol=1e-5)
+        np.testing.assert_allclose(batch.inputs.terms["teacher"][:, step], action, atol=1e-5)
 
 
 def test_a_teacher_that_does_not_fit_is_refused(teacher, tmp_path):

@@ -44,10 +44,12 @@ def networks(*args, between, **options):
 def test_a_frozen_front_computes_what_the_whole_network_does(between):
     factory = functools.partial(networks, between=between)
     seed = toy.ready(network_factory=factory, freeze="Dense_0")
-    agent, start = seed.plan.collect.agent, seed.setup.start
+    agent, start = seed.plan.collect.agent, seed.setup.initial
     params = jax.tree.map(lambda x: x + 0.5, start.params)
-    inputs, _ = jax.jit(agent.inputs)(start.normalizer, params, OBS, agent.initial_memory((16,)))
+    inputs, _ = jax.jit(agent.inputs)(
+        start.normalizer.statistics, params, OBS, agent.initial_memory((16,))
+    )
     wanted = start.networks.policy_network.apply(None, params.policy, OBS)
-    logits, _ = jax.jit(agent.logits)(start.normalizer, params, inputs, ())
+    logits, _ = jax.jit(agent.logits)(start.normalizer.statistics, params, inputs, ())
     np.testing.assert_allclose(logits, wanted, atol=1e-4)
     assert (inputs.policy is not None) == (between == "layer norm")

@@ -70,7 +70,7 @@ def test_the_gradient_is_that_of_a_plain_loop(kind, base):
     own = on_base(base, memory="gru", memory_size=3) if kind == "residual" else {}
     options = {"network_factory": LSTM, "entropy_cost": 0.0, "normalize_advantage": False} | own
     seed = toy.ready(**options, episode_length=5, unroll_length=4, clipping_epsilon=0.9)
-    plan, networks, collect = seed.plan, seed.setup.start.networks, jax.jit(seed.plan.collect)
+    plan, networks, collect = seed.plan, seed.setup.initial.networks, jax.jit(seed.plan.collect)
     normalizer, params, envs, memory, key = toy.collecting(seed)
     rng = np.random.default_rng(0)
     params = jax.tree.map(lambda x: np.float32(x + 0.05 * rng.normal(size=x.shape)), params)

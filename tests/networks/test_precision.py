@@ -55,7 +55,9 @@ def test_on_a_gpu_a_loaded_policy_multiplies_in_float32(on_a_gpu):
 
 def test_on_a_gpu_the_policy_that_train_returns_multiplies_in_float32(on_a_gpu):
     seed = toy.ready()
-    policy = seed.setup.make_policy((seed.state.normalizer, seed.state.learner.params.policy))
+    policy = seed.setup.make_policy(
+        (seed.state.normalizer.statistics, seed.state.learner.params.policy)
+    )
     text = jax.jit(policy).lower(np.zeros(4), jax.random.PRNGKey(0)).as_text()
     assert {"HIGHEST" in line for line in re.findall(r"dot_general.*", text)} == {True}
 

@@ -66,9 +66,9 @@ def test_what_cannot_train_as_meant_is_refused_before_compiling(mistake, message
         toy.ready(**mistake)
 
 
-def test_a_saved_run_that_holds_a_refused_option_resumes_with_a_warning(tmp_path):
+def test_an_option_that_is_refused_in_a_new_run_is_refused_on_resuming_too(tmp_path):
     toy.train(0, out=tmp_path / "run", run_evals=False)
-    with pytest.warns(UsageWarning, match="goes on as it was saved"):
+    with pytest.raises(UsageError, match=r"min_lr` 0.1 is above .* 0.01"):
         toy.train(0, resume=tmp_path / "run", run_evals=False, **CROSSED)
 
 

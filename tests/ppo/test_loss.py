@@ -58,7 +58,11 @@ def test_the_loss_equals_a_numpy_version(value_clip):
         reward_scaling=3.0,
         episode_length=5,
     )
-    plan, old, normalizer = seed.plan, seed.setup.start.params, seed.setup.start.normalizer
+    plan, old, normalizer = (
+        seed.plan,
+        seed.setup.initial.params,
+        seed.setup.initial.normalizer.statistics,
+    )
     batch = jax.device_get(jax.jit(plan.collect)(*toy.collecting(seed))[1])
     rng = np.random.default_rng(0)
     new = jax.tree.map(lambda x: np.float32(x + 0.03 * rng.normal(size=x.shape)), old)

@@ -9,7 +9,7 @@ from brax.training.acme import running_statistics
 import ppo_freeze
 from ppo_freeze.config.train import Normalization
 from ppo_freeze.errors import UsageWarning
-from ppo_freeze.networks import normalizer
+from ppo_freeze.networks.normalizer import Normalizer
 
 
 class Flag:
@@ -52,16 +52,16 @@ def test_a_held_normalizer_that_is_far_off_scale_is_warned_of():
         toy.train(3, Flag(), restore_params=(floored, *rest), hold_normalizer=True, **FLAG)
 
 
-def updated(state, counts, batches, held=(), until=np.inf):
+def updated(statistics, batches):
+    normalizer = Normalizer.of(statistics)
     for obs in batches:
-        valid = np.ones(len(jax.tree.leaves(obs)[0]), bool)
-        state, counts = normalizer.update(state, counts, obs, valid, held, until, None)
-    return state, counts
+        normalizer = normalizer.update(obs, np.ones(len(obs), bool), (), np.inf, None)
+    return normalizer.statistics
 
 
 def fresh(shapes, mode):
     options = Normalization(normalize_observations_mode=mode)
-    return normalizer.fresh(jax.tree.map(jnp.zeros, shapes), options)
+    return Normalizer.fresh(jax.tree.map(jnp.zeros, shapes), options).statistics
 
 
 BATCHES = np.random.default_rng(0).normal(3, 2, (4, 50, 8, 3)).astype(np.float32)
@@ -70,7 +70,7 @@ BATCHES = np.random.default_rng(0).normal(3, 2, (4, 50, 8, 3)).astype(np.float32
 @pytest.mark.parametrize("mode", ["welford", "ema"])
 def test_each_mode_gives_the_state_that_brax_gives(mode):
     theirs = ours = fresh(3, mode)
-    ours, _ = updated(ours, normalizer.counts_of(ours), BATCHES)
+    ours = updated(ours, BATCHES)
     for obs in BATCHES:
         theirs = running_statistics.update(theirs, obs)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4), ours, theirs)
@@ -86,13 +86,13 @@ def test_training_in_the_ema_mode_ends_with_the_envs_own_statistics():
 @pytest.mark.parametrize(("then", "now"), [("welford", "ema"), ("ema", "welford")])
 def test_a_normalizer_goes_on_in_the_other_mode(then, now):
     saved = running_statistics.update(fresh(3, then), BATCHES[0]).replace(mode=fresh(3, now).mode)
-    state, _ = updated(saved, normalizer.counts_of(saved), BATCHES[1:])
+    state = updated(saved, BATCHES[1:])
     np.testing.assert_allclose(state.std, BATCHES.std(axis=(0, 1, 2)), rtol=1e-4)
 
 
 def test_a_constant_entry_is_not_divided_by_its_rounding_error():
     state = fresh(3, "welford")
-    state, _ = updated(state, normalizer.counts_of(state), np.full_like(BATCHES, 0.7))
+    state = updated(state, np.full_like(BATCHES, 0.7))
     assert state.std.tolist() == [1, 1, 1]
     np.testing.assert_array_equal(state.mean, np.float32(0.7))
 

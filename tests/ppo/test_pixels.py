@@ -11,7 +11,9 @@ def test_all_frames_of_a_segment_move_alike_and_segments_differently():
     images[:, :, 5, 5] = 1
     obs, last = ({"pixels/eye": x, "state": x} for x in (images, images[:, 0]))
     batch = Batch._make(None for _ in Batch._fields)._replace(
-        inputs=Inputs(obs, None, None), last=Inputs(last, None, None), finite=np.ones(32, bool)
+        inputs=Inputs(obs, None, None, {}),
+        last=Inputs(last, None, None, {}),
+        finite=np.ones(32, bool),
     )
     moved = augment(batch, jax.random.PRNGKey(0))
     frames = np.concatenate(

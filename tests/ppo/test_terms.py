@@ -56,9 +56,38 @@ def test_the_command_line_takes_a_term_and_finds_it_again(cli, point, tmp_path):
         ({"a": lambda batch: batch.obs.T}, "a gives an array of shape"),
         ({"a": lambda batch: batch.observations}, "a fails: .*observations"),
         ({"a": LossTerm(lean_right, weight=-1)}, "loss_terms"),
+        ({"a": LossTerm(lean_right, rollout_step=lambda obs, _: obs.place)}, "a fails: .*place"),
         ({"a": LossTerm(lean_right, init=lambda *_: 0, update=lambda *_: jnp.ones(2))}, "`update`"),
     ],
 )
 def test_a_mistake_in_a_term_is_named_before_anything_compiles(terms, message):
     with pytest.raises((ValueError, TypeError), match=message):
         toy.ready(loss_terms=terms)
+
+
+def test_a_terms_rollout_step_has_a_memory_that_restarts_with_each_episode_and_resumes(tmp_path):
+    term = LossTerm(
+        lambda batch: batch.notes,
+        rollout_step=lambda obs, steps: (steps, steps + 1),
+        initial_memory=lambda: jnp.zeros(()),
+    )
+    seed = toy.ready(loss_terms={"age": term}, episode_length=3)
+    batch = jax.jit(seed.plan.collect)(*toy.collecting(seed))[1]
+    assert batch.inputs.terms["age"].tolist() == 16 * [[0, 1, 2, 0, 1, 2, 0, 1]]
+
+    options = {"loss_terms": {"age": term}, "run_evals": False}
+    toy.train(2, out=tmp_path / "whole", **options)
+    toy.train(1, out=tmp_path / "parts", **options)
+    toy.train(2, resume=tmp_path / "parts", **options)
+    whole, parts = (toy.rows(tmp_path / run)[-1]["training/age"] for run in ("whole", "parts"))
+    assert whole == parts > 0
+
+
+def test_ppo_waits_for_the_term_that_starts_it_last():
+    terms = {
+        "a": LossTerm(lean_right, ppo_starts_at=100),
+        "b": LossTerm(lean_right, ppo_starts_at=9),
+    }
+    schedule = toy.ready(loss_terms=terms).setup.schedule
+    weights = [schedule.values_at(step).coefficients.ppo_weight for step in (0, 99, 100)]
+    assert weights == [0, 0, 1]
