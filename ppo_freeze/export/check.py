@@ -9,9 +9,9 @@ from flax.traverse_util import flatten_dict
 
 from ppo_freeze.errors import RunError
 from ppo_freeze.export.controller import Controller
-from ppo_freeze.networks.modules import CONSTANTS
 from ppo_freeze.onnx.graph import NamedArrays
 from ppo_freeze.onnx.operators.basic import Array
+from ppo_freeze.params.tree import CONSTANTS
 from ppo_freeze.store.policy import SavedPolicy
 
 BATCH_SIZES = 1, 64

@@ -16,10 +16,8 @@ from ppo_freeze.errors import UsageError
 from ppo_freeze.onnx.graph import ArrayLiteral, Leaf, Node, as_literal
 from ppo_freeze.onnx.operators.layers import RECURRENT, as_kernel
 from ppo_freeze.onnx.to_jax.folding import Folded
-from ppo_freeze.params.tree import Tree
+from ppo_freeze.params.tree import BASE_MODULES, CONSTANTS, Tree
 
-CONSTANTS = "constants"
-BASE_MODULES = ("Encoder_0", "BCModel_0")
 # For each operator that makes a layer: the layer's kind, and the name of each input.
 _LAYERS = {
     "Gemm": ("Dense", ["kernel", "kernel", "bias"]),
