@@ -58,7 +58,7 @@ class GraphSpec:
     def action_size(self) -> int:
         return math.prod(self.output["shape"])
 
-    def fitted(self, shapes: Shape | Mapping[str, Shape], action_size: int) -> Self:
+    def fitted(self, shapes: Shape | Mapping[str, Any], action_size: int) -> Self:
         """Returns the spec with its keys chosen for an env. One of other sizes raises."""
         wanted = joined_shape(self.inputs)
         spec = self
