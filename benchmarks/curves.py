@@ -12,11 +12,11 @@ from ppo_freeze.config.train import TRAIN_GROUPS
 from ppo_freeze.console import Console
 from ppo_freeze.resolve.architecture import choose_factory
 from ppo_freeze.resolve.run import resolve_finetune
+from ppo_freeze.training.loading import read_sources
 from ppo_freeze.training.recorder import Recorder
 from ppo_freeze.training.runner import Seed
 from ppo_freeze.training.schedule import RunSchedule
 from ppo_freeze.training.setup import set_up, simulation_of
-from ppo_freeze.training.start import read_sources
 
 Curve = list[tuple[int, float]]
 

@@ -82,7 +82,7 @@ def split(flags: str) -> str:
 
     @jax.jit
     def gather(envs: Any, params: Any) -> Any:
-        envs, batch, _ = collect(state.normalizer, params, envs, state.memory, state.key)
+        envs, batch, _ = collect(state.normalizer.statistics, params, envs, state.memory, state.key)
         return envs, batch._replace(value=None)  # these recipes never read it, so XLA drops it
 
     state = jax.device_get(seed.state)
