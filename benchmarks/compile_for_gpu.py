@@ -92,8 +92,7 @@ def lowering_for_h100() -> Iterator[None]:
 @contextlib.contextmanager
 def unchecked_cuda_kernels() -> Iterator[None]:
     """While it lasts, nvcc builds the kernels and reports on each, and they are never run."""
-    from ppo_freeze.sim import kernels
-    from ppo_freeze.sim.fused import build
+    from ppo_freeze.sim.fused import build, engine
 
     target, run = build.cuda_target("9.0"), build.subprocess.run
     target.compiler.append("--resource-usage")
@@ -109,7 +108,7 @@ def unchecked_cuda_kernels() -> Iterator[None]:
     with (
         mock.patch.object(build, "current_target", lambda: target),
         mock.patch.object(build.subprocess, "run", reporting),
-        mock.patch.object(kernels, "_Check"),
+        mock.patch.object(engine, "_Check"),
     ):
         yield
 
