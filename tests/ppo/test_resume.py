@@ -261,15 +261,15 @@ def test_the_kept_run_folder_of_format_1_opens_and_resumes(root, tmp_path, capsy
     np.testing.assert_allclose(ppo_freeze.load_policy(run)(obs), expected["resumed"], atol=1e-4)
 
 
-@pytest.mark.parametrize("physics", ["on", "off"])
+@pytest.mark.parametrize("physics", ["fused", "xla"])
 def test_a_fused_mjx_run_of_format_1_goes_on_as_it_did(physics, root, cli, tmp_path):
     """Its envs have all of MJX's fields. The release that made it also took the expected steps."""
     run = shutil.copytree(root / "tests/data/format_1_mjx", tmp_path / "run")
     expected = json.loads((root / "tests/data/format_1_mjx.json").read_text())
-    flags = "--num-timesteps", 160, "--fused-physics", physics
+    flags = "--num-timesteps", 160, "--physics", physics
     status, output, _ = cli("train", "--resume", run, *flags)
     assert status == 0
-    assert ("other rounding" in output) == (physics == "off")
+    assert ("other rounding" in output) == (physics == "xla")
     actions = ppo_freeze.load_policy(run)(np.array(expected["observations"]))
     np.testing.assert_allclose(actions, expected["resumed"], atol=1e-4)
     returns = [row["episode/sum_reward"] for row in toy.rows(run) if "episode/sum_reward" in row]
