@@ -53,6 +53,19 @@ def test_a_teachers_memory_runs_through_episodes_for_a_student_with_its_own(tmp_
         np.testing.assert_allclose(batch.inputs.terms["teacher"][:, step], action, atol=1e-5)
 
 
+def test_a_teachers_memory_resumes_from_the_names_that_format_2_gave_it(tmp_path):
+    memory = functools.partial(ppo_freeze.make_recurrent_networks, memory_size=4)
+    toy.train(0, network_factory=memory, out=tmp_path / "teacher")
+    options = {"teacher": tmp_path / "teacher", "teacher_cost": 1.0, "run_evals": False}
+    whole = toy.train(2, **options)[1]
+    toy.train(1, out=tmp_path / "run", **options)
+    record = tmp_path / f"run/checkpoints/{STRIDE:012d}/resume/resume.json"
+    text = record.read_text()
+    assert '"terms/teacher/0"' in text
+    record.write_text(text.replace('"terms/teacher/', '"teacher/'))
+    assert toy.same(toy.train(2, resume=tmp_path / "run", **options)[1], whole)
+
+
 def test_a_teacher_that_does_not_fit_is_refused(teacher, tmp_path):
     with pytest.raises(UsageError, match=r"`teacher`: .*shape \(2,\)"):
         toy.ready(teacher=teacher)

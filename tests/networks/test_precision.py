@@ -44,7 +44,7 @@ def test_bfloat16_is_refused_where_it_would_change_nothing():
 @pytest.fixture
 def on_a_gpu(monkeypatch):
     """Makes the choice of a precision take JAX's backend for a GPU."""
-    backend = types.SimpleNamespace(config=jax.config, default_backend=lambda: "gpu")
+    backend = types.SimpleNamespace(**vars(jax) | {"default_backend": lambda: "gpu"})
     monkeypatch.setattr("ppo_freeze.hardware.jax", backend)
 
 
