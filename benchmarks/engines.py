@@ -48,7 +48,7 @@ def step_rate(name: str, physics: str) -> str:
     import jax
 
     from ppo_freeze import load_env
-    from ppo_freeze.sim.fused.verify import compiled_quickly
+    from ppo_freeze.sim.fused.engine import compiled_quickly
     from ppo_freeze.sim.simulation import Simulation
 
     key, process = jax.random.PRNGKey(0), psutil.Process()

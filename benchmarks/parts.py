@@ -20,7 +20,7 @@ from curves import Job
 
 from ppo_freeze.console import Console
 from ppo_freeze.ppo.iteration import iterate_seeds
-from ppo_freeze.sim.packing import unpack
+from ppo_freeze.sim.episodes import unpack
 from ppo_freeze.training.runner import Runner, Seed
 
 ON_CPU = jax.default_backend() == "cpu"

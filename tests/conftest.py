@@ -64,11 +64,11 @@ def menagerie(tmp_path_factory):
 @pytest.fixture(scope="session")
 def working_gl():
     from ppo_freeze.errors import UsageError
-    from ppo_freeze.evaluation import encoder, gl
+    from ppo_freeze.evaluation import video
 
     try:
-        encoder.check_encoder(".mp4")
-        return gl.working_gl()
+        video.check_encoder(".mp4")
+        return video.working_gl()
     except UsageError as error:
         pytest.skip(f"can't render here: {error}")
 

@@ -17,7 +17,7 @@ from ppo_freeze.console import Console
 from ppo_freeze.ppo.iteration import iterate_seeds
 from ppo_freeze.ppo.update import UpdateInputs
 from ppo_freeze.resolve.run import resolve_finetune
-from ppo_freeze.sim.packing import unpack
+from ppo_freeze.sim.episodes import unpack
 from ppo_freeze.training.loading import read_sources
 from ppo_freeze.training.recorder import Recorder
 from ppo_freeze.training.runner import Runner, Seed

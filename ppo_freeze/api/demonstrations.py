@@ -104,7 +104,8 @@ def clone_policy(demos: Any = None, out: Any = None, **options: Any) -> Run:
         env_options = source.options() | {"env_shift": task.get("env_shift") or source.shift}
         inputs = source.inputs
     with RunFolder(path, new=True, keep=1) as folder:
-        folder.write_config(_saved_options(given) | dict(task) | env_options)
+        named = {name: value for name, value in env_options.items() if value}
+        folder.write_config(_saved_options(given) | dict(task) | named)
         fit_and_save(cloner, folder, console, env_options, inputs)
     facts = {}
     if playback:

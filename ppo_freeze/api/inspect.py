@@ -8,8 +8,7 @@ from typing import Any
 from ppo_freeze.api.command import Result, command
 from ppo_freeze.config.commands import Saved
 from ppo_freeze.console import Console, amount
-from ppo_freeze.networks.clipping import DEVIATIONS
-from ppo_freeze.networks.normalizer import count_of
+from ppo_freeze.networks.normalizer import DEVIATIONS, count_of
 from ppo_freeze.networks.residual import residual_in_words
 from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Leaf, PPONetworkParams, by_module, count, weights_of

@@ -10,7 +10,7 @@ from ppo_freeze.api.command import Result
 from ppo_freeze.config.policy_source import PolicySource
 from ppo_freeze.console import Console, amount
 from ppo_freeze.errors import UsageError
-from ppo_freeze.networks.bound import BoundPolicy
+from ppo_freeze.networks.policy import BoundPolicy
 from ppo_freeze.policies import load_policy
 from ppo_freeze.store.run_folder import CURVE
 

@@ -16,14 +16,13 @@ from ppo_freeze.config.optimizers import AtLearningRate
 from ppo_freeze.config.policy_source import PolicySource
 from ppo_freeze.console import Console, Progress
 from ppo_freeze.errors import RunError, UsageError, warn
-from ppo_freeze.networks.built_in import activation_name
 from ppo_freeze.networks.description import Description
 from ppo_freeze.networks.mlp import as_base
-from ppo_freeze.networks.modules import CONSTANTS, BasePolicy, BaseSpec, Spec, spec_of
+from ppo_freeze.networks.modules import BasePolicy, BaseSpec, Spec, activation_name, spec_of
 from ppo_freeze.networks.precision import multiplying_at
 from ppo_freeze.networks.residual import make_base_networks
 from ppo_freeze.optim.step import GradientStep, Metrics, StepState
-from ppo_freeze.params.tree import Tree, movement
+from ppo_freeze.params.tree import CONSTANTS, Tree, movement
 from ppo_freeze.store.policy import SavedPolicy, read_policy
 from ppo_freeze.store.weights import Weights
 

@@ -10,9 +10,9 @@ from ppo_freeze.config.policy_source import PolicySource
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.networks.mlp import as_base
 from ppo_freeze.networks.modules import NEW_INPUTS
-from ppo_freeze.networks.residual import BASE_MODULES, has_residual, with_residual_scale
+from ppo_freeze.networks.residual import has_residual, with_residual_scale
 from ppo_freeze.params.load import load_into
-from ppo_freeze.params.tree import Tree, weights_of
+from ppo_freeze.params.tree import BASE_MODULES, Tree, weights_of
 from ppo_freeze.report.records import Records, covers
 from ppo_freeze.store.config_file import CHECKPOINTS, PYTHON_OBJECTS
 from ppo_freeze.store.policy import SavedPolicy, read_policy

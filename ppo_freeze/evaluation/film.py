@@ -4,11 +4,9 @@ from pathlib import Path
 
 from ppo_freeze.config.commands import Filming
 from ppo_freeze.errors import UsageError
-from ppo_freeze.evaluation.encoder import CODECS, check_encoder
-from ppo_freeze.evaluation.gl import working_gl
 from ppo_freeze.evaluation.playback import Playback
 from ppo_freeze.evaluation.poses import PoseRecorder
-from ppo_freeze.evaluation.video import video
+from ppo_freeze.evaluation.video import CODECS, check_encoder, video, working_gl
 from ppo_freeze.evaluation.viewer import viewer
 from ppo_freeze.store.files import check_destination, write_whole
 

@@ -13,8 +13,8 @@ from ppo_freeze.config.commands import Exporting
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.export.check import Step
 from ppo_freeze.export.controller import Controller
+from ppo_freeze.networks.base import taking_first
 from ppo_freeze.networks.residual import residual_bound, residual_constants
-from ppo_freeze.networks.wider import taking_first
 from ppo_freeze.params.tree import Tree
 from ppo_freeze.store.policy import SavedPolicy
 

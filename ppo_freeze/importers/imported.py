@@ -12,7 +12,8 @@ from brax.training.acme import running_statistics
 
 from ppo_freeze.config import kinds
 from ppo_freeze.errors import UsageError, unknown, warn
-from ppo_freeze.networks.description import Description, activation_name
+from ppo_freeze.networks.description import Description
+from ppo_freeze.networks.modules import activation_name
 from ppo_freeze.onnx.spec import GraphSpec, joined_shape
 from ppo_freeze.params.tree import Tree
 from ppo_freeze.store.weights import Weights

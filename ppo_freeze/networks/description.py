@@ -59,8 +59,6 @@ class Description:
         # JSON turns tuples into lists. Shapes go back, and options are kept as JSON has them.
         object.__setattr__(self, "observation_size", shapes_of(self.observation_size))
         object.__setattr__(self, "options", json.loads(json.dumps(self.options)))
-        if graph := self.graph:  # with the fields that were added since it was saved
-            self.options["spec"] = vars(graph)
 
     @property
     def graph(self) -> GraphSpec | None:

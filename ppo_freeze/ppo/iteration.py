@@ -15,8 +15,8 @@ from ppo_freeze.ppo.state import AXIS, Learner, Plan, ScheduledValues, TrainStat
 from ppo_freeze.ppo.terms import Minibatch
 from ppo_freeze.ppo.update import UpdateInputs, learn
 from ppo_freeze.rollout.collect import Batch, EpisodeStats
-from ppo_freeze.sim.branching import where
-from ppo_freeze.sim.packing import pack, unpack
+from ppo_freeze.sim.episodes import pack, unpack
+from ppo_freeze.sim.tree_ops import where
 
 _SAMPLE = 256  # observations that the residual's size is measured on
 

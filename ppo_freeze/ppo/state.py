@@ -13,8 +13,7 @@ from ppo_freeze.ppo.loss import Coefficients, LossOptions
 from ppo_freeze.ppo.terms import LossTerm
 from ppo_freeze.rollout.agent import Memory
 from ppo_freeze.rollout.collect import Collector
-from ppo_freeze.sim.episodes import Progress
-from ppo_freeze.sim.packing import Packed
+from ppo_freeze.sim.episodes import Packed, Progress
 
 AXIS = "devices"
 

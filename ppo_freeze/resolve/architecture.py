@@ -11,16 +11,16 @@ from ppo_freeze.config.run import Config
 from ppo_freeze.config.settings import Origin
 from ppo_freeze.config.train import ARCHITECTURE, Architecture
 from ppo_freeze.errors import UsageError
-from ppo_freeze.networks.built_in import activation_name
 from ppo_freeze.networks.description import Factory, bind_factory
+from ppo_freeze.networks.modules import activation_name
 from ppo_freeze.policies import make_residual_networks
 from ppo_freeze.store.policy import SavedPolicy
-from ppo_freeze.training.start import Source, whole_policy
+from ppo_freeze.training.loading import WeightSource, whole_policy
 
 _PRIVILEGED = "privileged_state"
 
 
-def choose_factory(config: Config, sources: list[Source]) -> Factory | None:
+def choose_factory(config: Config, sources: list[WeightSource]) -> Factory | None:
     """Returns the factory of a run that loads these sources.
 
     None means the network of the policy that is loaded whole, or else Brax's default.
@@ -48,7 +48,7 @@ def own_factory(factory: Factory, architecture: Architecture) -> Factory:
     return functools.partial(factory, **keywords)
 
 
-def _is_as_saved(config: Config, sources: list[Source]) -> bool:
+def _is_as_saved(config: Config, sources: list[WeightSource]) -> bool:
     """Returns whether a resumed checkpoint describes the network, so that no base is read."""
     if not any(source.option == "resume" for source in sources):
         return False
@@ -99,7 +99,7 @@ def _graph_factory(config: Config, saved: SavedPolicy) -> Factory:
     return bind_factory("base", options | keywords)
 
 
-def _with_critics_key(factory: Factory, config: Config, sources: list[Source]) -> Factory:
+def _with_critics_key(factory: Factory, config: Config, sources: list[WeightSource]) -> Factory:
     """Makes a new critic read `privileged_state`, if the env has it and the user chose no key.
 
     A critic that is loaded, as on resuming, goes on reading what it did.

@@ -22,7 +22,7 @@ from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.evaluation.playback import Playback
 from ppo_freeze.networks.description import Description, Factory
-from ppo_freeze.networks.reading import entries
+from ppo_freeze.networks.observations import entries
 from ppo_freeze.policies import networks_of
 from ppo_freeze.resolve.architecture import own_factory
 from ppo_freeze.resolve.envs import EnvObject, make_env

@@ -11,8 +11,8 @@ from ppo_freeze.networks.observations import Observation, Statistics
 from ppo_freeze.networks.policy import Logits
 from ppo_freeze.params.tree import PPONetworkParams, Tree
 from ppo_freeze.rollout.agent import Agent, Inputs, Memory
-from ppo_freeze.sim.branching import where
 from ppo_freeze.sim.episodes import EnvState, Episodes, Outcome, all_finite
+from ppo_freeze.sim.tree_ops import where
 
 
 class Batch(NamedTuple):

@@ -16,10 +16,10 @@ from ppo_freeze.params.tree import Tree
 from ppo_freeze.rollout.collect import per_episode
 from ppo_freeze.rollout.measures import with_broken_as_worst
 from ppo_freeze.sim.batched import at_bounds
-from ppo_freeze.sim.branching import where
 from ppo_freeze.sim.curriculum import as_words
 from ppo_freeze.sim.episodes import RENAMED, EnvState
 from ppo_freeze.sim.simulation import Simulation
+from ppo_freeze.sim.tree_ops import where
 
 _APART = 2  # training takes the first two keys of a seed
 

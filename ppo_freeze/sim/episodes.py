@@ -25,7 +25,6 @@ RENAMED = {name: f"metrics/{name}" for name in ("sum_reward", "length")}
 # An `EnvState` as named arrays, which `shard_map` can split and a checkpoint can hold.
 Packed = dict[str, Any]
 STATES = ("state/", "spare/")  # how the names of the envs' own fields begin
-ADDED = ("head_start", "totals/metrics/", "carries")  # where a checkpoint lacks these, zeros do
 
 
 class EnvState(NamedTuple):

@@ -13,6 +13,7 @@ import mujoco
 from brax import envs as brax_envs
 from brax.envs.base import Env
 
+from ppo_freeze._compat import keep_models_local
 from ppo_freeze.config import references
 from ppo_freeze.config.inputs import Inputs, env_inputs
 from ppo_freeze.config.options import is_plain
@@ -21,7 +22,7 @@ from ppo_freeze.errors import UsageError, brief, unknown, warn
 from ppo_freeze.imports import load_object, quietly
 from ppo_freeze.sim import playground
 from ppo_freeze.sim.legged import env as legged
-from ppo_freeze.sim.placement import keep_models_local
+from ppo_freeze.sim.legged.observation import Observer
 from ppo_freeze.sim.reach import check_reach
 from ppo_freeze.sim.shifts.applied import shift_of, shifted
 from ppo_freeze.sim.shifts.value import Shift, read_shifts
@@ -164,6 +165,12 @@ def facts_of(env: Env) -> dict[str, str]:
     """Returns what a robot's env made of its files, for a run to print. Other envs say nothing."""
     core = core_of(env)
     return core.facts if isinstance(core, legged.LeggedRobot) else {}
+
+
+def observer_of(env: Env) -> Observer | None:
+    """Returns what lays out a robot's observation. Other envs have none."""
+    core = core_of(env)
+    return core.observer if isinstance(core, legged.LeggedRobot) else None
 
 
 def settings_of(env: Env) -> dict[str, Any]:

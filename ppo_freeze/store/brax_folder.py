@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from ppo_freeze.errors import UsageError, warn
-from ppo_freeze.importers.brax_config import OUR_KEY, PPO_CONFIG
+from ppo_freeze.importers.brax import OUR_KEY, PPO_CONFIG
 from ppo_freeze.networks.description import Description
 from ppo_freeze.store import arrays, files
 from ppo_freeze.store.policy import SavedPolicy

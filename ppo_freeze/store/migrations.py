@@ -109,6 +109,8 @@ def resume_state(parts: Parts, record: Record, options: Mapping[str, Any]) -> tu
         parts["observation_counts"] = _counts_of(parts["normalizer"])
     if "first_params" not in parts:  # so how far the weights have moved is counted from here
         parts["first_params"] = _beneath("params", parts["learner"])
+    if "memory" in parts:
+        parts["memory"] = _with_teacher_among_terms(parts["memory"])
     setting = dict(record["setting"])
     if "physics" not in setting:
         setting["physics"] = "fused" if setting["fused physics"] else "xla"
@@ -120,6 +122,11 @@ def resume_state(parts: Parts, record: Record, options: Mapping[str, Any]) -> tu
         size = record["num_envs"] // setting["device count"]
         record["unshifted"] = {"share": share, "size": size, "count": math.ceil(size * share)}
     return parts, record
+
+
+def _with_teacher_among_terms(memory: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns the networks' memory with a teacher's under its loss term. Format 2 kept it apart."""
+    return {re.sub("^teacher", "terms/teacher", path): leaf for path, leaf in memory.items()}
 
 
 def _counts_of(normalizer: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -138,7 +145,10 @@ def _beneath(name: str, leaves: Mapping[str, np.ndarray]) -> dict[str, np.ndarra
     return found
 
 
-# The two below need more than the files say, so resuming calls them once it knows that.
+# What follows needs more than the files say, so resuming uses it once it knows the run.
+
+# Leaves of the envs' state that format 1 lacks. Zeros of this run's shapes do for them.
+LATER_LEAVES_OF_ENVS = ("head_start", "totals/metrics/", "carries")
 
 
 def without_moments_of_statistics(

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from ppo_freeze.config.inputs import Inputs
 from ppo_freeze.config.policy_source import PolicySource
 from ppo_freeze.errors import UsageError, suggestion, warn
-from ppo_freeze.importers.assumptions import assumptions
 from ppo_freeze.importers.formats import READABLE, import_policy
+from ppo_freeze.importers.imported import assumptions
 from ppo_freeze.networks.description import Description
 from ppo_freeze.pretrained import BUNDLED, bundled
 from ppo_freeze.store import arrays, inputs, migrations

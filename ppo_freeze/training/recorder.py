@@ -83,6 +83,6 @@ class Recorder:
 
 
 def write_curve(folder: RunFolder) -> None:
-    from ppo_freeze.report import curve  # slow, so not imported before the first update
+    from ppo_freeze.report import curves  # slow, so not imported before the first update
 
-    curve.write_curve(folder.path)
+    curves.write_curve(folder.path)

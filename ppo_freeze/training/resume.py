@@ -16,7 +16,7 @@ from ppo_freeze.networks.normalizer import Normalizer
 from ppo_freeze.optim.stages import Stage
 from ppo_freeze.params.tree import PPONetworkParams, Tree, leaves_of, path_name
 from ppo_freeze.ppo.state import Learner, Plan, TrainState
-from ppo_freeze.sim.packing import ADDED, STATES
+from ppo_freeze.sim.episodes import STATES
 from ppo_freeze.sim.shifts.episode import ShiftedEnv
 from ppo_freeze.sim.source import settings_of, source_of
 from ppo_freeze.sim.wrappers import kept_arguments
@@ -273,7 +273,8 @@ def _env_change(
 
 def _env_state(saved: dict[str, Any], fresh: dict[str, Any]) -> dict[str, Any]:
     """Returns the saved leaves, filled up with fresh ones. Models are drawn again from the seed."""
-    leaves = {name: x for name, x in fresh.items() if name.startswith((*STATES, *ADDED, _MODELS))}
+    may_lack = (*STATES, *migrations.LATER_LEAVES_OF_ENVS, _MODELS)
+    leaves = {name: x for name, x in fresh.items() if name.startswith(may_lack)}
     for name, leaf in saved.items():
         if not name.startswith(_MODELS):
             leaves[name] = leaf

@@ -20,14 +20,10 @@ from ppo_freeze.networks.precision import at_precision, name_of
 from ppo_freeze.params.tree import PPONetworkParams
 from ppo_freeze.ppo.state import Learner, Plan, TrainState
 from ppo_freeze.rollout.evaluate import Evaluator
-from ppo_freeze.sim.episodes import Episodes
-from ppo_freeze.sim.legged.env import LeggedRobot
-from ppo_freeze.sim.legged.observation import Observer
-from ppo_freeze.sim.packing import dropped_names, unstarted
+from ppo_freeze.sim.episodes import Episodes, dropped_names, unstarted
 from ppo_freeze.sim.shifts.applied import shift_of
 from ppo_freeze.sim.simulation import Simulation
-from ppo_freeze.sim.source import facts_of, listing_terms
-from ppo_freeze.sim.wrappers import core_of
+from ppo_freeze.sim.source import facts_of, listing_terms, observer_of
 from ppo_freeze.store.policy import SavedPolicy
 from ppo_freeze.training import checks, limits, plan, resume, terms, widen
 from ppo_freeze.training.devices import Devices, local_copy
@@ -163,12 +159,6 @@ def initialize(
     limits.limit_residual(initial, config, env, whole, is_robot=is_robot, resumed=resumed)
     limits.clip_observations(initial, whole if resumed else None)
     return initial
-
-
-def observer_of(env: Env) -> Observer | None:
-    """Returns what lays out a robot's observation. An env that isn't a robot's file has none."""
-    core = core_of(env)
-    return core.observer if isinstance(core, LeggedRobot) else None
 
 
 def _normalizing_as_loaded(config: Config, sources: list[WeightSource]) -> Config:

@@ -16,7 +16,7 @@ from ppo_freeze.errors import RunError, UsageWarning
 from ppo_freeze.networks.precision import name_of
 from ppo_freeze.resolve.run import resolve_finetune
 from ppo_freeze.sim.fused import FusionError, build
-from ppo_freeze.sim.warp import warp_hint
+from ppo_freeze.sim.xla import warp_hint
 from ppo_freeze.store import files, run_folder
 from ppo_freeze.store.boards import WeightsAndBiases
 

@@ -7,8 +7,8 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_files import Net, expected, observations, playground_policy, save
 
 import ppo_freeze
+from ppo_freeze.networks.frozen import SplitNetwork
 from ppo_freeze.networks.policy import Policy
-from ppo_freeze.networks.staged import StagedNetwork
 from ppo_freeze.onnx.graph import OPERATORS
 from ppo_freeze.params.tree import leaves_of
 from ppo_freeze.store.policy import read_policy
@@ -233,7 +233,7 @@ def test_a_frozen_graph_is_batched_products_and_absent_from_the_update(file):
     networks, variables = residual_on(save(playground_policy(), file), 4)
     own = frozenset(i for i, x in enumerate(leaves_of(variables)) if "Residual" in x.name)
     shapes, obs = jax.ShapeDtypeStruct((4,), np.float32), observations(7, 4)
-    staged = StagedNetwork(Policy.of(networks), shapes, own)
+    staged = SplitNetwork(Policy.of(networks), shapes, own)
 
     def products(function, *args):
         eqns = jax.make_jaxpr(function)(None, variables, obs, *args, ()).eqns

@@ -201,8 +201,10 @@ def test_fine_tuning_starts_with_the_trained_critic_unless_told_not_to(how, tmp_
     path = read(LAYOUTS["5"](actor, critic), tmp_path).path
 
     def first_values(**assume):
-        start = toy.ready(**starting(path, how, **assume)).setup.start
-        return start.networks.value_network.apply(start.normalizer, start.params.value, OBS)
+        start = toy.ready(**starting(path, how, **assume)).setup.initial
+        return start.networks.value_network.apply(
+            start.normalizer.statistics, start.params.value, OBS
+        )
 
     np.testing.assert_allclose(first_values(), critic.episode()[:, 0], atol=1e-5)
     assert not np.allclose(first_values(critic=False), critic.episode()[:, 0], atol=0.01)
@@ -214,7 +216,7 @@ def test_a_critic_of_other_observations_is_left_out_with_a_warning(how, tmp_path
     critic.mlp[0] = nn.Linear(7, 6)
     path = read(LAYOUTS["5"](Model(2), critic), tmp_path).path
     with pytest.warns(UsageWarning, match="takes 7 inputs: no observation has them"):
-        start = toy.ready(**starting(path, how)).setup.start
+        start = toy.ready(**starting(path, how)).setup.initial
     assert start.params.value["params"]["hidden_0"]["kernel"].shape[0] == 4
 
 

@@ -37,7 +37,7 @@ class Counting(toy.Point):
 
 def collected(env, interrupted=False, **options):
     seed = toy.ready(env, normalize_observations=False, unroll_length=12, **options)
-    collect, start = seed.plan.collect, seed.setup.start
+    collect, start = seed.plan.collect, seed.setup.initial
     *weights, envs, memory, _ = toy.collecting(seed)
     envs = collect.episodes.interrupt(envs, np.bool_(interrupted))
     _, batch, stats = jax.jit(collect)(*weights, envs, memory, jax.random.PRNGKey(0))

@@ -264,14 +264,15 @@ def test_an_edited_optimizer_matters_only_to_resuming(saved_code, cli, touch):
 @pytest.fixture
 def teachers(monkeypatch):
     """The teacher of each run that is set up, as a function of the env's observations."""
-    seen, make = [], setup.teacher_of
+    seen, make = [], setup.teacher_terms
 
     def watched(*args):
-        teacher = make(*args)
-        seen.append(lambda obs: teacher.step(None, None, obs, teacher.initial_state())[0])
-        return teacher
+        terms = make(*args)
+        teacher = terms["teacher"]
+        seen.append(lambda obs: teacher.rollout_step(obs, teacher.initial_memory())[0])
+        return terms
 
-    monkeypatch.setattr(setup, "teacher_of", watched)
+    monkeypatch.setattr(setup, "teacher_terms", watched)
     return seen
 
 

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from ppo_freeze.importers.imported import assumptions as assumptions

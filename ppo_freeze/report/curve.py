@@ -1,1 +1,0 @@
-from ppo_freeze.report.curves import write_curve as write_curve

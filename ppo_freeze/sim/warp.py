@@ -1,5 +1,0 @@
-"""Moved to `sim.xla`."""
-
-from ppo_freeze.sim.xla import warp_hint
-
-__all__ = ["warp_hint"]
