@@ -59,6 +59,8 @@ def load_policy(
     """
     source = checked("path", PolicySource.of, path)
     saved = read_policy(source, "path", best=best, assume=assume)
+    if saved.path:  # the caller may change its directory while it holds the policy
+        saved = dataclasses.replace(saved, path=saved.path.absolute())
     objects = dict(source.objects)
     if network_factory or base:
         objects |= {"network_factory": network_factory, "base": base}

@@ -13,17 +13,18 @@ from ppo_freeze.api.run import Run
 from ppo_freeze.bc.clone import Cloner
 from ppo_freeze.bc.run import fit_and_save
 from ppo_freeze.config.commands import Cloning, Recording, Scoring
-from ppo_freeze.config.inputs import Inputs
+from ppo_freeze.config.inputs import Inputs, env_inputs
 from ppo_freeze.config.optimizers import AtLearningRate
 from ppo_freeze.config.options import options_of
 from ppo_freeze.config.policy_source import PolicySource
-from ppo_freeze.config.settings import checked_values
-from ppo_freeze.config.train import TASK
+from ppo_freeze.config.references import anchored_arguments
+from ppo_freeze.config.settings import Origin, Settings, checked_values, overlay
+from ppo_freeze.config.train import TASK, Task
 from ppo_freeze.console import Console, amount
 from ppo_freeze.errors import UsageError
+from ppo_freeze.resolve.envs import EnvObject
 from ppo_freeze.resolve.playback import Opened, callers, resolve_playback
 from ppo_freeze.rollout.record import record
-from ppo_freeze.sim.source import source_of
 from ppo_freeze.store.files import arriving, check_destination, writing
 from ppo_freeze.store.run_folder import RunFolder, check_unused, summary_record
 
@@ -97,12 +98,7 @@ def clone_policy(demos: Any = None, out: Any = None, **options: Any) -> Run:
     check_unused(path)
     cloner = Cloner(cloning)
     playback = resolve_playback(Opened(cloner.policy(), task)) if task else None
-    source = source_of(playback.env) if playback else None
-    env_options: dict[str, Any] = {}
-    inputs: Inputs = {}
-    if source:
-        env_options = source.options() | {"env_shift": task.get("env_shift") or source.shift}
-        inputs = source.inputs
+    env_options, inputs = _env_of(playback.task) if playback else ({}, {})
     with RunFolder(path, new=True, keep=1) as folder:
         named = {name: value for name, value in env_options.items() if value}
         folder.write_config(_saved_options(given) | dict(task) | named)
@@ -112,7 +108,20 @@ def clone_policy(demos: Any = None, out: Any = None, **options: Any) -> Run:
         playback = dataclasses.replace(playback, variables=cloner.policy().weights.policy)
         facts = evaluation_of(playback, Scoring()).facts()
     console.facts(facts | {"saved": f"{path}, for train --base"})
-    return Run(path, summary_record(cloner.summary()), PolicySource(str(path)))
+    objects = dict(task) if task and not env_options else {}
+    source = PolicySource(str(path.absolute()), objects=objects)
+    return Run(path.absolute(), summary_record(cloner.summary()), source, source)
+
+
+def _env_of(task: Task) -> tuple[dict[str, Any], Inputs]:
+    """Returns how to make the clone's env again, if a name can say that, and the env's files."""
+    given = Settings.of(vars(task), Origin.CALLER)
+    if env_object := EnvObject.of(given):
+        given = overlay(given, env_object.settings())
+    task = Task.pick(checked_values(given, TASK, Path()))
+    args = anchored_arguments(task.env, task.env_args or {})
+    record = dataclasses.replace(task, env_args=args).record()
+    return (record, env_inputs(task.env, args)) if "env" in record else ({}, {})
 
 
 def _saved_options(given: dict[str, Any]) -> dict[str, Any]:

@@ -10,19 +10,22 @@ from ppo_freeze.api.command import Result, command
 from ppo_freeze.api.compile_cache import drop_unshared_cache
 from ppo_freeze.api.run import Run
 from ppo_freeze.config import kinds
-from ppo_freeze.config.commands import Cluster, Presets
-from ppo_freeze.config.options import is_plain
+from ppo_freeze.config.commands import Cluster, Presets, Rollouts
+from ppo_freeze.config.options import is_plain, options_of
 from ppo_freeze.config.policy_source import PolicySource
 from ppo_freeze.config.run import Config
 from ppo_freeze.config.settings import Origin, Setting
-from ppo_freeze.config.train import OPTIONS
+from ppo_freeze.config.train import OPTIONS, Task
 from ppo_freeze.console import FLAGS, Console
 from ppo_freeze.resolve.architecture import choose_factory, own_factory
 from ppo_freeze.resolve.run import resolve_finetune
 from ppo_freeze.store.config_file import seed_folder
+from ppo_freeze.store.policy import policy_folder
 from ppo_freeze.store.run_folder import summary_record
 from ppo_freeze.training import cluster, seeds
 from ppo_freeze.training.run import Trained, run
+
+_TO_RUN_AGAIN = options_of([Task, Rollouts]).keys() - {"physics"}
 
 
 @command
@@ -53,27 +56,33 @@ def finetune(env: Any = None, **options: Any) -> "Run | DryRun":
 
 
 def _as_run(trained: Trained, config: Config) -> Run:
-    folder, objects = config.output.folder, _objects(config)
+    # Absolute, since a notebook may change its directory while it holds the run.
+    folder = config.output.folder and config.output.folder.absolute()
+    objects = _objects(config)
 
     def of_seed(seed: int, path: Path | None) -> Run:
-        source = PolicySource(str(path), objects=objects)
-        if not path:
-            source = PolicySource("the run", opened=trained.policies[seed], objects=objects)
-        return Run(path, summary_record(trained.summaries.get(seed, {})), source)
+        summary, saved = trained.summaries.get(seed, {}), trained.policies[seed]
+        if path:
+            saved = dataclasses.replace(saved, path=policy_folder(path, summary["env_steps"]))
+        last = PolicySource(str(path or "the run"), opened=saved, objects=objects)
+        source = PolicySource(str(path), objects=objects) if path else last
+        return Run(path, summary_record(summary), source, last)
 
     if config.sizes.num_seeds == 1:
         return of_seed(config.sizes.seed, folder)
     each = {x: of_seed(x, folder and seed_folder(folder, x)) for x in trained.policies}
     summary = seeds.summary_of(trained.summaries) if trained.summaries else {}
-    return Run(folder, summary_record(summary), PolicySource(str(folder)), each)
+    return Run(folder, summary_record(summary), None, None, each)
 
 
 def _objects(config: Config) -> dict[str, Any]:
-    """Returns what the run's policy needs to be run again, and its folder may not hold."""
-    objects = {}
-    for name in ("env", "env_args", "randomization_fn", "wrap_env_fn"):
-        if not is_plain(config.settings.get(name)):
-            objects[name] = config.settings[name]
+    """Returns what the run's policy needs to be run again, and no folder holds."""
+    objects: dict[str, Any] = {}
+    if not config.output.folder:
+        objects["episodes"] = config.evaluation.num_eval_envs
+    for name, value in config.settings.only(_TO_RUN_AGAIN).items():
+        if not (config.output.folder and is_plain(value)):
+            objects[name] = value
     if "env_args" in objects:
         objects["env"] = config.task.env
     base = config.architecture.base

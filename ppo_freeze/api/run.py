@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ppo_freeze.api.command import Result
 from ppo_freeze.config.policy_source import PolicySource
@@ -27,16 +27,23 @@ class Run(Result):
 
     path: Path | None
     summary: dict[str, Any]
-    source: PolicySource
+    _folder: PolicySource | None  # these two are None if there are several seeds
+    _last: PolicySource | None
     seeds: Mapping[int, "Run"] = dataclasses.field(default_factory=dict)
+
+    @property
+    def source(self) -> PolicySource:
+        """How other functions take the run up."""
+        return self._folder or self._refuse_several()
 
     @functools.cached_property
     def policy(self) -> BoundPolicy:
-        """Its last policy, as `load_policy` gives it."""
-        if self.seeds:
-            first = next(iter(self.seeds))
-            raise UsageError(f"the run has {len(self.seeds)} seeds. Choose one: seeds[{first}]")
-        return load_policy(self.source)
+        """The policy that it ended with, as `load_policy` gives it."""
+        return load_policy(self._last or self._refuse_several())
+
+    def _refuse_several(self) -> NoReturn:
+        first = next(iter(self.seeds))
+        raise UsageError(f"the run has {len(self.seeds)} seeds. Choose one: seeds[{first}]")
 
     def __fspath__(self) -> str:
         if not self.path:

@@ -144,7 +144,8 @@ def _rows(columns: Columns, seen: list[Column], actions: list[Column]) -> tuple[
                 "For steps, add an array `episode`; for episodes, give the actions a third axis"
             )
         rows = shape
-    has_wrong_axes = not rows or len(shape) > 3 or len(rows) == 2 == len(lead.shape)
+    lacks_features = len(rows) == 2 and len(lead.shape) == 2  # episodes and steps, and no more
+    has_wrong_axes = not rows or len(shape) > 3 or lacks_features
     for other in [*actions, *seen]:
         ours = other.shape[: len(rows)]
         has_final_rows = other in seen and ours[:-1] == rows[:-1] and ours > rows

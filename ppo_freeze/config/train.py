@@ -48,6 +48,8 @@ class Task(Options):
     def record(self) -> dict[str, Any]:
         """Returns what a checkpoint keeps of these options, so that the env can be made again."""
         values = vars(self) | {"env_args": self.env_args or {}}
+        if values["env_args"].get("backend", self.backend) != self.backend:
+            values["backend"] = None  # the argument wins
         if isinstance(self.env, str) and is_plain(values["env_args"]):
             return values
         return {"env_shift": self.env_shift} if self.env_shift else {}

@@ -9,6 +9,7 @@ from brax.envs.base import Env
 from brax.training.agents.ppo.networks import PPONetworks
 
 from ppo_freeze.config.commands import Rollouts
+from ppo_freeze.config.train import Task
 from ppo_freeze.errors import warn
 from ppo_freeze.evaluation.base import NoBaseError, base_of
 from ppo_freeze.params.tree import Tree
@@ -36,6 +37,7 @@ class Playback:
     saved: SavedPolicy
     networks: PPONetworks
     variables: Tree  # the policy's, in the containers that its network expects
+    task: Task  # what the env was made from
     env: Env
     label: str  # the env and its shifts, in words
     simulation: Simulation

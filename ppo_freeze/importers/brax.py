@@ -96,7 +96,9 @@ def _usual_facts(mlp: dict[str, Any] | None, observation_size: Any) -> dict[str,
     if mlp and isinstance(observation_size, Mapping):
         for name, width in mlp["input_sizes"].items():
             fitting = [key for key, size in observation_size.items() if size == (width,)]
-            usual[name] = fitting[0] if fitting and "state" not in fitting else "state"
+            usual[name] = "state"
+            if fitting and "state" not in fitting:
+                usual[name] = fitting[0]
     return usual
 
 

@@ -87,7 +87,8 @@ def update(
     learner: Learner, minibatch: Batch, key: jax.Array, inputs: UpdateInputs
 ) -> tuple[Learner, Metrics]:
     """Takes one gradient step."""
-    (params, optimizer, rate), (statistics, term_states, scheduled, masks, plan) = learner, inputs
+    params, optimizer, rate = learner
+    statistics, term_states, scheduled, masks, plan = inputs
     options, loss_fn = plan.update, Loss(plan.collect.agent, plan.loss, plan.terms, AXIS)
     if options.augment_pixels:
         minibatch = pixels.augment(minibatch, jax.random.fold_in(key, 1))

@@ -19,12 +19,13 @@ from ppo_freeze.config.inputs import Inputs, env_inputs
 from ppo_freeze.config.options import is_plain
 from ppo_freeze.config.references import anchored_arguments
 from ppo_freeze.config.settings import Origin, Settings
-from ppo_freeze.config.train import Task, steps_per_iteration
+from ppo_freeze.config.train import TASK, Task, steps_per_iteration
 from ppo_freeze.errors import UsageError
 from ppo_freeze.resolve.recipe import Recipe
 from ppo_freeze.sim import playground
 from ppo_freeze.sim.fused import opaque_engines
 from ppo_freeze.sim.fused.digest import digest
+from ppo_freeze.sim.shifts.applied import shift_of
 from ppo_freeze.sim.shifts.value import read_shifts
 from ppo_freeze.sim.source import EnvKind, EnvSource, check_env, mark, source_of, with_shifts
 from ppo_freeze.sim.wrappers import copied, core_of, kept_arguments, with_wrappers_info
@@ -52,10 +53,10 @@ class EnvObject:
             return None
         cls.check(env, given)
         if source := source_of(env):
-            return cls(env, source, is_exact=True)
+            return cls(env, source, _makes_the_same(source, source.constructor(), env))
         candidates = _candidates(core_of(env))
         for source, constructor in candidates:
-            if _makes_the_same(source, constructor, env):
+            if core_of(env) is env and _makes_the_same(source, constructor, env):
                 return cls(env, source, is_exact=True)
         return cls(env, candidates[0][0] if candidates else None, is_exact=False)
 
@@ -66,25 +67,24 @@ class EnvObject:
         for name in ("backend", "env_args"):
             if given.get(name):
                 raise UsageError(f"`{name}` is for making an env, and `env` is made already")
-        source = source_of(env)
-        if source and source.shift and given.get("env_shift"):
+        if given.get("env_shift") and (inside := shifts_inside(env)):
             raise UsageError(
-                f"`env_shift`: the env has the shift {source.shift} already. Give all its shifts "
-                "in one place"
+                f"`env_shift`: the env has the shift {inside} already. Give all its shifts in one "
+                "place"
             )
 
     def settings(self) -> Settings:
         """Returns the options that stand for the object: its name and arguments, or itself."""
-        values: dict[str, Any] = {"env": self.env, "backend": None, "env_args": None}
+        values = dict.fromkeys(TASK) | {"env": self.env}
         if self.source and self.is_exact:
             values = self.source.options()
-            if not self.source.shift:
-                del values["env_shift"]
+        if not shifts_inside(self.env):  # so one may come from the caller, a file or a resumed run
+            del values["env_shift"]
         return Settings.of(values, Origin.CALLER)
 
     def shifted(self, shift: str | None) -> Env:
         """Returns the env under the run's shift, which it may have come with."""
-        if self.source and self.source.shift:
+        if shifts_inside(self.env):
             return self.env
         kind = self.source.kind if self.source and self.is_exact else EnvKind.CODE
         return with_shifts(self.env, read_shifts(shift), kind)
@@ -93,6 +93,11 @@ class EnvObject:
         if not (self.source and self.is_exact):
             return {}
         return self.source.inputs or env_inputs(self.source.name, self.source.args)
+
+
+def shifts_inside(env: Env) -> str:
+    """Returns the shifts that an env object has come with, in words."""
+    return ",".join(str(entry.shift) for entry in shift_of(env).entries)
 
 
 def make_env(task: Task, files: RobotFiles | None = None) -> Env:
@@ -171,7 +176,7 @@ def _file_of(definition: type | Callable[..., Any]) -> Path | None:
 
 def _makes_the_same(source: EnvSource, constructor: Callable[..., Env], env: Env) -> bool:
     """Returns whether the source gives an env whose `reset` and `step` compute what these do."""
-    if core_of(env) is not env or not is_plain(source.args):
+    if not is_plain(source.args):
         return False
     try:
         return _fingerprint(source.make(constructor)) == _fingerprint(env)

@@ -17,7 +17,7 @@ from ppo_freeze.config.options import checked, options_of
 from ppo_freeze.config.references import names_robot
 from ppo_freeze.config.settings import Origin, Settings, checked_values, is_same_env, overlay
 from ppo_freeze.config.toml_file import read_toml
-from ppo_freeze.config.train import Architecture, Task
+from ppo_freeze.config.train import TASK, Architecture, Task
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.evaluation.playback import Playback
@@ -25,9 +25,9 @@ from ppo_freeze.networks.description import Description, Factory
 from ppo_freeze.networks.observations import entries
 from ppo_freeze.policies import networks_of
 from ppo_freeze.resolve.architecture import own_factory
-from ppo_freeze.resolve.envs import EnvObject, make_env
+from ppo_freeze.resolve.envs import EnvObject, make_env, shifts_inside
 from ppo_freeze.resolve.tuning import recipe_for
-from ppo_freeze.sim.shifts.applied import shift_of, without
+from ppo_freeze.sim.shifts.applied import without
 from ppo_freeze.sim.shifts.value import Shift, read_shifts
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.sim.source import EnvKind, EnvSource, listing_terms, settings_of, with_shifts
@@ -106,8 +106,8 @@ def resolve_playback(opened: Opened, swept: Shift | None = None) -> Playback:
 
     A `swept` shift comes last and sets its targets. What other shifts do to other targets stays.
     """
-    saved, given = opened.saved, opened.given
-    settings, is_own_env = _settings(opened)
+    saved, given, is_own_env = opened.saved, opened.given, _is_own_env(opened)
+    settings = overlay(_own_env(opened) if is_own_env else _other_env(opened), given)
     check_code(saved.inputs, settings if is_own_env else settings.without(["env"]), given)
     factory, base = opened.own_code(settings)
     options = Rollouts.pick(settings)
@@ -120,61 +120,64 @@ def resolve_playback(opened: Opened, swept: Shift | None = None) -> Playback:
         training_steps=saved.step,
         announce=Console().say,
     )
-    env, label = _env(opened, Task.pick(settings), is_own_env, swept)
+    task = Task.pick(settings)
+    env, label = _env(opened, task, is_own_env, swept)
     with listing_terms(env):
         saved = _fitted(saved, simulation.observation_shapes(env, 1), env.action_size)
     networks, variables = networks_of(saved, factory, base)
-    return Playback(saved, networks, variables, env, label, simulation, options)
+    return Playback(saved, networks, variables, task, env, label, simulation, options)
 
 
-def _settings(opened: Opened) -> tuple[Settings, bool]:
-    """Returns the options in force, and whether the env is that of the policy's run."""
-    saved, given, of_run = opened.saved, opened.given, opened.run_settings()
+def _is_own_env(opened: Opened) -> bool:
+    """Returns whether the env is that of the policy's run. The caller's object never counts."""
+    own = {**opened.saved.task, **opened.objects}
+    if "env" not in own or not isinstance(opened.given.get("env", ""), str):
+        return False
+    return is_same_env(own, opened.given)
+
+
+def _own_env(opened: Opened) -> Settings:
+    """Returns the run's options, with its env as it was at the policy's checkpoint."""
     # An earlier checkpoint may have had no shift where the run's config now has one.
-    task = {k: x for k, x in saved.task.items() if x is not None or k == "env_shift"}
-    own = overlay(of_run.without(["env_args"] if "env_args" in task else []), _of_run(task))
-    own = overlay(own, of_run.only(opened.objects))
-    env = given.get("env")
-    has_env = "env" in task or "env" in opened.objects
-    if has_env and is_same_env(own, given):
-        return overlay(own, given), True
+    task = {k: x for k, x in opened.saved.task.items() if x is not None or k == "env_shift"}
+    of_checkpoint = Settings.of(checked_values(task, _OPTIONS), Origin.RUN)
+    return overlay(opened.run_settings().without(task), of_checkpoint)
+
+
+def _other_env(opened: Opened) -> Settings:
+    """Returns what carries over from the run to the env that the caller gives."""
+    env = opened.given.get("env")
     if env is None:
-        raise UsageError(f"`env`: {saved.path} doesn't say which env it is for, so name one")
-    of_run = of_run.without(_OF_THE_ENV)
-    if not isinstance(env, str):  # it is used as it is
-        return overlay(of_run.without(options_of([Task])), given), False
-    if names_robot(env) and "model" in read_toml(Path(env).expanduser(), "env"):
+        raise UsageError(f"`env`: {opened.saved.path} doesn't say which env it is for, so name one")
+    of_run = opened.run_settings().without(_OF_THE_ENV)
+    if not isinstance(env, str):  # an object is used as it is
+        return of_run.without(TASK)
+    args = of_run.get("env_args")
+    if args and names_robot(env) and "model" in read_toml(Path(env).expanduser(), "env"):
         # Another robot, which the run's own model must not stand in for.
-        args = {k: x for k, x in (of_run.get("env_args") or {}).items() if k != "model"}
-        of_run = overlay(of_run, _of_run({"env_args": None}), _of_run({"env_args": args}))
+        of_run = of_run.changed("env_args", {k: x for k, x in args.items() if k != "model"})
     recipe = recipe_for(EnvSource(env), None, Settings())
-    recipe = recipe.only(["backend", "episode_length", "action_repeat"])
-    return overlay(recipe, of_run, given), False
-
-
-def _of_run(values: Mapping[str, Any]) -> Settings:
-    return Settings.of(checked_values(values, _OPTIONS), Origin.RUN)
+    return overlay(recipe.only(["backend", "episode_length", "action_repeat"]), of_run)
 
 
 def _env(opened: Opened, task: Task, is_own_env: bool, swept: Shift | None) -> tuple[Env, str]:
     """Returns the env under its shifts, and words for it."""
-    shifts = read_shifts(task.env_shift)
     if isinstance(task.env, str):
-        unshifted = dataclasses.replace(task, env_shift=None)
-        env = _named_env(opened, unshifted, is_own_env)
+        env = _named_env(opened, dataclasses.replace(task, env_shift=None), is_own_env)
         words, kind = [task.env, task.backend], EnvSource.of(task).kind
     else:
         EnvObject.check(task.env, opened.given)
         env, kind = task.env, EnvKind.CODE
-        inside = [str(entry.shift) for entry in shift_of(env).entries]
-        words = [type(core_of(env)).__name__, *inside]
-        if swept and inside:
+        words = [type(core_of(env)).__name__, shifts_inside(env)]
+        if swept and shifts_inside(env):
             raise UsageError("`sweep`: the env is shifted already. Give that by `env_shift`")
-    if not swept:
-        return with_shifts(env, shifts, kind), ", ".join(filter(None, [*words, task.env_shift]))
-    others = checked("sweep", lambda shift: without(env, shifts, shift), swept)
-    label = ", ".join(filter(None, [*words, *map(str, others)]))
-    return with_shifts(env, [*others, swept], kind), label
+    shifts = read_shifts(task.env_shift)
+    if swept:
+        others = checked("sweep", lambda shift: without(env, shifts, shift), swept)
+        shifts, words = [*others, swept], [*words, *map(str, others)]
+    else:
+        words.append(task.env_shift)
+    return with_shifts(env, shifts, kind), ", ".join(filter(None, words))
 
 
 def _named_env(opened: Opened, task: Task, is_own_env: bool) -> Env:
@@ -183,7 +186,7 @@ def _named_env(opened: Opened, task: Task, is_own_env: bool) -> Env:
         return make_env(task)
     env = make_env(task, RobotFiles.to_restore(saved.inputs, saved.run or Path(), given))
     # Where a run has no copy of its robot, it still has what the robot's file said.
-    changes = task_changes(saved.traits, settings_of(env))
+    changes = task_changes(saved.env_details, settings_of(env))
     if changes and not given.keys() & {"env", "env_args"}:
         warn(f"`env`: the robot's file has changed since the run: {', '.join(changes)}")
     return env

@@ -91,8 +91,9 @@ def resolve_finetune(keywords: Mapping[str, Any]) -> Job:
     settings, notes = fitted(overlay(recipe, chosen))
 
     if args := settings.get("env_args"):
-        by_caller = "model" in (given.get("env_args") or {}) or not presets.config
-        folder = Path() if by_caller else Path(presets.config or "").expanduser().parent
+        folder = Path()  # a robot's `model` is relative to where it was named
+        if presets.config and "model" not in (given.get("env_args") or {}):
+            folder = Path(presets.config).expanduser().parent
         settings = settings.changed("env_args", anchored_arguments(settings["env"], args, folder))
     if not settings.keys() & {"out", "resume"}:
         folder_name = _new_folder(source.name if source else type(settings["env"]).__name__)

@@ -9,9 +9,8 @@ import jax
 from ppo_freeze.config.optimizers import AtLearningRate
 from ppo_freeze.config.settings import Origin, Settings, overlay
 from ppo_freeze.config.train import ARCHITECTURE, OPTIONS, nearest_multiple, steps_per_iteration
-from ppo_freeze.resolve.envs import EnvObject, own_recipe
+from ppo_freeze.resolve.envs import EnvObject, own_recipe, shifts_inside
 from ppo_freeze.resolve.recipe import Situation, lay_recipes, read_recipes
-from ppo_freeze.sim.shifts.applied import shift_of
 from ppo_freeze.sim.source import EnvKind, EnvSource
 
 _DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
@@ -25,10 +24,22 @@ def recipe_for(
     recipes, of_class = read_recipes(), Settings()
     if own := own_recipe(source, env_object):
         recipes.append(own)
-        if kind is EnvKind.CODE:  # the user wrote it, so it counts as the user's choice
+        if kind is EnvKind.CODE:
             of_class = lay_recipes([own], Situation(), chosen)
+    recipe = lay_recipes(recipes, _situation(source, env_object, of_class, chosen), chosen)
+    return recipe.without(_overruled(kind, of_class, chosen))
+
+
+def _situation(
+    source: EnvSource | None, env_object: EnvObject | None, of_class: Settings, chosen: Settings
+) -> Situation:
+    """Returns the facts that recipes ask about.
+
+    The user wrote the recipe of the env's class, so that counts as `wanted` too. But weights that
+    it loads, such as an encoder's, are part of the env's own start from scratch.
+    """
     wanted = overlay(of_class, chosen)
-    shifted = wanted.get("env_shift") or (env_object and shift_of(env_object.env).entries)
+    shifted = wanted.get("env_shift") or (env_object and shifts_inside(env_object.env))
     job = "scratch"
     if chosen.get("base") or _inits_whole(chosen):
         adapts = wanted.get("base") or wanted.get("lora")
@@ -36,9 +47,9 @@ def recipe_for(
     # A base takes the place of the network that the env's class names.
     factory = (chosen if chosen.get("base") else wanted).get("network_factory")
     has_steps = wanted.get("num_timesteps") != 0
-    situation = Situation(
+    return Situation(
         env=source.name if source else "",
-        kind=kind,
+        kind=source.kind if source else EnvKind.CODE,
         suite=(source and source.suite) or "",
         job=job,
         device="cpu" if jax.default_backend() == "cpu" else "gpu",
@@ -51,8 +62,6 @@ def recipe_for(
         own_wrapper=bool(wanted.get("wrap_env_fn")) or not wanted.get("wrap_env", True),
         other_distribution=chosen.get("distribution_type", "normal") != "normal",
     )
-    recipe = lay_recipes(recipes, situation, chosen)
-    return recipe.without(_overruled(kind, of_class, chosen))
 
 
 def _leaves_the_rate(chosen: Settings) -> bool:

@@ -61,7 +61,9 @@ def _fastest(envs: Envs) -> Physics:
         try:
             return _on(engine, envs, f"not fused: {why}")
         except UnsupportedError as error:
-            why += f". Nor can {engine.title} step it: {error}" if why else str(error)
+            if why:
+                why += f". Nor can {engine.title} step it: "
+            why += str(error)
             if error.xla_suffices:
                 break
     return _on(Xla(), envs, f"so slower: {why}{warp_hint(envs.env)}")

@@ -14,9 +14,9 @@ from brax import envs as brax_envs
 from brax.envs.base import Env
 
 from ppo_freeze._compat import keep_models_local
-from ppo_freeze.config import references
+from ppo_freeze.config import kinds, references
 from ppo_freeze.config.inputs import Inputs, env_inputs
-from ppo_freeze.config.options import is_plain
+from ppo_freeze.config.options import checked, is_plain
 from ppo_freeze.config.train import BACKENDS, Task
 from ppo_freeze.errors import UsageError, brief, unknown, warn
 from ppo_freeze.imports import load_object, quietly
@@ -139,7 +139,7 @@ def load_env(name: str, backend: str | None = None, shift: str | None = None, **
         shift: changes to the physics, such as `strength:hip_1+ankle_1=0.2,delay=2`.
         **args: for the env's constructor, or overrides of Playground's config or a robot's file.
     """
-    return EnvSource(name, backend, shift, args).make()
+    return EnvSource(checked("env", kinds.text, name), backend, shift, args).make()
 
 
 def mark(env: Env, source: EnvSource) -> None:

@@ -29,8 +29,9 @@ def read_config(path: Path, option: str) -> dict[str, Any]:
             raise UsageError(f"`{option}`: {path} sets {name} twice")
         values[name] = value
     if "format_version" in values:  # so a run wrote it
-        migrations.check_version(values.pop("format_version"), path)
-        values = migrations.config(values)
+        version = values.pop("format_version")
+        migrations.check_version(version, path)
+        values = migrations.config(values, version)
         if "demos" not in values:
             values.setdefault("init_noise_std", "none")  # the factory's own, and not a recipe's
     objects = values.get(PYTHON_OBJECTS, [])

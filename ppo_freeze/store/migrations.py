@@ -1,7 +1,8 @@
 """The version of the stored format, and all that is known of earlier ones.
 
 Each reader passes what it has read through one function here, and the rest of the code sees only
-today's format, which docs/run-folder.md describes. The files on disk are not changed.
+today's format, which docs/run-folder.md describes. The files on disk are not changed. Three facts,
+at the end, need the resumed run's own networks or envs, so resuming applies those.
 """
 
 import math
@@ -40,26 +41,32 @@ def check_version(version: Any, path: Path) -> None:
         )
 
 
-def config(values: Record) -> Record:
+def config(values: Record, version: int) -> Record:
     """Returns the options of a run's config.toml, as they are spelt today."""
     values = dict(values)
-    if "demos" not in values:
-        values = _OFF_IN_FORMAT_1 | values
-    # Formats 1 and 2 had a second option for two of the engines.
+    # There was a second option for two of the engines.
     engine = {"on": "fused", "off": "xla"}.get(str(values.pop("fused_physics", "auto")))
     if engine:
         values["physics"] = engine
-    # Formats 1 and 2 took text that is now refused as a likely mistake.
+    if version < 2:
+        _order_rate_limits(values)
+    if version < 3:
+        _mend_text(values)
+        if "demos" not in values:
+            values = _OFF_IN_FORMAT_1 | values
+    return values
+
+
+def _mend_text(values: Record) -> None:
+    """Formats 1 and 2 took text that is now refused as a likely mistake."""
     if isinstance(values.get("env_shift"), str):
         values["env_shift"] = _shifts(values["env_shift"]) or "none"
     if isinstance(values.get("init_from"), list):
         values["init_from"] = [_without_empty_modules(str(x)) for x in values["init_from"]]
-    _order_rate_limits(values)
     for name, value in values.items():
         if isinstance(value, str) and is_url(value):
             values[name] = os.path.abspath(value)
             warn(f"`{name}`: the run took a URL for the local path {values[name]}, which is kept")
-    return values
 
 
 def _shifts(text: str) -> str:
@@ -83,10 +90,11 @@ def _without_empty_modules(source: str) -> str:
 
 def _order_rate_limits(values: Record) -> None:
     """Format 1 took a floor of the adaptive rate that was above its ceiling."""
-    names = "learning_rate_schedule_min_lr", "learning_rate_schedule_max_lr"
-    limits = [values.get(name) for name in names]
-    if all(isinstance(limit, float) for limit in limits):
-        values.update(zip(names, sorted(limits), strict=True))  # type: ignore[type-var]
+    floor, ceiling = "learning_rate_schedule_min_lr", "learning_rate_schedule_max_lr"
+    low, high = values.get(floor), values.get(ceiling)
+    if isinstance(low, float) and isinstance(high, float) and low > high:
+        warn(f"the run's `{floor}` was above its `{ceiling}`, so the two are swapped")
+        values[floor], values[ceiling] = high, low
 
 
 def policy(record: Record) -> Record:

@@ -30,7 +30,7 @@ class SavedPolicy:
     score: float | None = None  # its evaluation, if it had one
     path: Path | None = None
     assumed: dict[str, Any] = dataclasses.field(default_factory=dict)  # what no file recorded
-    traits: dict[str, Any] = dataclasses.field(default_factory=dict)  # of its env, beyond `task`
+    env_details: dict[str, Any] = dataclasses.field(default_factory=dict)  # beyond `task`
     inputs: Inputs = dataclasses.field(default_factory=dict)  # the files that its run was made from
     # Whether it is an imported graph as its file has it: with no noise, and for no one env.
     is_graph_file: bool = False
@@ -59,7 +59,7 @@ class SavedPolicy:
 def write_policy(folder: Path, saved: SavedPolicy) -> None:
     record: dict[str, Any] = {"network": dataclasses.asdict(saved.description), "task": saved.task}
     parts = tuple(part for part in saved.weights if part is not None)
-    record |= {"traits": saved.traits, "return": saved.score}
+    record |= {"traits": saved.env_details, "return": saved.score}
     record |= {"inputs": inputs.to_record(saved.inputs), "graph_file": saved.is_graph_file}
     arrays.write_recorded(folder / RECORD, parts, record)
 
@@ -108,6 +108,10 @@ def latest_inputs(run: Path) -> Inputs:
     return {}
 
 
+def policy_folder(run: Path, step: int) -> Path:
+    return run / CHECKPOINTS / f"{step:012d}" / "policy"
+
+
 def step_folders(parent: Path) -> list[Path]:
     """Returns the folders that are named by a step, newest first."""
     folders = [path for path in parent.glob("*") if path.name.isdecimal() and path.is_dir()]
@@ -130,7 +134,7 @@ def first_readable(paths: Iterable[Path], read: Callable[[Path], T]) -> T:
 
 
 def task_changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Returns a phrase for each way in which two envs, each a `task` with its `traits`, differ.
+    """Returns a phrase for each way in which two envs, each a `task` with its details, differ.
 
     What only one of them records is no difference, and nor is the place of an env's file.
     """
@@ -206,7 +210,7 @@ def read_one(path: Path, assume: Mapping[str, Any] | None = None) -> SavedPolicy
             task=record["task"],
             score=record["return"],
             path=path,
-            traits=record["traits"],
+            env_details=record["traits"],
             inputs=inputs.from_record(record["inputs"]),
             is_graph_file=record["graph_file"],
         )

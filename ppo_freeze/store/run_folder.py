@@ -42,7 +42,9 @@ def check_unused(path: Path, *, can_resume: bool = False) -> None:
     if path.is_file():
         raise UsageError(f"`out`: {path} is a file, not a folder")
     if any(each.name != _LOCK and each.suffix != ".partial" for each in path.glob("*")):
-        hint = ", or go on with that run by `resume`" * (can_resume and is_resumable(path))
+        hint = ""
+        if can_resume and is_resumable(path):
+            hint = ", or go on with that run by `resume`"
         raise UsageError(f"`out`: {path} is not empty. Choose a new folder{hint}.")
 
 

@@ -169,7 +169,7 @@ def _plain_arguments(env: Env) -> dict[str, Any]:
 
 def task_changed(checkpoint: Checkpoint, task: dict[str, Any], done: bool) -> bool:
     """Returns whether the env is not the checkpoint's. It warns, or refuses if all is `done`."""
-    changes = ", ".join(task_changes(checkpoint.policy.task | checkpoint.policy.traits, task))
+    changes = ", ".join(task_changes(checkpoint.policy.task | checkpoint.policy.env_details, task))
     if changes and done:
         raise _misfit(f"{changes}, and no steps are left to train")
     if changes:

@@ -65,7 +65,7 @@ class Seed:
             setup.initial.description,
             setup.task,
             score,
-            traits=setup.env_details,
+            env_details=setup.env_details,
             inputs=setup.config.inputs,
         )
 

@@ -19,6 +19,7 @@ from ppo_freeze.networks.policy import Policy, recurrent_inference_fn
 from ppo_freeze.networks.precision import at_precision, name_of
 from ppo_freeze.params.tree import PPONetworkParams
 from ppo_freeze.ppo.state import Learner, Plan, TrainState
+from ppo_freeze.ppo.terms import LossTerm
 from ppo_freeze.rollout.evaluate import Evaluator
 from ppo_freeze.sim.episodes import Episodes, dropped_names, unstarted
 from ppo_freeze.sim.shifts.applied import shift_of
@@ -70,7 +71,7 @@ def set_up(
     done = history.env_steps
     config = _normalizing_as_loaded(config, sources).with_schedules(done)
     devices = Devices(config)
-    RunSchedule(config, done).values_at(done)  # refuses an option that is out of range
+    _check_schedules(config, done, {})
     if checkpoint:
         simulation = simulation.resuming(checkpoint.state.record["setting"]["physics"])
     size = config.sizes.num_envs // devices.count
@@ -81,7 +82,7 @@ def set_up(
     initial = with_lora(plain, config)
     teacher = read_teacher(config, config.output.folder if checkpoint else None)
     loss_terms = terms.make_terms(config, teacher_terms(config, teacher, plain, obs_spec))
-    RunSchedule(config, done, terms=loss_terms).values_at(done)  # the same for their weights
+    _check_schedules(config, done, loss_terms)
     training = plan.what_trains(config, initial, obs_spec, checkpoint)
 
     _, rollout_key = jax.random.split(jax.random.PRNGKey(config.sizes.seed))
@@ -159,6 +160,11 @@ def initialize(
     limits.limit_residual(initial, config, env, whole, is_robot=is_robot, resumed=resumed)
     limits.clip_observations(initial, whole if resumed else None)
     return initial
+
+
+def _check_schedules(config: Config, step: int, loss_terms: dict[str, LossTerm]) -> None:
+    """Refuses a schedule, of an option or of a term's weight, that is out of range at this step."""
+    RunSchedule(config, step, terms=loss_terms).values_at(step)
 
 
 def _normalizing_as_loaded(config: Config, sources: list[WeightSource]) -> Config:

@@ -13,6 +13,7 @@ import onnxruntime
 import optax
 import pytest
 import toy
+from brax.envs.base import Wrapper
 from brax.io import model
 from brax.training.agents.ppo.networks import make_ppo_networks
 from onnx_files import playground_policy, save
@@ -20,6 +21,8 @@ from onnx_files import playground_policy, save
 import ppo_freeze
 from ppo_freeze import PPONetworkParams, UsageError
 from ppo_freeze.cli.commands import COMMANDS
+from ppo_freeze.resolve.envs import shifts_inside
+from ppo_freeze.resolve.run import resolve_finetune
 from ppo_freeze.store.policy import read_policy
 
 BASE = ["Encoder_0", "BCModel_0"]
@@ -176,9 +179,46 @@ def test_a_mistake_is_refused_in_python_as_on_the_command_line(call, message, cl
     assert not list(tmp_path.iterdir())
 
 
-def test_a_shift_is_not_laid_on_one_that_the_object_has(point):
-    with pytest.raises(UsageError, match="has the shift delay=1 already"):
-        ppo_freeze.finetune(ppo_freeze.load_env(point, shift="delay=1"), env_shift="delay=2")
+@pytest.mark.parametrize("wrap", [lambda env: env, Wrapper], ids=["as loaded", "wrapped"])
+def test_a_shift_is_not_laid_on_one_that_the_object_has(point, wrap, run):
+    env = wrap(ppo_freeze.load_env(point, shift="delay=2"))
+    with pytest.raises(UsageError, match="has the shift delay=2 already"):
+        ppo_freeze.finetune(env, env_shift="delay=1")
+    made, _ = resolve_finetune({"env": env, "config": run.path / "config.toml"}).start()
+    assert shifts_inside(made) == "delay=2"
+
+
+def test_an_env_that_was_changed_after_loading_is_not_named(point):
+    env = ppo_freeze.load_env(point)
+    assert toy.resolved(env=env)["env"] == point
+    env.gain = 0.1
+    assert toy.resolved(env=env)["env"] is env
+
+
+def test_a_run_with_no_folder_is_scored_as_it_was_trained(point):
+    options = {"env_shift": "delay=1", "seed": 5, "num_timesteps": 1}
+    run = ppo_freeze.finetune(point, out=None, **options)
+    score = ppo_freeze.evaluate_policy(run)
+    assert len(score.returns) == toy.QUICK["num_eval_envs"]
+    assert score.measures["return"].mean == pytest.approx(run.summary["final_return"])
+
+
+def test_a_run_stays_itself_in_another_directory_and_after_resuming(point, cli, monkeypatch):
+    first = ppo_freeze.finetune(point, out="run", **UNTRAINED)
+    actions = ppo_freeze.load_policy("run")(OBS)
+    monkeypatch.chdir(first.path / "checkpoints")
+    later = ppo_freeze.finetune(resume=first, num_timesteps=toy.STRIDE)
+    np.testing.assert_array_equal(first.policy(OBS), actions)
+    assert not np.allclose(later.policy(OBS), actions)
+
+
+@pytest.mark.parametrize("as_object", [False, True])
+def test_a_clone_remembers_its_shifted_env(run, point, as_object, tmp_path):
+    demos = ppo_freeze.collect_demos(run, tmp_path / "demos.npz", episodes=8)
+    env, options = toy.Point() if as_object else point, {"epochs": 1, "encoder_sizes": [8]}
+    clone = ppo_freeze.clone_policy(demos, tmp_path / "c", env=env, env_shift="delay=1", **options)
+    task = read_policy(clone, "run").task
+    assert (task["env"], task["env_shift"]) == (point, "delay=1")
 
 
 @pytest.mark.slow

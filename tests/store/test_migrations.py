@@ -8,6 +8,7 @@ import pytest
 import toy
 
 import ppo_freeze
+from ppo_freeze.config.train import Task
 from ppo_freeze.store.config_file import read_config
 from ppo_freeze.store.policy import read_policy
 from ppo_freeze.store.resume import read_resume
@@ -60,11 +61,23 @@ learning_rate_schedule = "ADAPTIVE_KL"
 learning_rate_schedule_min_lr = 1e-3
 learning_rate_schedule_max_lr = 1e-4
 """
-    with pytest.warns(UserWarning, match="took a URL"):
+    with pytest.warns(UserWarning, match="took a URL|are swapped"):
         values = saved(tmp_path, text)
     assert values["init_from"] == ("/a", "/b:A,B")
     assert values["save_checkpoint_path"] == f"{tmp_path}/s3:/b/a"
     assert values["learning_rate_schedule_min_lr"] == 1e-4
+
+
+def test_a_mistake_in_a_copy_of_a_new_runs_config_is_not_mended(tmp_path):
+    (tmp_path / "mine.toml").write_text('format_version = 3\nenv_shift = "mass=2,,delay=1"')
+    with pytest.raises(ppo_freeze.UsageError, match="empty entry"):
+        toy.resolved(config=tmp_path / "mine.toml")
+
+
+def test_a_backend_that_an_argument_overruled_is_not_recorded():
+    """Earlier formats didn't, and a resumed run's record is compared with theirs."""
+    assert Task("ant", "positional", env_args="backend=spring").record()["backend"] is None
+    assert Task("ant", "spring", env_args="backend=spring").record()["backend"] == "spring"
 
 
 def test_format_1_gets_a_count_for_each_array_and_its_first_weights(root):

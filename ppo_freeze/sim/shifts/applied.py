@@ -105,7 +105,7 @@ def shifted(env: Env, shifts: str | Sequence[Shift]) -> Env:
     if not shifts:
         return env
     try:
-        return _shifted(env, [_entry(env, shift) for shift in shifts])
+        return _with_entries(env, [_entry(env, shift) for shift in shifts])
     except UsageError as error:
         raise UsageError(f"`env_shift`: {str(error).removeprefix('`env_shift`: ')}") from None
 
@@ -177,7 +177,7 @@ def _deriver(entries: Sequence[Entry]) -> Deriver | None:
     return None
 
 
-def _shifted(env: Env, entries: list[Entry]) -> Env:
+def _with_entries(env: Env, entries: list[Entry]) -> Env:
     earlier = shift_of(env)
     derive = _deriver(entries)
     fields = earlier.fields

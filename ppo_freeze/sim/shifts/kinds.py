@@ -2,7 +2,8 @@
 
 To add a kind, write its `change` and give it a row in `KINDS`. If its targets are a new type of
 part, such as joints, add a `Part` too. Parsing, ranges, schedules, sweeps and every engine then
-work from the row.
+work from the row. A `change` can't alter what MJX has compiled into the model's structure, such as
+which joints have a friction loss, so the row's `check` must refuse targets that would need that.
 
 A `change` runs under `jit`, so it computes with `jnp` and never branches on the amount. That is one
 number, or one for each of `targets.names`: `jnp.where(targets.chosen, amount, neutral)` takes both.
