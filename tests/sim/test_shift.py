@@ -70,6 +70,6 @@ def test_a_wrong_shift_is_named(shift, message):
 
 
 def test_a_saved_runs_signed_shift_still_multiplies():
-    saved = migrations.config({"env_shift": "mass=+5"})
+    saved = migrations.config({"env_shift": "mass=+5"}, version=1)
     signed = ppo_freeze.load_env("inverted_pendulum", "spring", saved["env_shift"])
     np.testing.assert_allclose(signed.sys.body_mass, 5 * signed.sys.mj_model.body_mass, 1e-6)
