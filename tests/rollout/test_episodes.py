@@ -91,7 +91,7 @@ def gears(sys, rng):
 def test_a_users_wrapper_acts_under_randomization_and_the_kernel_follows_the_gear():
     env = PaysItsGear(envs.get_environment("inverted_pendulum", backend="positional"))
     nominal, key, results = env.sys.actuator.gear, jax.random.PRNGKey(0), []
-    for physics in ("on", "off"):
+    for physics in ("fused", "xla"):
         episodes = Simulation(10, 1, physics, gears).run(env, 8, key).episodes
         step = jax.jit(lambda models, e=episodes: e.step(e.start(models, key), jnp.ones((8, 1))))
         results.append(step(episodes.env.models))
