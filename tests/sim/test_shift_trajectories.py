@@ -1,5 +1,6 @@
 """Robots under every kind of shift, on every engine, beside a plain loop on an edited model."""
 
+import itertools
 import pathlib
 import re
 
@@ -13,21 +14,24 @@ import walker
 import ppo_freeze
 from ppo_freeze.sim.batched import at_bounds
 from ppo_freeze.sim.shifts.applied import shifted
+from ppo_freeze.sim.shifts.kinds import KINDS
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.sim.wrappers import model_of, with_model
 
 pytestmark = pytest.mark.slow
 KEY = jax.random.PRNGKey(0)
 SOLVER = {"iterations": 20, "ls_iterations": 20}
-NEUTRAL = {"strength": 1, "mass": 1, "payload": 0, "friction": 1, "delay": 0}
 AMOUNTS = {"strength": 0.3, "mass": 3, "payload": 6, "friction": 0.3, "delay": 2}
-CASES = [{}, *({kind: x} for kind, x in AMOUNTS.items()), AMOUNTS]
+AMOUNTS |= {"latency": 0.012, "com_x": 0.1, "damping": 3, "armature": 0.3, "joint_friction": 2}
+AMOUNTS |= {"kp": 0.5, "kd": 4}
+NEUTRAL = {kind: KINDS[kind].neutral for kind in AMOUNTS}
+LIFTS = (0, 3e-6, -3e-6)  # metres. Rounding decides whether a foot that near the floor touches it
 ON_ICE = [{"friction": x} for x in (0.01, 0.001, 0)]
 
 
 class Ant:
     motor, limb, trunk, substeps, home, scale = 2, "aux_1", "torso", 5, 0, 1
-    last_action = None
+    last_action, lacks = None, ("kp", "kd")
 
     def __init__(self, folder, menagerie):
         self.name, self.arguments = "ant", {"backend": "mjx"}
@@ -42,6 +46,7 @@ class Ant:
 class Go1:
     motor, limb, trunk, substeps, scale = 2, "FL_thigh", "trunk", 5, 0.5
     last_action, observed = slice(33, 45), -2  # Playground observes before it records
+    lacks = ("kd",)
     home = np.array([0.1, 0.9, -1.8, -0.1, 0.9, -1.8] * 2)
 
     def __init__(self, folder, menagerie):
@@ -61,6 +66,7 @@ class Go1:
 class Walker:
     motor, limb, trunk, substeps, home, scale = 0, "fr_leg", "trunk", 4, 0.1, 0.25
     last_action, observed = slice(17, 21), -1
+    lacks = ()
     servos = "".join(f'<position joint="{x}_hip" kp="20" kv=".3"/>' for x in walker.CORNERS)
     xml = walker.xml(servos).replace('range="-1 1"', 'range="-1 1" actuatorfrcrange="-2 2"')
     xml = re.sub('type="(box|capsule)"', r'\g<0> contype="0" conaffinity="0"', xml)
@@ -73,7 +79,7 @@ class Walker:
         return mujoco.MjSpec.from_string(self.xml)
 
 
-def edited(robot, spec, strength, mass, payload, friction, delay):
+def edited(robot, spec, strength, mass, payload, friction, com_x, kp, kd, **others):
     """Returns the model as someone would change its file for these amounts, compiled."""
     for name, value in SOLVER.items():
         setattr(spec.option, name, value)
@@ -82,12 +88,23 @@ def edited(robot, spec, strength, mass, payload, friction, delay):
     actuator.gainprm, actuator.biasprm = strength * actuator.gainprm, strength * actuator.biasprm
     actuator.forcerange *= strength
     spec.joint(actuator.target).actfrcrange *= strength
+    for each in spec.actuators:
+        each.gainprm[0] *= kp
+        each.biasprm[1:3] *= kp, kd
+    for joint in spec.joints[1:]:
+        if others["damping"] >= 0:
+            joint.damping[0] = others["damping"]
+        if others["armature"] >= 0:
+            joint.armature = others["armature"]
+        if others["joint_friction"] >= 0:
+            joint.frictionloss = others["joint_friction"]
     spec.compiler.inertiafromgeom = mujoco.mjtInertiaFromGeom.mjINERTIAFROMGEOM_AUTO
     for name, factor, added in ((robot.limb, mass, 0), (robot.trunk, 1, payload)):
         body, own = spec.body(name), plain.body(name)
         body.mass, body.inertia = factor * own.mass[0] + added, factor * own.inertia
         body.ipos, body.iquat, body.explicitinertial = own.ipos, own.iquat, True
         body.fullinertia[0] = np.nan
+    spec.body(robot.trunk).ipos[0] += com_x
     for each in (*spec.geoms, *spec.pairs):
         each.friction *= friction
     return spec.compile()
@@ -97,6 +114,16 @@ def converging(env):
     """A solver that is cut short stops elsewhere in MJX than in C MuJoCo, with no shift at all."""
     changes = {f"opt.{name}": x for name, x in SOLVER.items()}
     return with_model(env, model_of(env, "env").tree_replace(changes))
+
+
+def stepped(model, start, controls, lift):
+    data = mujoco.MjData(model)
+    data.qpos, data.qvel, data.qacc_warmstart = start
+    data.qpos[2] += lift
+    for control in controls:
+        data.ctrl = control
+        mujoco.mj_step(model, data)
+    return data.qpos
 
 
 def physics_of(state):
@@ -110,13 +137,17 @@ def test_each_kind_is_c_mujoco_on_the_edited_model(
     robot, physics, tmp_path, menagerie, monkeypatch
 ):
     monkeypatch.setenv("MENAGERIE_ROOT", str(menagerie))
-    robot, cases = robot(tmp_path, menagerie), CASES + ON_ICE
-    shift = f"strength:{robot.motor}=1,mass:{robot.limb}=1,payload:{robot.trunk}=0,friction=1"
-    env = shifted(
-        converging(ppo_freeze.load_env(robot.name, **robot.arguments)), f"{shift},delay=2"
-    )
+    robot = robot(tmp_path, menagerie)
+    every = {kind: x for kind, x in AMOUNTS.items() if kind not in robot.lacks}
+    compared = [{}, *({kind: x} for kind, x in every.items()), {"latency": 0.029}, every]
+    cases = compared + ON_ICE
+    targets = {"strength": robot.motor, "mass": robot.limb, "payload": robot.trunk}
+    targets["com_x"] = robot.trunk
+    names = [f"{kind}:{targets[kind]}" if kind in targets else kind for kind in every]
+    shift = ",".join(f"{name}={x}" for name, x in zip(names, every.values(), strict=True))
+    env = shifted(converging(ppo_freeze.load_env(robot.name, **robot.arguments)), shift)
     episodes = Simulation(1000, physics=physics).run(env, len(cases), KEY).episodes
-    bounds = np.float32([list((NEUTRAL | case).values()) for case in cases])[..., None]
+    bounds = np.float32([[(NEUTRAL | case)[kind] for kind in every] for case in cases])[..., None]
     models, size = at_bounds(episodes.env.models, bounds), len(cases)
     state = jax.jit(episodes.dynamics.reset)(models, jax.random.split(KEY, size))
     actions = np.float32(np.random.default_rng(0).uniform(-0.6, 0.6, (60, env.action_size)))
@@ -134,13 +165,14 @@ def test_each_kind_is_c_mujoco_on_the_edited_model(
         """Each step starts from our state, since contacts amplify any rounding."""
         amounts = NEUTRAL | case
         model = edited(robot, robot.spec(env), **amounts)
-        data, late = mujoco.MjData(model), [*[0] * amounts["delay"], *actions]
-        for before, action, after in zip(states, late, states[1:], strict=False):
-            data.qpos, data.qvel, data.qacc_warmstart = (x[row] for x in before)
-            data.ctrl = robot.home + robot.scale * action
-            mujoco.mj_step(model, data, robot.substeps)
-            yield np.abs(data.qpos - after[0][row]).max()
+        late = amounts["delay"] * robot.substeps + round(amounts["latency"] / model.opt.timestep)
+        arriving = [*[0 * actions[0]] * late, *np.repeat(actions, robot.substeps, axis=0)]
+        controls = robot.home + robot.scale * np.array(arriving[: 60 * robot.substeps])
+        steps = zip(itertools.pairwise(states), np.split(controls, 60), strict=True)
+        for (before, after), sent in steps:
+            ends = (stepped(model, [x[row] for x in before], sent, lift) for lift in LIFTS)
+            yield min(np.abs(end - after[0][row]).max() for end in ends)
 
-    for row, case in enumerate(CASES):
+    for row, case in enumerate(compared):
         assert max(errors(row, case)) < 1e-4, case
         assert not case or np.median(list(errors(row, {}))) > 5e-4, case

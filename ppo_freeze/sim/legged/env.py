@@ -52,6 +52,7 @@ class LeggedRobot(Env):
 
     Attributes:
         mj_model: MuJoCo's form of the model that is stepped, without any shift.
+        added_armature: the part of its armature that stands for damping, which a shift keeps.
         dt: the seconds of one action.
         observer: what lays out the policy's observation.
         facts: what was made of the files, for a run to print.
@@ -65,6 +66,7 @@ class LeggedRobot(Env):
         self._reward = Reward(description, robot, "clock" in self.observer.names)
         self._poses = randomization.starting_poses(robot, description)
         self.mj_model = robot.model
+        self.added_armature = robot.added_armature
         self.dt = robot.dt
         self._check_standing()
         check_stable(robot.model, self._poses[0][0], robot.targets)
@@ -172,14 +174,17 @@ class LeggedRobot(Env):
         return jax.lax.scan(substep, data, length=robot.decimation)[0]
 
     def _stepped_model(self) -> mjx.Model:
-        """Returns the model, in which the armature that stands for a servo's kd follows a shift."""
-        model, compiled = self._mjx_model, self.mj_model
-        if not self._robot.kd_in_armature:
+        """Returns the model, in which the armature that stands for damping follows a shift."""
+        model, compiled, robot = self._mjx_model, self.mj_model, self._robot
+        if not robot.damping_in_armature:
             return model
+        timestep, armature = compiled.opt.timestep, model.dof_armature
         with jax.ensure_compile_time_eval():  # so that without a shift it stays a constant
-            lost = model.actuator_biasprm[:, 2] - compiled.actuator_biasprm[:, 2].astype(np.float32)
-            dofs = compiled.jnt_dofadr[compiled.actuator_trnid[:, 0]]
-            armature = model.dof_armature.at[dofs].add(-compiled.opt.timestep * lost)
+            armature += timestep * (model.dof_damping - compiled.dof_damping.astype(np.float32))
+            if robot.kd_in_armature:
+                kd, own_kd = -model.actuator_biasprm[:, 2], -compiled.actuator_biasprm[:, 2]
+                dofs = compiled.jnt_dofadr[compiled.actuator_trnid[:, 0]]
+                armature = armature.at[dofs].add(timestep * (kd - own_kd.astype(np.float32)))
         return model.replace(dof_armature=armature)
 
     def _pushed(self, data: mjx.Data, velocity: jax.Array) -> mjx.Data:

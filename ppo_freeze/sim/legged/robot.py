@@ -36,7 +36,9 @@ class Robot:
 
     model: mujoco.MjModel
     changes: list[str]  # how it differs from the file's
-    kd_in_armature: bool  # whether the armature holds the time step times each servo's kd
+    added_armature: np.ndarray  # the time step times the damping that is integrated implicitly
+    damping_in_armature: bool  # whether that is so for the joints' own
+    kd_in_armature: bool  # and for the servos' kd
     decimation: int
     trunk: int  # the base, or the body that has its mass
     offset: np.ndarray  # from the free joint to the point whose height and velocity are read
@@ -110,7 +112,9 @@ def build_robot(path: Path, description: Description) -> Robot:
     _check_supported(model)
     changes += servos.install_rotors(model, original, joints, names)
     kd_in_armature = physics.solver == "fast" and simplify.damps_servos_implicitly(model)
-    if physics.solver == "fast":
+    damping_in_armature = physics.solver == "fast" and simplify.damps_joints_implicitly(model)
+    armature = model.dof_armature.copy()
+    if damping_in_armature:
         changes += simplify.damp_by_armature(model)
 
     ids = [model.joint(name).id for name in names]
@@ -119,6 +123,8 @@ def build_robot(path: Path, description: Description) -> Robot:
     return Robot(
         model=model,
         changes=changes,
+        added_armature=model.dof_armature - armature,
+        damping_in_armature=damping_in_armature,
         kd_in_armature=kd_in_armature,
         decimation=_decimation(physics, model.opt.timestep),
         trunk=trunk,
@@ -200,7 +206,7 @@ def _check_supported(model: mujoco.MjModel) -> None:
             continue
         index = int(model.dof_jntid[rows[0]] if field.startswith("dof") else rows[0])
         name = getattr(model, element)(index).name or index
-        hint = ". Remove it, and give the shift delay=STEPS" if attribute == "delay" else ""
+        hint = ". Remove it, and give the shift latency=SECONDS" if attribute == "delay" else ""
         raise UsageError(f"model: the {attribute} of the {element} {name!r} is not supported{hint}")
     if model.opt.noslip_iterations:
         raise UsageError('model: noslip_iterations needs physics.solver "fast", which drops it')

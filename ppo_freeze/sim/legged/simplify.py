@@ -76,19 +76,26 @@ def damps_servos_implicitly(model: mujoco.MjModel) -> bool:
     return model.opt.integrator in (_Integrator.mjINT_IMPLICIT, _Integrator.mjINT_IMPLICITFAST)
 
 
+def damps_joints_implicitly(model: mujoco.MjModel) -> bool:
+    option = model.opt
+    if option.integrator == _Integrator.mjINT_EULER:
+        return not option.disableflags & _EULER_DAMPING
+    return damps_servos_implicitly(model)
+
+
 def damp_by_armature(model: mujoco.MjModel) -> list[str]:
     """Integrates damping implicitly by adding the time step times it to each joint's armature.
 
     MuJoCo's own implicit steps use the solver's forces, which are huge if it stops early, and then
     the robot blows up. Explicit Euler uses the solver's accelerations, which stay bounded.
     """
+    if not damps_joints_implicitly(model):
+        return []
     option, damping = model.opt, model.dof_damping.copy()
     if option.disableflags & int(mujoco.mjtDisableBit.mjDSBL_DAMPER):
         damping[:] = 0
     if damps_servos_implicitly(model):
         damping[model.jnt_dofadr[model.actuator_trnid[:, 0]]] -= model.actuator_biasprm[:, 2]
-    elif option.integrator != _Integrator.mjINT_EULER or option.disableflags & _EULER_DAMPING:
-        return []
     option.integrator = _Integrator.mjINT_EULER
     option.disableflags |= _EULER_DAMPING
     model.dof_armature += option.timestep * damping

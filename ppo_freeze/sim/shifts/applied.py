@@ -105,7 +105,12 @@ def shifted(env: Env, shifts: str | Sequence[Shift]) -> Env:
     if not shifts:
         return env
     try:
-        return _with_entries(env, [_entry(env, shift) for shift in shifts])
+        in_force: list[Shift] = []
+        for shift in shifts:
+            if shift.row.sets:
+                in_force = without(env, in_force, shift)
+            in_force.append(shift)
+        return _with_entries(env, [_entry(env, shift) for shift in in_force])
     except UsageError as error:
         raise UsageError(f"`env_shift`: {str(error).removeprefix('`env_shift`: ')}") from None
 
@@ -127,7 +132,8 @@ def targets_of(env: Env, shift: Shift) -> Targets:
     if compiled is None:
         raise UsageError(f"{type(core).__name__} holds no `mujoco.MjModel` to take names from")
     names = part.names(compiled)
-    return Targets(compiled, backend, names, _matching(part.noun, names, shift.targets))
+    chosen = _matching(part.noun, names, shift.targets)
+    return Targets(compiled, backend, names, chosen, getattr(core, "added_armature", 0.0))
 
 
 def _matching(noun: str, names: list[str], patterns: str) -> np.ndarray:
@@ -178,6 +184,9 @@ def _deriver(entries: Sequence[Entry]) -> Deriver | None:
 
 
 def _with_entries(env: Env, entries: list[Entry]) -> Env:
+    for entry in entries:
+        if entry.shift.row.prepare:
+            env = entry.shift.row.prepare(env, entry.targets)
     earlier = shift_of(env)
     derive = _deriver(entries)
     fields = earlier.fields

@@ -7,6 +7,7 @@ those in place of the env's, which it leaves behind for a later step.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,7 +21,7 @@ from mujoco import mjx
 
 from ppo_freeze.errors import UsageError, brief
 from ppo_freeze.sim.fused.opaque import intercepted_steps, opaque_engines
-from ppo_freeze.sim.wrappers import physics_field, with_wrappers_info
+from ppo_freeze.sim.wrappers import model_of, physics_field, with_wrappers_info
 
 Physics: TypeAlias = mjx.Data | base.State
 
@@ -33,17 +34,29 @@ class Queue(NamedTuple):
 
 
 class Delay:
-    """Steps an env with its controls up to `longest` env steps late.
+    """Steps an env with its controls late, by up to so many env `steps` plus so many `seconds`.
 
     An env that calls no engine is its own physics, so there the action is held back.
     """
 
-    def __init__(self, env: Env, longest: int) -> None:
-        self._longest = longest
+    def __init__(self, env: Env, steps: int, seconds: float) -> None:
         with opaque_engines():
             start = jax.eval_shape(env.reset, jax.random.PRNGKey(0))
             self._substeps = _count_substeps(env, start)
         self._counts_steps = "steps" in start.info
+        self._longest, self._timestep = steps, None  # in env steps; of the physics, in seconds
+        if seconds:
+            if not self._substeps:
+                raise UsageError("latency needs physics steps, and this env has none. Use delay")
+            self._timestep = float(model_of(env, "env_shift").opt.timestep)
+            self._longest += math.ceil((seconds / self._timestep + 1) / self._substeps)
+
+    def physics_steps(self, steps: jax.Array, seconds: jax.Array) -> jax.Array:
+        """Returns the nearest number of physics steps to so many env steps and seconds."""
+        late = steps * max(self._substeps, 1)
+        if self._timestep:
+            late += jnp.floor(seconds / self._timestep + 0.5).astype(int)
+        return late
 
     def first_queue(self, env: Env, start: State) -> Queue:
         """Returns a queue as if the actions before the episode had been zero."""
@@ -53,20 +66,29 @@ class Delay:
         return Queue(jnp.tile(idle, (self._longest, 1, 1)), idle)
 
     def step(
-        self, env: Env, state: State, action: jax.Array, queue: Queue, delay: jax.Array
+        self, env: Env, state: State, action: jax.Array, queue: Queue, late: jax.Array
     ) -> tuple[State, Queue]:
-        """Returns the next state and the next queue."""
+        """Returns the next state and the next queue. The controls are `late` physics steps old."""
         waiting = queue.waiting
         if "steps" in state.info and not self._counts_steps:
             # Brax's wrappers start an episode with the last one's info, and with `steps` at 0.
             waiting = jnp.where(state.info["steps"] == 0, queue.idle, waiting)
-        due = waiting[self._longest - jnp.maximum(delay, 1)]
+        due = self._due(waiting, late)
         if self._substeps:
-            state, sent = _step_with(env, state, action, due, delay > 0)
+            state, sent = _step_with(env, state, action, due, jnp.minimum(late, self._substeps))
         else:
-            state = env.step(state, jnp.where(delay > 0, due[0], action))
+            state = env.step(state, jnp.where(late > 0, due[0], action))
             sent = action[None]
         return state, queue._replace(waiting=jnp.concatenate([waiting[1:], sent[None]]))
+
+    def _due(self, waiting: jax.Array, late: jax.Array) -> jax.Array:
+        """Returns an env step's worth of controls: those from `late` steps ago, or the last."""
+        length = waiting.shape[1]
+        back = jnp.maximum(late, length)
+        if not self._timestep:  # so they begin with an env step, which is quicker to look up
+            return waiting[self._longest - back // length]
+        rows = waiting.reshape(self._longest * length, -1)
+        return jax.lax.dynamic_slice_in_dim(rows, len(rows) - back, length)
 
 
 def _count_substeps(env: Env, start: State) -> int:
@@ -89,22 +111,23 @@ def _idle_controls(env: Env, start: State, substeps: int) -> jax.Array:
     state = jax.tree.map(lambda x: x, start)  # a copy, since envs write to `info`
     state = with_wrappers_info(state)
     action = jnp.zeros(env.action_size)
-    size = len(getattr(_physics_of(start), "ctrl", action))
+    size = len(getattr(physics_of(start), "ctrl", action))
     return _step_with(env, state, action, jnp.zeros((substeps, size)), None)[1]
 
 
 def _step_with(
     env: Env, state: State, action: jax.Array, due: jax.Array, late: jax.Array | None
 ) -> tuple[State, jax.Array]:
-    """Returns the next state, with the controls `due` if `late`, and those that the env sent.
+    """Returns the next state, and the controls that the env sent.
 
+    The env's controls join the end of `due`, and the engine gets those `late` places earlier.
     If `late` is None, the engine is not called at all.
     """
-    state = _with_physics(state, lambda physics: _loaded(physics, due, late))
+    state = with_physics(state, lambda physics: _loaded(physics, due, late))
     with intercepted_steps(_late_step):
         state = env.step(state, action)
-    sent = getattr(_physics_of(state), "due", due)
-    return _with_physics(state, _unloaded), sent
+    sent = getattr(physics_of(state), "due", due)
+    return with_physics(state, _unloaded), sent
 
 
 def _late_step(
@@ -115,10 +138,11 @@ def _late_step(
         raise UsageError("the data that it steps is not the state's `data` or `pipeline_state`")
     physics = _unloaded(carrier)
     sent = physics.ctrl if isinstance(physics, mjx.Data) else args[0]
-    first, due = _exchange(sent, carrier.due)
+    line = _exchange(sent, carrier.due)
+    due = line[1:]
     if carrier.late is None:
         return _loaded(physics, due, None)
-    controls = jnp.where(carrier.late, first, sent)
+    controls = line[len(due) - carrier.late]
     if isinstance(physics, mjx.Data):
         stepped = step(model, physics.replace(ctrl=controls), *args, **keywords)
         stepped = stepped.replace(ctrl=sent)  # an env may add its next action to this
@@ -128,9 +152,9 @@ def _late_step(
 
 
 @jax.jit
-def _exchange(sent: jax.Array, due: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the first of `due`, and the rest with `sent` put last. It marks a step in a jaxpr."""
-    return due[0], jnp.concatenate([due[1:], sent[None]])
+def _exchange(sent: jax.Array, due: jax.Array) -> jax.Array:
+    """Returns `due` with `sent` put last. It marks a physics step in a jaxpr."""
+    return jnp.concatenate([due, sent[None]])
 
 
 def _exchanges_in(jaxpr: Jaxpr) -> int:
@@ -154,7 +178,8 @@ def _physical_states(tree: Any) -> list[Physics]:
     return [node for node in jax.tree.leaves(tree, is_leaf=_is_physics) if _is_physics(node)]
 
 
-def _physics_of(state: State) -> Physics | None:
+def physics_of(state: State) -> Physics | None:
+    """Returns the physical state inside an env's state, if it has one."""
     found = _physical_states(getattr(state, physics_field(state), None))
     if len(found) > 1:
         raise UsageError(
@@ -163,8 +188,9 @@ def _physics_of(state: State) -> Physics | None:
     return found[0] if found else None
 
 
-def _with_physics(state: State, change: Callable[[Any], Physics]) -> State:
-    physics = _physics_of(state)
+def with_physics(state: State, change: Callable[[Any], Physics]) -> State:
+    """Returns the env's state with its physical state changed, if it has one."""
+    physics = physics_of(state)
     name = physics_field(state)
     if physics is None:
         return state

@@ -1,4 +1,4 @@
-"""What each episode keeps of its env's shifts: its draws, derived constants and late controls."""
+"""What each episode keeps of its env's shifts: draws, derived constants, late controls, pushes."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from ppo_freeze.sim.copying import reached
 from ppo_freeze.sim.shifts.delay import Delay
 from ppo_freeze.sim.shifts.derived import Deriver, inertial_fields, with_derived
 from ppo_freeze.sim.shifts.kinds import Targets
+from ppo_freeze.sim.shifts.push import Pusher
 from ppo_freeze.sim.shifts.value import Shift
 from ppo_freeze.sim.tree_ops import only_if
 from ppo_freeze.sim.wrappers import MODEL_ATTRIBUTES, model_of, with_model
@@ -33,8 +34,8 @@ class Entry(NamedTuple):
 
     @property
     def needs_episode(self) -> bool:
-        """Whether it is drawn for each episode, or holds back the controls."""
-        return any(self.shift.values) if self.shift.row.delays else self.shift.is_range
+        """Whether it is drawn for each episode, or acts on the episode as it goes."""
+        return any(self.shift.values) if self.shift.row.signal else self.shift.is_range
 
     def amount(self, share: ArrayLike) -> jax.Array:
         """Returns the amount at this share of the way between the bounds."""
@@ -49,7 +50,7 @@ class Entry(NamedTuple):
 
 
 class ShiftedEnv(Wrapper):
-    """Draws each episode's ranges, derives its model's constants, and delays its controls.
+    """Draws each episode's ranges, derives its model's constants, delays its controls and pushes.
 
     The env inside has the fixed amounts in its model already. The episode's record is in
     `info["shift_N"]`, where N counts the wrappers of this kind that are inside this one.
@@ -61,8 +62,9 @@ class ShiftedEnv(Wrapper):
         self._derive = derive
         self._depth = sum(isinstance(each, ShiftedEnv) for each in reached(env))
         self._key = f"shift_{self._depth}"
-        longest = sum(max(entry.shift.values) for entry in entries if entry.shift.row.delays)
-        self._delay = Delay(env, int(longest)) if longest else None
+        steps, seconds = int(self._most("delay")), self._most("latency")
+        self._delay = Delay(env, steps, seconds) if steps or seconds else None
+        self._pusher = Pusher(env) if self._most("push") else None
 
     @property
     def unwrapped(self) -> Env:
@@ -85,6 +87,8 @@ class ShiftedEnv(Wrapper):
         state = env.reset(rng)
         if self._delay:
             kept["queue"] = self._delay.first_queue(env, state)
+        if self._pusher:
+            kept["push"] = self._pusher.next_push(self._own_key(rng, len(self.entries)))
         return state.replace(info={**state.info, self._key: kept})
 
     def step(self, state: State, action: jax.Array) -> State:
@@ -98,9 +102,13 @@ class ShiftedEnv(Wrapper):
         if self._derive:
             kept |= self._derived_again(model, kept)
         env = self._on(model, kept)
+        if self._pusher:
+            speed = self._amount("push", kept["shares"])
+            state, kept["push"] = self._pusher.step(state, kept["push"], speed)
         if self._delay:
-            steps = self._steps_late(kept["shares"])
-            state, kept["queue"] = self._delay.step(env, state, action, kept["queue"], steps)
+            steps, seconds = (self._amount(x, kept["shares"]) for x in ("delay", "latency"))
+            late = self._delay.physics_steps(steps, seconds)
+            state, kept["queue"] = self._delay.step(env, state, action, kept["queue"], late)
         else:
             state = env.step(state, action)
         return state.replace(info={**state.info, self._key: kept})
@@ -110,10 +118,12 @@ class ShiftedEnv(Wrapper):
         shares = {}
         for index, entry in enumerate(self.entries):
             if entry.shift.is_range:
-                key = jax.random.fold_in(rng, _DRAW + _DRAWS_A_WRAPPER * self._depth + index)
                 shape = entry.targets.chosen.shape if entry.shift.each else ()
-                shares[index] = jax.random.uniform(key, shape)
+                shares[index] = jax.random.uniform(self._own_key(rng, index), shape)
         return shares
+
+    def _own_key(self, rng: jax.Array, index: int) -> jax.Array:
+        return jax.random.fold_in(rng, _DRAW + _DRAWS_A_WRAPPER * self._depth + index)
 
     def _model(self, shares: dict[int, jax.Array]) -> mjx.Model | None:
         """Returns the episode's model, or None if the shifts leave the model alone."""
@@ -143,12 +153,17 @@ class ShiftedEnv(Wrapper):
             model = with_derived(model, kept["derived"])
         return with_model(self.env, model)
 
-    def _steps_late(self, shares: dict[int, jax.Array]) -> jax.Array:
-        steps = jnp.zeros((), int)
+    def _most(self, signal: str) -> float:
+        """Returns the most that the entries of one signal ever add up to."""
+        return sum(max(x.shift.values) for x in self.entries if x.shift.row.signal == signal)
+
+    def _amount(self, signal: str, shares: dict[int, jax.Array]) -> jax.Array:
+        """Returns what the entries of one signal add up to in this episode."""
+        total = jnp.zeros((), int)
         for index, entry in enumerate(self.entries):
-            if entry.shift.row.delays:
-                steps += entry.amount(shares.get(index, 0))
-        return steps
+            if entry.shift.row.signal == signal:
+                total += entry.amount(shares.get(index, 0))
+        return total
 
 
 def _totals(model: mjx.Model) -> jax.Array:

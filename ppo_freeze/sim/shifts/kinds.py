@@ -1,9 +1,9 @@
 """The kinds of shift: what each one targets, what it does to a model, and the table of them.
 
 To add a kind, write its `change` and give it a row in `KINDS`. If its targets are a new type of
-part, such as joints, add a `Part` too. Parsing, ranges, schedules, sweeps and every engine then
+part, such as geoms, add a `Part` too. Parsing, ranges, schedules, sweeps and every engine then
 work from the row. A `change` can't alter what MJX has compiled into the model's structure, such as
-which joints have a friction loss, so the row's `check` must refuse targets that would need that.
+which joints have a friction loss. That is for the row's `prepare`, or else its `check` must refuse.
 
 A `change` runs under `jit`, so it computes with `jnp` and never branches on the amount. That is one
 number, or one for each of `targets.names`: `jnp.where(targets.chosen, amount, neutral)` takes both.
@@ -11,26 +11,34 @@ A Brax env's model is a `System`, which is an `mjx.Model` with more fields. Brax
 only those, such as `link.inertia.mass` for `body_mass`, so a `change` sets both.
 """
 
+import copy
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
 from brax.base import System
+from brax.envs.base import Env
 from jax.typing import ArrayLike
 from mujoco import mjx
 
 from ppo_freeze.config.kinds import integer, real
 from ppo_freeze.errors import UsageError
+from ppo_freeze.sim.wrappers import copied, model_of, mujoco_model_of, with_model
 
 ON_A_JOINT = (int(mujoco.mjtTrn.mjTRN_JOINT), int(mujoco.mjtTrn.mjTRN_JOINTINPARENT))
 _MUSCLE_FORCE, _MUSCLE_SCALE = 2, 3  # columns of a muscle's gain and bias parameters
 _ICE = 0.05  # a coefficient of sliding friction
 _STIFFEST, _LEAST_FRICTION = 0.2, 1e-4  # factors on friction. MuJoCo has a floor too
+_LEAST_JOINT_FRICTION = 1e-10
+_OWN = -1  # as the amount of a kind that sets a value: keep the model's own
+_NO_DAMPERS = int(mujoco.mjtDisableBit.mjDSBL_DAMPER)
+_NO_FRICTION_LOSS = int(mujoco.mjtDisableBit.mjDSBL_FRICTIONLOSS)
 _KNOWN_GAINS = (mjx.GainType.FIXED, mjx.GainType.AFFINE, mjx.GainType.MUSCLE)
 
 
@@ -50,6 +58,8 @@ class Targets:
     backend: str  # mjx, or one of Brax's own: positional, spring or generalized
     names: list[str]  # of all the parts of this type
     chosen: np.ndarray  # for each name, whether the shift applies to it
+    # For each dof, what the env has added to the armature to integrate its damping implicitly.
+    added_armature: np.ndarray | float = 0.0
 
     @property
     def compiled(self) -> mujoco.MjModel:
@@ -69,15 +79,16 @@ class Kind:
     Attributes:
         amount: reads one number, and refuses one that is out of range.
         neutral: the amount that changes nothing, at which unshifted envs run. A factor has 1. A
-            kind that sets a value has no such amount, so it names one that `amount` refuses, and
+            kind that sets a value has no such amount, so it names `_OWN`, and
             its `change` keeps the model's own value there.
         part: what its targets name. With none, it applies to the whole env.
         change: returns the shifted model, given the model, an amount and the targets.
         check: refuses targets, or a backend, that it can't act on.
+        prepare: returns the env with any structure that the change needs. It is called once.
         needs_targets: whether it is an error to name none, which otherwise means all.
         moves_inertia: whether it changes a field of `derived.INERTIAL`, so that the constants that
             MuJoCo derives from those must be computed again.
-        delays: whether it holds back the controls by so many steps, in `delay.py`.
+        signal: for a kind that leaves the model alone, which of `ShiftedEnv`'s own effects it is.
         whole: whether its amounts are whole numbers.
         sign_hint: what to use instead, for a factor that was written with a sign.
     """
@@ -87,15 +98,21 @@ class Kind:
     part: Part | None = None
     change: Callable[[mjx.Model, ArrayLike, Targets], mjx.Model] | None = None
     check: Callable[[Targets], None] | None = None
+    prepare: Callable[[Env, Targets], Env] | None = None
     needs_targets: bool = False
     moves_inertia: bool = False
-    delays: bool = False
+    signal: Literal["delay", "latency", "push"] | None = None
     whole: bool = False
     sign_hint: str | None = None
 
     @property
     def is_factor(self) -> bool:
         return self.neutral == 1
+
+    @property
+    def sets(self) -> bool:
+        """Whether it replaces a value, so that of two entries for one target the later holds."""
+        return self.neutral == _OWN
 
 
 def _actuator_names(model: mujoco.MjModel) -> list[str]:
@@ -114,8 +131,18 @@ def _body_names(model: mujoco.MjModel) -> list[str]:
     return [model.body(index).name or str(index - 1) for index in range(1, model.nbody)]
 
 
+def _joints(model: mujoco.MjModel) -> np.ndarray:
+    """Returns the indices of all joints but the free ones."""
+    return np.flatnonzero(model.jnt_type != mujoco.mjtJoint.mjJNT_FREE)
+
+
+def _joint_names(model: mujoco.MjModel) -> list[str]:
+    return [model.joint(joint).name or str(index) for index, joint in enumerate(_joints(model))]
+
+
 ACTUATORS = Part("actuator", _actuator_names)
 BODIES = Part("body", _body_names)
+JOINTS = Part("joint", _joint_names)
 
 
 def _scale_strength(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
@@ -181,6 +208,129 @@ def _shared_limits(model: mujoco.MjModel) -> dict[str, np.ndarray]:
     }
 
 
+def _scale_kp(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
+    """Multiplies the servos' gain on the error in position."""
+    factors = jnp.where(targets.chosen & _is_servo(targets.compiled), amount, 1)
+    model = model.replace(
+        actuator_gainprm=jnp.asarray(model.actuator_gainprm).at[:, 0].multiply(factors),
+        actuator_biasprm=jnp.asarray(model.actuator_biasprm).at[:, 1].multiply(factors),
+    )
+    if isinstance(model, System):
+        model = _scaled(model, factors, "actuator.gain", "actuator.bias_q")
+    return model
+
+
+def _scale_kd(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
+    """Multiplies the servos' gain on the velocity."""
+    factors = jnp.where(targets.chosen & _is_servo(targets.compiled), amount, 1)
+    biases = jnp.asarray(model.actuator_biasprm).at[:, 2].multiply(factors)
+    model = model.replace(actuator_biasprm=biases)
+    if isinstance(model, System):
+        model = _scaled(model, factors, "actuator.bias_qd")
+    return model
+
+
+def _is_servo(model: mujoco.MjModel) -> np.ndarray:
+    """Returns which actuators give `kp * (target - position) - kd * velocity`."""
+    is_fixed = model.actuator_gaintype == mujoco.mjtGain.mjGAIN_FIXED
+    is_affine = model.actuator_biastype == mujoco.mjtBias.mjBIAS_AFFINE
+    gains = model.actuator_gainprm[:, 0]
+    return is_fixed & is_affine & (gains > 0) & (model.actuator_biasprm[:, 1] == -gains)
+
+
+def _check_kp(targets: Targets) -> None:
+    if not (targets.chosen & _is_servo(targets.compiled)).any():
+        raise UsageError(
+            f"none of {targets.listed(targets.chosen)} is a position servo in the model, so there "
+            "is no gain to change. strength scales any actuator's force"
+        )
+
+
+def _check_kd(targets: Targets) -> None:
+    _check_kp(targets)
+    if not targets.compiled.actuator_biasprm[targets.chosen & _is_servo(targets.compiled), 2].any():
+        raise UsageError(
+            f"{targets.listed(targets.chosen)} has no kd of its own. Where the joints' damping "
+            "stands for that, as in Playground's robots, use damping"
+        )
+
+
+def _set_damping(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
+    model = model.replace(dof_damping=_by_dof(model.dof_damping, amount, targets))
+    if isinstance(model, System):
+        model = model.tree_replace({"dof.damping": _by_dof(model.dof.damping, amount, targets)})
+    return model
+
+
+def _set_armature(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
+    model = _ready_for_new_masses(model, targets)
+    armature = _by_dof(model.dof_armature, amount, targets, targets.added_armature)
+    model = model.replace(dof_armature=armature)
+    if isinstance(model, System):
+        model = model.tree_replace({"dof.armature": _by_dof(model.dof.armature, amount, targets)})
+    return model
+
+
+def _set_joint_friction(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
+    """Sets the friction, but never to zero, at which MJX's constraint would lock the joint."""
+    friction = _by_dof(model.dof_frictionloss, amount, targets)
+    if model.impl == mjx.Impl.JAX:
+        friction = jnp.maximum(friction, _LEAST_JOINT_FRICTION * model._impl.dof_hasfrictionloss)
+    return model.replace(dof_frictionloss=friction)
+
+
+def _by_dof(
+    own: jax.Array, amount: ArrayLike, targets: Targets, added: np.ndarray | float = 0.0
+) -> jax.Array:
+    """Returns a field of the dofs, with those of the chosen joints at the amount plus `added`."""
+    compiled = targets.compiled
+    by_joint = jnp.full(compiled.njnt, _OWN, float)
+    by_joint = by_joint.at[_joints(compiled)].set(jnp.where(targets.chosen, amount, _OWN))
+    amounts = by_joint[compiled.dof_jntid]
+    return jnp.where(amounts < 0, own, amounts + added)
+
+
+def _with_friction_rows(env: Env, targets: Targets) -> Env:
+    """Returns the env with a constraint for each chosen joint's friction, which may yet be zero.
+
+    MJX makes one only where the compiled model has friction, and an env may size its data by
+    either form of the model.
+    """
+    model, compiled = model_of(env, "env_shift"), copy.copy(targets.compiled)
+    if model.impl != mjx.Impl.JAX:
+        return env
+    wanted = np.isin(compiled.dof_jntid, _joints(compiled)[targets.chosen])
+    missing = wanted & ~model._impl.dof_hasfrictionloss
+    if not missing.any():
+        return env
+    has_friction = model._impl.dof_hasfrictionloss | wanted
+    compiled.dof_frictionloss = np.maximum(
+        compiled.dof_frictionloss, _LEAST_JOINT_FRICTION * has_friction
+    )
+    env = copied(env, (mujoco_model_of(env), compiled))
+    model = model_of(env, "env_shift")
+    return with_model(env, model.tree_replace({"_impl.dof_hasfrictionloss": has_friction}))
+
+
+def _check_backend(kind: str, backends: tuple[str, ...], targets: Targets) -> None:
+    if targets.backend not in backends:
+        raise UsageError(
+            f"the backend {targets.backend} has no {kind}. Use `backend` {' or '.join(backends)}"
+        )
+
+
+def _check_damping(targets: Targets) -> None:
+    _check_backend("damping of joints", ("generalized", "mjx"), targets)
+    if targets.backend == "mjx" and targets.compiled.opt.disableflags & _NO_DAMPERS:
+        raise UsageError("the model's options disable all damping")
+
+
+def _check_joint_friction(targets: Targets) -> None:
+    _check_backend("friction in joints", ("mjx",), targets)
+    if targets.compiled.opt.disableflags & _NO_FRICTION_LOSS:
+        raise UsageError("the model's options disable friction in joints")
+
+
 def _scale_mass(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
     """Multiplies the bodies' mass and inertia."""
     model = _ready_for_new_masses(model, targets)
@@ -195,7 +345,7 @@ def _scale_mass(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Mo
 def _check_mass(targets: Targets) -> None:
     _check_movable(targets)
     if not targets.compiled.body_mass[1:][targets.chosen].any():
-        raise UsageError(f"{targets.listed(targets.chosen)} has no mass to multiply")
+        raise UsageError(f"{targets.listed(targets.chosen)} has no mass to multiply or to move")
 
 
 def _add_payload(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
@@ -211,6 +361,29 @@ def _add_payload(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.M
     if isinstance(model, System):
         changes["link.inertia.mass"] = model.link.inertia.mass + added
     return model.tree_replace(changes)
+
+
+def _move_com(axis: int, model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
+    """Moves the bodies' centres of mass along one of their own axes, and their inertia with it."""
+    model = _ready_for_new_masses(model, targets)
+    moves = jnp.where(targets.chosen, amount, 0)
+    changes = {"body_ipos": jnp.asarray(model.body_ipos).at[1:, axis].add(moves)}
+    if isinstance(model, System):
+        places = jnp.asarray(model.link.inertia.transform.pos)
+        changes["link.inertia.transform.pos"] = places.at[:, axis].add(moves)
+    return model.tree_replace(changes)
+
+
+def _com_kind(axis: int) -> Kind:
+    return Kind(
+        amount=real(-10, 10),
+        neutral=0,
+        part=BODIES,
+        change=functools.partial(_move_com, axis),
+        check=_check_mass,
+        needs_targets=True,
+        moves_inertia=True,
+    )
 
 
 def _check_movable(targets: Targets) -> None:
@@ -272,7 +445,33 @@ KINDS = {
         moves_inertia=True,
     ),
     "friction": Kind(amount=real(0, 1e3), neutral=1, change=_scale_friction),
-    "delay": Kind(amount=integer(0, 1000), neutral=0, delays=True, whole=True),
+    "com_x": _com_kind(0),
+    "com_y": _com_kind(1),
+    "com_z": _com_kind(2),
+    "kp": Kind(amount=real(0, 1e3), neutral=1, part=ACTUATORS, change=_scale_kp, check=_check_kp),
+    "kd": Kind(amount=real(0, 1e3), neutral=1, part=ACTUATORS, change=_scale_kd, check=_check_kd),
+    "damping": Kind(
+        amount=real(0, 1e6), neutral=_OWN, part=JOINTS, change=_set_damping, check=_check_damping
+    ),
+    "armature": Kind(
+        amount=real(0, 1e6),
+        neutral=_OWN,
+        part=JOINTS,
+        change=_set_armature,
+        check=functools.partial(_check_backend, "armature", ("generalized", "mjx")),
+        moves_inertia=True,
+    ),
+    "joint_friction": Kind(
+        amount=real(0, 1e6),
+        neutral=_OWN,
+        part=JOINTS,
+        change=_set_joint_friction,
+        check=_check_joint_friction,
+        prepare=_with_friction_rows,
+    ),
+    "delay": Kind(amount=integer(0, 1000), neutral=0, signal="delay", whole=True),
+    "latency": Kind(amount=real(0, 1), neutral=0, signal="latency"),
+    "push": Kind(amount=real(0, 100), neutral=0, signal="push"),
 }
 
 

@@ -1,0 +1,169 @@
+"""The shifts for what separates a simulator from a robot: joints, gains, latency and pushes."""
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+import pytest
+import toy
+import walker
+from brax.envs.base import PipelineEnv, State
+from brax.io import mjcf
+from gauge import Gauge
+
+import ppo_freeze
+from ppo_freeze.errors import UsageError
+from ppo_freeze.sim.batched import at_bounds
+from ppo_freeze.sim.shifts.applied import shifted
+from ppo_freeze.sim.simulation import Simulation
+from ppo_freeze.sim.wrappers import model_of
+
+KEY = jax.random.PRNGKey(0)
+# A loose ball comes first, and the robot floats, so that only a push changes its velocity.
+FLOATING = """<mujoco><option timestep="0.01" gravity="0 0 0"/>
+  <custom><numeric name="constraint_stiffness" data="500"/>
+    <numeric name="constraint_vel_damping" data="10"/></custom>
+  <default><geom contype="0" conaffinity="0"/></default><worldbody>
+  <body name="ball" pos="3 0 0"><freejoint/><geom size=".1"/></body>
+  <body name="trunk" euler="0 40 70"><freejoint/>
+    <inertial pos="{com} 0 0" mass="2" diaginertia=".1 .2 .2"/>
+    <body name="leg" pos=".3 0 0"><joint name="hip" axis="0 1 0" {joint}/>
+      <geom size=".1" pos=".2 0 0"/></body>
+  </body></worldbody>
+  <actuator><position joint="hip" kp="{kp}" kv="{kd}"/></actuator></mujoco>"""
+
+
+class Floating(PipelineEnv):
+    def __init__(self, backend, com=0, joint="", kp=2, kd=0.1):
+        xml = FLOATING.format(com=com, joint=joint, kp=kp, kd=kd)
+        super().__init__(mjcf.loads(xml), backend=backend, n_frames=5)
+
+    def reset(self, rng):
+        physics = self.pipeline_init(self.sys.init_q, jnp.zeros(self.sys.qd_size()))
+        return State(physics, physics.qd, jnp.zeros(()), jnp.zeros(()))
+
+    def step(self, state, action):
+        physics = self.pipeline_step(state.pipeline_state, action)
+        return state.replace(pipeline_state=physics, obs=physics.qd)
+
+
+def velocities(env, steps, action=0.0, keys=KEY[None]):
+    """[episode, step, dof]"""
+
+    def step(state, _):
+        state = env.step(state, jnp.full(1, action))
+        return state, state.obs
+
+    return jax.jit(jax.vmap(lambda key: jax.lax.scan(step, env.reset(key), length=steps)[1]))(keys)
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "spring",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("positional", "generalized", "mjx")),
+    ],
+)
+def test_a_push_adds_a_level_velocity_to_the_base_every_few_seconds(backend):
+    moved = velocities(shifted(Floating(backend), "push=1.5"), 200, keys=jax.random.split(KEY, 64))
+    changes = np.diff(moved, axis=1)
+    pushed = np.abs(changes[..., 6:8]).max(axis=-1) > 2e-3
+    pushes = changes[pushed][:, 6:8]
+    assert np.abs(moved[..., :6]).max() == 0  # the ball
+    assert np.abs(moved[..., 8:]).max() < 0.02  # nothing upward, and no turn
+    sizes = np.linalg.norm(pushes, axis=1)
+    assert 1.4 < sizes.max() < 1.51
+    assert sizes.mean() == pytest.approx(0.75, abs=0.1)
+    assert len(np.unique(np.sign(pushes), axis=0)) == 4
+    seconds = np.concatenate([0.05 * np.diff(np.flatnonzero(row), prepend=-1) for row in pushed])
+    assert 1.9 < seconds.min() < 2.2
+    assert 3.8 < np.quantile(seconds, 0.97) < 4.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("physics", ["fused", "mujoco"])
+def test_each_engine_gives_the_same_pushes_and_none_when_unshifted(physics):
+    env, keys = shifted(Floating("mjx"), "push=1.5"), jax.random.split(KEY, 2)
+    dynamics = Simulation(1000, physics=physics).run(env, 2, KEY).episodes.dynamics
+    models = at_bounds(dynamics.env.models, np.float32([[[1.5]], [[0]]]))
+    state, step = jax.jit(dynamics.reset)(models, keys), jax.jit(dynamics.step)
+    for number in range(100):
+        state, _ = step(state, models, np.zeros((2, 1), "float32"), np.full(2, number, "float32"))
+    expected = velocities(env, 100, keys=keys)[0, -1]
+    assert np.abs(expected).max() > 0.1
+    np.testing.assert_allclose(state.obs, [expected, 0 * expected], atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "shift", "edit"),
+    [
+        ("generalized", "damping=0.3,armature=0.2", {"joint": 'damping=".3" armature=".2"'}),
+        ("generalized", "kp=3,kd=2,com_x:trunk=0.2", {"kp": 6, "kd": 0.2, "com": 0.2}),
+        ("spring", "kp=3,kd=2,com_x:trunk=-0.2", {"kp": 6, "kd": 0.2, "com": -0.2}),
+        ("positional", "kp=3,kd=2,com_x:trunk=-0.2", {"kp": 6, "kd": 0.2, "com": -0.2}),
+    ],
+)
+def test_on_braxs_own_backends_a_shift_is_the_edited_file(backend, shift, edit):
+    plain = Floating(backend)
+    expected = velocities(Floating(backend, **edit), 10, 0.5)
+    np.testing.assert_allclose(velocities(shifted(plain, shift), 10, 0.5), expected, atol=2e-3)
+    assert np.abs(velocities(plain, 10, 0.5) - expected).max() > 0.1
+
+
+def test_of_two_values_for_a_joint_the_later_holds_even_after_a_range():
+    env = shifted(Gauge(), "damping=5..6,damping:rail=2")
+    assert env.reset(KEY).info.get("shift_0") is None  # nothing is left to draw
+    assert model_of(env, "env").dof_damping.tolist() == [2]
+
+
+def test_a_joint_without_friction_gets_a_constraint_for_it():
+    plain = Gauge()
+    env = shifted(plain, "joint_friction=0.5")
+    assert model_of(env, "env").dof_frictionloss.tolist() == [0.5]
+    assert model_of(env, "env")._impl.dof_hasfrictionloss.all()
+    assert not plain.mj_model.dof_frictionloss.any()  # the caller's env is as it was
+
+
+@pytest.mark.parametrize("integrator", ["Euler", "implicitfast"])
+def test_the_armature_that_stands_for_damping_follows_each_shift(integrator, tmp_path):
+    xml = walker.xml().replace("<option", f'<option integrator="{integrator}"')
+    before = xml.replace("<joint armature", '<joint damping="4" armature')
+    env = ppo_freeze.load_env(walker.write(tmp_path, before), shift="damping=1,armature=0.05,kd=3")
+    after = xml.replace('<joint armature="0.01"', '<joint damping="1" armature="0.05"')
+    joints = walker.JOINTS | {"kd": (3 * walker.KD).tolist()}
+    edited = ppo_freeze.load_env(walker.write(tmp_path, after, joints=joints))
+    np.testing.assert_allclose(
+        env._stepped_model().dof_armature, edited.mj_model.dof_armature, 1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "shift", "message"),
+    [
+        (Gauge, "kp=2", "none of motor is a position servo"),
+        (lambda: Floating("spring", kd=0), "kd=2", "has no kd of its own"),
+        (lambda: Floating("spring"), "damping=1", "backend spring has no damping"),
+        (lambda: Floating("spring"), "joint_friction=1", "Use `backend` mjx"),
+        (Gauge, "damping:knee=1", "no joint is named 'knee'"),
+        (Gauge, "damping=-1", "at least 0"),
+        (Gauge, "com_x=0.1", "names no body"),
+        (toy.Point, "latency=0.02", "latency needs physics steps"),
+        (toy.Point, "push=1", "push needs an env with"),
+    ],
+)
+def test_a_shift_that_could_not_take_effect_is_refused(make, shift, message):
+    with pytest.raises(UsageError, match=message):
+        shifted(make(), shift)
+
+
+@pytest.mark.parametrize(
+    ("base", "message"), [("", "base has a free joint"), ("<freejoint/>", "the env's physics in")]
+)
+def test_a_push_needs_a_free_base_and_a_physical_state(base, message):
+    env = Gauge()
+    xml = FLOATING.format(com=0, joint="", kp=1, kd=0)
+    env.mj_model = mujoco.MjModel.from_xml_string(xml.replace('70"><freejoint/>', f'70">{base}'))
+    env.dt = 0.02
+    with pytest.raises(UsageError, match=message):
+        shifted(env, "push=1")
