@@ -10,6 +10,7 @@ import walker
 from brax.envs.base import PipelineEnv, State
 from brax.io import mjcf
 from gauge import Gauge
+from mujoco import mjx
 
 import ppo_freeze
 from ppo_freeze.errors import UsageError
@@ -31,6 +32,11 @@ FLOATING = """<mujoco><option timestep="0.01" gravity="0 0 0"/>
       <geom size=".1" pos=".2 0 0"/></body>
   </body></worldbody>
   <actuator><position joint="hip" kp="{kp}" kv="{kd}"/></actuator></mujoco>"""
+FOOT = """<mujoco><option iterations="1"/><worldbody><geom type="plane" size="0 0 1"/>
+  <body pos="0 0 .08"><joint type="slide"/><geom size=".05" contype="0" conaffinity="0"/>
+    <body><joint axis="0 1 0"/><geom size=".1" pos=".2 0 0" mass=".1"/>
+      <geom size=".05" pos="-.2 0 0" contype="0" conaffinity="0"/></body>
+  </body></worldbody></mujoco>"""
 
 
 class Floating(PipelineEnv):
@@ -75,7 +81,8 @@ def test_a_push_adds_a_level_velocity_to_the_base_every_few_seconds(backend):
     assert 1.4 < sizes.max() < 1.51
     assert sizes.mean() == pytest.approx(0.75, abs=0.1)
     assert len(np.unique(np.sign(pushes), axis=0)) == 4
-    seconds = np.concatenate([0.05 * np.diff(np.flatnonzero(row), prepend=-1) for row in pushed])
+    seconds = np.concatenate([0.05 * np.diff(np.flatnonzero(row)) for row in pushed])
+    assert pushed[:, :20].any()  # so an episode of one second may have one
     assert 1.9 < seconds.min() < 2.2
     assert 3.8 < np.quantile(seconds, 0.97) < 4.05
 
@@ -125,6 +132,21 @@ def test_a_joint_without_friction_gets_a_constraint_for_it():
     assert not plain.mj_model.dof_frictionloss.any()  # the caller's env is as it was
 
 
+def test_a_constraint_with_no_friction_leaves_a_solver_of_one_iteration_as_it_was():
+    env = Gauge()
+    env.mj_model = mujoco.MjModel.from_xml_string(FOOT)
+    env._mjx_model = mjx.put_model(env.mj_model)
+
+    def acceleration(env):
+        model = model_of(env, "env")
+        return jax.jit(mjx.forward)(model, mjx.make_data(env.mj_model)).qacc
+
+    assert abs(acceleration(env)[1]) > 10
+    np.testing.assert_allclose(
+        acceleration(shifted(env, "joint_friction=0")), acceleration(env), 1e-2
+    )
+
+
 @pytest.mark.parametrize("integrator", ["Euler", "implicitfast"])
 def test_the_armature_that_stands_for_damping_follows_each_shift(integrator, tmp_path):
     xml = walker.xml().replace("<option", f'<option integrator="{integrator}"')
@@ -149,6 +171,7 @@ def test_the_armature_that_stands_for_damping_follows_each_shift(integrator, tmp
         (Gauge, "damping=-1", "at least 0"),
         (Gauge, "com_x=0.1", "names no body"),
         (toy.Point, "latency=0.02", "latency needs physics steps"),
+        (lambda: Floating("spring"), "latency=0.004", "rounds to none .* take 0.01 s"),
         (toy.Point, "push=1", "push needs an env with"),
     ],
 )

@@ -49,6 +49,11 @@ class Delay:
             if not self._substeps:
                 raise UsageError("latency needs physics steps, and this env has none. Use delay")
             self._timestep = float(model_of(env, "env_shift").opt.timestep)
+            if seconds < self._timestep / 2:
+                raise UsageError(
+                    f"a latency of {seconds:g} s rounds to none of the env's physics steps, which "
+                    f"take {self._timestep:g} s"
+                )
             self._longest += math.ceil((seconds / self._timestep + 1) / self._substeps)
 
     def physics_steps(self, steps: jax.Array, seconds: jax.Array) -> jax.Array:

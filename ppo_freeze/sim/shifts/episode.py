@@ -88,7 +88,7 @@ class ShiftedEnv(Wrapper):
         if self._delay:
             kept["queue"] = self._delay.first_queue(env, state)
         if self._pusher:
-            kept["push"] = self._pusher.next_push(self._own_key(rng, len(self.entries)))
+            kept["push"] = self._pusher.first_push(self._own_key(rng, len(self.entries)))
         return state.replace(info={**state.info, self._key: kept})
 
     def step(self, state: State, action: jax.Array) -> State:
@@ -168,4 +168,6 @@ class ShiftedEnv(Wrapper):
 
 def _totals(model: mjx.Model) -> jax.Array:
     """Returns a few numbers that show whether the model's inertia has changed."""
-    return jnp.stack([jnp.abs(field).sum() for field in inertial_fields(model).values()])
+    fields = inertial_fields(model)
+    fields["body_ipos"] = model.body_ipos + 1  # or a left and a right body's moves could cancel
+    return jnp.stack([jnp.abs(field).sum() for field in fields.values()])

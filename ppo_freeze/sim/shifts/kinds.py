@@ -272,11 +272,21 @@ def _set_armature(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.
 
 
 def _set_joint_friction(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
-    """Sets the friction, but never to zero, at which MJX's constraint would lock the joint."""
+    """Sets the joints' friction loss.
+
+    At zero, MJX's constraint would lock the joint. Just above, it holds a joint that is at rest
+    for the solver's first iteration. So a constraint with no friction is also made limp.
+    """
     friction = _by_dof(model.dof_frictionloss, amount, targets)
-    if model.impl == mjx.Impl.JAX:
-        friction = jnp.maximum(friction, _LEAST_JOINT_FRICTION * model._impl.dof_hasfrictionloss)
-    return model.replace(dof_frictionloss=friction)
+    if model.impl != mjx.Impl.JAX:
+        return model.replace(dof_frictionloss=friction)
+    is_idle = model._impl.dof_hasfrictionloss & (friction <= _LEAST_JOINT_FRICTION)
+    impedances = jnp.asarray(model.dof_solimp)
+    limp = impedances.at[:, :2].set(mujoco.mjMINIMP)
+    return model.replace(
+        dof_frictionloss=jnp.where(is_idle, _LEAST_JOINT_FRICTION, friction),
+        dof_solimp=jnp.where(is_idle[:, None], limp, impedances),
+    )
 
 
 def _by_dof(

@@ -41,7 +41,13 @@ class Pusher:
         self._links = model.body_rootid[1:] == base
         self._steps_between = np.maximum(np.array(SECONDS_BETWEEN) / float(seconds), 1)
 
-    def next_push(self, key: jax.Array) -> Push:
+    def first_push(self, key: jax.Array) -> Push:
+        """Returns one that may come at any time, so that short episodes have their share."""
+        key, own = jax.random.split(key)
+        push = self._next_push(key)
+        return push._replace(steps_left=(push.steps_left * jax.random.uniform(own)).astype(int))
+
+    def _next_push(self, key: jax.Array) -> Push:
         key, own = jax.random.split(key)
         wait, size, turn = jax.random.uniform(own, (3,))
         least, most = self._steps_between
@@ -53,7 +59,7 @@ class Pusher:
         is_due = push.steps_left == 0
         velocity = jnp.where(is_due, speed * push.velocity, 0)
         state = with_physics(state, lambda physics: self._pushed(physics, velocity))
-        push = jax.tree.map(lambda x, y: jnp.where(is_due, x, y), self.next_push(push.key), push)
+        push = jax.tree.map(lambda x, y: jnp.where(is_due, x, y), self._next_push(push.key), push)
         return state, push._replace(steps_left=push.steps_left - 1)
 
     def _pushed(self, physics: Physics, velocity: jax.Array) -> Physics:
@@ -72,10 +78,14 @@ class Pusher:
 
 
 def _base_of(model: mujoco.MjModel) -> int:
-    """Returns the free body that carries the most joints. One with none is only a loose object."""
+    """Returns the free body that carries the most joints.
+
+    One that carries none is a loose object, unless it is all that moves, as a drone is.
+    """
     free = model.jnt_bodyid[model.jnt_type == mujoco.mjtJoint.mjJNT_FREE]
     roots = model.body_rootid[model.jnt_bodyid]
     joints = {int(body): int(np.sum(roots == body)) for body in free}
-    if max(joints.values(), default=0) < 2:
+    is_one_body = len(joints) == model.njnt == 1
+    if not is_one_body and max(joints.values(), default=0) < 2:
         raise UsageError("push needs a robot whose base has a free joint, and this one's has none")
     return max(joints, key=joints.__getitem__)
