@@ -104,6 +104,4 @@ class Config:
 
     @property
     def gradient_steps(self) -> int:
-        """How many the whole run takes; with `max_kl`, at most."""
-        iterations = -(-self.sizes.num_timesteps // self.steps_per_iteration)
-        return iterations * self.updates_per_iteration
+        return train.gradient_steps(self.values())

@@ -107,6 +107,11 @@ def overlay(*layers: Settings) -> Settings:
     return result
 
 
+def with_env_if_set(layer: Settings) -> Settings:
+    """Returns the layer without an `env` of None, which leaves the env to the layers beneath."""
+    return layer.without(["env"]) if layer.get("env") is None else layer
+
+
 def is_same_env(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> bool:
     """Returns whether the later options name no other env. Its file may have moved."""
     first, second = earlier.get("env"), later.get("env")

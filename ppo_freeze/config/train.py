@@ -453,5 +453,11 @@ def steps_per_iteration(values: Mapping[str, Any]) -> int:
     return math.prod(values.get(name, OPTIONS[name].default) for name in factors)
 
 
+def gradient_steps(values: Mapping[str, Any]) -> int:
+    """Returns how many a whole run takes; with `max_kl`, at most."""
+    iterations = -(-values["num_timesteps"] // steps_per_iteration(values))
+    return iterations * values["num_updates_per_batch"] * values["num_minibatches"]
+
+
 def nearest_multiple(value: int, unit: int) -> int:
     return max(round(value / unit), 1) * unit

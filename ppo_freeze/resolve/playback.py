@@ -15,7 +15,14 @@ from brax.envs.base import Env
 from ppo_freeze.config.commands import OwnCode, Rollouts, Saved
 from ppo_freeze.config.options import checked, options_of
 from ppo_freeze.config.references import names_robot
-from ppo_freeze.config.settings import Origin, Settings, checked_values, is_same_env, overlay
+from ppo_freeze.config.settings import (
+    Origin,
+    Settings,
+    checked_values,
+    is_same_env,
+    overlay,
+    with_env_if_set,
+)
 from ppo_freeze.config.toml_file import read_toml
 from ppo_freeze.config.train import TASK, Architecture, Task
 from ppo_freeze.console import Console
@@ -97,8 +104,7 @@ class Opened:
 def callers(keywords: Mapping[str, Any]) -> Settings:
     """Returns those of the keywords that say how a policy is run."""
     values = {name: value for name, value in keywords.items() if name in _OPTIONS}
-    settings = Settings.of(checked_values(values, _OPTIONS), Origin.CALLER)
-    return settings.without(["env"]) if settings.get("env") is None else settings
+    return with_env_if_set(Settings.of(checked_values(values, _OPTIONS), Origin.CALLER))
 
 
 def resolve_playback(opened: Opened, swept: Shift | None = None) -> Playback:

@@ -20,7 +20,14 @@ from ppo_freeze.config.inputs import code_inputs
 from ppo_freeze.config.kinds import python_object
 from ppo_freeze.config.references import anchored_arguments
 from ppo_freeze.config.run import Config
-from ppo_freeze.config.settings import Origin, Settings, checked_file, checked_values, overlay
+from ppo_freeze.config.settings import (
+    Origin,
+    Settings,
+    checked_file,
+    checked_values,
+    overlay,
+    with_env_if_set,
+)
 from ppo_freeze.config.train import OPTIONS, TASK
 from ppo_freeze.errors import UsageError, unknown
 from ppo_freeze.pretrained import BUNDLED, bundled
@@ -118,11 +125,7 @@ def _callers(keywords: Mapping[str, Any]) -> Settings:
     anchored = checked_values(values, OPTIONS, Path())
     # These are never saved, and messages show them as the caller wrote them.
     folders: dict[str, Any] = {name: values[name] for name in ("out", "resume") if name in values}
-    return _with_env_if_set(Settings.of(anchored | checked_values(folders, OPTIONS), Origin.CALLER))
-
-
-def _with_env_if_set(settings: Settings) -> Settings:
-    return settings.without(["env"]) if settings.get("env") is None else settings
+    return with_env_if_set(Settings.of(anchored | checked_values(folders, OPTIONS), Origin.CALLER))
 
 
 def _from_file(path: Path, given: Settings) -> Settings:
@@ -140,7 +143,7 @@ def _from_file(path: Path, given: Settings) -> Settings:
         values = checked_file(values, path.parent if path.is_file() else Path())
     except UsageError as error:
         raise UsageError(f"`config`: {error}") from None
-    return _with_env_if_set(Settings.of(values, Origin.FILE, path))
+    return with_env_if_set(Settings.of(values, Origin.FILE, path))
 
 
 def _over_resumed_run(chosen: Settings) -> Settings:
@@ -153,7 +156,7 @@ def _over_resumed_run(chosen: Settings) -> Settings:
         saved = checked_file(saved, Path(resume))
     except UsageError as error:
         raise UsageError(f"`resume`: {error}") from None
-    return overlay(_with_env_if_set(Settings.of(saved, Origin.RUN, resume)), chosen)
+    return overlay(with_env_if_set(Settings.of(saved, Origin.RUN, resume)), chosen)
 
 
 def _bundled_task(name: str | None, chosen: Settings) -> Settings:

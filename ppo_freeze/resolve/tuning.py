@@ -8,7 +8,13 @@ import jax
 
 from ppo_freeze.config.optimizers import AtLearningRate
 from ppo_freeze.config.settings import Origin, Settings, overlay
-from ppo_freeze.config.train import ARCHITECTURE, OPTIONS, nearest_multiple, steps_per_iteration
+from ppo_freeze.config.train import (
+    ARCHITECTURE,
+    OPTIONS,
+    gradient_steps,
+    nearest_multiple,
+    steps_per_iteration,
+)
 from ppo_freeze.resolve.envs import EnvObject, own_recipe, shifts_inside
 from ppo_freeze.resolve.recipe import Situation, lay_recipes, read_recipes
 from ppo_freeze.sim.source import EnvKind, EnvSource
@@ -129,14 +135,10 @@ def _devices(values: Mapping[str, Any]) -> int:
 
 def _lost_updates(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
     """Returns the end of a note, if a change costs a fifth or more of the gradient steps."""
-
-    def count(values: Mapping[str, Any]) -> int:
-        iterations = math.ceil(values["num_timesteps"] / steps_per_iteration(values))
-        return iterations * values["num_updates_per_batch"] * values["num_minibatches"]
-
-    if count(after) >= 0.8 * count(before):
+    had, left = gradient_steps(before), gradient_steps(after)
+    if left >= 0.8 * had:
         return ""
     return (
-        f". That leaves {count(after):,} gradient steps of {count(before):,}: "
+        f". That leaves {left:,} gradient steps of {had:,}: "
         "for more, raise `num_timesteps` or `num_minibatches`"
     )

@@ -88,9 +88,8 @@ def damp_by_armature(model: mujoco.MjModel) -> list[str]:
 
     MuJoCo's own implicit steps use the solver's forces, which are huge if it stops early, and then
     the robot blows up. Explicit Euler uses the solver's accelerations, which stay bounded.
+    It is for a model that `damps_joints_implicitly`.
     """
-    if not damps_joints_implicitly(model):
-        return []
     option, damping = model.opt, model.dof_damping.copy()
     if option.disableflags & int(mujoco.mjtDisableBit.mjDSBL_DAMPER):
         damping[:] = 0
