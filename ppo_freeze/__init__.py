@@ -10,6 +10,7 @@ from ppo_freeze import _compat
 from ppo_freeze.imports import quietly
 
 if TYPE_CHECKING:
+    from ppo_freeze.api.check import check_policy as check_policy
     from ppo_freeze.api.demonstrations import clone_policy as clone_policy
     from ppo_freeze.api.demonstrations import collect_demos as collect_demos
     from ppo_freeze.api.evaluate import evaluate_policy as evaluate_policy
@@ -39,6 +40,7 @@ _HOMES = {
     "RecurrentNetwork": "networks.policy",
     "Run": "api.run",
     "UsageError": "errors",
+    "check_policy": "api.check",
     "clone_policy": "api.demonstrations",
     "collect_demos": "api.demonstrations",
     "count_gradient_steps": "api.train",

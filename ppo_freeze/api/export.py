@@ -8,12 +8,16 @@ from typing import Any
 from ppo_freeze.api.command import FileResult, command
 from ppo_freeze.config.commands import Exporting
 from ppo_freeze.console import Console
+from ppo_freeze.errors import UsageError
 from ppo_freeze.export.check import BATCH_SIZES, largest_difference
 from ppo_freeze.export.formats import format_for
 from ppo_freeze.imports import require
 from ppo_freeze.networks.residual import residual_in_words
+from ppo_freeze.report.check import verdict_line
+from ppo_freeze.report.records import Records
 from ppo_freeze.resolve.playback import Opened
 from ppo_freeze.store.files import check_destination, write_whole
+from ppo_freeze.store.policy import SavedPolicy
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -38,7 +42,7 @@ def export_policy(run: Any, out: Any = "policy.onnx", **options: Any) -> Export:
     """Writes a policy as one file, as `ppo-freeze export` does.
 
     It takes a run, a path, or what `load_policy` returns. The file is written only if it gives the
-    policy's own actions.
+    policy's own actions, and its check didn't say `worse`.
     """
     exporting = Exporting.pick({"out": out, **options})
     path = Path(exporting.out).expanduser()
@@ -47,6 +51,7 @@ def export_policy(run: Any, out: Any = "policy.onnx", **options: Any) -> Export:
     require("export", *file_format.libraries)
     opened = Opened.read({"run": run, **options})
     saved = opened.saved
+    _check_verdict(saved, exporting.force)
     networks, variables = opened.networks()
     file, controller = file_format.convert(saved, networks, variables, exporting)
     data = file.serialize()
@@ -60,9 +65,21 @@ def export_policy(run: Any, out: Any = "policy.onnx", **options: Any) -> Export:
     policy = saved.weights.policy
     if residual := residual_in_words(policy, saved.description.base_has_trained(policy)):
         facts["residual"] = residual
+    if saved.check:
+        facts["check"] = verdict_line(saved.check)
+    elif saved.run and saved.step and Records(saved.run).pretrained:
+        facts["check"] = "none yet. `ppo-freeze check` compares the policy with its base"
     sizes = " and ".join(map(str, BATCH_SIZES))
     facts["largest difference"] = f"{difference:.1e} from the policy, for batches of {sizes}"
     return Export(path, difference, facts)
+
+
+def _check_verdict(saved: SavedPolicy, force: bool) -> None:
+    if saved.check and saved.check["verdict"] == "worse" and not force:
+        raise UsageError(
+            f"the policy's check says that it is worse than its base. {saved.check['reason']}\n"
+            "  `best` exports the run's best checkpoint, and `force` exports this one all the same"
+        )
 
 
 def _tensor(name: str, shape: list[int | str], dtype: Any) -> str:

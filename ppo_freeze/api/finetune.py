@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ppo_freeze.api.closing import with_checks
 from ppo_freeze.api.command import Result, command
 from ppo_freeze.api.compile_cache import drop_unshared_cache
 from ppo_freeze.api.run import Run
@@ -20,7 +21,6 @@ from ppo_freeze.console import FLAGS, Console
 from ppo_freeze.resolve.architecture import choose_factory, own_factory
 from ppo_freeze.resolve.run import resolve_finetune
 from ppo_freeze.store.config_file import seed_folder
-from ppo_freeze.store.policy import policy_folder
 from ppo_freeze.store.run_folder import summary_record
 from ppo_freeze.training import cluster, seeds
 from ppo_freeze.training.run import Trained, run
@@ -52,7 +52,12 @@ def finetune(env: Any = None, **options: Any) -> "Run | DryRun":
     for note in job.notes:
         Console(job.config.output.verbose).note(note)
     made, config = job.start()
-    return _as_run(run(made, config, functools.partial(choose_factory, config)), config)
+    safeguards = config.safeguards
+    guarded = config.has_base and not safeguards.base_may_fail and not config.teaching.teacher
+    trained = run(made, config, functools.partial(choose_factory, config), guarded=guarded)
+    if config.has_base and safeguards.check and config.sizes.num_timesteps:
+        trained = with_checks(trained, config, _objects(config))
+    return _as_run(trained, config)
 
 
 def _as_run(trained: Trained, config: Config) -> Run:
@@ -62,8 +67,6 @@ def _as_run(trained: Trained, config: Config) -> Run:
 
     def of_seed(seed: int, path: Path | None) -> Run:
         summary, saved = trained.summaries.get(seed, {}), trained.policies[seed]
-        if path:
-            saved = dataclasses.replace(saved, path=policy_folder(path, summary["env_steps"]))
         last = PolicySource(str(path or "the run"), opened=saved, objects=objects)
         source = PolicySource(str(path), objects=objects) if path else last
         return Run(path, summary_record(summary), source, last)

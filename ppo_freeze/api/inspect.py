@@ -12,6 +12,7 @@ from ppo_freeze.networks.normalizer import DEVIATIONS, count_of
 from ppo_freeze.networks.residual import residual_in_words
 from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Leaf, PPONetworkParams, by_module, count, weights_of
+from ppo_freeze.report.check import verdict_line
 from ppo_freeze.store import resume
 from ppo_freeze.store.arrays import read_record
 from ppo_freeze.store.policy import SavedPolicy, read_policy, step_folders
@@ -77,6 +78,7 @@ def _network_facts(saved: SavedPolicy) -> dict[str, str]:
         "residual": residual_in_words(policy, description.base_has_trained(policy)),
         "env": _listed(saved.task),
         "return": "" if saved.score is None else f"{amount(saved.score)} (deterministic)",
+        "check": verdict_line(saved.check) if saved.check else "",
     }
     if description.graph:
         facts |= _imported(description.graph)

@@ -55,6 +55,10 @@ class Run(Result):
         for name in ("initial_return", "final_return", "loss"):
             if self.summary.get(name) is not None:
                 facts[name.replace("_", " ")] = amount(self.summary[name])
+        if check := self.summary.get("check"):
+            facts["verdict"] = (
+                f"{check['verdict']}. {check.get('reason', 'That is the worst seed.')}"
+            )
         console.facts(facts)
 
     @property

@@ -74,6 +74,12 @@ Scores a saved policy, in its own env or another, and can film it beside its bas
 
 With --sweep, it scores the policy and its base at each value of a shift, on the same starts.
 """
+_CHECK = """\
+Says whether a policy is safe to swap in for the one that its run started from, or for --against.
+
+Both run from the same starts: with the shift, without it, and under disturbances.
+The verdict is better, mixed, same or worse. For worse, it exits with 1.
+"""
 _BC = """\
 Clones demonstrations into a base policy: Encoder_0 and BCModel_0.
 
@@ -90,12 +96,13 @@ Writes a saved policy as one file, for ONNX runtimes or for JAX alone.
 Raw observations go in and deterministic actions come out, for any batch size.
 A policy that came from an ONNX file gets that file's inputs, outputs and metadata.
 A policy with memory also takes and returns its state, which is zeros at an episode's start.
-The file is written only if it gives the policy's own actions.
+The file is written only if it gives the policy's own actions, and its check didn't say `worse`.
 """
 
 COMMANDS = {
     "train": Command("finetune", _TRAIN, _TRAIN_EXAMPLES, shows_itself=True, usual=_USUAL),
     "eval": Command("evaluate_policy", _EVAL),
+    "check": Command("check_policy", _CHECK),
     "inspect": Command(
         "inspect_policy", "Shows what a run folder, a checkpoint or an imported file holds."
     ),

@@ -102,6 +102,32 @@ class Scoring(Options):
             raise UsageError("`plot` needs `sweep`")
 
 
+@dataclasses.dataclass(frozen=True)
+class CheckRollouts(Rollouts):
+    """The episodes. What isn't given, here and for the env, is as it was in the run"""
+
+    episodes: int = option(32, integer(2, MAX_ENVS), "in a batch; a condition has 1 to 3 batches")
+    physics: str = same_as(OPTIONS["physics"], help="by default C MuJoCo, for an MJX env")
+
+
+@dataclasses.dataclass(frozen=True)
+class Checking(Options):
+    """The comparison"""
+
+    against: PolicySource | None = option(
+        None, references.policy, "the policy to compare with; by default the run's base"
+    )
+    against_assume: dict[str, Any] | None = same_as(
+        OPTIONS["assume"], help="`assume`, for that one"
+    )
+    json: bool = option(False, switch, "print the result as JSON")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.against_assume and not self.against:
+            raise UsageError("`against_assume` needs `against`")
+
+
 def _video_size(value: Any) -> str:
     sides = text(value).lower().split("x")
     # H.264, as players take it, has no odd sizes.
@@ -186,6 +212,7 @@ class Exporting(Options):
     any_batch: bool = option(
         False, switch, "take any batch size, though the imported file fixed one"
     )
+    force: bool = option(False, switch, "export a policy though its check says that it is worse")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,6 +227,7 @@ class Reporting(Options):
 COMMAND_GROUPS: dict[str, list[type[Options]]] = {
     "finetune": [*train.GROUPS, Presets, Cluster],
     "evaluate_policy": [Saved, OwnCode, Task, Rollouts, Scoring, Filming],
+    "check_policy": [Saved, Checking, OwnCode, Task, CheckRollouts],
     "inspect_policy": [Saved],
     "collect_demos": [Saved, OwnCode, Task, Rollouts, Recording],
     "clone_policy": [Cloning, Task],

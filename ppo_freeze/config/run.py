@@ -19,6 +19,7 @@ class Config:
 
     task: train.Task
     architecture: train.Architecture
+    safeguards: train.Safeguards
     sizes: train.Sizes
     envs: train.Envs
     networks: train.Networks
@@ -83,7 +84,9 @@ class Config:
         An option of the env or the architecture that isn't set is left out, since its default is
         the env's or the factory's own.
         """
-        values = dict(self.settings.only([*train.TASK, *train.ARCHITECTURE]))
+        values = dict(
+            self.settings.only([*train.TASK, *train.ARCHITECTURE, *vars(self.safeguards)])
+        )
         for name, option in options_of(train.TRAIN_GROUPS).items():
             value = self.settings.get(name, option.default)
             has_no_text = option.kind is kinds.python_object and value is None
@@ -93,6 +96,13 @@ class Config:
 
     def _groups(self) -> dict[str, Options]:
         return {name: x for name, x in vars(self).items() if isinstance(x, Options)}
+
+    @property
+    def has_base(self) -> bool:
+        """Whether the user gave it weights to start from. An env's own recipe may load some too."""
+        names = "base", "init_from", "restore_checkpoint_path", "restore_params"
+        given = self.settings.only(names)
+        return any(x and given.origin(name) is not Origin.RECIPE for name, x in given.items())
 
     @property
     def steps_per_iteration(self) -> int:

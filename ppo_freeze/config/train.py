@@ -144,6 +144,11 @@ class Envs(Options):
     unshifted_share: float = option(
         0.0, real(0, 0.99), "the share of envs that train without the shift, to keep the old skill"
     )
+    disturbances: bool = option(
+        False,
+        switch,
+        "train with sensor noise, standing and empty histories, and push unshifted envs",
+    )
     persistent_info: tuple[str, ...] = option(
         (), kinds.listed(text), "keys of the env's info that outlast an episode"
     )
@@ -223,6 +228,18 @@ class Objective(Options):
     )
     pretrained_kl_cost: Any = option(
         0.0, scheduled(real()), "* weight of the KL from the policy that the run starts with"
+    )
+    change_cost: Any = option(
+        0.0, scheduled(real()), "* weight of the action's change from that policy's"
+    )
+    hold_cost: Any = option(
+        0.0, scheduled(real()), "* its weight in unshifted envs, which then seek no reward"
+    )
+    roughness_cost: Any = option(
+        0.0, scheduled(real()), "* weight of actions that are rougher than those envs'"
+    )
+    tracking_bonus: float = option(
+        0.0, real(), "a reward of up to this much a second, for following a velocity closely"
     )
     loss_terms: dict[str, Any] | None = option(
         None, references.named_objects, "losses of your own, each logged under its name"
@@ -387,6 +404,16 @@ class Evaluation(Options):
 
 
 @dataclasses.dataclass(frozen=True)
+class Safeguards(Options):
+    """For a run that starts from a trained policy"""
+
+    check: bool = option(True, switch, "end by comparing the new policy with that one")
+    base_may_fail: bool = option(
+        False, switch, "train even if that one fails in the env without the shift"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
 class Output(Options):
     """What is saved and shown"""
 
@@ -443,7 +470,7 @@ TRAIN_GROUPS: list[type[Options]] = [
     Output,
 ]
 # Those of a run's config file.
-GROUPS: list[type[Options]] = [Task, Architecture, *TRAIN_GROUPS]
+GROUPS: list[type[Options]] = [Task, Architecture, Safeguards, *TRAIN_GROUPS]
 OPTIONS = options_of(GROUPS)
 TASK, ARCHITECTURE = options_of([Task]), options_of([Architecture])
 

@@ -1,6 +1,7 @@
 """The formats that a policy is exported in. A new one is a row of `FORMATS` and its function."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -84,7 +85,11 @@ def _to_onnx(
         # The file's own inputs stay, and the new entries follow them.
         networks = taking_first(networks, graph.obs_key, columns)
     controller = _controller(saved, networks, variables)
-    metadata = {OWN_METADATA + name: text for name, text in _residual_limits(saved).items()}
+    facts = _residual_limits(saved)
+    if saved.check:  # without the names of the env and the base, which may be the user's paths
+        table = {name: saved.check[name] for name in ("verdict", "reason", "repaired", "rows")}
+        facts |= {"verdict": saved.check["verdict"], "check": json.dumps(table)}
+    metadata = {OWN_METADATA + name: text for name, text in facts.items()}
     file = OnnxExport(
         controller, graph, options.input_names, options.output_names, options.any_batch, metadata
     )

@@ -80,6 +80,9 @@ def collect(
     (envs, memory), batch, stats = plan.collect(
         state.normalizer.statistics, state.learner.params, envs, memory, key
     )
+    if plan.held_envs:
+        held = jnp.tile(jnp.array(plan.held_envs), plan.collect.num_unrolls)
+        batch = batch._replace(held=jnp.broadcast_to(held[:, None], batch.valid.shape))
     return state._replace(env_state=pack(envs), memory=memory), batch, stats
 
 
@@ -111,7 +114,7 @@ def annotate(state: TrainState, batch: Batch, key: jax.Array, plan: Plan) -> Bat
         if not term.annotate:
             continue
         whole = Minibatch(
-            plan.collect.agent.policy,
+            plan.collect.agent,
             batch,
             params=state.learner.params,
             normalizer=state.normalizer.statistics,

@@ -65,10 +65,9 @@ class Loss:
         old_logits, actions, old_log_probs, old_values, valid = as_steps(
             (batch.logits, batch.raw_action, batch.log_prob, batch.value, batch.valid)
         )
-        count = jnp.maximum(self._across_devices(valid.sum()), 1e-6)
-
-        def mean(x: jax.Array) -> jax.Array:
-            return jnp.sum(jnp.where(valid, x, 0)) / count
+        mean = mean_of_terms = self._mean_over(valid)
+        if batch.held is not None:
+            mean = self._mean_over(valid & ~as_steps(batch.held))
 
         output, last_state = agent.critic.unroll(
             statistics, params.value, inputs.obs, inputs.value, batch.memory.value, batch.ended
@@ -95,13 +94,13 @@ class Loss:
         for name in ("policy_loss", "entropy_loss"):
             losses[name] *= coefficients.ppo_weight
         metrics = _policy_metrics(distribution, logits, old_logits, ratio, mean)
-        seen = Minibatch(agent.policy, batch, params, statistics, logits, values, key, advantages)
+        seen = Minibatch(agent, batch, params, statistics, logits, values, key, advantages)
         for name, term in self.terms.items():
             own = {"state": term_states[name], "notes": as_steps(batch.notes.get(name))}
             value = jnp.asarray(term.loss(dataclasses.replace(seen, **own)), values.dtype)
-            metrics[name] = (
-                mean(value.reshape(len(valid), -1).mean(axis=1)) if value.ndim else value
-            )
+            if value.ndim:
+                value = mean_of_terms(value.reshape(len(valid), -1).mean(axis=1))
+            metrics[name] = value
             losses[f"{name}_loss"] = coefficients.term_weights[name] * metrics[name]
         return sum(losses.values(), jnp.zeros(())), {
             **losses,
@@ -109,6 +108,11 @@ class Loss:
             "clip_fraction": mean(ratio != clipped),
             **metrics,
         }
+
+    def _mean_over(self, steps: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        """Returns a function that averages over the steps that are marked."""
+        count = jnp.maximum(self._across_devices(steps.sum()), 1e-6)
+        return lambda x: jnp.sum(jnp.where(steps, x, 0)) / count
 
     def _advantages(
         self,

@@ -82,3 +82,4 @@ class Plan:
     update: UpdateOptions
     normalizer: NormalizerOptions
     pruned: frozenset[str]  # the names of the kernels
+    held_envs: tuple[bool, ...] = ()  # for each of a device's envs, whether it acts as the base

@@ -8,8 +8,9 @@ import jax
 from brax.training.distribution import ParametricDistribution
 
 from ppo_freeze.networks.observations import Observation, Statistics
-from ppo_freeze.networks.policy import Apply, Logits, Network, Policy, RecurrentNetwork, as_steps
+from ppo_freeze.networks.policy import Apply, Logits, Network, RecurrentNetwork, as_steps
 from ppo_freeze.params.tree import PPONetworkParams, Tree
+from ppo_freeze.rollout.agent import Agent
 from ppo_freeze.rollout.collect import Batch
 
 
@@ -28,7 +29,7 @@ class Minibatch:
         notes: what its `annotate`, or else its `rollout_step`, gave for these steps.
     """
 
-    _policy: Policy
+    _agent: Agent
     _segments: Batch
     params: PPONetworkParams
     normalizer: Statistics
@@ -52,7 +53,7 @@ class Minibatch:
     @property
     def distribution(self) -> ParametricDistribution:
         """Brax's `ParametricDistribution`, which interprets logits."""
-        return self._policy.distribution
+        return self._agent.policy.distribution
 
     def policy(self, obs: Observation) -> jax.Array:
         """Returns the policy's deterministic actions for other observations, one for each step."""
@@ -65,7 +66,7 @@ class Minibatch:
         """
         ended, state = self._segments.ended, self._segments.memory.policy
         obs = jax.tree.map(lambda x: x.reshape(*ended.shape, *x.shape[1:]), obs)
-        return self._policy.unroll(normalizer, variables, obs, state, ended)[0]
+        return self._agent.policy.unroll(normalizer, variables, obs, state, ended)[0]
 
 
 @dataclasses.dataclass(frozen=True)

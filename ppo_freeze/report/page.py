@@ -14,7 +14,7 @@ import matplotlib.style
 from ppo_freeze.console import amount
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.params.tree import Leaf, PPONetworkParams, by_module, count, weights_of
-from ppo_freeze.report import MARK
+from ppo_freeze.report import MARK, check
 from ppo_freeze.report.curves import sections
 from ppo_freeze.report.plots import Plot, draw, missing_glyphs_ignored, printable
 from ppo_freeze.report.records import covers
@@ -65,6 +65,7 @@ def _body(groups: Sequence[Group]) -> Iterator[str]:
         yield f"<details><summary>Options that differ</summary>{_table(options)}</details>"
     for note in _notes(groups):
         yield f"<p>{_text(note)}</p>"
+    yield from _checks([run for group in groups for run in group.runs if run.records.check])
     for section in sections(groups):
         yield f"<h2>{_text(section.title)}</h2>"
         yield f'<div class="row">{"".join(map(_figure, section.plots))}</div>'
@@ -75,6 +76,20 @@ def _body(groups: Sequence[Group]) -> Iterator[str]:
         content = _table(table) if table.rows else "<p>It has no checkpoint or summary.</p>"
         yield f"<div><h3>{_text(group.name)}</h3>{content}</div>"
     yield "</div><p>Distances are Euclidean, from the run's last start to its end.</p>"
+
+
+def _checks(runs: Sequence[Run]) -> Iterator[str]:
+    """Yields each run's verdict and table. Of several, the tables start folded."""
+    if runs:
+        yield "<h2>The check</h2>"
+    for run in runs:
+        record = run.records.check
+        assert record
+        name = f"{_text(str(run.records.path))}: " if len(runs) > 1 else ""
+        verdict = f"<b>{_text(record['verdict'])}.</b> {_text(record['reason'])}"
+        yield f"<details{' open' if len(runs) == 1 else ''}><summary>{name}{verdict}</summary>"
+        yield _table(Table(check.HEADER, check.table_rows(record), (2, 3)))
+        yield f"<p>Checked {_text(check.setting_line(record))}.</p></details>"
 
 
 def _notes(groups: Sequence[Group]) -> Iterator[str]:

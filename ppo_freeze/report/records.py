@@ -13,7 +13,7 @@ from ppo_freeze.store.run_folder import SUMMARY
 
 
 class Records:
-    """A run's config and summary, and the `resume` and `policy` records of one checkpoint.
+    """A run's config and summary, and the `resume`, `policy` and `check` records of one checkpoint.
 
     The checkpoint is by default the latest.
     """
@@ -26,6 +26,7 @@ class Records:
         checkpoint = checkpoint or next(iter(policy.step_folders(path / CHECKPOINTS)), None)
         self.resume = _read(checkpoint / "resume" / resume.RECORD) if checkpoint else {}
         self.policy = _read(checkpoint / "policy" / policy.RECORD) if checkpoint else {}
+        self.check = policy.read_check(checkpoint) if checkpoint else None
 
     @property
     def pretrained(self) -> bool:

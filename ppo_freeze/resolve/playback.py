@@ -5,14 +5,14 @@ What the caller leaves out is as it was in the policy's run.
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 from brax.envs.base import Env
 
-from ppo_freeze.config.commands import OwnCode, Rollouts, Saved
+from ppo_freeze.config.commands import CheckRollouts, OwnCode, Rollouts, Saved
 from ppo_freeze.config.options import checked, options_of
 from ppo_freeze.config.references import names_robot
 from ppo_freeze.config.settings import (
@@ -46,6 +46,7 @@ from ppo_freeze.store.policy import SavedPolicy, read_policy, task_changes
 _OPTIONS = options_of([Task, Architecture, OwnCode, Rollouts])
 _OF_THE_ENV = ("randomization_fn", "wrap_env_fn")  # functions that go with the run's own env
 _OF_THE_NETWORK = ("network_factory", "base")
+_OWN_SOLVER = {"physics.solver": "model", "physics.iterations": "none"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,13 +56,14 @@ class Opened:
     saved: SavedPolicy
     given: Settings
     objects: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # that came with it
+    name: str = ""
 
     @classmethod
-    def read(cls, keywords: Mapping[str, Any]) -> "Opened":
-        """Reads the policy that the keywords name."""
+    def read(cls, keywords: Mapping[str, Any], option: str = "run") -> "Opened":
+        """Reads the policy that the keywords name. `option` is what messages call it."""
         options = Saved.pick(keywords)
-        saved = read_policy(options.run, "run", best=options.best, assume=options.assume)
-        return cls(saved, callers(keywords), options.run.objects)
+        saved = read_policy(options.run, option, best=options.best, assume=options.assume)
+        return cls(saved, callers(keywords), options.run.objects, options.run.name)
 
     def run_settings(self) -> Settings:
         """Returns the options of the run that the policy lies in, if it does."""
@@ -107,16 +109,21 @@ def callers(keywords: Mapping[str, Any]) -> Settings:
     return with_env_if_set(Settings.of(checked_values(values, _OPTIONS), Origin.CALLER))
 
 
-def resolve_playback(opened: Opened, swept: Shift | None = None) -> Playback:
+def resolve_playback(
+    opened: Opened, swept: Shift | None = None, *, for_the_check: bool = False
+) -> Playback:
     """Returns the policy in its env.
 
     A `swept` shift comes last and sets its targets. What other shifts do to other targets stays.
+    The check has its own number of episodes, and gives C MuJoCo a robot's own solver settings.
     """
     saved, given, is_own_env = opened.saved, opened.given, _is_own_env(opened)
     settings = overlay(_own_env(opened) if is_own_env else _other_env(opened), given)
     check_code(saved.inputs, settings if is_own_env else settings.without(["env"]), given)
     factory, base = opened.own_code(settings)
     options = Rollouts.pick(settings)
+    if for_the_check:
+        options = CheckRollouts.pick(overlay(settings.without(["episodes"]), given))
     simulation = Simulation(
         options.episode_length,
         options.action_repeat,
@@ -127,11 +134,24 @@ def resolve_playback(opened: Opened, swept: Shift | None = None) -> Playback:
         announce=Console().say,
     )
     task = Task.pick(settings)
-    env, label = _env(opened, task, is_own_env, swept)
+    own_solver = for_the_check and options.physics in ("auto", "mujoco")
+    env, label = _env(opened, task, is_own_env, swept, own_solver)
     with listing_terms(env):
         saved = _fitted(saved, simulation.observation_shapes(env, 1), env.action_size)
     networks, variables = networks_of(saved, factory, base)
     return Playback(saved, networks, variables, task, env, label, simulation, options)
+
+
+def networks_in(playback: Playback, other: Opened, option: str) -> tuple[Any, Any]:
+    """Returns another policy's networks and variables, as it runs in the playback's env."""
+    env = playback.env
+    try:
+        saved = _fitted(
+            other.saved, playback.simulation.observation_shapes(env, 1), env.action_size
+        )
+    except UsageError as error:
+        raise UsageError(f"`{option}`: {str(error).removeprefix('`env`: ')}") from None
+    return dataclasses.replace(other, saved=saved).networks()
 
 
 def _is_own_env(opened: Opened) -> bool:
@@ -166,11 +186,14 @@ def _other_env(opened: Opened) -> Settings:
     return overlay(recipe.only(["backend", "episode_length", "action_repeat"]), of_run)
 
 
-def _env(opened: Opened, task: Task, is_own_env: bool, swept: Shift | None) -> tuple[Env, str]:
+def _env(
+    opened: Opened, task: Task, is_own_env: bool, swept: Shift | None, own_solver: bool
+) -> tuple[Env, str]:
     """Returns the env under its shifts, and words for it."""
     if isinstance(task.env, str):
-        env = _named_env(opened, dataclasses.replace(task, env_shift=None), is_own_env)
         words, kind = [task.env, task.backend], EnvSource.of(task).kind
+        make = _on_own_solver if own_solver and kind is EnvKind.ROBOT else _named_env
+        env = make(opened, dataclasses.replace(task, env_shift=None), is_own_env)
     else:
         EnvObject.check(task.env, opened.given)
         env, kind = task.env, EnvKind.CODE
@@ -186,13 +209,24 @@ def _env(opened: Opened, task: Task, is_own_env: bool, swept: Shift | None) -> t
     return with_shifts(env, shifts, kind), ", ".join(filter(None, words))
 
 
-def _named_env(opened: Opened, task: Task, is_own_env: bool) -> Env:
+def _on_own_solver(opened: Opened, task: Task, is_own_env: bool) -> Env:
+    """Returns a robot with its model's solver settings, unless the env can't have those."""
+    args = (task.env_args or {}) | _OWN_SOLVER | (opened.given.get("env_args") or {})
+    try:
+        return _named_env(opened, dataclasses.replace(task, env_args=args), is_own_env, _OWN_SOLVER)
+    except UsageError:
+        return _named_env(opened, task, is_own_env)
+
+
+def _named_env(opened: Opened, task: Task, is_own_env: bool, replaced: Collection[str] = ()) -> Env:
+    """Returns the env. Of a robot's keys, those that are `replaced` are meant to differ."""
     saved, given = opened.saved, opened.given
     if not is_own_env:
         return make_env(task)
     env = make_env(task, RobotFiles.to_restore(saved.inputs, saved.run or Path(), given))
     # Where a run has no copy of its robot, it still has what the robot's file said.
-    changes = task_changes(saved.env_details, settings_of(env))
+    settings = {name: x for name, x in settings_of(env).items() if name not in replaced}
+    changes = task_changes(saved.env_details, settings)
     if changes and not given.keys() & {"env", "env_args"}:
         warn(f"`env`: the robot's file has changed since the run: {', '.join(changes)}")
     return env

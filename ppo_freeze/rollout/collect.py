@@ -32,6 +32,7 @@ class Batch(NamedTuple):
     last: Inputs  # after the segment
     finite: jax.Array  # False if the env broke: the numbers before a NaN are suspect too
     notes: dict[str, Tree]  # that the loss terms make, by name
+    held: jax.Array | None = None  # whether it is to act as the base does, and not seek reward
 
 
 class EpisodeStats(NamedTuple):

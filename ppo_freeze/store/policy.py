@@ -16,10 +16,12 @@ from ppo_freeze.networks.description import Description
 from ppo_freeze.pretrained import BUNDLED, bundled
 from ppo_freeze.store import arrays, inputs, migrations
 from ppo_freeze.store.config_file import CHECKPOINTS, seed_folders
+from ppo_freeze.store.files import write_whole
 from ppo_freeze.store.weights import Weights, as_weights
 
 T = TypeVar("T")
 RECORD = "policy.json"
+CHECK = "check.json"  # in a checkpoint, beside the policy's folder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,7 @@ class SavedPolicy:
     inputs: Inputs = dataclasses.field(default_factory=dict)  # the files that its run was made from
     # Whether it is an imported graph as its file has it: with no noise, and for no one env.
     is_graph_file: bool = False
+    check: dict[str, Any] | None = None  # how it compares with its base, if it has been checked
 
     @property
     def run(self) -> Path | None:
@@ -62,6 +65,26 @@ def write_policy(folder: Path, saved: SavedPolicy) -> None:
     record |= {"traits": saved.env_details, "return": saved.score}
     record |= {"inputs": inputs.to_record(saved.inputs), "graph_file": saved.is_graph_file}
     arrays.write_recorded(folder / RECORD, parts, record)
+
+
+def write_check(saved: SavedPolicy, check: Mapping[str, Any]) -> None:
+    """Keeps the result of a check in the policy's checkpoint."""
+    assert saved.path
+    text = json.dumps({**check, "format_version": migrations.FORMAT_VERSION}, indent=2)
+    write_whole(saved.path.absolute().parent / CHECK, f"{text}\n".encode())
+
+
+def read_check(checkpoint: Path) -> dict[str, Any] | None:
+    """Returns the result of the checkpoint's check. One that is damaged counts as none."""
+    if not (checkpoint / CHECK).exists():
+        return None
+    try:
+        record = arrays.read_record(checkpoint / CHECK)
+    except arrays.DamagedError as error:
+        warn(f"{error}. `ppo-freeze check` writes it anew")
+        return None
+    del record["format_version"]
+    return record
 
 
 def read_policy(given: Any, option: str, *, best: bool = False, assume: Any = None) -> SavedPolicy:
@@ -213,6 +236,7 @@ def read_one(path: Path, assume: Mapping[str, Any] | None = None) -> SavedPolicy
             env_details=record["traits"],
             inputs=inputs.from_record(record["inputs"]),
             is_graph_file=record["graph_file"],
+            check=read_check(path.absolute().parent) if path.name == "policy" else None,
         )
     weights, description, assumed = import_policy(path, assume or {})
     graph_file = bool(description.graph) and path.is_file()

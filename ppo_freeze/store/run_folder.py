@@ -24,6 +24,7 @@ from ppo_freeze.store.config_file import (
     is_resumable,
     loads_weights,
     read_config,
+    seed_folders,
 )
 from ppo_freeze.store.inputs import INPUTS, write_copies
 from ppo_freeze.store.migrations import FORMAT_VERSION
@@ -56,6 +57,15 @@ def check_unstarted(path: Path) -> None:
             f"`resume`: {path} has metrics up to step {last:,}, but no checkpoint in "
             f"{path / CHECKPOINTS}. Put them back, or start a new run from its {CONFIG}."
         )
+
+
+def discard_unstarted(path: Path) -> None:
+    """Removes what a run writes before its first checkpoint, and the folder if that was all."""
+    for folder in [*seed_folders(path), path]:
+        for name in (CONFIG, _LOCK, "tensorboard"):
+            files.remove(folder / name)
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
 
 class RunFolder:

@@ -59,7 +59,7 @@ def check_episodes(config: Config, episodes: Episodes, shift: AppliedShifts) -> 
     why = "the env's own wrappers batch it, or it needs its model's fields as plain numbers"
     if shift.varies and not episodes.env.shift.entries:
         raise UsageError(f"`env_shift`: a schedule can't be followed, since {why}")
-    if config.envs.unshifted_share and not episodes.env.shift.entries:
+    if config.envs.unshifted_share and not (shift.entries and episodes.env.shift.entries):
         warn(f"`unshifted_share` has no effect: {why if shift.entries else 'there is no shift'}")
     if config.objective.bootstrap_on_timeout and not episodes.reports_time_out:
         warn(

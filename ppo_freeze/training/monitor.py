@@ -127,6 +127,7 @@ class Monitor:
         self.health = Health(config)
         self.score: float | None = None  # the deterministic return of the current weights
         self.unshifted_score: float | None = None  # the same without the env's shift, if it has one
+        self._unshifted: Metrics = {}  # the whole of the latest such evaluation
         self.latest_return: float | None = None
         self.latest_kind = ""  # how the actions behind that return were chosen
         self.reported: Metrics = {}  # what the caller was last told
@@ -168,6 +169,14 @@ class Monitor:
             self.reported = evaluation | training | {"training/walltime": seconds}
         return evaluation
 
+    def without_shift(self, weights: Weights) -> Metrics:
+        """Returns the deterministic evaluation at step 0, with the shift undone if it can be."""
+        evaluator = self._evaluator
+        if self._unshifted or not evaluator:
+            return self._unshifted
+        neutral = evaluator.shift.neutral() if evaluator.shift.entries else None
+        return evaluator(weights.normalizer, weights.policy, True, 0, neutral)
+
     def evaluate(
         self, weights: Weights, step: int, *, scored: bool, for_caller: bool = True
     ) -> Metrics:
@@ -177,17 +186,15 @@ class Monitor:
             return {}
 
         def measure(deterministic: bool) -> Metrics:
-            metrics = evaluator(weights.normalizer, weights.policy, deterministic, step)
+            metrics = unshifted = evaluator(weights.normalizer, weights.policy, deterministic, step)
             if evaluator.shift.entries:
-                totals, _ = evaluator.episodes(
-                    weights.normalizer,
-                    weights.policy,
-                    deterministic,
-                    step,
-                    evaluator.shift.neutral(),
+                neutral = evaluator.shift.neutral()
+                unshifted = evaluator(
+                    weights.normalizer, weights.policy, deterministic, step, neutral
                 )
-                metrics[UNSHIFTED] = float(totals["sum_reward"].mean())
+                metrics[UNSHIFTED] = unshifted["eval/episode_reward"]
             if deterministic:
+                self._unshifted = unshifted
                 self.score = metrics["eval/episode_reward"]
                 self.unshifted_score = metrics.get(UNSHIFTED)
             return metrics

@@ -31,6 +31,7 @@ from ppo_freeze.rollout.collect import Collector
 from ppo_freeze.sim.episodes import Episodes
 from ppo_freeze.training import resume
 from ppo_freeze.training.networks import Initialization, check_adapters
+from ppo_freeze.training.schedule import Unshifted
 
 
 class Training(NamedTuple):
@@ -215,6 +216,7 @@ def make_plans(
     training: Training,
     episodes: Episodes,
     terms: dict[str, LossTerm],
+    unshifted: Unshifted,
 ) -> dict[int, Plan]:
     """Returns the plan of each stage, by the step at which it begins."""
     sizes, options = config.sizes, config.optimization
@@ -245,6 +247,8 @@ def make_plans(
         until_count=math.inf if limit is None else float(limit),
     )
 
+    holds = config.objective.hold_cost and unshifted.count
+
     def plan_of(step: GradientStep) -> Plan:
         trainable = None if update.augment_pixels else step.trainable
         agent = make_agent(
@@ -264,6 +268,7 @@ def make_plans(
             update=update,
             normalizer=normalization,
             pruned=training.pruned,
+            held_envs=tuple(unshifted.envs().tolist()) if holds else (),
         )
 
     return {stage.first_step: plan_of(stage.step) for stage in training.stages}

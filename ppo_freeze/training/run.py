@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -18,8 +19,9 @@ from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.sim.source import check_env
 from ppo_freeze.store.inputs import check_code
 from ppo_freeze.store.policy import SavedPolicy
-from ppo_freeze.store.run_folder import RunFolder, check_unused
+from ppo_freeze.store.run_folder import RunFolder, check_unused, discard_unstarted
 from ppo_freeze.training import display, seeds
+from ppo_freeze.training.guard import FailingBaseError, check_base
 from ppo_freeze.training.loading import WeightSource, read_sources
 from ppo_freeze.training.recorder import Recorder, write_curve
 from ppo_freeze.training.resume import latest_checkpoint
@@ -37,14 +39,16 @@ class Trained:
     params: Any
     metrics: dict[str, float]
     policies: dict[int, SavedPolicy]  # by seed
+    starts: dict[int, SavedPolicy]  # the same at step 0, if the run has no folder to keep them
     summaries: dict[int, dict[str, Any]]  # the same; none if there was nothing to train or save
 
 
-def run(env: Env, config: Config, factory_for: FactoryFor) -> Trained:
+def run(env: Env, config: Config, factory_for: FactoryFor, *, guarded: bool = False) -> Trained:
     """Sets up each seed, and repeats PPO's iteration up to the budget.
 
     `factory_for` gives the network factory, which may depend on the weights that are loaded. Where
-    it gives None, the network is that of those weights, or else Brax's MLPs.
+    it gives None, the network is that of those weights, or else Brax's MLPs. A `guarded` run
+    stops at step 0 if its policy fails without the shift.
     """
     if config.evaluation.eval_env is not None:
         check_env(config.evaluation.eval_env, "eval_env")
@@ -55,10 +59,11 @@ def run(env: Env, config: Config, factory_for: FactoryFor) -> Trained:
     console = Console(output.verbose and jax.process_index() == 0)
     simulation = simulation_of(config, console)
     summaries = {}
-    with contextlib.ExitStack() as stack:
+    with _undone_if_refused(output), contextlib.ExitStack() as stack:
         parent = _claim(output, stack) if count > 1 else None
         every = [_prepare(env, x, factory_for, simulation, stack) for x in seeds.configs_of(config)]
         lead = every[0].setup
+        starts = {} if output.folder else {seed.number: seed.policy() for seed in every}
         lead.devices.agree(0)  # every host has read the folder before it changes
         if parent:
             if not output.resume:
@@ -73,7 +78,8 @@ def run(env: Env, config: Config, factory_for: FactoryFor) -> Trained:
             for step in sorted({seed.saved_step for seed in every})[1:]:
                 behind = [seed for seed in every if seed.saved_step < step]
                 Runner(iterate_seeds, behind, console, output.folder).catch_up(step)
-            summaries = Runner(iterate_seeds, every, console, output.folder).run()
+            guard = functools.partial(check_base, env) if guarded else None
+            summaries = Runner(iterate_seeds, every, console, output.folder, guard).run()
             display.show_summaries(console, summaries)
             if parent:
                 parent.write_summary(seeds.summary_of(summaries))
@@ -83,9 +89,21 @@ def run(env: Env, config: Config, factory_for: FactoryFor) -> Trained:
         make_policy=lead.make_policy,
         params=seeds.params_of([seed.weights() for seed in every], count),
         metrics=seeds.merged([seed.monitor.reported for seed in every], count),
-        policies={seed.number: seed.policy() for seed in every},
+        policies={seed.number: seed.last_policy() for seed in every},
+        starts=starts,
         summaries=summaries,
     )
+
+
+@contextlib.contextmanager
+def _undone_if_refused(output: Output) -> Iterator[None]:
+    """Empties a new folder if its base fails, so that the mended command can use it."""
+    try:
+        yield
+    except FailingBaseError:
+        if output.folder and not output.resume and jax.process_index() == 0:
+            discard_unstarted(output.folder)
+        raise
 
 
 def _claim(output: Output, stack: contextlib.ExitStack) -> RunFolder | None:

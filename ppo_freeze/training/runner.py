@@ -19,7 +19,7 @@ from ppo_freeze.optim.stages import carried_over
 from ppo_freeze.params.tree import PPONetworkParams, movement
 from ppo_freeze.ppo.state import Plan, ScheduledValues, TrainState
 from ppo_freeze.store import signals
-from ppo_freeze.store.policy import SavedPolicy
+from ppo_freeze.store.policy import SavedPolicy, policy_folder, read_check
 from ppo_freeze.store.resume import ResumeState
 from ppo_freeze.store.weights import Weights
 from ppo_freeze.training import display, resume
@@ -69,6 +69,13 @@ class Seed:
             inputs=setup.config.inputs,
         )
 
+    def last_policy(self) -> SavedPolicy:
+        """Returns the policy that it ended with, which knows its checkpoint if it has one."""
+        folder = self.setup.config.output.folder
+        path = folder and policy_folder(folder.absolute(), self.history.env_steps)
+        check = read_check(path.parent) if path else None
+        return dataclasses.replace(self.policy(), path=path, check=check)
+
     def resume_state(self) -> ResumeState:
         """Returns what a checkpoint needs beside the policy. All hosts must call this together."""
         setup = self.setup
@@ -104,7 +111,10 @@ class Seed:
 
 
 class Runner:
-    """Repeats `iteration` on seeds that are at the same step. `folder` resumes them all."""
+    """Repeats `iteration` on seeds that are at the same step. `folder` resumes them all.
+
+    `guard` gets the set-up and the metrics of step 0 without the shift, and may refuse to go on.
+    """
 
     def __init__(
         self,
@@ -112,7 +122,9 @@ class Runner:
         seeds: Sequence[Seed],
         console: Console,
         folder: Path | None = None,
+        guard: Callable[[Setup, Metrics], None] | None = None,
     ) -> None:
+        self._guard = guard
         self.seeds = seeds
         self._iteration = iteration
         self._console = console
@@ -196,7 +208,7 @@ class Runner:
             request = stack.enter_context(signals.StopRequest(bool(self._folder)))
             fresh = self.seeds[0].saved_step < 0
             if fresh:
-                self._call_back([self._begin(seed) for seed in self.seeds])
+                self._begin()
             if self.step < last:
                 self._program.wait()
                 self.prime_normalizer()
@@ -221,19 +233,23 @@ class Runner:
                     self._console.note(f"stopped. {self._how_to_resume()}")
                     signals.stop(stop)
 
-    def _begin(self, seed: Seed) -> Metrics:
-        """Evaluates and saves step 0. Returns what the caller is told of it."""
+    def _begin(self) -> None:
+        """Evaluates and saves step 0, and tells the caller of it."""
         told = self._options.num_evals > 1
-        weights = seed.weights()
-        metrics = seed.monitor.evaluate(
-            weights, 0, scored=True, for_caller=told or bool(self._folder)
-        )
-        seed.history.initial_return = _finite(seed.monitor.score)
-        seed.history.initial_unshifted_return = _finite(seed.monitor.unshifted_score)
-        seed.recorder.log(0, metrics)
-        seed.recorder.log_weights(0, _params(weights))
-        self._save(seed)
-        return metrics if told else {}
+        for_caller = told or bool(self._folder)
+        rows = [
+            x.monitor.evaluate(x.weights(), 0, scored=True, for_caller=for_caller)
+            for x in self.seeds
+        ]
+        if self._guard and self._schedule.iterations:  # all seeds have one base
+            self._guard(self._setup, self.seeds[0].monitor.without_shift(self.seeds[0].weights()))
+        for seed, metrics in zip(self.seeds, rows, strict=True):
+            seed.history.initial_return = _finite(seed.monitor.score)
+            seed.history.initial_unshifted_return = _finite(seed.monitor.unshifted_score)
+            seed.recorder.log(0, metrics)
+            seed.recorder.log_weights(0, _params(seed.weights()))
+            self._save(seed)
+        self._call_back([metrics if told else {} for metrics in rows])
 
     def _advance(self) -> bool:
         """Runs one iteration and what is due after it. Returns whether that was a report."""

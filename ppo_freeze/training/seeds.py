@@ -13,6 +13,7 @@ from ppo_freeze.store.config_file import CONFIG, has_checkpoint, read_config, se
 from ppo_freeze.store.weights import Weights
 
 _FOLDERS = [name for name, option in OPTIONS.items() if option.per_seed]
+_WORST_FIRST = ["worse", "mixed", "same", "better"]
 
 
 def configs_of(config: Config) -> list[Config]:
@@ -76,4 +77,8 @@ def summary_of(summaries: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
     for summary in summaries.values():
         returns.append({name: summary[name] for name in names if summary[name] is not None})
     unknown = {name + end: None for name in names for end in ("", "_seed_std")}
-    return {"seeds": list(summaries), **unknown, **merged(returns, len(returns))}
+    whole: dict[str, Any] = {"seeds": list(summaries), **unknown, **merged(returns, len(returns))}
+    verdicts = [each["check"]["verdict"] for each in summaries.values() if "check" in each]
+    if len(verdicts) == len(summaries):
+        whole["check"] = {"verdict": min(verdicts, key=_WORST_FIRST.index), "verdicts": verdicts}
+    return whole

@@ -22,7 +22,9 @@ from ppo_freeze.ppo.state import Learner, Plan, TrainState
 from ppo_freeze.ppo.terms import LossTerm
 from ppo_freeze.rollout.evaluate import Evaluator
 from ppo_freeze.sim.episodes import Episodes, dropped_names, unstarted
+from ppo_freeze.sim.gauges import TrackingBonus
 from ppo_freeze.sim.shifts.applied import shift_of
+from ppo_freeze.sim.shifts.disturbances import IN_TRAINING, disturbed
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.sim.source import facts_of, listing_terms, observer_of
 from ppo_freeze.store.policy import SavedPolicy
@@ -87,13 +89,16 @@ def set_up(
 
     _, rollout_key = jax.random.split(jax.random.PRNGKey(config.sizes.seed))
     key, models_key = jax.random.split(rollout_key)
-    episodes, engine, physics = simulation.run(env, size, models_key, devices.count)
+    trained_in = disturbed(env, IN_TRAINING) if config.envs.disturbances else env
+    if config.objective.tracking_bonus:
+        trained_in = TrackingBonus(trained_in, config.objective.tracking_bonus)
+    episodes, engine, physics = simulation.run(trained_in, size, models_key, devices.count)
     evaluates = config.evaluation.run_evals and config.evaluation.num_evals > 0
     devices.check_memory(episodes, config.evaluation.num_eval_envs if evaluates else 0)
     checks.check_episodes(config, episodes, shift_of(env))
-    unshifted = _unshifted(config, episodes, checkpoint)
+    unshifted = _unshifted(config, env, episodes, checkpoint)
     schedule = RunSchedule(config, done, episodes.env.shift, unshifted, loss_terms)
-    plans = plan.make_plans(config, initial, training, episodes, loss_terms)
+    plans = plan.make_plans(config, initial, training, episodes, loss_terms, unshifted)
     first_plan = plans[min(plans)]
     evaluator = None
     if evaluates and devices.leads:
@@ -177,9 +182,12 @@ def _normalizing_as_loaded(config: Config, sources: list[WeightSource]) -> Confi
     return config.replace(normalize_observations=cloned or whole.description.normalize_observations)
 
 
-def _unshifted(config: Config, episodes: Episodes, checkpoint: Checkpoint | None) -> Unshifted:
+def _unshifted(
+    config: Config, env: Env, episodes: Episodes, checkpoint: Checkpoint | None
+) -> Unshifted:
     """Returns the envs that train without the shift. A resumed run keeps those that it had."""
-    share = config.envs.unshifted_share if episodes.env.shift.entries else 0.0
+    can_be_undone = shift_of(env).entries and episodes.env.shift.entries
+    share = config.envs.unshifted_share if can_be_undone else 0.0
     count = resume.unshifted_count(checkpoint, share, episodes.size) if checkpoint else None
     if count is None:
         return Unshifted.nearest(share, episodes.size)

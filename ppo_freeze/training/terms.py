@@ -16,6 +16,7 @@ from ppo_freeze.networks.observations import Statistics, zero_batch
 from ppo_freeze.params.tree import PPONetworkParams, Tree
 from ppo_freeze.ppo.iteration import annotate
 from ppo_freeze.ppo.loss import Coefficients, Loss
+from ppo_freeze.ppo.restraint import restraints
 from ppo_freeze.ppo.state import Plan, TrainState
 from ppo_freeze.ppo.terms import LossTerm, Minibatch, pretrained_kl, rollout_networks
 from ppo_freeze.rollout.collect import Batch
@@ -36,9 +37,11 @@ def make_terms(config: Config, built_in: Mapping[str, LossTerm]) -> dict[str, Lo
     terms = {}
     if options.pretrained_kl_cost:
         terms["pretrained_kl"] = pretrained_kl(options.pretrained_kl_cost)
+    terms.update(restraints(options.change_cost, options.hold_cost, options.roughness_cost))
     terms.update(built_in)
     for name, given in (options.loss_terms or {}).items():
-        if not name.isidentifier() or _TAKEN.fullmatch(name) or name in Coefficients._fields:
+        is_taken = _TAKEN.fullmatch(name) or name in Coefficients._fields or name in terms
+        if is_taken or not name.isidentifier():
             raise UsageError(
                 f"`loss_terms`: {name!r} can't name a term. Use letters, digits and underscores, "
                 "with no `_loss` or `_cost` at the end, and no name that training logs already"

@@ -190,3 +190,59 @@ def test_a_push_needs_a_free_base_and_a_physical_state(base, message):
     env.dt = 0.02
     with pytest.raises(UsageError, match=message):
         shifted(env, "push=1")
+
+
+def test_noise_is_a_share_of_each_entrys_spread_and_never_reaches_the_env():
+    class Echo(toy.Point):
+        def step(self, state, action):
+            return (
+                super().step(state, action).replace(reward=state.obs[0] - state.pipeline_state[0])
+            )
+
+    def episode(env):
+        def step(state, action):
+            state = env.step(state, jnp.array([action, 0]))
+            return state, (state.obs, state.reward)
+
+        return jax.lax.scan(step, env.reset(KEY), np.sin(np.arange(2000.0)))[1]
+
+    (clean, _), (noisy, rewards) = episode(Echo()), episode(shifted(Echo(), "noise=2"))
+    np.testing.assert_allclose(
+        (noisy - clean).std(axis=0), 0.1 * clean.std(axis=0), rtol=0.05, atol=1e-5
+    )
+    assert not rewards.any()
+
+
+@pytest.mark.parametrize("load", ["1.5", "1.5..1.5"])
+def test_a_moved_payload_is_the_file_with_a_point_mass_there(load):
+    shift = f"payload_x:trunk=0.2,payload:trunk={load},payload_z:trunk=-0.1,com_x:trunk=0.1"
+    env = shifted(Floating("mjx"), shift)
+    ours = env._model(env._draw(KEY))
+    trunk = '<inertial pos="0.1 0 0" mass="2" diaginertia=".1 .2 .2"/>'
+    point = '<body pos=".3 0 -.1"><inertial pos="0 0 0" mass="1.5" diaginertia="1e-9 1e-9 1e-9"/></body>'
+    xml = FLOATING.format(com=0.1, joint="", kp=2, kd=0.1).replace(trunk, trunk + point)
+    theirs = mujoco.MjModel.from_xml_string(
+        xml.replace("<option", '<compiler fusestatic="true"/><option')
+    )
+
+    def inertia(model):
+        axes = np.zeros(9)
+        mujoco.mju_quat2Mat(axes, np.float64(model.body_iquat[2]))
+        return axes.reshape(3, 3) * np.asarray(model.body_inertia[2]) @ axes.reshape(3, 3).T
+
+    np.testing.assert_allclose(ours.body_mass, theirs.body_mass, rtol=1e-6)
+    np.testing.assert_allclose(ours.body_ipos, theirs.body_ipos, atol=1e-6)
+    np.testing.assert_allclose(inertia(ours), inertia(theirs), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("backend", "shift", "message"),
+    [
+        ("mjx", "payload:leg=1,payload_y:trunk=0.1", "Add payload:trunk=KG"),
+        ("spring", "payload:trunk=1,payload_y:trunk=0.1", "has no place for a payload"),
+        ("spring", "standing=1", "follows a velocity"),
+    ],
+)
+def test_a_shift_that_could_do_nothing_is_refused(backend, shift, message):
+    with pytest.raises(UsageError, match=message):
+        shifted(Floating(backend), shift)

@@ -21,6 +21,7 @@ from ppo_freeze.sim.legged.robot import Robot, build_robot, check_stable
 from ppo_freeze.sim.shifts.applied import randomized
 
 _ERRORS = {"velocity_error_per_step": velocity_error, "turn_error_per_step": turn_error}
+_COMMAND = np.s_[9:12]  # in the critic's observation, after three other `Readings`
 # The critic sees how far the sum of these entries of each field is from the unshifted model's.
 _SHIFTED_FIELDS = {
     "body_mass": np.s_[...],
@@ -55,6 +56,7 @@ class LeggedRobot(Env):
         added_armature: the part of its armature that stands for damping, which a shift keeps.
         dt: the seconds of one action.
         observer: what lays out the policy's observation.
+        mean_speed: that its commands ask for, in m/s.
         facts: what was made of the files, for a run to print.
         settings: each key's value, by which a resumed run can tell that the file was edited.
     """
@@ -63,6 +65,8 @@ class LeggedRobot(Env):
         randomization.check_pushes(description)
         self._robot, self._description = robot, description
         self.observer = Observer(description, sizes_of(robot))
+        self.has_history = self.observer.length > 1
+        self.mean_speed = randomization.mean_speed(description.commands)
         self._reward = Reward(description, robot, "clock" in self.observer.names)
         self._poses = randomization.starting_poses(robot, description)
         self.mj_model = robot.model
@@ -157,6 +161,29 @@ class LeggedRobot(Env):
         # Never negative, or falling at once would be a way to stop the penalties.
         reward = jnp.maximum(sum(rewards.values()), 0.0)
         return State(data, self._observe(now, info), reward, step.fallen, metrics, info)
+
+    def with_noise(self, state: State, amount: jax.Array, key: jax.Array) -> State:
+        """Returns the state with so many times a real sensor's noise on its newest readings."""
+        frames = self.observer.with_sensor_noise(state.info["frames"], amount, key)
+        return self._with_frames(state, frames)
+
+    def with_command(self, state: State, command: jax.Array) -> State:
+        """Returns the state with another command. At a start, the whole history has it."""
+        ages = jnp.where(state.info["elapsed"] == 0, self.observer.length, 1)
+        frames = self.observer.with_command(state.info["frames"], command, ages)
+        privileged = state.obs["privileged_state"].at[_COMMAND].set(command)
+        obs = state.obs | {"privileged_state": privileged}
+        state = state.replace(obs=obs, info=state.info | {"command": command})
+        return self._with_frames(state, frames)
+
+    def with_empty_history(self, state: State, empty: jax.Array) -> State:
+        """Returns the state, with zeros before its newest readings if it is to be `empty`."""
+        frames = state.info["frames"]
+        return self._with_frames(state, frames.at[1:].set(jnp.where(empty, 0, frames[1:])))
+
+    def _with_frames(self, state: State, frames: jax.Array) -> State:
+        obs = state.obs | {"state": self.observer.observation(frames)}
+        return state.replace(obs=obs, info=state.info | {"frames": frames})
 
     def _simulate(self, data: mjx.Data, action: jax.Array, key: jax.Array) -> mjx.Data:
         """Returns the data after one action's physics steps, and perhaps a push before them."""

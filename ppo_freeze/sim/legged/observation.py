@@ -16,6 +16,14 @@ from ppo_freeze.sim.legged.description import Description, sized
 from ppo_freeze.sim.legged.robot import Robot
 
 TOUCHING = 0.005  # metres above the floor, below which a foot counts as on it
+# The most that a real robot's readings are off, at `noise=1`. legged_gym trains with these.
+_SENSOR_NOISE = {
+    "linear_velocity": 0.1,
+    "angular_velocity": 0.2,
+    "gravity": 0.05,
+    "joint_positions": 0.01,
+    "joint_velocities": 1.5,
+}
 _LARGEST = 100.0  # so that one robot that blows up can't ruin the normalizer's statistics
 
 
@@ -114,6 +122,8 @@ class Observer:
             [sized(f"observation.terms: {x.name}.scale", x.scale, sizes[x.name]) for x in terms]
         )
         self._noise = options.noise * np.repeat([term.noise for term in terms], widths)
+        self._sensor_noise = np.repeat([_SENSOR_NOISE.get(name, 0) for name in self.names], widths)
+        self._commands = np.flatnonzero(np.repeat(self.names, widths) == "command")
         self.length = max(lengths)
 
         # Each entry of the observation, as its age in steps and its column in a frame.
@@ -165,6 +175,20 @@ class Observer:
             draws = jax.random.uniform(key, noisy.shape, minval=-1, maxval=1)
             values = values.at[noisy].add(draws * self._noise[noisy])
         return values * self._scale
+
+    def with_sensor_noise(self, frames: jax.Array, amount: jax.Array, key: jax.Array) -> jax.Array:
+        """Returns the frames, with so many times a real sensor's noise on the newest."""
+        noisy = np.flatnonzero(self._sensor_noise)
+        draws = jax.random.uniform(key, noisy.shape, minval=-1, maxval=1)
+        return frames.at[0, noisy].add(amount * draws * (self._sensor_noise * self._scale)[noisy])
+
+    def with_command(self, frames: jax.Array, command: jax.Array, ages: jax.Array) -> jax.Array:
+        """Returns the frames, in the newest `ages` of which the command is this."""
+        values = jnp.resize(command, self._commands.shape) * self._scale[self._commands]
+        is_new = jnp.arange(self.length)[:, None] < ages
+        return frames.at[:, self._commands].set(
+            jnp.where(is_new, values, frames[:, self._commands])
+        )
 
     def observation(self, frames: jax.Array) -> jax.Array:
         """Returns the observation for `length` frames, the newest first."""

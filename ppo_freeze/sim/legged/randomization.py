@@ -47,6 +47,12 @@ def draw_command(commands: Commands, key: jax.Array) -> jax.Array:
     return jnp.where(draws[3] < commands.standing, 0.0, low + draws[:3] * (high - low))
 
 
+def mean_speed(commands: Commands) -> float:
+    """Returns the mean size of a command's forward and sideways velocity."""
+    forward, sideways = np.linspace(*commands.forward), np.linspace(*commands.sideways)
+    return float(np.hypot(forward[:, None], sideways).mean() * (1 - commands.standing))
+
+
 def draw_push(pushes: Pushes, dt: float, key: jax.Array) -> jax.Array:
     """Returns this step's change of the base's velocity along the floor. It is mostly zero."""
     draws = jax.random.uniform(key, (3,))

@@ -50,8 +50,8 @@ class AppliedShifts(NamedTuple):
         return np.array(rows, np.float32).reshape(-1, 2)
 
     def neutral(self) -> np.ndarray:
-        """Returns the bounds at which nothing is shifted."""
-        rows = [[entry.shift.row.neutral] * 2 for entry in self.entries]
+        """Returns the bounds of the unshifted envs."""
+        rows = [entry.shift.unshifted_bounds() for entry in self.entries]
         return np.array(rows, np.float32).reshape(-1, 2)
 
     def apply(self, model: mjx.Model, bounds: np.ndarray | jax.Array | None = None) -> mjx.Model:
@@ -206,7 +206,10 @@ def _with_entries(env: Env, entries: list[Entry]) -> Env:
         pairs = zip(jax.tree.leaves(new), jax.tree.leaves(earlier.undo(model)), strict=True)
         fields = tuple((now, was) for now, was in pairs if now is not was)
         env = with_model(env, new)
-    if derive or any(entry.needs_episode for entry in entries):
+    if isinstance(env, ShiftedEnv) and "_env_shift" in vars(env):  # one queue serves all delays
+        together = [*env.entries, *entries]
+        env = ShiftedEnv(env.env, together, _deriver(together))
+    elif derive or any(entry.needs_episode for entry in entries):
         env = ShiftedEnv(env, entries, derive)
     else:
         env = copied(env)

@@ -15,7 +15,9 @@ from ppo_freeze.sim.copying import reached
 from ppo_freeze.sim.shifts.delay import Delay
 from ppo_freeze.sim.shifts.derived import Deriver, inertial_fields, with_derived
 from ppo_freeze.sim.shifts.kinds import Targets
+from ppo_freeze.sim.shifts.payload import AXES, with_payloads_moved
 from ppo_freeze.sim.shifts.push import Pusher
+from ppo_freeze.sim.shifts.senses import Senses
 from ppo_freeze.sim.shifts.value import Shift
 from ppo_freeze.sim.tree_ops import only_if
 from ppo_freeze.sim.wrappers import MODEL_ATTRIBUTES, model_of, with_model
@@ -23,6 +25,7 @@ from ppo_freeze.sim.wrappers import MODEL_ATTRIBUTES, model_of, with_model
 _DRAW = 0x5817  # folded into an episode's key, so that the env's own start is as without a range
 _DRAWS_A_WRAPPER = 1000
 _ROUNDING = 1e-5  # relative
+_SENSED = ("noise", "standing", "empty_history")
 
 
 class Entry(NamedTuple):
@@ -35,7 +38,7 @@ class Entry(NamedTuple):
     @property
     def needs_episode(self) -> bool:
         """Whether it is drawn for each episode, or acts on the episode as it goes."""
-        return any(self.shift.values) if self.shift.row.signal else self.shift.is_range
+        return bool(self.shift.most) if self.shift.row.signal else self.shift.is_range
 
     def amount(self, share: ArrayLike) -> jax.Array:
         """Returns the amount at this share of the way between the bounds."""
@@ -50,7 +53,7 @@ class Entry(NamedTuple):
 
 
 class ShiftedEnv(Wrapper):
-    """Draws each episode's ranges, derives its model's constants, delays its controls and pushes.
+    """Draws each episode's ranges, derives its model's constants, and applies the signals.
 
     The env inside has the fixed amounts in its model already. The episode's record is in
     `info["shift_N"]`, where N counts the wrappers of this kind that are inside this one.
@@ -65,6 +68,9 @@ class ShiftedEnv(Wrapper):
         steps, seconds = int(self._most("delay")), self._most("latency")
         self._delay = Delay(env, steps, seconds) if steps or seconds else None
         self._pusher = Pusher(env) if self._most("push") else None
+        self._off_centre = _bodies_with_payload_moved(self.entries)
+        self._sensed = {signal for signal in _SENSED if self._most(signal)}
+        self._senses = Senses(without_shifts(env), self._sensed) if self._sensed else None
 
     @property
     def unwrapped(self) -> Env:
@@ -89,6 +95,9 @@ class ShiftedEnv(Wrapper):
             kept["queue"] = self._delay.first_queue(env, state)
         if self._pusher:
             kept["push"] = self._pusher.first_push(self._own_key(rng, len(self.entries)))
+        if self._senses:
+            key = self._own_key(rng, len(self.entries) + 1)
+            state, kept["sensed"] = self._senses.reset(state, key, self._sensed_amounts(kept))
         return state.replace(info={**state.info, self._key: kept})
 
     def step(self, state: State, action: jax.Array) -> State:
@@ -102,6 +111,8 @@ class ShiftedEnv(Wrapper):
         if self._derive:
             kept |= self._derived_again(model, kept)
         env = self._on(model, kept)
+        if self._senses:
+            state = self._senses.before_step(state, kept["sensed"])
         if self._pusher:
             speed = self._amount("push", kept["shares"])
             state, kept["push"] = self._pusher.step(state, kept["push"], speed)
@@ -111,6 +122,9 @@ class ShiftedEnv(Wrapper):
             state, kept["queue"] = self._delay.step(env, state, action, kept["queue"], late)
         else:
             state = env.step(state, action)
+        if self._senses:
+            amounts = self._sensed_amounts(kept)
+            state, kept["sensed"] = self._senses.after_step(state, kept["sensed"], amounts)
         return state.replace(info={**state.info, self._key: kept})
 
     def _draw(self, rng: jax.Array) -> dict[int, jax.Array]:
@@ -132,7 +146,19 @@ class ShiftedEnv(Wrapper):
         model = model_of(self.env, "env_shift")
         for index, share in shares.items():
             model = self.entries[index].changed(model, self.entries[index].amount(share))
-        return model
+        if not self._off_centre.any():
+            return model
+        loads = self._by_body("payload", shares)
+        offsets = jnp.stack([self._by_body(axis, shares) for axis in AXES], axis=1)
+        return with_payloads_moved(model, 1 + np.flatnonzero(self._off_centre), loads, offsets)
+
+    def _by_body(self, kind: str, shares: dict[int, jax.Array]) -> jax.Array:
+        """Returns what the entries of a kind add up to, for each body whose payload is moved."""
+        total = jnp.zeros(len(self._off_centre))
+        for index, entry in enumerate(self.entries):
+            if entry.shift.kind == kind:
+                total += jnp.where(entry.targets.chosen, entry.amount(shares.get(index, 0)), 0)
+        return total[self._off_centre]
 
     def _derived_again(self, model: mjx.Model, kept: dict[str, Any]) -> dict[str, Any]:
         """Deriving costs more than a fused step, so it waits until a schedule moves a mass."""
@@ -155,7 +181,7 @@ class ShiftedEnv(Wrapper):
 
     def _most(self, signal: str) -> float:
         """Returns the most that the entries of one signal ever add up to."""
-        return sum(max(x.shift.values) for x in self.entries if x.shift.row.signal == signal)
+        return sum(x.shift.most for x in self.entries if x.shift.row.signal == signal)
 
     def _amount(self, signal: str, shares: dict[int, jax.Array]) -> jax.Array:
         """Returns what the entries of one signal add up to in this episode."""
@@ -164,6 +190,27 @@ class ShiftedEnv(Wrapper):
             if entry.shift.row.signal == signal:
                 total += entry.amount(shares.get(index, 0))
         return total
+
+    def _sensed_amounts(self, kept: dict[str, Any]) -> dict[str, jax.Array]:
+        return {signal: self._amount(signal, kept["shares"]) for signal in self._sensed}
+
+
+def _bodies_with_payload_moved(entries: Sequence[Entry]) -> np.ndarray:
+    """Returns for each body whether an entry moves its payload."""
+    moving = [entry for entry in entries if entry.shift.kind in AXES]
+    loaded = np.any([x.targets.chosen for x in entries if x.shift.kind == "payload"], axis=0)
+    for shift, targets, _ in moving:
+        if (targets.chosen & ~loaded).any():
+            bare = targets.listed(targets.chosen & ~loaded)
+            raise UsageError(f"{shift.kind} has no payload to move. Add payload:{bare}=KG")
+    return np.any([entry.targets.chosen for entry in moving], axis=0)
+
+
+def without_shifts(env: Env) -> Env:
+    """Returns the first env beneath the outermost wrappers of this kind."""
+    while isinstance(env, ShiftedEnv):
+        env = env.env
+    return env
 
 
 def _totals(model: mjx.Model) -> jax.Array:

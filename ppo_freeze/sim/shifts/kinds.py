@@ -16,7 +16,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -88,7 +88,7 @@ class Kind:
         needs_targets: whether it is an error to name none, which otherwise means all.
         moves_inertia: whether it changes a field of `derived.INERTIAL`, so that the constants that
             MuJoCo derives from those must be computed again.
-        signal: for a kind that leaves the model alone, which of `ShiftedEnv`'s own effects it is.
+        signal: for a kind with no `change`, which of `ShiftedEnv`'s own effects it is.
         whole: whether its amounts are whole numbers.
         sign_hint: what to use instead, for a factor that was written with a sign.
     """
@@ -101,7 +101,7 @@ class Kind:
     prepare: Callable[[Env, Targets], Env] | None = None
     needs_targets: bool = False
     moves_inertia: bool = False
-    signal: Literal["delay", "latency", "push"] | None = None
+    signal: str | None = None
     whole: bool = False
     sign_hint: str | None = None
 
@@ -396,6 +396,18 @@ def _com_kind(axis: int) -> Kind:
     )
 
 
+def _payload_place_kind(signal: str) -> Kind:
+    return Kind(
+        amount=real(-10, 10),
+        neutral=0,
+        part=BODIES,
+        check=functools.partial(_check_backend, "place for a payload", ("mjx",)),
+        needs_targets=True,
+        moves_inertia=True,
+        signal=signal,
+    )
+
+
 def _check_movable(targets: Targets) -> None:
     if not targets.compiled.body_weldid[1:][targets.chosen].any():
         raise UsageError(f"{targets.listed(targets.chosen)} is fixed, so its mass has no effect")
@@ -454,6 +466,9 @@ KINDS = {
         needs_targets=True,
         moves_inertia=True,
     ),
+    "payload_x": _payload_place_kind("payload_x"),
+    "payload_y": _payload_place_kind("payload_y"),
+    "payload_z": _payload_place_kind("payload_z"),
     "friction": Kind(amount=real(0, 1e3), neutral=1, change=_scale_friction),
     "com_x": _com_kind(0),
     "com_y": _com_kind(1),
@@ -482,6 +497,9 @@ KINDS = {
     "delay": Kind(amount=integer(0, 1000), neutral=0, signal="delay", whole=True),
     "latency": Kind(amount=real(0, 1), neutral=0, signal="latency"),
     "push": Kind(amount=real(0, 100), neutral=0, signal="push"),
+    "noise": Kind(amount=real(0, 1e3), neutral=0, signal="noise"),
+    "standing": Kind(amount=real(0, 1), neutral=0, signal="standing"),
+    "empty_history": Kind(amount=real(0, 1), neutral=0, signal="empty_history"),
 }
 
 

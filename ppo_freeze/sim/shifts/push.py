@@ -32,7 +32,11 @@ class Pusher:
         model, seconds = mujoco_model_of(env), getattr(env, "dt", None)
         if model is None or seconds is None:
             raise UsageError("push needs an env with a `mujoco.MjModel`, and a `dt` in seconds")
-        base = _base_of(model)
+        base = floating_base(model)
+        if base is None:
+            raise UsageError(
+                "push needs a robot whose base has a free joint, and this one's has none"
+            )
         with opaque_engines():
             start = jax.eval_shape(env.reset, jax.random.PRNGKey(0))
         if physics_of(start) is None:
@@ -77,15 +81,17 @@ class Pusher:
         )
 
 
-def _base_of(model: mujoco.MjModel) -> int:
-    """Returns the free body that carries the most joints.
+def floating_base(model: mujoco.MjModel | None) -> int | None:
+    """Returns the free body that carries the most joints, if there is one.
 
     One that carries none is a loose object, unless it is all that moves, as a drone is.
     """
+    if model is None:
+        return None
     free = model.jnt_bodyid[model.jnt_type == mujoco.mjtJoint.mjJNT_FREE]
     roots = model.body_rootid[model.jnt_bodyid]
     joints = {int(body): int(np.sum(roots == body)) for body in free}
     is_one_body = len(joints) == model.njnt == 1
     if not is_one_body and max(joints.values(), default=0) < 2:
-        raise UsageError("push needs a robot whose base has a free joint, and this one's has none")
+        return None
     return max(joints, key=joints.__getitem__)

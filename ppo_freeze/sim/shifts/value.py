@@ -22,6 +22,7 @@ class Shift:
     values: tuple[float, ...]
     steps: tuple[int, ...] = ()
     each: bool = False  # whether every target draws an amount of its own from the range
+    unshifted: tuple[float, float] | None = None  # its range in unshifted envs, if they have it too
 
     @property
     def row(self) -> Kind:
@@ -35,6 +36,14 @@ class Shift:
     @property
     def is_range(self) -> bool:
         return len(self.values) == 2 and not self.steps
+
+    @property
+    def most(self) -> float:
+        """Its largest amount, at any step and in any env."""
+        return max(*self.values, *(self.unshifted or self.values))
+
+    def unshifted_bounds(self) -> tuple[float, float]:
+        return self.unshifted or (self.row.neutral, self.row.neutral)
 
     def bounds(self, step: float) -> tuple[float, float]:
         """Returns the lowest and the highest amount for an episode at this step of the run."""

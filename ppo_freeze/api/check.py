@@ -1,0 +1,104 @@
+"""`check_policy`: the command `check`, and the check that ends a fine-tuning run."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ppo_freeze.api.command import Result, command
+from ppo_freeze.config.commands import Checking
+from ppo_freeze.console import Console
+from ppo_freeze.errors import RunError, UsageError, warn
+from ppo_freeze.evaluation.base import base_of
+from ppo_freeze.evaluation.check.compare import compare
+from ppo_freeze.evaluation.check.trials import Candidate
+from ppo_freeze.evaluation.playback import Playback
+from ppo_freeze.report.check import show_check
+from ppo_freeze.resolve.playback import Opened, networks_in, resolve_playback
+from ppo_freeze.store.policy import write_check
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Check(Result, Mapping[str, Any]):
+    """How a policy compares with another. As a mapping, it is what summary.json has as `check`.
+
+    Attributes:
+        verdict: better, mixed, same or worse.
+        rows: the table, as a dict for each row.
+    """
+
+    record: dict[str, Any]
+    as_json: bool = False
+
+    @property
+    def verdict(self) -> str:
+        return self.record["verdict"]
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        return self.record["rows"]
+
+    def __getitem__(self, key: str) -> Any:
+        return self.record[key]
+
+    def __iter__(self) -> Any:
+        return iter(self.record)
+
+    def __len__(self) -> int:
+        return len(self.record)
+
+    def show(self, console: Console) -> None:
+        if self.as_json:
+            console.say(json.dumps(self.record, indent=2))
+        else:
+            show_check(console, self.record)
+
+    @property
+    def failure(self) -> str | None:
+        return f"the policy is worse than {self['base']}" if self.verdict == "worse" else None
+
+
+@command
+def check_policy(run: Any, **options: Any) -> Check:
+    """Compares a policy with the one that its run started from, as `ppo-freeze check` does.
+
+    It takes a run, a path, or what `load_policy` returns, and `against` takes another to compare
+    with. Given no option but `best`, it keeps the result with the checkpoint, where `export` looks.
+    """
+    checking = Checking.pick(options)
+    opened = Opened.read({"run": run, **options})
+    other = None
+    if checking.against:
+        other = Opened.read({"run": checking.against, "assume": checking.against_assume}, "against")
+    record = checked(opened, other, Console(not checking.json))
+    if opened.saved.run and options.keys() <= {"best", "json"}:
+        try:
+            write_check(opened.saved, record)
+        except RunError as error:
+            warn(f"the verdict is not kept: {error}")
+    return Check(record, checking.json)
+
+
+def checked(opened: Opened, other: Opened | None, console: Console) -> dict[str, Any]:
+    """Returns the record of the policy's check against the `other`, or else against its base."""
+    playback = resolve_playback(opened, for_the_check=True)
+    simulation = dataclasses.replace(playback.simulation, announce=console.say)
+    playback = dataclasses.replace(playback, simulation=simulation)
+    if other:
+        networks, variables = networks_in(playback, other, "against")
+        base, name = Candidate(networks, (other.saved.weights.normalizer, variables)), other.name
+    else:
+        base, name = _own_base(playback)
+    whole = "episode_length" in opened.given
+    return compare(playback, base, whole_episodes=whole) | {"base": name}
+
+
+def _own_base(playback: Playback) -> tuple[Candidate, str]:
+    remedy = "Name the policy to compare it with, by `against`"
+    try:
+        base = base_of(playback.saved, playback.variables)
+    except UsageError as error:
+        raise UsageError(f"the policy's base can't be had: {error}. {remedy}") from None
+    if not base:
+        raise UsageError(f"the policy started from no other. {remedy}")
+    return Candidate(playback.networks, (base.normalizer, base.policy)), base.origin

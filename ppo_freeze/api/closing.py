@@ -1,0 +1,78 @@
+"""The check with which a fine-tuning run ends."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from ppo_freeze.api.check import checked
+from ppo_freeze.config.run import Config
+from ppo_freeze.config.settings import Settings
+from ppo_freeze.console import Console
+from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.report.check import show_check, verdict_line
+from ppo_freeze.resolve.playback import Opened
+from ppo_freeze.store.policy import SavedPolicy, read_policy, write_check
+from ppo_freeze.store.run_folder import RunFolder
+from ppo_freeze.training import seeds
+from ppo_freeze.training.run import Trained
+
+
+def with_checks(trained: Trained, config: Config, objects: Mapping[str, Any]) -> Trained:
+    """Checks each seed's policy, and adds the result to it and to its summary.
+
+    `objects` are the run's options that no folder holds. A check that can't run loses nothing.
+    """
+    if jax.process_index() > 0:
+        return trained
+    console = Console(config.output.verbose)
+    policies, summaries = dict(trained.policies), dict(trained.summaries)
+    for seed, saved in trained.policies.items():
+        which = f"seed {seed}" if len(policies) > 1 else "the policy"
+        console.say(f"\nchecking {which} against its base")
+        try:
+            check = saved.check or _check(saved, trained.starts.get(seed), objects, console)
+        except UsageError as error:
+            warn(f"{which} is not checked: {error}")
+            continue
+        show_check(console, check)
+        policies[seed] = dataclasses.replace(saved, check=check)
+        summaries[seed] = summaries[seed] | {"check": check}
+        if saved.run:
+            _write_summary(saved.run, summaries[seed])
+            if check["verdict"] == "worse":
+                _check_the_best(saved, objects, console)
+    if config.output.folder and len(policies) > 1:
+        _write_summary(config.output.folder, seeds.summary_of(summaries))
+    return dataclasses.replace(trained, policies=policies, summaries=summaries)
+
+
+def _check(
+    saved: SavedPolicy, start: SavedPolicy | None, objects: Mapping[str, Any], console: Console
+) -> dict[str, Any]:
+    """Returns the check, which the checkpoint then keeps. A run with none gives its `start`."""
+    other = Opened(start, Settings(), objects, "the run's step 0") if start else None
+    if saved.path:  # as `check` reads it, with the user's files as the checkpoint has them
+        saved = read_policy(saved.path, "run")
+    check = checked(Opened(saved, Settings(), objects), other, console)
+    if saved.path:
+        write_check(saved, check)
+    return check
+
+
+def _check_the_best(last: SavedPolicy, objects: Mapping[str, Any], console: Console) -> None:
+    """Gives a verdict to the checkpoint that `export` will point to."""
+    try:
+        best = read_policy(last.run, "run", best=True)
+        if best.step not in (0, last.step):
+            check = best.check or _check(best, None, objects, console)
+            console.say(f" the best checkpoint, of step {best.step:,}, is {verdict_line(check)}")
+    except UsageError as error:
+        warn(f"the best checkpoint is not checked: {error}")
+
+
+def _write_summary(path: Path, summary: Mapping[str, Any]) -> None:
+    with RunFolder(path, new=False) as folder:
+        folder.write_summary(summary)
