@@ -53,8 +53,9 @@ class Deployment:
 @dataclasses.dataclass(frozen=True)
 class Damage:
     payload: tuple[str, float] | None = None  # a body, and kilograms
-    weak: tuple[str, float] | None = None  # a motor, and its share of strength
+    weak: tuple[str, float] | None = None  # a servo of the model, and its share of strength
     delay: int = 0  # in actions
+    stiffness: float = 1.0  # a factor on kp
 
 
 HEALTHY = Damage()
@@ -191,12 +192,9 @@ class Judge:
         if damage.payload:
             model.body(damage.payload[0]).mass += damage.payload[1]
             mujoco.mj_setConst(model, data)
-        if damage.weak and robot.kp is None:
+        if damage.weak:
             for field in ("gainprm", "biasprm", "forcerange"):
                 getattr(model.actuator(damage.weak[0]), field)[:] *= damage.weak[1]
-        elif damage.weak:
-            model.actuator(damage.weak[0]).gainprm[:] *= damage.weak[1]
-            model.joint(damage.weak[0]).actfrcrange[:] *= damage.weak[1]
         places = model.jnt_qposadr[model.actuator_trnid[:, 0]]
         if robot.starts_at_home:
             data.qpos[places] = robot.home
@@ -257,7 +255,7 @@ class Judge:
             for _ in range(round(PERIOD / model.opt.timestep)):
                 batch.ctrl[:] = targets
                 if robot.kp is not None:
-                    stiffness = robot.kp * (targets - batch.qpos[:, places])
+                    stiffness = damage.stiffness * robot.kp * (targets - batch.qpos[:, places])
                     batch.ctrl[:] = stiffness - robot.kd * batch.qvel[:, dofs]
                 batch.step(up)
         drift = np.linalg.norm(batch.qpos[:, :2] - origin, axis=1)

@@ -164,6 +164,8 @@ class Envs(Options):
             )
         if self.persistent_info and (self.wrap_env_fn or not self.wrap_env):
             raise UsageError("`persistent_info`: the env's own wrappers restart it, so they decide")
+        if self.disturbances and (self.wrap_env_fn or not self.wrap_env):
+            raise UsageError("`disturbances` can't be added to an env that its own wrappers batch")
         if self.vision and self.action_repeat != 1:
             raise UsageError("`action_repeat` would render unused frames; use the env's n_frames")
 

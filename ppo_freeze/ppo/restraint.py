@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from ppo_freeze.ppo.terms import LossTerm, Minibatch
 
 _CHANGE = "change"  # the term whose notes, the first policy's actions, all three read
-_SLACK = 2.0  # a shifted robot may need rougher actions: their mean square is free up to this factor
+_SLACK = 2.0  # on the mean square that is free, since a shifted robot may need rougher actions
 _SMOOTHING = 1e-3  # under a root, whose gradient at zero is infinite
 
 
@@ -80,6 +80,6 @@ def _excess_roughness(batch: Minibatch) -> jax.Array:
 
     now, first = map(roughness, _actions(batch))
     held = steps.held[:, 0]
-    usual = jnp.sum(first, where=held) / jnp.maximum(held.sum(), 1)
+    usual = jnp.nan_to_num(jnp.nanmedian(jnp.where(held, first, jnp.nan)))  # most are not pushed
     excess = jax.nn.relu(now - _SLACK * usual) / (usual + _SMOOTHING)
     return jnp.repeat(jnp.where(held | ~held.any(), 0, excess), steps.valid.shape[1])

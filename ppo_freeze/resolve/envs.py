@@ -19,17 +19,21 @@ from ppo_freeze.config.inputs import Inputs, env_inputs
 from ppo_freeze.config.options import is_plain
 from ppo_freeze.config.references import anchored_arguments
 from ppo_freeze.config.settings import Origin, Settings
+from ppo_freeze.config.toml_file import read_toml
 from ppo_freeze.config.train import TASK, Task, steps_per_iteration
 from ppo_freeze.errors import UsageError
 from ppo_freeze.resolve.recipe import Recipe
 from ppo_freeze.sim import playground
 from ppo_freeze.sim.fused import opaque_engines
 from ppo_freeze.sim.fused.digest import digest
+from ppo_freeze.sim.legged.description import describe
 from ppo_freeze.sim.shifts.applied import shift_of
 from ppo_freeze.sim.shifts.value import read_shifts
 from ppo_freeze.sim.source import EnvKind, EnvSource, check_env, mark, source_of, with_shifts
 from ppo_freeze.sim.wrappers import copied, core_of, kept_arguments, with_wrappers_info
 from ppo_freeze.store.inputs import RobotFiles
+
+_NOISE_IN_RADIANS, _BOUND_IN_RADIANS = 0.125, 0.75
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,9 +118,11 @@ def make_env(task: Task, files: RobotFiles | None = None) -> Env:
 
 
 def own_recipe(source: EnvSource | None, given: EnvObject | None = None) -> Recipe | None:
-    """Returns the recipe that an env brings: Playground's for it, or the `recipe` of its class."""
+    """Returns the recipe that an env brings: Playground's, a robot's, or its class's `recipe`."""
     if source and source.suite:
         return Recipe("20-playground's own", _playground_recipe(source.name, source.suite))
+    if source and source.kind is EnvKind.ROBOT:
+        return Recipe("45-the robot's action_scale", _robots_recipe(source))
     if source and source.kind is not EnvKind.CODE:
         return None
     owner: Any
@@ -132,6 +138,19 @@ def own_recipe(source: EnvSource | None, given: EnvObject | None = None) -> Reci
         raise UsageError(f"`env`: the `recipe` of {owner.__name__} must be a dict of options")
     file = _file_of(owner)
     return Recipe("60-the env's own", table, file.parent if file else Path())
+
+
+def _robots_recipe(source: EnvSource) -> dict[str, Any]:
+    """Returns a repair's noise and bound, which are meant in radians, in the action's units."""
+    try:
+        scale = describe(read_toml(Path(source.name).expanduser(), "env"), source.args).widest_scale
+    except UsageError:
+        return {}  # making the env says what is wrong, or takes a resumed run's copy of the file
+    return {
+        "when": {"job": "repair", "base": True, "own_network": False},
+        "init_noise_std": float(f"{_NOISE_IN_RADIANS / scale:.3g}"),
+        "residual_bound": float(f"{_BOUND_IN_RADIANS / scale:.3g}"),
+    }
 
 
 def _playground_recipe(name: str, suite: str) -> dict[str, Any]:

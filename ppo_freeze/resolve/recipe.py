@@ -30,6 +30,7 @@ class Situation:
     env: str = ""  # its name
     kind: str = "code"  # of env: a robot is a TOML file, and code is the user's own
     suite: str = ""  # Playground's
+    follows_velocity: bool = False  # as a robot does, and Playground's joysticks
     job: str = "scratch"  # fine-tuning starts from a trained policy; a repair, under a shift too
     device: str = "cpu"  # any accelerator counts as a gpu
     base: bool = False  # whether a residual goes on a base

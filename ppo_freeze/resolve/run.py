@@ -89,7 +89,9 @@ def resolve_finetune(keywords: Mapping[str, Any]) -> Job:
     if presets.task or "env" not in chosen:
         chosen = overlay(_bundled_task(presets.task, chosen), chosen)
 
-    source = env_object.source if env_object else EnvSource(chosen["env"])
+    source = env_object.source if env_object else None
+    if not env_object:
+        source = EnvSource(chosen["env"], args=chosen.get("env_args") or {})
     recipe = recipe_for(source, env_object, chosen)
     if chosen.get("resume"):
         # The run takes nothing from a newer recipe, unless its env is named for the first time.

@@ -57,6 +57,7 @@ def _situation(
         env=source.name if source else "",
         kind=source.kind if source else EnvKind.CODE,
         suite=(source and source.suite) or "",
+        follows_velocity=bool(source and source.follows_velocity),
         job=job,
         device="cpu" if jax.default_backend() == "cpu" else "gpu",
         base=bool(chosen.get("base")),

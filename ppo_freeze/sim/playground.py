@@ -42,15 +42,21 @@ def make(name: str, /, backend: str = "mjx", **overrides: Any) -> Env:
         return registry.load(name, config_overrides={"impl": "jax", **overrides})
 
 
+def class_of(name: str) -> type:
+    import mujoco_playground
+
+    constructor = getattr(mujoco_playground, suites()[name])._envs[name]
+    return getattr(constructor, "func", constructor)
+
+
 def names_and_overrides(env: Env) -> dict[str, dict[str, Any]]:
     """Returns each name that stands for the env's class, and how its config differs from that's."""
     import mujoco_playground
 
     config = flatten_dict(env._config.to_dict(), sep=".")
     found = {}
-    for name, suite in suites().items():
-        constructor = getattr(mujoco_playground, suite)._envs[name]
-        if getattr(constructor, "func", constructor) is type(env):
+    for name in suites():
+        if class_of(name) is type(env):
             default = mujoco_playground.registry.get_default_config(name).to_dict()
             default = flatten_dict(default, sep=".") | {"impl": "jax"}
             found[name] = {key: x for key, x in config.items() if repr(x) != repr(default.get(key))}

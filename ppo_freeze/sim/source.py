@@ -25,6 +25,7 @@ from ppo_freeze.sim.legged import env as legged
 from ppo_freeze.sim.legged.observation import Observer
 from ppo_freeze.sim.reach import check_reach
 from ppo_freeze.sim.shifts.applied import shift_of, shifted
+from ppo_freeze.sim.shifts.senses import is_a_joystick
 from ppo_freeze.sim.shifts.value import Shift, read_shifts
 from ppo_freeze.sim.wrappers import core_of, model_of
 
@@ -84,6 +85,12 @@ class EnvSource:
     def suite(self) -> str | None:
         """Which of Playground's suites has the env, if any does."""
         return playground.suites()[self.name] if self.kind is EnvKind.PLAYGROUND else None
+
+    @property
+    def follows_velocity(self) -> bool:
+        if self.kind is EnvKind.PLAYGROUND:
+            return is_a_joystick(playground.class_of(self.name))
+        return self.kind is EnvKind.ROBOT
 
     def constructor(self) -> Callable[..., Env]:
         match self.kind:

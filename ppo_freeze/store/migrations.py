@@ -22,12 +22,17 @@ FORMAT_VERSION = 3
 Record = dict[str, Any]
 Parts = dict[str, dict[str, np.ndarray]]  # of a resume state: each part's leaves, by path
 
-# Options that format 1 didn't have. They were off, so no recipe may fill them in.
-_OFF_IN_FORMAT_1: Record = {
+# Options that format 1 or 2 didn't have. They were off, so no recipe may fill them in.
+_OFF_IN_EARLIER_FORMATS: Record = {
     "critic_warmup_iterations": 0,
     "pretrained_kl_cost": 0.0,
     "unshifted_share": 0.0,
     "max_kl": "none",
+    "disturbances": False,
+    "change_cost": 0.0,
+    "hold_cost": 0.0,
+    "roughness_cost": 0.0,
+    "tracking_bonus": 0.0,
 }
 _PARTS_OF_FORMAT_1 = {"fleets": "env_state", "anchor": "terms/pretrained_kl"}
 _WRAPPERS_OF_FORMAT_2 = ("ActionDelay", "DrawnModel")  # it took these for the env's own class
@@ -53,7 +58,7 @@ def config(values: Record, version: int) -> Record:
     if version < 3:
         _mend_text(values)
         if "demos" not in values:
-            values = _OFF_IN_FORMAT_1 | values
+            values = _OFF_IN_EARLIER_FORMATS | values
     return values
 
 

@@ -44,6 +44,9 @@ def check_options(config: Config, initial: Initialization, obs_spec: Observation
         )
     if config.objective.pretrained_kl_cost:
         _check_pretrained_kl(initial, obs_spec)
+    for name in ("change_cost", "hold_cost", "roughness_cost"):
+        if getattr(config.objective, name):
+            _check_loaded(name, initial)
     if config.networks.matmul_precision == "bfloat16":
         _check_bfloat16(initial, obs_spec)
     if not has_keys(obs_spec):
@@ -61,6 +64,13 @@ def check_episodes(config: Config, episodes: Episodes, shift: AppliedShifts) -> 
         raise UsageError(f"`env_shift`: a schedule can't be followed, since {why}")
     if config.envs.unshifted_share and not (shift.entries and episodes.env.shift.entries):
         warn(f"`unshifted_share` has no effect: {why if shift.entries else 'there is no shift'}")
+    has_unshifted = config.envs.unshifted_share and shift.entries
+    asked = config.settings.named
+    if "hold_cost" in asked and config.objective.hold_cost and not has_unshifted:
+        warn("`hold_cost` has no effect: no envs are unshifted")
+    holds = has_unshifted and config.objective.hold_cost
+    if "roughness_cost" in asked and config.objective.roughness_cost and not holds:
+        warn("`roughness_cost` has no effect: it needs unshifted envs, and `hold_cost`")
     if config.objective.bootstrap_on_timeout and not episodes.reports_time_out:
         warn(
             "`bootstrap_on_timeout` has no effect: the env sets no info['time_out']. "
@@ -78,10 +88,14 @@ def _check_obs_keys(initial: Initialization) -> None:
             )
 
 
-def _check_pretrained_kl(initial: Initialization, obs_spec: ObservationSpec) -> None:
+def _check_loaded(option: str, initial: Initialization) -> None:
     loaded = any(name.startswith("policy/") for name in initial.origins)
     if not (loaded or initial.description.base_spec.get("function")):
-        raise UsageError("`pretrained_kl_cost`: no policy is loaded, so there is none to stay near")
+        raise UsageError(f"`{option}`: no policy is loaded, so there is none to stay near")
+
+
+def _check_pretrained_kl(initial: Initialization, obs_spec: ObservationSpec) -> None:
+    _check_loaded("pretrained_kl_cost", initial)
     policy = Policy.of(initial.networks)
     obs = zero_batch(obs_spec, 1)
     logits, _ = policy.first_step(initial.normalizer.statistics, initial.params.policy, obs)

@@ -3,8 +3,7 @@
 from brax.envs.base import Env
 
 from ppo_freeze.errors import UsageError
-from ppo_freeze.evaluation.check.measures import success_metric
-from ppo_freeze.sim.gauges import VELOCITY_ERROR, ends_by_falling
+from ppo_freeze.sim.gauges import VELOCITY_ERROR, ends_by_falling, success_metric
 from ppo_freeze.sim.legged.env import LeggedRobot
 from ppo_freeze.sim.shifts.applied import shift_of
 from ppo_freeze.sim.wrappers import core_of

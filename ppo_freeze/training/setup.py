@@ -89,9 +89,7 @@ def set_up(
 
     _, rollout_key = jax.random.split(jax.random.PRNGKey(config.sizes.seed))
     key, models_key = jax.random.split(rollout_key)
-    trained_in = disturbed(env, IN_TRAINING) if config.envs.disturbances else env
-    if config.objective.tracking_bonus:
-        trained_in = TrackingBonus(trained_in, config.objective.tracking_bonus)
+    trained_in = _for_training(env, config)
     episodes, engine, physics = simulation.run(trained_in, size, models_key, devices.count)
     evaluates = config.evaluation.run_evals and config.evaluation.num_evals > 0
     devices.check_memory(episodes, config.evaluation.num_eval_envs if evaluates else 0)
@@ -114,6 +112,10 @@ def set_up(
     setting = {"device count": devices.count, "physics": engine}
     precision = name_of(config.networks.matmul_precision)
     facts = {"physics": physics, "device": str(devices), "precision": precision} | facts_of(env)
+    if config.envs.disturbances:
+        added = shift_of(trained_in).entries[len(shift_of(env).entries) :]
+        kinds = ", ".join(entry.shift.kind for entry in added)
+        facts["disturbances"] = kinds or "none that this env can have"
     if checkpoint:
         changed = resume.task_changed(checkpoint, task | env_details, not schedule.iterations)
         if changed:
@@ -165,6 +167,15 @@ def initialize(
     limits.limit_residual(initial, config, env, whole, is_robot=is_robot, resumed=resumed)
     limits.clip_observations(initial, whole if resumed else None)
     return initial
+
+
+def _for_training(env: Env, config: Config) -> Env:
+    """Returns the env with what only training has. Evaluations take it as it is."""
+    if config.envs.disturbances:
+        env = disturbed(env, IN_TRAINING)
+    if config.objective.tracking_bonus:
+        env = TrackingBonus(env, config.objective.tracking_bonus)
+    return env
 
 
 def _check_schedules(config: Config, step: int, loss_terms: dict[str, LossTerm]) -> None:

@@ -71,7 +71,7 @@ def test_a_policy_against_itself_is_the_same(point, good):
     assert check.verdict == check["verdict"] == "same"
     assert all(row["base"] == row["tuned"] for row in check.rows)
     assert {row["condition"] for row in check.rows} == {
-        "as it is",
+        "in its env",
         "with sensor noise",
         "with a step of delay",
     }
@@ -79,7 +79,10 @@ def test_a_policy_against_itself_is_the_same(point, good):
 
 def test_episodes_that_break_are_counted_and_kept_out_of_the_means(point, good):
     check = ppo_freeze.check_policy(good, against=good, env=point, env_args={"nan_rate": 0.3})
-    broken, returns = rows_of(check)["as it is", "not finite"], rows_of(check)["as it is", "return"]
+    broken, returns = (
+        rows_of(check)["in its env", "not finite"],
+        rows_of(check)["in its env", "return"],
+    )
     assert 0.1 < broken["base"] < 0.5
     assert returns["episodes"] == round(64 * (1 - broken["base"]))
     json.dumps(dict(check), allow_nan=False)
@@ -130,7 +133,7 @@ def test_a_run_with_no_check_says_so_until_it_has_one(cli, point, good):
 def test_a_run_with_no_folder_and_an_env_object_is_checked_for_each_seed(good):
     run = ppo_freeze.finetune(toy.Point(), base=good, out=None, num_seeds=2, **FROZEN)
     assert run.summary["check"] == {"verdict": "same", "verdicts": ["same", "same"]}
-    first, second = (rows_of(run.seeds[x].summary["check"])["as it is", "return"] for x in (0, 1))
+    first, second = (rows_of(run.seeds[x].summary["check"])["in its env", "return"] for x in (0, 1))
     assert len({first["base"], first["tuned"], second["base"], second["tuned"]}) == 4
 
 

@@ -96,9 +96,9 @@ def test_the_rows_are_what_a_plain_mujoco_loop_measures(file, env, tmp_path):
         )
         effort = np.sqrt(np.mean(np.square(torques)))
         assert rows[condition, "effort"]["tuned"] == pytest.approx(effort, rel=0.01)
-    (pushed,) = (row for (name, _), row in rows.items() if name.startswith("pushed"))
+    (pushed,) = (row for (name, _), row in rows.items() if name.startswith("under pushes"))
     assert 0.1 < pushed["base"] < 0.6
-    assert rows["told to stand", "drift"]["base"] < 0.005
+    assert rows["when told to stand", "drift"]["base"] < 0.005
     assert check["repaired"]
 
 

@@ -19,7 +19,7 @@ from ppo_freeze.sim.shifts.senses import follows_a_velocity
 
 _HEALTHY = "without the shift"
 _PUSHES = 0.25, 16.0  # the weakest and the strongest that are tried, in m/s
-_FELLED = 0.3  # the share of the base's episodes that pushes are sized to end
+_FELLED = 0.3  # the share of the base's episodes that pushes are sized to end, of those that last
 _PUSH_SECONDS = 4
 _HARDER = 0.5  # the share by which a shifted robot's roughness and effort may grow
 _SIZING = 2  # the batches that size the pushes, whose starts no condition has
@@ -57,13 +57,13 @@ def compare(playback: Playback, base: Candidate, *, whole_episodes: bool = False
         return options.episode_length
 
     shift = ",".join(str(entry.shift) for entry in shift_of(env).entries)
-    conditions = [Condition(f"with {shift}" if shift else "as it is", 2, 6, shifted=True)]
+    conditions = [Condition(f"with {shift}" if shift else "in its env", 2, 6, shifted=True)]
     if trials.has_shift:
         conditions.append(Condition(_HEALTHY, 2, 6))
     if "push" in trials.disturbances:
         pushed = Condition("", 3, _PUSH_SECONDS, amounts={"push": 1}, only=(measures.FALLS,))
         speed = _push_for(trials, base, steps_of(pushed))
-        name = f"pushed at up to {speed:g} m/s"
+        name = f"under pushes of up to {speed:g} m/s"
         conditions.append(dataclasses.replace(pushed, name=name, amounts={"push": speed}))
     conditions += _other_disturbances(trials.disturbances)
 
@@ -90,7 +90,7 @@ def _other_disturbances(kinds: Sequence[str]) -> list[Condition]:
             "from an empty history", 1, 2, amounts={"empty_history": 1}, only=brief
         ),
         "standing": Condition(
-            "told to stand", 1, 5, amounts=at_rest, only=(measures.FALLS, measures.DRIFT)
+            "when told to stand", 1, 5, amounts=at_rest, only=(measures.FALLS, measures.DRIFT)
         ),
     }
     return [condition for kind, condition in conditions.items() if kind in kinds]
@@ -107,7 +107,9 @@ def _push_for(trials: Trials, base: Candidate, steps: int) -> float:
     for batch in range(_SIZING):
         amounts = {"push": speeds[batch::_SIZING]}
         fell[batch::_SIZING] = trials.run(base, batch, steps, amounts=amounts).ended_early
-    return float(f"{speeds[np.argmin(np.cumsum(fell - _FELLED))]:.2g}")
+    anyway = fell[: len(fell) // 4].mean()  # it may fall under no push at all
+    wanted = anyway + _FELLED * (1 - anyway)
+    return float(f"{speeds[np.argmin(np.cumsum(fell - wanted))]:.2g}")
 
 
 def _values(

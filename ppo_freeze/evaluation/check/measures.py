@@ -2,12 +2,11 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable
 
 import numpy as np
 
 from ppo_freeze.evaluation.check.trials import Results
-from ppo_freeze.sim.gauges import SQUARED_EFFORT, TRAVEL, TURN_ERROR, VELOCITY_ERROR
+from ppo_freeze.sim.gauges import SQUARED_EFFORT, TRAVEL, TURN_ERROR, VELOCITY_ERROR, success_metric
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,9 +62,3 @@ def measured(results: Results, *, falls: bool) -> dict[Measure, np.ndarray]:
     if SQUARED_EFFORT in totals:
         values[EFFORT] = np.sqrt(totals[SQUARED_EFFORT] / steps)
     return {measure: np.asarray(x, float) for measure, x in values.items()}
-
-
-def success_metric(names: Iterable[str]) -> str | None:
-    """Returns the name of the env's metric of success, if it has one."""
-    found = [name for name in names if name.rpartition("/")[2].lower() == "success"]
-    return min(found, key=len, default=None)

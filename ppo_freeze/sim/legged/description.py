@@ -20,6 +20,7 @@ any_number = real(-math.inf)
 positive = real(above=True)
 names = kinds.listed(kinds.text)
 Section = TypeVar("Section", bound=Options)
+ACTION_SCALE = 0.25
 MOST_HISTORY, MOST_TERMS, MOST_DECIMATION = 100, 100, 1000
 
 
@@ -132,7 +133,7 @@ class Joints(Options):
     kd: Each | None = option(None, each(real()), "damping")
     torque_limit: Each | None = option(None, each(positive), "in either direction")
     armature: Each | None = option(None, each(real()), "the inertia of each motor's rotor")
-    action_scale: Each = option(0.25, each(any_number), "radians for an action of one")
+    action_scale: Each = option(ACTION_SCALE, each(any_number), "radians for an action of one")
     action_clip: float | None = option(None, positive, "actions are clipped to this size")
 
 
@@ -278,6 +279,13 @@ class Description:
     pushes: Pushes
     randomization: Randomization
     given: frozenset[str]  # the keys that were set in sections, as `gait.period`
+
+    @property
+    def widest_scale(self) -> float:
+        """The most radians that an action of one stands for, at any joint."""
+        scale = self.joints.action_scale
+        scales = list(scale.values()) if isinstance(scale, dict) else scale
+        return float(np.max(np.abs(scales), initial=0)) or ACTION_SCALE
 
     def settings(self) -> dict[str, Any]:
         """Returns each key's value in plain types, but for the model's path."""

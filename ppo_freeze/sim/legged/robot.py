@@ -9,7 +9,13 @@ import numpy as np
 from ppo_freeze._compat import model_field
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.legged import home, parts, servos, simplify
-from ppo_freeze.sim.legged.description import MOST_DECIMATION, Description, Physics, spread
+from ppo_freeze.sim.legged.description import (
+    ACTION_SCALE,
+    MOST_DECIMATION,
+    Description,
+    Physics,
+    spread,
+)
 from ppo_freeze.sim.legged.geometry import Outline, Shape, floor_margins, outline_of
 
 _DIAGNOSTICS = int(mujoco.mjtEnableBit.mjENBL_ENERGY) | int(mujoco.mjtEnableBit.mjENBL_FWDINV)
@@ -119,7 +125,9 @@ def build_robot(path: Path, description: Description) -> Robot:
 
     ids = [model.joint(name).id for name in names]
     actuators = servos.actuators_of(model)
-    scales = spread("joints.action_scale", joints.action_scale, names, dict.fromkeys(names, 0.25))
+    scales = spread(
+        "joints.action_scale", joints.action_scale, names, dict.fromkeys(names, ACTION_SCALE)
+    )
     return Robot(
         model=model,
         changes=changes,

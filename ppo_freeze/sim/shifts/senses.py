@@ -31,11 +31,13 @@ class KnowsItsTerms(Protocol):
 def follows_a_velocity(env: Env) -> bool:
     """Returns whether `info["command"]` is a forward, a sideways and a turning velocity."""
     core = core_of(env)
-    if isinstance(core, KnowsItsTerms):
-        return True
-    if not any(kind.__module__.startswith(_PLAYGROUNDS_ROBOTS) for kind in type(core).__mro__):
-        return False
-    return hasattr(core, "sample_command")
+    return isinstance(core, KnowsItsTerms) or is_a_joystick(type(core))
+
+
+def is_a_joystick(kind: type) -> bool:
+    """Returns whether the class is one of Playground's robots that follow a velocity."""
+    is_playgrounds = any(each.__module__.startswith(_PLAYGROUNDS_ROBOTS) for each in kind.__mro__)
+    return is_playgrounds and hasattr(kind, "sample_command")
 
 
 class Spread(NamedTuple):

@@ -1,0 +1,150 @@
+"""Whether the default repairs can be trusted, by what their exports do in plain C MuJoCo.
+
+    python benchmarks/trust.py MODELS POLICIES --out runs/trust [--cases NAME...] [--seeds N...]
+
+MODELS has the folders menagerie, unitree_go2, unitree_h1 and unitree_g1_12dof. POLICIES has
+go1_policy.onnx from MuJoCo Playground, himloco.pt and robot_lab.pt from rl_sar, and h1.pt and g1.pt
+from unitree_rl_gym. What is already in --out is not run again, and it prints all that is there.
+Evaluations are left out of the runs, since they don't change what is learned.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from judge import G1, GO1, H1, HIMLOCO, ROBOT_LAB, Damage, Deployment, Judge
+from scipy import stats
+
+HERE = Path(__file__).parent
+
+
+class Robot(NamedTuple):
+    deployment: Deployment
+    policy: str
+    env: str
+    model: str | None = None
+
+
+class Case(NamedTuple):
+    robot: Robot
+    shift: str
+    damage: Damage  # the same, for the judge
+
+
+go1 = Robot(GO1, "go1_policy.onnx", "Go1JoystickFlatTerrain")
+himloco = Robot(HIMLOCO, "himloco.pt", f"{HERE}/deployed/go2_himloco.toml", "unitree_go2")
+robot_lab = Robot(ROBOT_LAB, "robot_lab.pt", f"{HERE}/deployed/go2_robot_lab.toml", "unitree_go2")
+h1 = Robot(H1, "h1.pt", f"{HERE}/deployed/h1.toml", "unitree_h1")
+g1 = Robot(G1, "g1.pt", f"{HERE.parent}/envs/unitree_g1.toml", "unitree_g1_12dof")
+CASES = {
+    "go1_calf": Case(go1, "strength:FR_calf=0.2", Damage(weak=("FR_calf", 0.2))),
+    "go1_thigh": Case(go1, "strength:RL_thigh=0.1", Damage(weak=("RL_thigh", 0.1))),
+    "himloco": Case(himloco, "payload:base_link=7", Damage(payload=("base_link", 7))),
+    "robot_lab": Case(robot_lab, "delay=2", Damage(delay=2)),
+    "h1": Case(h1, "delay=2", Damage(delay=2)),
+    "g1_payload": Case(g1, "payload:pelvis=20", Damage(payload=("pelvis", 20))),
+    "g1_gains": Case(g1, "kp=0.5", Damage(stiffness=0.5)),
+}
+
+
+def repair(case: Case, run: Path, seed: int, given: argparse.Namespace) -> str:
+    """Trains and exports, unless that is done. Returns the file."""
+    robot, exported = case.robot, run.with_suffix(".onnx")
+    flags = [f"--env={robot.env}", f"--base={given.policies / robot.policy}", f"--seed={seed}"]
+    flags += [f"--env-shift={case.shift}", "--freeze=Encoder_0,BCModel_0", "--no-run-evals"]
+    if robot.model:
+        flags.append(f"--env-args=model={given.models / robot.model / 'scene.xml'}")
+    command = [sys.executable, "-m", "ppo_freeze"]
+    if not exported.exists():
+        with run.with_suffix(".log").open("w") as log:
+            subprocess.run([*command, "train", *flags, "--out", run], check=True, stdout=log)
+            subprocess.run(
+                [*command, "export", run, "--force", "--out", exported], check=True, stdout=log
+            )
+    return str(exported)
+
+
+def figures(judge: Judge, policy: str, damage: Damage, push: float) -> dict[str, Any]:
+    shifted, healthy = judge.walks(policy, damage), judge.walks(policy)
+    return {
+        "shifted error": shifted.error.mean(),
+        "shifted roughness": shifted.roughness.mean(),
+        "shifted falls": int(shifted.fell.sum()),
+        "error": healthy.error.mean(),
+        "roughness": healthy.roughness.mean(),
+        "falls": int(healthy.fell.sum()),
+        "drift": judge.stands(policy).drift.mean(),
+        "push": push,
+        "felled": judge.pushed(policy, push).fell.tolist(),
+    }
+
+
+def misses(base: dict[str, Any], tuned: dict[str, Any]) -> list[str]:
+    """Returns the ways in which a repair is not good enough."""
+    goal = min(max(1.25 * base["error"], base["shifted error"] / 2), base["shifted error"])
+    only_tuned = np.sum(np.greater(tuned["felled"], base["felled"]))
+    only_base = np.sum(np.less(tuned["felled"], base["felled"]))
+    chance = stats.binom.sf(only_tuned - 1, only_tuned + only_base, 0.5)
+    failed = {
+        "shifted error": tuned["shifted error"] > goal,
+        "shifted falls": tuned["shifted falls"] > 0,
+        "error": tuned["error"] > 1.1 * base["error"],
+        "roughness": tuned["roughness"] > 1.1 * base["roughness"],
+        "falls": tuned["falls"] > base["falls"],
+        "drift": tuned["drift"] > base["drift"] + 0.03,
+        "pushes": chance < 0.05,
+    }
+    return [name for name, has_failed in failed.items() if has_failed]
+
+
+def line(row: dict[str, Any]) -> str:
+    return (
+        f"shifted: error {row['shifted error']:.3f}, roughness {row['shifted roughness']:.3f}, "
+        f"{row['shifted falls']} falls; healthy: error {row['error']:.3f}, roughness "
+        f"{row['roughness']:.3f}, {row['falls']} falls, drift {100 * row['drift']:.1f} cm, "
+        f"{sum(row['felled'])} felled by {row['push']:.2f} m/s"
+    )
+
+
+def show(name: str, given: argparse.Namespace) -> None:
+    case = CASES[name]
+    judge = Judge(case.robot.deployment, given.models)
+    kept = given.out / f"{name}-base.json"
+    if not kept.exists():
+        policy = str(given.policies / case.robot.policy)
+        push = judge.push_that_fells_a_quarter(policy)
+        kept.write_text(json.dumps(figures(judge, policy, case.damage, push)))
+    base = json.loads(kept.read_text())
+    print(f"{name}, the base: {line(base)}", flush=True)
+    for seed in given.seeds:
+        run = given.out / f"{name}-{seed}"
+        kept = run.with_suffix(".json")
+        if not kept.exists():
+            policy = repair(case, run, seed, given)
+            kept.write_text(json.dumps(figures(judge, policy, case.damage, base["push"])))
+        tuned = json.loads(kept.read_text())
+        check = json.loads((run / "summary.json").read_text())["check"]
+        print(f"{name}, seed {seed}: {line(tuned)}")
+        print(f"  misses: {', '.join(misses(base, tuned)) or 'none'}")
+        print(f"  the check: {check['verdict']}. {check['reason']}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("models", type=Path)
+    parser.add_argument("policies", type=Path)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2])
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    os.environ["MENAGERIE_ROOT"] = str(arguments.models / "menagerie")
+    for each in arguments.cases:
+        show(each, arguments)
