@@ -15,9 +15,6 @@ SECONDS, DECIMATION = 10, 10  # all the models step by 0.002 s
 GO1_KP = 40
 G1_HOME = np.tile([-0.1, 0, 0, 0.3, -0.2, 0], 2)
 G1_KP, G1_KD = np.tile([100, 100, 100, 150, 40, 40], 2), np.tile([2, 2, 2, 4, 2, 2], 2)
-# rl_sar's `himloco`, in the order of the Go2's joints. Its motors are in another.
-GO2_HOME = np.array([0.1, 0.8, -1.5, -0.1, 0.8, -1.5, 0.1, 1, -1.5, -0.1, 1, -1.5])
-GO2_ACTION_SCALE, GO2_KP, GO2_KD, GO2_HISTORY = np.tile([0.125, 0.25, 0.25], 4), 40, 1, 6
 
 
 class Walk(NamedTuple):
@@ -82,32 +79,6 @@ def walk_go1(model_path: str, policy: str, command: Sequence[float]) -> Walk:
         data.ctrl = home + 0.5 * action
 
     return _walk(model, data, lambda obs: act(np.float32(obs)), drive, home, 0.5, command)
-
-
-def walk_go2(model_path: str, act: Controller, command: Sequence[float], payload: float) -> Walk:
-    """Starts standing, with a history of zeros as rl_sar does. The newest step comes first."""
-    model = mujoco.MjModel.from_xml_path(model_path)
-    data = mujoco.MjData(model)
-    model.body("base_link").mass += payload
-    mujoco.mj_setConst(model, data)
-    data.qpos[7:] = GO2_HOME
-    mujoco.mj_kinematics(model, data)
-    feet = [model.geom(name).id for name in ("FL", "FR", "RL", "RR")]
-    data.qpos[2] -= np.min(data.geom_xpos[feet, 2] - model.geom_size[feet, 0])
-    joint_of_motor = model.jnt_dofadr[model.actuator_trnid[:, 0]] - 6
-    history = np.zeros((GO2_HISTORY, 45), np.float32)
-
-    def drive(action: np.ndarray) -> None:
-        target = GO2_HOME + GO2_ACTION_SCALE * action
-        data.ctrl = (GO2_KP * (target - data.qpos[7:]) - GO2_KD * data.qvel[6:])[joint_of_motor]
-
-    def remember_and_act(readings: np.ndarray) -> np.ndarray:
-        _, turning, gravity, wanted, q, qd, last, _ = np.split(readings, [3, 6, 9, 12, 24, 36, 48])
-        history[1:] = history[:-1]
-        history[0] = np.r_[wanted * [2, 2, 0.25], turning * 0.25, gravity, q, qd * 0.05, last]
-        return np.clip(act(np.clip(history.ravel(), -100, 100)), -100, 100)
-
-    return _walk(model, data, remember_and_act, drive, GO2_HOME, 1, command)
 
 
 def _walk(

@@ -49,6 +49,7 @@ if __name__ == "__main__":
                 "unshifted {initial_unshifted_return:.0f} to {final_unshifted_return:.0f}".format(
                     **summary
                 ),
+                f"; {summary['check']['verdict']}. {summary['check']['reason']}",
                 flush=True,
             )
         if "--xla" not in sys.argv:

@@ -1,10 +1,9 @@
-"""Repairing Playground's published Go1 policy as a user would: time, memory, and what it recovers.
+"""How long the README's repair of the Go1 takes, and its check, beside another commit.
 
-    MENAGERIE_ROOT=... python benchmarks/repair.py go1_policy.onnx [SHIFT ...]
+    MENAGERIE_ROOT=... python benchmarks/repair.py go1_policy.onnx [CHECKOUT]
 
-Each shift is repaired for three seeds, the first from an empty cache. Each result is exported, and
-run by onnxruntime on C MuJoCo, as a deploy script would run it. The velocity error there is the
-mean distance from the command, in m/s, over ten seconds of each of a few commands.
+They take turns, first from empty caches and then from warm ones. CHECKOUT is a folder with another
+commit of this project. trust.py has what the repair achieves.
 """
 
 import json
@@ -12,74 +11,44 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-import mujoco
-import numpy as np
-import onnxruntime
-from main_job import timed
-
-import ppo_freeze
-
-ENV = "Go1JoystickFlatTerrain"
-SHIFTS = ["strength:FR_calf=0.2", "strength:RR_calf=0.15", "strength:RL_thigh=0.1"]
-COMMANDS = [(0.5, 0, 0), (1, 0, 0), (-0.5, 0, 0), (0, 0.4, 0), (0.5, 0, 0.5), (0.3, -0.3, -0.5)]
+FLAGS = "--env Go1JoystickFlatTerrain --env-shift strength:FR_calf=0.2 --freeze Encoder_0,BCModel_0"
 
 
-def velocity_error(policy: str, shift: str | None) -> float:
-    """Only `strength:ACTUATOR=X` is understood. The model is Playground's, with no noise."""
-    env = ppo_freeze.load_env(ENV)
-    model, home, errors = env.mj_model, np.asarray(env._default_pose), []
-    if shift:
-        name, factor = shift.removeprefix("strength:").split("=")
-        for field in ("gainprm", "biasprm", "forcerange"):
-            getattr(model.actuator(name), field)[:] *= float(factor)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(policy, options)
-    for command in COMMANDS:
-        data, action = mujoco.MjData(model), np.zeros(model.nu)
-        mujoco.mj_resetDataKeyframe(model, data, model.keyframe("home").id)
-        mujoco.mj_forward(model, data)
-        for _ in range(round(10 / env.dt)):
-            velocity = data.sensor("local_linvel").data
-            errors.append(np.linalg.norm(velocity[:2] - command[:2]))
-            gravity = -data.site("imu").xmat[6:]
-            joints = data.qpos[7:] - home, data.qvel[6:]
-            obs = np.hstack([velocity, data.sensor("gyro").data, gravity, *joints, action, command])
-            feed = {"obs": obs[None].astype(np.float32)}
-            action = session.run(["continuous_actions"], feed)[0][0]
-            data.ctrl = home + env._config.action_scale * action
-            mujoco.mj_step(model, data, env.n_substeps)
-    return float(np.mean(errors))
-
-
-def repair(base: str, shift: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["XDG_CACHE_HOME"] = folder
-        for seed in range(3):
-            run, exported = f"{folder}/seed{seed}", f"{folder}/seed{seed}.onnx"
-            flags = f"--env {ENV} --env-shift {shift} --freeze Encoder_0,BCModel_0 --seed {seed}"
-            seconds, memory = timed(*flags.split(), "--base", base, "--out", run)
-            summary = json.loads(Path(run, "summary.json").read_text())
-            export = [sys.executable, "-m", "ppo_freeze", "export", run, "--out", exported]
-            subprocess.run(export, check=True, stdout=subprocess.DEVNULL)
-            before, after = summary["initial_return"], summary["final_return"]
-            healthy, kept = (summary[f"{x}_unshifted_return"] for x in ("initial", "final"))
-            errors = [
-                velocity_error(*x) for x in ((base, shift), (exported, shift), (exported, None))
-            ]
-            print(
-                f"{shift}, seed {seed}, {'warm' if seed else 'cold'}: {seconds:.0f} s, "
-                f"{memory:.1f} GB, return {before:.1f} to {after:.1f}, {after / healthy:.1%}; "
-                f"unshifted {healthy:.1f} to {kept:.1f}, {kept / healthy:.1%}; "
-                "velocity error {:.3f} to {:.3f}, and healthy {:.3f}".format(*errors),
-                flush=True,
-            )
+def repair(checkout: Path, run: Path, cache: Path, *flags: str) -> dict[str, float]:
+    """Returns the run's summary, with its seconds in all and in the check, and its peak GB."""
+    command = [sys.executable, checkout / "train.py", *FLAGS.split(), *flags, "--out", run]
+    variables = {"XDG_CACHE_HOME": str(cache), "PYTHONPATH": str(checkout), "PYTHONUNBUFFERED": "1"}
+    began, trained = time.perf_counter(), None
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | variables)
+    for line in process.stdout:
+        if line.startswith(b"checking the policy"):
+            trained = time.perf_counter()
+    _, status, usage = os.wait4(process.pid, 0)
+    ended = time.perf_counter()
+    assert status == 0
+    figures = {"seconds": ended - began, "check": ended - (trained or ended)}
+    figures["GB"] = usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
+    return json.loads((run / "summary.json").read_text()) | figures
 
 
 if __name__ == "__main__":
-    base, *shifts = sys.argv[1:]
-    print(f"healthy: velocity error {velocity_error(base, None):.3f}", flush=True)
-    for shift in shifts or SHIFTS:
-        repair(base, shift)
+    base, *others = sys.argv[1:]
+    checkouts = [Path(__file__).resolve().parent.parent, *(Path(x).resolve() for x in others)]
+    with tempfile.TemporaryDirectory() as folder:
+        for seed, caches in enumerate(("cold", "warm")):
+            times = []
+            for number, checkout in enumerate(checkouts):
+                run, cache = Path(folder, f"{number}-{seed}"), Path(folder, f"cache-{number}")
+                row = repair(checkout, run, cache, "--base", base, "--seed", str(seed))
+                times.append(row["seconds"])
+                print(
+                    f"{checkout.name}, {caches}: {row['seconds']:.0f} s, {row['GB']:.1f} GB, of "
+                    f"which ours is {times[0] / times[-1]:.2f} times; the check adds "
+                    f"{row['check'] / (row['seconds'] - row['check']):.0%}; return "
+                    "{initial_return:.1f} to {final_return:.1f}, unshifted "
+                    "{initial_unshifted_return:.1f} to {final_unshifted_return:.1f}".format(**row),
+                    flush=True,
+                )

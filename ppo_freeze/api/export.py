@@ -9,7 +9,7 @@ from ppo_freeze.api.command import FileResult, command
 from ppo_freeze.config.commands import Exporting
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError
-from ppo_freeze.export.check import BATCH_SIZES, largest_difference
+from ppo_freeze.export.agreement import BATCH_SIZES, largest_difference
 from ppo_freeze.export.formats import format_for
 from ppo_freeze.imports import require
 from ppo_freeze.networks.residual import residual_in_words

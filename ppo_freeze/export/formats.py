@@ -12,7 +12,7 @@ from brax.training.agents.ppo.networks import PPONetworks
 
 from ppo_freeze.config.commands import Exporting
 from ppo_freeze.errors import UsageError, brief
-from ppo_freeze.export.check import Step
+from ppo_freeze.export.agreement import Step
 from ppo_freeze.export.controller import Controller
 from ppo_freeze.networks.base import taking_first
 from ppo_freeze.networks.residual import residual_bound, residual_constants

@@ -17,7 +17,7 @@ from brax.training.agents.ppo.networks import PPONetworks
 from brax.training.networks import ACTIVATION, FeedForwardNetwork
 
 from ppo_freeze import load_policy
-from ppo_freeze.export import check
+from ppo_freeze.export import agreement as check
 from ppo_freeze.imports import load_object
 from ppo_freeze.networks.description import Description
 from ppo_freeze.networks.modules import BaseSpec

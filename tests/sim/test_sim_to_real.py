@@ -219,7 +219,7 @@ def test_a_moved_payload_is_the_file_with_a_point_mass_there(load):
     env = shifted(Floating("mjx"), shift)
     ours = env._model(env._draw(KEY))
     trunk = '<inertial pos="0.1 0 0" mass="2" diaginertia=".1 .2 .2"/>'
-    point = '<body pos=".3 0 -.1"><inertial pos="0 0 0" mass="1.5" diaginertia="1e-9 1e-9 1e-9"/></body>'
+    point = '<body><inertial pos=".3 0 -.1" mass="1.5" diaginertia="1e-9 1e-9 1e-9"/></body>'
     xml = FLOATING.format(com=0.1, joint="", kp=2, kd=0.1).replace(trunk, trunk + point)
     theirs = mujoco.MjModel.from_xml_string(
         xml.replace("<option", '<compiler fusestatic="true"/><option')
