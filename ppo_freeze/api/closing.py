@@ -11,7 +11,7 @@ from ppo_freeze.api.check import checked
 from ppo_freeze.config.run import Config
 from ppo_freeze.config.settings import Settings
 from ppo_freeze.console import Console
-from ppo_freeze.errors import UsageError, warn
+from ppo_freeze.errors import UsageError, brief, warn
 from ppo_freeze.report.check import show_check, verdict_line
 from ppo_freeze.resolve.playback import Opened
 from ppo_freeze.store.policy import SavedPolicy, read_policy, write_check
@@ -27,15 +27,20 @@ def with_checks(trained: Trained, config: Config, objects: Mapping[str, Any]) ->
     """
     if jax.process_index() > 0:
         return trained
+    if not config.envs.wrap_env:
+        warn("the policy is not checked, since `wrap_env` is false")
+        return trained
     console = Console(config.output.verbose)
     policies, summaries = dict(trained.policies), dict(trained.summaries)
     for seed, saved in trained.policies.items():
         which = f"seed {seed}" if len(policies) > 1 else "the policy"
         console.say(f"\nchecking {which} against its base")
+        own = {**objects, "seed": seed}
         try:
-            check = saved.check or _check(saved, trained.starts.get(seed), objects, console)
-        except UsageError as error:
-            warn(f"{which} is not checked: {error}")
+            check = saved.check or _check(saved, trained.starts.get(seed), own, console)
+        except Exception as error:  # the user's env may fail in any way under new wrappers
+            cause = error if isinstance(error, UsageError) else brief(error)
+            warn(f"{which} is not checked: {cause}")
             continue
         show_check(console, check)
         policies[seed] = dataclasses.replace(saved, check=check)
@@ -43,7 +48,7 @@ def with_checks(trained: Trained, config: Config, objects: Mapping[str, Any]) ->
         if saved.run:
             _write_summary(saved.run, summaries[seed])
             if check["verdict"] == "worse":
-                _check_the_best(saved, objects, console)
+                _check_the_best(saved, own, console)
     if config.output.folder and len(policies) > 1:
         _write_summary(config.output.folder, seeds.summary_of(summaries))
     return dataclasses.replace(trained, policies=policies, summaries=summaries)

@@ -67,8 +67,10 @@ def export_policy(run: Any, out: Any = "policy.onnx", **options: Any) -> Export:
         facts["residual"] = residual
     if saved.check:
         facts["check"] = verdict_line(saved.check)
-    elif saved.run and saved.step and Records(saved.run).pretrained:
+    elif saved.run and Records(saved.run).pretrained:
         facts["check"] = "none yet. `ppo-freeze check` compares the policy with its base"
+        if not saved.step:
+            facts["check"] = "none. This is step 0, which is the base itself"
     sizes = " and ".join(map(str, BATCH_SIZES))
     facts["largest difference"] = f"{difference:.1e} from the policy, for batches of {sizes}"
     return Export(path, difference, facts)

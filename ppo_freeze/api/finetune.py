@@ -18,9 +18,16 @@ from ppo_freeze.config.run import Config
 from ppo_freeze.config.settings import Origin, Setting
 from ppo_freeze.config.train import OPTIONS, Task
 from ppo_freeze.console import FLAGS, Console
+from ppo_freeze.params.tree import BASE_MODULES
 from ppo_freeze.resolve.architecture import choose_factory, own_factory
 from ppo_freeze.resolve.run import resolve_finetune
-from ppo_freeze.store.config_file import seed_folder
+from ppo_freeze.store.config_file import (
+    CONFIG,
+    PYTHON_OBJECTS,
+    loads_weights,
+    read_config,
+    seed_folder,
+)
 from ppo_freeze.store.run_folder import summary_record
 from ppo_freeze.training import cluster, seeds
 from ppo_freeze.training.run import Trained, run
@@ -53,11 +60,25 @@ def finetune(env: Any = None, **options: Any) -> "Run | DryRun":
         Console(job.config.output.verbose).note(note)
     made, config = job.start()
     safeguards = config.safeguards
-    guarded = config.has_base and not safeguards.base_may_fail and not config.teaching.teacher
+    has_base = _has_a_base(config)
+    guarded = has_base and not safeguards.base_may_fail and not config.teaching.teacher
     trained = run(made, config, functools.partial(choose_factory, config), guarded=guarded)
-    if config.has_base and safeguards.check and config.sizes.num_timesteps:
+    if has_base and safeguards.check and config.sizes.num_timesteps:
         trained = with_checks(trained, config, _objects(config))
     return _as_run(trained, config)
+
+
+def _has_a_base(config: Config) -> bool:
+    """Returns whether the run starts from a policy that acts, and not only from some layers."""
+    networks, folder = config.networks, config.output.folder
+    if config.architecture.base or networks.restore_checkpoint_path or networks.restore_params:
+        return True
+    if any(not x.modules or BASE_MODULES[-1] in x.modules.values() for x in networks.init_from):
+        return True
+    if not (folder and config.output.resume):
+        return False
+    objects = read_config(folder / CONFIG, "resume").get(PYTHON_OBJECTS, ())
+    return loads_weights({PYTHON_OBJECTS: objects})  # which it no longer needs
 
 
 def _as_run(trained: Trained, config: Config) -> Run:

@@ -98,13 +98,6 @@ class Config:
         return {name: x for name, x in vars(self).items() if isinstance(x, Options)}
 
     @property
-    def has_base(self) -> bool:
-        """Whether the user gave it weights to start from. An env's own recipe may load some too."""
-        names = "base", "init_from", "restore_checkpoint_path", "restore_params"
-        given = self.settings.only(names)
-        return any(x and given.origin(name) is not Origin.RECIPE for name, x in given.items())
-
-    @property
     def steps_per_iteration(self) -> int:
         return train.steps_per_iteration(self.values())
 

@@ -42,12 +42,13 @@ class _Follower:
         assert model
         self._place = int(model.jnt_qposadr[model.body_jntadr[base]])
         self._dof = int(model.body_dofadr[base])
-        self._has_own_errors = isinstance(core_of(env), KnowsItsTerms)
+        # The errors that the env has among its own metrics.
+        self.own = (VELOCITY_ERROR, TURN_ERROR) if isinstance(core_of(env), KnowsItsTerms) else ()
 
     def errors(self, command: jax.Array, state: State) -> dict[str, jax.Array]:
         """Returns how far the base's velocity, in its own frame, is from the command."""
-        if self._has_own_errors:
-            return {name: state.metrics[name] for name in (VELOCITY_ERROR, TURN_ERROR)}
+        if self.own:
+            return {name: state.metrics[name] for name in self.own}
         data = _data(state)
         velocity = data.qvel[self._dof : self._dof + 6]
         own = math.inv_rotate(velocity[:3], data.qpos[self._place + 3 : self._place + 7])
@@ -77,7 +78,9 @@ class Gauged(Wrapper):
 
     def step(self, state: State, action: jax.Array) -> State:
         before = jax.tree.map(lambda x: x, state)  # a copy, since envs write to `info`
-        state = self.env.step(state, action)
+        added = self._read(before, before).keys() - (self._follower.own if self._follower else ())
+        own = {name: x for name, x in state.metrics.items() if name not in added}
+        state = self.env.step(state.replace(metrics=own), action)
         return state.replace(metrics={**state.metrics, **self._read(before, state)})
 
     def _read(self, before: State, after: State) -> dict[str, jax.Array]:

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import toy
+from brax.envs.wrappers import training
 from onnx_files import Net, save
 
 import ppo_freeze
@@ -103,7 +104,7 @@ def test_export_refuses_a_worse_policy_unless_forced(cli, ruined, tmp_path):
     with pytest.raises(UsageError, match="worse than its base"):
         ppo_freeze.export_policy(ruined.policy)
     assert not list(tmp_path.iterdir())
-    assert cli("export", ruined.path, "--best", "--out", "best.onnx")[0] == 0
+    assert "the base itself" in cli("export", ruined.path, "--best", "--out", "best.onnx")[1]
     assert cli("export", ruined.path, "--force")[0] == 0
     metadata = {x.key: x.value for x in onnx.load("policy.onnx").metadata_props}
     assert metadata["ppo_freeze.verdict"] == "worse"
@@ -139,10 +140,10 @@ def test_a_run_with_no_folder_and_an_env_object_is_checked_for_each_seed(good):
 
 def test_a_check_that_cannot_run_loses_no_run(monkeypatch, point, good, tmp_path):
     def refuse(*_, **__):
-        raise UsageError("no envs")
+        raise ValueError("no envs")
 
     monkeypatch.setattr("ppo_freeze.api.check.compare", refuse)
-    with pytest.warns(UsageWarning, match="not checked: no envs"):
+    with pytest.warns(UsageWarning, match="not checked: .*no envs"):
         run = ppo_freeze.finetune(point, base=good, out=tmp_path, **FROZEN)
     assert run.summary == toy.summary(tmp_path)
     assert "check" not in run.summary
@@ -153,3 +154,35 @@ def test_a_run_from_scratch_has_no_check_and_nothing_to_compare_with(cli, point,
     assert "check" not in toy.summary(tmp_path / "run")
     status, _, err = cli("check", "run")
     assert (status, "--against" in err) == (2, True)
+
+
+def test_a_rare_failure_gets_more_episodes_and_is_then_marked(good, tmp_path):
+    class Brittle(toy.Point):
+        """A few episodes break, if the policy acts at all."""
+
+        def step(self, state, action):
+            breaks = state.info["doomed"] & (action[0] != 0)
+            return super().step(state.replace(info=state.info | {"doomed": breaks}), action)
+
+    idle = steering(tmp_path / "idle.onnx", 0.0)
+    check = ppo_freeze.check_policy(
+        good, against=idle, env=Brittle(nan_rate=0.08), episode_length=5
+    )
+    row = rows_of(check)["in its env", "not finite"]
+    assert (row["episodes"], row["base"], row["result"]) == (256, 0, "worse")
+    assert check.verdict == "worse"
+
+
+def test_a_resumed_run_is_checked_though_its_base_was_an_object(point, good, tmp_path):
+    ppo_freeze.finetune(
+        point, base=ppo_freeze.load_policy(good), out=tmp_path, check=False, **FROZEN
+    )
+    run = ppo_freeze.finetune(resume=tmp_path, num_timesteps=5 * toy.STRIDE, check=True)
+    assert run.summary["check"]["verdict"] == "same"
+
+
+def test_under_the_users_wrappers_the_verdict_says_what_it_lacks(point, good):
+    options = {"env": point, "env_shift": "delay=1", "wrap_env_fn": training.wrap}
+    check = ppo_freeze.check_policy(good, against=good, **options)
+    assert {row["condition"] for row in check.rows} == {"with delay=1"}
+    assert "can't be run with a disturbance or without its shift" in check["reason"]

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import walker
+from brax.envs.base import Wrapper
 from onnx_files import Net, save
 
 import ppo_freeze
@@ -115,3 +116,13 @@ def test_a_base_that_fails_without_the_shift_stops_the_run(cli, file, tmp_path, 
     assert (status, symptom in err, "joints.names" in err) == (2, True, True)
     assert not (tmp_path / "run").exists()
     assert cli("train", *flags, "--base-may-fail", "--no-check")[0] == 0
+
+
+def test_noise_leaves_a_wrappers_observation_in_place(env):
+    class Reversed(Wrapper):
+        def reset(self, rng):
+            state = self.env.reset(rng)
+            return state.replace(obs=state.obs | {"state": state.obs["state"][::-1]})
+
+    seen = shifted(Reversed(env), "noise=1").reset(KEYS[0]).obs["state"]
+    np.testing.assert_array_equal(seen, env.reset(KEYS[0]).obs["state"][::-1])

@@ -68,6 +68,7 @@ def test_in_tables_of_equal_policies_few_have_any_row_marked():
         ([errors("job", 1.5), errors("job", 0.5, TURN)], "worse"),
         ([falls("job", 0, 40), errors("job", 0.5)], "worse"),
         ([falls("job", 40, 0), errors("job", 2, ROUGHNESS)], "better"),
+        ([falls("job", 14, 0), errors("job", 8)], "mixed"),
     ],
 )
 def test_the_verdict(rows, verdict):

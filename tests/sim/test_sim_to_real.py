@@ -246,3 +246,14 @@ def test_a_moved_payload_is_the_file_with_a_point_mass_there(load):
 def test_a_shift_that_could_do_nothing_is_refused(backend, shift, message):
     with pytest.raises(UsageError, match=message):
         shifted(Floating(backend), shift)
+
+
+def test_noise_is_on_every_key_but_the_privileged():
+    class Keyed(toy.Point):
+        def _obs(self, place):
+            return {"arm": {"joints": place}, "state": place, "privileged_state": place}
+
+    env = shifted(Keyed(), "noise=1")
+    state = env.step(env.reset(KEY), jnp.ones(2))
+    is_clean = jax.tree.map(lambda x: bool((x == state.pipeline_state).all()), state.obs)
+    assert is_clean == {"arm": {"joints": False}, "state": False, "privileged_state": True}

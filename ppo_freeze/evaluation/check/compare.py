@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ _PUSHES = 0.25, 16.0  # the weakest and the strongest that are tried, in m/s
 _FELLED = 0.3  # the share of the base's episodes that pushes are sized to end, of those that last
 _PUSH_SECONDS = 4
 _HARDER = 0.5  # the share by which a shifted robot's roughness and effort may grow
+_SECOND_LOOK = 4  # times the episodes, for a condition in which a row is suspect
 _SIZING = 2  # the batches that size the pushes, whose starts no condition has
 
 
@@ -67,15 +69,21 @@ def compare(playback: Playback, base: Candidate, *, whole_episodes: bool = False
         conditions.append(dataclasses.replace(pushed, name=name, amounts={"push": speed}))
     conditions += _other_disturbances(trials.disturbances)
 
-    rows = []
-    for condition in conditions:
+    def rows_of(condition: Condition) -> list[Row]:
         steps = steps_of(condition)
         pair = [_values(trials, each, condition, steps, falls) for each in (base, tuned)]
-        rows += _rows(condition, *pair, works_harder=condition.shifted and bool(shift))
-    return _record(judged(rows), conditions[0].name) | {
-        "env": playback.label,
-        "physics": trials.engine,
-    }
+        return _rows(condition, *pair, works_harder=condition.shifted and bool(shift))
+
+    rows = {condition.name: rows_of(condition) for condition in conditions}
+    suspects = {row.condition for row in judged([*chain(*rows.values())]) if row.is_suspect}
+    for condition in conditions:
+        if condition.name in suspects:
+            longer = dataclasses.replace(condition, batches=_SECOND_LOOK * condition.batches)
+            rows[condition.name] = rows_of(longer)
+    record = _record(judged([*chain(*rows.values())]), conditions[0].name)
+    if len(conditions) == 1:
+        record["reason"] += " The env can't be run with a disturbance or without its shift."
+    return record | {"env": playback.label, "physics": trials.engine}
 
 
 def _other_disturbances(kinds: Sequence[str]) -> list[Condition]:
@@ -117,8 +125,8 @@ def _values(
 ) -> dict[Measure, np.ndarray]:
     batches = []
     for batch in range(_SIZING, _SIZING + condition.batches):
-        keywords: Any = {"shifted": condition.shifted, "amounts": condition.amounts}
-        batches.append(trials.run(candidate, batch, steps, **keywords))
+        shifted, amounts = condition.shifted, condition.amounts
+        batches.append(trials.run(candidate, batch, steps, shifted=shifted, amounts=amounts))
     results = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
     return measures.measured(results, falls=falls)
 

@@ -10,6 +10,7 @@ from scipy import special
 from ppo_freeze.evaluation.check.measures import FALLS, NOT_FINITE, Measure
 
 _CHANCE = 0.05  # that any row of a table is marked though the two policies are equally good
+_SUSPECT = 0.07  # a chance that 5 more falls, and none fewer, are below
 # A repair has fallen short if, beside the base without the shift, it has:
 _FAR_COUNT = 0.15  # so many more falls or failures, as a share of the episodes
 _FAR_ERROR = 2.5  # so many times the error
@@ -50,6 +51,12 @@ class Row:
             return 0.0
         return float(2 * special.stdtr(len(gains) - 1, -abs(gains.mean()) / error))
 
+    @property
+    def is_suspect(self) -> bool:
+        """Whether it looks worse, on too few episodes to be marked so."""
+        looks_worse = self.matters and self.gains.mean() < 0 and self.chance < _SUSPECT
+        return self.result == "same" and bool(looks_worse)
+
     def record(self) -> dict[str, Any]:
         """Returns the row as summary.json holds it."""
         record: dict[str, Any] = {"condition": self.condition, "measure": self.measure.name}
@@ -66,8 +73,9 @@ def standard_error(values: np.ndarray) -> float:
 def judged(rows: Sequence[Row]) -> list[Row]:
     """Returns the rows with their results.
 
-    Where one policy falls more often, its episodes are shorter, and so may look calmer. No other
-    row of that condition is then marked in its favour.
+    Where one policy falls more often, its episodes are shorter, and so may look calmer. If that is
+    the tuned one, no row of the condition is then better. If it is the base, no row on how the
+    robot goes about its task is worse.
     """
     level = _CHANCE / max(sum(row.measure.is_judged for row in rows), 1)
     results = []
@@ -78,7 +86,8 @@ def judged(rows: Sequence[Row]) -> list[Row]:
             result = "better" if row.gains.mean() > 0 else "worse"
             if row.measure in (NOT_FINITE, FALLS):
                 by_falls.setdefault(row.condition, result)
-            if result != by_falls.get(row.condition, result):
+            is_against_falls = result != by_falls.get(row.condition, result)
+            if is_against_falls and (result == "better" or not row.measure.of_the_task):
                 result = None
         results.append(dataclasses.replace(row, result=result))
     return results

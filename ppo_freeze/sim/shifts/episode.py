@@ -106,7 +106,9 @@ class ShiftedEnv(Wrapper):
                 f"a wrapper has dropped {self._key!r} from the state's info, where a shift keeps "
                 "its draws. Add to the info, and don't replace it"
             )
-        kept = dict(state.info[self._key])
+        info = dict(state.info)
+        kept = dict(info.pop(self._key))
+        state = state.replace(info=info)  # the env may set it beside a state from its own `reset`
         model = self._model(kept["shares"])
         if self._derive:
             kept |= self._derived_again(model, kept)

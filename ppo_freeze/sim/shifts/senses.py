@@ -1,17 +1,19 @@
 """Shifts of what a policy is told: noisy readings, a command to stand, and an empty history."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 from brax.envs.base import Env, State
+from jax.flatten_util import ravel_pytree
 
 from ppo_freeze.errors import UsageError
+from ppo_freeze.params.tree import path_name
 from ppo_freeze.sim.fused.opaque import opaque_engines
 from ppo_freeze.sim.wrappers import core_of
 
 SHARE_OF_SPREAD = 0.05  # the noise at `noise=1`, where the env doesn't say what its entries are
+_WITHOUT_NOISE = ("privileged", "pixels")  # how the names of such observations begin
 _PLAYGROUNDS_ROBOTS = "mujoco_playground._src.locomotion."
 
 
@@ -41,7 +43,7 @@ def is_a_joystick(kind: type) -> bool:
 
 
 class Spread(NamedTuple):
-    """The observation without noise, and its statistics over the episode so far."""
+    """The entries without their noise, and its statistics over the episode so far."""
 
     clean: jax.Array
     steps: jax.Array
@@ -62,7 +64,8 @@ class Senses:
 
     def __init__(self, env: Env, signals: set[str]) -> None:
         self._signals = signals
-        self._robot = env if isinstance(env, KnowsItsTerms) else None
+        is_bare = core_of(env) is env  # a wrapper may have made another observation of the robot's
+        self._robot = env if is_bare and isinstance(env, KnowsItsTerms) else None
         if "standing" in signals and not follows_a_velocity(env):
             raise UsageError(
                 "standing needs a robot that follows a velocity: one from a TOML file, or one of "
@@ -76,8 +79,8 @@ class Senses:
         if "noise" in signals and not self._robot:
             with opaque_engines():
                 start = jax.eval_shape(env.reset, jax.random.PRNGKey(0))
-            if not jnp.issubdtype(getattr(_measured(start), "dtype", int), jnp.floating):
-                raise UsageError("noise needs an observation of floats: one array, or `state`")
+            if not _sensed(start):
+                raise UsageError("noise needs an observation of floats, beside privileged ones")
 
     def reset(
         self, state: State, key: jax.Array, amounts: dict[str, jax.Array]
@@ -127,12 +130,21 @@ def _spread_with(spread: Spread, clean: jax.Array) -> Spread:
     return Spread(clean, steps, mean, spread.variance + (squares - spread.variance) / steps)
 
 
-def _measured(state: State) -> Any:
-    """Returns what a policy reads: the one array, or of several the one named `state`."""
-    return state.obs.get("state") if isinstance(state.obs, Mapping) else state.obs
+def _sensed(state: State) -> dict[str, jax.Array]:
+    """Returns the arrays of the observation that stand for sensors, by name."""
+    arrays = {}
+    for path, x in jax.tree.leaves_with_path(state.obs):
+        if jnp.issubdtype(x.dtype, jnp.floating) and not path_name(path).startswith(_WITHOUT_NOISE):
+            arrays[path_name(path)] = x
+    return arrays
+
+
+def _measured(state: State) -> jax.Array:
+    """Returns all the entries of those arrays, in a row."""
+    return ravel_pytree(_sensed(state))[0]
 
 
 def _with_measured(state: State, measured: jax.Array) -> State:
-    if isinstance(state.obs, Mapping):
-        return state.replace(obs=type(state.obs)({**state.obs, "state": measured}))  # type: ignore[call-arg]
-    return state.replace(obs=measured)
+    arrays = ravel_pytree(_sensed(state))[1](measured)
+    obs = jax.tree.map_with_path(lambda path, x: arrays.get(path_name(path), x), state.obs)
+    return state.replace(obs=obs)
