@@ -19,6 +19,10 @@ from ppo_freeze.training.schedule import RunSchedule
 from ppo_freeze.training.setup import set_up, simulation_of
 
 Curve = list[tuple[int, float]]
+# Makes a repair plain PPO on the env's own reward, to compare methods by that reward.
+REWARD_ALONE = (
+    "--hold-cost 0 --change-cost 0 --roughness-cost 0 --tracking-bonus 0 --no-disturbances"
+)
 
 
 class _EnoughError(Exception):
@@ -34,7 +38,7 @@ class Job:
     """A `train` command that writes no folder, from its flags and any keywords of `finetune`."""
 
     def __init__(self, flags: str = "", **keywords: Any) -> None:
-        self._keywords = parse("train", flags.split()) | keywords | {"out": None}
+        self._keywords = parse("train", flags.split()) | keywords | {"out": None, "check": False}
         self.env, self.config = resolve_finetune(self._keywords).start()
         self.last: Any = None  # the params that were last scored
 

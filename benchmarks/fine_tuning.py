@@ -9,12 +9,13 @@ import sys
 
 import jax
 import numpy as np
-from curves import Job
+from curves import REWARD_ALONE, Job
 from peer import machine, use_cache
 
 EPISODES, SEEDS = 512, range(3)
 FROZEN = "--freeze Encoder_0,BCModel_0"
 REPAIR = f"{FROZEN} --num-timesteps 1.5M --learning-rate 1e-3@500k,1e-4@1.5M --unshifted-share 0"
+REPAIR += f" {REWARD_ALONE}"
 ON_ITS_OWN_ENV = (
     f"--env ant --base ant {FROZEN}",
     "--env ant --init-from ant",

@@ -14,7 +14,7 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from curves import Curve, Job
+from curves import REWARD_ALONE, Curve, Job
 from matplotlib.figure import Figure
 from peer import machine, use_cache
 
@@ -44,6 +44,7 @@ def methods(robot: str, base: str) -> dict[str, Method]:
     high, middle, low = (3e-4, 1e-3, 3e-3), (1e-4, 3e-4, 1e-3), (3e-5, 1e-4, 3e-4)
     if robot == "Go1":
         env = f"--env {GO1} --env-shift {GO1_SHIFT} --unshifted-share 0.125"
+        env += f" {REWARD_ALONE} --reward-scaling 10"
         lora = f"{env} --init-from {base} --lora {BASE} --init-noise-std 0.2"
         return {
             "residual": Method(f"{env} --base {base} --freeze {BASE}", (1e-3,), 1e-3, steps, steps),
@@ -51,7 +52,7 @@ def methods(robot: str, base: str) -> dict[str, Method]:
             "full": Method(f"{env} --base {base}", (1e-4, 3e-4), 1e-4, steps, steps),
             "scratch": Method(env, (1e-3,), 1e-3, steps, steps),
         }
-    full = f"--task {robot} --unshifted-share 0 --max-grad-norm none"
+    full = f"--task {robot} --unshifted-share 0 --max-grad-norm none {REWARD_ALONE}"
     residual, scratch = (
         f"{full} --freeze {BASE}",
         f"--env {robot} --env-shift {SHIFTS[robot]} --max-grad-norm none",

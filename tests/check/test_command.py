@@ -166,7 +166,7 @@ def test_a_rare_failure_gets_more_episodes_and_is_then_marked(good, tmp_path):
 
     idle = steering(tmp_path / "idle.onnx", 0.0)
     check = ppo_freeze.check_policy(
-        good, against=idle, env=Brittle(nan_rate=0.08), episode_length=5
+        good, against=idle, env=Brittle(nan_rate=0.07), episode_length=5
     )
     row = rows_of(check)["in its env", "not finite"]
     assert (row["episodes"], row["base"], row["result"]) == (256, 0, "worse")

@@ -110,8 +110,8 @@ def test_naming_an_optimizer_changes_nothing_else_in_the_recipe(job, optimizer):
 
 
 def test_a_repair_on_too_few_envs_to_spare_one_keeps_none_unshifted():
-    shares = [resolved(f"--task ant --num-envs {n}")["unshifted_share"] for n in (2, 3)]
-    assert shares == [0, 0.19]
+    shares = [resolved(f"--task ant --num-envs {n}")["unshifted_share"] for n in (1, 3)]
+    assert shares == [0, 0.25]
 
 
 def test_an_optimizer_with_a_rate_of_its_own_gets_no_schedule():

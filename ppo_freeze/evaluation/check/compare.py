@@ -171,8 +171,8 @@ def _record(rows: Sequence[Row], job: str) -> dict[str, Any]:
         if far:
             now, goal = figure(far[0].record(), "tuned"), figure(far[1].record(), "base")
             sentences.append(
-                f"It is not repaired: {far[0].measure.name} {now}, where the base {_HEALTHY} has "
-                f"{goal}."
+                f"It is not repaired in {far[0].measure.name}: {now}, where the base {_HEALTHY} "
+                f"has {goal}."
             )
     return {
         "verdict": verdict_of(rows, job),
