@@ -20,7 +20,8 @@ from ppo_freeze.sim.shifts.senses import follows_a_velocity
 
 _HEALTHY = "without the shift"
 _PUSHES = 0.25, 16.0  # the weakest and the strongest that are tried, in m/s
-_FELLED = 0.3  # the share of the base's episodes that pushes are sized to end, of those that last
+_NEAR = 2.0  # a factor
+_FELLED = 0.35  # the share that pushes are sized to end, of the base's episodes that last
 _PUSH_SECONDS = 4
 _HARDER = 0.5  # the share by which a shifted robot's roughness and effort may grow
 _SECOND_LOOK = 4  # times the episodes, for a condition in which a row is suspect
@@ -107,17 +108,21 @@ def _other_disturbances(kinds: Sequence[str]) -> list[Condition]:
 def _push_for(trials: Trials, base: Candidate, steps: int) -> float:
     """Returns the push at which the base falls in some episodes and not in most.
 
-    Each episode tries another speed. Up to the right one it falls less often than it should, so
-    there the running sum of its excess falls is lowest.
+    Each episode tries another speed: first of all that there are, and then near the best so far.
+    Up to the right one the base falls less often than it should, so there the running sum of its
+    excess falls is lowest.
     """
-    speeds = np.geomspace(*_PUSHES, _SIZING * trials.size)
-    fell = np.zeros(len(speeds))
+    speeds, fell, (low, high) = np.zeros(0), np.zeros(0), _PUSHES
     for batch in range(_SIZING):
-        amounts = {"push": speeds[batch::_SIZING]}
-        fell[batch::_SIZING] = trials.run(base, batch, steps, amounts=amounts).ended_early
-    anyway = fell[: len(fell) // 4].mean()  # it may fall under no push at all
-    wanted = anyway + _FELLED * (1 - anyway)
-    return float(f"{speeds[np.argmin(np.cumsum(fell - wanted))]:.2g}")
+        tried = np.geomspace(low, high, trials.size)
+        results = trials.run(base, batch, steps, amounts={"push": tried})
+        speeds, fell = np.append(speeds, tried), np.append(fell, results.ended_early)
+        anyway = fell[: 1 + trials.size // 4].mean()  # it may fall under the weakest too
+        order = np.argsort(speeds)
+        excess = fell[order] - (anyway + _FELLED * (1 - anyway))
+        best = speeds[order][np.argmin(np.cumsum(excess))]
+        low, high = best / _NEAR, best * _NEAR
+    return float(f"{best:.2g}")
 
 
 def _values(
