@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from brax.envs.base import Env
 
 from ppo_freeze.api.check import checked
 from ppo_freeze.config.run import Config
@@ -14,13 +15,14 @@ from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError, brief, warn
 from ppo_freeze.report.check import show_check, verdict_line
 from ppo_freeze.resolve.playback import Opened
+from ppo_freeze.sim.source import observer_of
 from ppo_freeze.store.policy import SavedPolicy, read_policy, write_check
 from ppo_freeze.store.run_folder import RunFolder
 from ppo_freeze.training import seeds
 from ppo_freeze.training.run import Trained
 
 
-def with_checks(trained: Trained, config: Config, objects: Mapping[str, Any]) -> Trained:
+def with_checks(trained: Trained, env: Env, config: Config, objects: Mapping[str, Any]) -> Trained:
     """Checks each seed's policy, and adds the result to it and to its summary.
 
     `objects` are the run's options that no folder holds. A check that can't run loses nothing.
@@ -36,6 +38,9 @@ def with_checks(trained: Trained, config: Config, objects: Mapping[str, Any]) ->
         which = f"seed {seed}" if len(policies) > 1 else "the policy"
         console.say(f"\nchecking {which} against its base")
         own = {**objects, "seed": seed}
+        # The run's kernel takes a third of C MuJoCo's time. But a robot's lacks its model's solver.
+        if summaries[seed]["physics"] == "fused" and not observer_of(env):
+            own["physics"] = "fused"
         try:
             check = saved.check or _check(saved, trained.starts.get(seed), own, console)
         except Exception as error:  # the user's env may fail in any way under new wrappers

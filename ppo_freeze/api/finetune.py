@@ -64,7 +64,7 @@ def finetune(env: Any = None, **options: Any) -> "Run | DryRun":
     guarded = has_base and not safeguards.base_may_fail and not config.teaching.teacher
     trained = run(made, config, functools.partial(choose_factory, config), guarded=guarded)
     if has_base and safeguards.check and config.sizes.num_timesteps:
-        trained = with_checks(trained, config, _objects(config))
+        trained = with_checks(trained, made, config, _objects(config))
     return _as_run(trained, config)
 
 

@@ -12,6 +12,7 @@ from brax.envs.base import Env
 from brax.training.agents.ppo.networks import PPONetworks
 from jax.typing import ArrayLike
 
+from ppo_freeze._compat import quick_compiler_options
 from ppo_freeze.errors import UsageError
 from ppo_freeze.evaluation.playback import PolicyWeights
 from ppo_freeze.networks.policy import Policy
@@ -72,7 +73,10 @@ class Trials:
         )
         self._own = len(shift_of(env).entries)
         # Under the user's own wrappers no amount is an input, so there is only the env as it is.
-        whole = env if simulation.wrap_env_fn else disturbed(env, _DISTURBANCES)
+        wanted = [] if simulation.wrap_env_fn else _DISTURBANCES
+        if simulation.physics == "fused":  # a delay is inside the kernel, so it would need another
+            wanted = [shift for shift in wanted if shift.kind != "delay"]
+        whole = disturbed(env, wanted)
         running = _on_reference(simulation, Gauged(whole), size, models_key)
         if whole is not env and not running.episodes.env.shift.entries:
             running = _on_reference(simulation, Gauged(env), size, models_key)
@@ -107,7 +111,9 @@ class Trials:
         networks = candidate.networks
         if id(networks) not in self._programs:
             function = functools.partial(self._results, Policy.of(networks))
-            self._programs[id(networks)] = jax.jit(function)
+            self._programs[id(networks)] = jax.jit(
+                function, compiler_options=quick_compiler_options()
+            )
         key = jax.random.fold_in(self._key, batch)
         return jax.device_get(self._programs[id(networks)](*candidate.weights, models, key, steps))
 
