@@ -114,7 +114,8 @@ def test_a_run_from_objects_is_evaluated_and_exported_by_the_commands(base, cli)
     status, output, _ = cli("eval", "run")
     assert status == 0
     assert f" {run.summary['final_return']:.3g} (standard" in output
-    assert cli("export", "run")[0] == 0
+    assert run.summary["check"]["verdict"] == "worse"  # at such a rate
+    assert cli("export", "run", "--force")[0] == 0
 
 
 def test_an_env_that_no_name_would_make_again_stays_an_object(base, cli):

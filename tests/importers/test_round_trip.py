@@ -52,7 +52,7 @@ def test_a_run_outlives_its_file_and_exports_with_its_interface(cli):
     before = read_policy("p.onnx", "path").weights.policy
     short = "--num-timesteps", toy.STRIDE, "--keep-checkpoints", 2, "--no-run-evals"
     frozen = "--freeze", "Encoder_0/Dense_1"
-    succeeds(cli, "train", *ENV, "--base", "p.onnx", *frozen, *short, "--out", "run")
+    succeeds(cli, "train", *ENV, "--base", "p.onnx", *frozen, *short, "--no-check", "--out", "run")
     os.remove("p.onnx")
     succeeds(cli, "train", "--resume", "run", "--num-timesteps", 2 * toy.STRIDE)
 
