@@ -24,5 +24,5 @@ if __name__ == "__main__":
     base, *repairs = (controllers(path, 1) for path in sys.argv[1:])
     for name, frames in strange_observations().items():
         obs = frames.reshape(1, -1)
-        differences = "; ".join(f"{np.abs(act(obs) - base(obs)).max():.2f}" for act in repairs)
+        differences = "; ".join(f"{np.abs(act(obs) - base(obs)).max():.3f}" for act in repairs)
         print(f"{name}: the largest difference from the base is {differences}")

@@ -14,8 +14,10 @@ from ppo_freeze.evaluation.check.compare import compare
 from ppo_freeze.evaluation.check.trials import Candidate
 from ppo_freeze.evaluation.playback import Playback
 from ppo_freeze.report.check import show_check
+from ppo_freeze.report.records import Records
 from ppo_freeze.resolve.playback import Opened, networks_in, resolve_playback
-from ppo_freeze.store.policy import write_check
+from ppo_freeze.store.policy import SavedPolicy, write_check
+from ppo_freeze.store.run_folder import RunFolder
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -55,7 +57,11 @@ class Check(Result, Mapping[str, Any]):
 
     @property
     def failure(self) -> str | None:
-        return f"the policy is worse than {self['base']}" if self.verdict == "worse" else None
+        return (
+            "the policy is worse than the one that it is compared with"
+            if self.verdict == "worse"
+            else None
+        )
 
 
 @command
@@ -72,10 +78,7 @@ def check_policy(run: Any, **options: Any) -> Check:
         other = Opened.read({"run": checking.against, "assume": checking.against_assume}, "against")
     record = checked(opened, other, Console(not checking.json))
     if opened.saved.run and options.keys() <= {"best", "json"}:
-        try:
-            write_check(opened.saved, record)
-        except RunError as error:
-            warn(f"the verdict is not kept: {error}")
+        keep(opened.saved, record)
     return Check(record, checking.json)
 
 
@@ -91,6 +94,19 @@ def checked(opened: Opened, other: Opened | None, console: Console) -> dict[str,
         base, name = _own_base(playback)
     whole = "episode_length" in opened.given
     return compare(playback, base, whole_episodes=whole) | {"base": name}
+
+
+def keep(saved: SavedPolicy, record: dict[str, Any]) -> None:
+    """Writes a check into the policy's checkpoint, and into the summary if that is of its step."""
+    assert saved.run
+    try:
+        write_check(saved, record)
+        summary = Records(saved.run).summary
+        if summary.get("env_steps") == saved.step:
+            with RunFolder(saved.run, new=False) as folder:
+                folder.write_summary(summary | {"check": record})
+    except (RunError, UsageError) as error:
+        warn(f"the verdict is not kept: {error}")
 
 
 def _own_base(playback: Playback) -> tuple[Candidate, str]:

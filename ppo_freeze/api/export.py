@@ -51,7 +51,7 @@ def export_policy(run: Any, out: Any = "policy.onnx", **options: Any) -> Export:
     require("export", *file_format.libraries)
     opened = Opened.read({"run": run, **options})
     saved = opened.saved
-    _check_verdict(saved, exporting.force)
+    _check_verdict(saved, exporting.force, bool(options.get("best")))
     networks, variables = opened.networks()
     file, controller = file_format.convert(saved, networks, variables, exporting)
     data = file.serialize()
@@ -76,11 +76,12 @@ def export_policy(run: Any, out: Any = "policy.onnx", **options: Any) -> Export:
     return Export(path, difference, facts)
 
 
-def _check_verdict(saved: SavedPolicy, force: bool) -> None:
+def _check_verdict(saved: SavedPolicy, force: bool, is_best: bool) -> None:
     if saved.check and saved.check["verdict"] == "worse" and not force:
+        other = "" if is_best else "`best` exports the run's best checkpoint, and "
         raise UsageError(
             f"the policy's check says that it is worse than its base. {saved.check['reason']}\n"
-            "  `best` exports the run's best checkpoint, and `force` exports this one all the same"
+            f"  {other}`force` exports this one all the same"
         )
 
 

@@ -73,7 +73,10 @@ def _has_a_base(config: Config) -> bool:
     networks, folder = config.networks, config.output.folder
     if config.architecture.base or networks.restore_checkpoint_path or networks.restore_params:
         return True
-    if any(not x.modules or BASE_MODULES[-1] in x.modules.values() for x in networks.init_from):
+    loaded = set()
+    for source in networks.init_from:
+        loaded |= set(source.modules.values() if source.modules else BASE_MODULES)
+    if loaded.issuperset(BASE_MODULES):
         return True
     if not (folder and config.output.resume):
         return False

@@ -147,7 +147,7 @@ class Envs(Options):
     disturbances: bool = option(
         False,
         switch,
-        "train with sensor noise, standing and empty histories, and push unshifted envs",
+        "train with sensor noise, pushes, commands to stand and empty histories",
     )
     persistent_info: tuple[str, ...] = option(
         (), kinds.listed(text), "keys of the env's info that outlast an episode"

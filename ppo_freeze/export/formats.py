@@ -19,6 +19,7 @@ from ppo_freeze.networks.residual import residual_bound, residual_constants
 from ppo_freeze.params.tree import Tree
 from ppo_freeze.store.policy import SavedPolicy
 
+_OF_THE_CHECK = "verdict", "reason", "repaired", "physics", "rows"
 PLATFORMS = "cpu", "cuda", "rocm", "tpu"
 
 Tensor = tuple[str, list[int | str], Any]  # a name, a shape whose batch may be a name, and a dtype
@@ -87,7 +88,7 @@ def _to_onnx(
     controller = _controller(saved, networks, variables)
     facts = _residual_limits(saved)
     if saved.check:  # without the names of the env and the base, which may be the user's paths
-        table = {name: saved.check[name] for name in ("verdict", "reason", "repaired", "rows")}
+        table = {name: saved.check[name] for name in _OF_THE_CHECK}
         facts |= {"verdict": saved.check["verdict"], "check": json.dumps(table)}
     metadata = {OWN_METADATA + name: text for name, text in facts.items()}
     file = OnnxExport(

@@ -65,10 +65,10 @@ class _Follower:
 class Gauged(Wrapper):
     """Adds an MJX robot's effort and, if it follows a velocity, its errors and its travel."""
 
-    def __init__(self, env: Env) -> None:
+    def __init__(self, env: Env, *, with_effort: bool) -> None:
         super().__init__(env)
         model = mujoco_model_of(env)
-        self._is_actuated = bool(model and model.nu and is_on_mjx(env))
+        self._is_actuated = bool(with_effort and model and model.nu and is_on_mjx(env))
         self._follower = _Follower(env) if follows_a_velocity(env) else None
 
     def reset(self, rng: jax.Array) -> State:

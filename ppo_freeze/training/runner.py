@@ -19,7 +19,7 @@ from ppo_freeze.optim.stages import carried_over
 from ppo_freeze.params.tree import PPONetworkParams, movement
 from ppo_freeze.ppo.state import Plan, ScheduledValues, TrainState
 from ppo_freeze.store import signals
-from ppo_freeze.store.policy import SavedPolicy, policy_folder, read_check
+from ppo_freeze.store.policy import SavedPolicy, policy_folder
 from ppo_freeze.store.resume import ResumeState
 from ppo_freeze.store.weights import Weights
 from ppo_freeze.training import display, resume
@@ -73,8 +73,7 @@ class Seed:
         """Returns the policy that it ended with, which knows its checkpoint if it has one."""
         folder = self.setup.config.output.folder
         path = folder and policy_folder(folder.absolute(), self.history.env_steps)
-        check = read_check(path.parent) if path else None
-        return dataclasses.replace(self.policy(), path=path, check=check)
+        return dataclasses.replace(self.policy(), path=path)
 
     def resume_state(self) -> ResumeState:
         """Returns what a checkpoint needs beside the policy. All hosts must call this together."""

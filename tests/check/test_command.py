@@ -121,13 +121,14 @@ def test_the_report_has_the_table_above_the_curves(ruined, tmp_path):
     assert text.index("<b>worse.</b>") < text.index("with sensor noise") < text.index("<svg")
 
 
-def test_a_run_with_no_check_says_so_until_it_has_one(cli, point, good):
+def test_a_run_with_no_check_says_so_until_it_has_one(cli, point, good, tmp_path):
     assert (
         "verdict"
         not in cli("train", "--env", point, "--base", good, "--no-check", "--out", "run")[1]
     )
     assert "none yet" in cli("export", "run", "--out", "first.onnx")[1]
     assert cli("check", "run")[0] == 0
+    assert toy.summary(tmp_path / "run")["check"]["verdict"] == "same"
     assert "same. It is no better" in cli("export", "run", "--out", "second.onnx")[1]
 
 

@@ -24,6 +24,7 @@ TOO_BIG = re.compile("--distributed|--out teacher/")
 SHORTER = {
     "train": {"num_timesteps": 0, "run_evals": False, "physics": "xla"},
     "eval": {"episodes": 2},
+    "check": {"episodes": 2, "episode_length": 5, "physics": "xla"},
     "collect": {"episodes": 10},
     "bc": {"epochs": 1},
 }

@@ -64,7 +64,8 @@ def compare(playback: Playback, base: Candidate, *, whole_episodes: bool = False
     if trials.has_shift:
         conditions.append(Condition(_HEALTHY, 2, 6))
     if "push" in trials.disturbances:
-        pushed = Condition("", 3, _PUSH_SECONDS, amounts={"push": 1}, only=(measures.FALLS,))
+        outcomes = measures.SUCCESS, measures.FALLS
+        pushed = Condition("", 3, _PUSH_SECONDS, amounts={"push": 1}, only=outcomes)
         speed = _push_for(trials, base, steps_of(pushed))
         name = f"under pushes of up to {speed:g} m/s"
         conditions.append(dataclasses.replace(pushed, name=name, amounts={"push": speed}))
@@ -84,6 +85,8 @@ def compare(playback: Playback, base: Candidate, *, whole_episodes: bool = False
     record = _record(judged([*chain(*rows.values())]), conditions[0].name)
     if len(conditions) == 1:
         record["reason"] += " The env can't be run with a disturbance or without its shift."
+    elif "delay" not in trials.disturbances and trials.engine == "fused":
+        record["reason"] += " This had no step of delay: `ppo-freeze check` adds that."
     return record | {"env": playback.label, "physics": trials.engine}
 
 
@@ -121,7 +124,7 @@ def _push_for(trials: Trials, base: Candidate, steps: int) -> float:
         order = np.argsort(speeds)
         excess = fell[order] - (anyway + _FELLED * (1 - anyway))
         best = speeds[order][np.argmin(np.cumsum(excess))]
-        low, high = best / _NEAR, best * _NEAR
+        low, high = np.clip([best / _NEAR, best * _NEAR], *_PUSHES)
     return float(f"{best:.2g}")
 
 

@@ -74,12 +74,19 @@ class Trials:
         self._own = len(shift_of(env).entries)
         # Under the user's own wrappers no amount is an input, so there is only the env as it is.
         wanted = [] if simulation.wrap_env_fn else _DISTURBANCES
-        if simulation.physics == "fused":  # a delay is inside the kernel, so it would need another
+        # With a delay inside it, or the actuators' force among its results, a kernel is another.
+        on_kernel = simulation.physics == "fused"
+        if on_kernel:
             wanted = [shift for shift in wanted if shift.kind != "delay"]
+
+        def run(env: Env) -> Running:
+            gauged = Gauged(env, with_effort=not on_kernel)
+            return _on_reference(simulation, gauged, size, models_key)
+
         whole = disturbed(env, wanted)
-        running = _on_reference(simulation, Gauged(whole), size, models_key)
+        running = run(whole)
         if whole is not env and not running.episodes.env.shift.entries:
-            running = _on_reference(simulation, Gauged(env), size, models_key)
+            running = run(env)
         self._episodes, self.engine = running.episodes, running.engine
         self._shift = self._episodes.env.shift
         self.has_shift = bool(self._own and self._shift.entries)
