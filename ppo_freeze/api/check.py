@@ -16,6 +16,7 @@ from ppo_freeze.evaluation.playback import Playback
 from ppo_freeze.report.check import show_check
 from ppo_freeze.report.records import Records
 from ppo_freeze.resolve.playback import Opened, networks_in, resolve_playback
+from ppo_freeze.store.migrations import FORMAT_VERSION
 from ppo_freeze.store.policy import SavedPolicy, write_check
 from ppo_freeze.store.run_folder import RunFolder
 
@@ -102,7 +103,9 @@ def keep(saved: SavedPolicy, record: dict[str, Any]) -> None:
     try:
         write_check(saved, record)
         summary = Records(saved.run).summary
-        if summary.get("env_steps") == saved.step:
+        # An earlier release's summary stays as it is, so that the release still opens it.
+        is_current = summary.get("format_version") == FORMAT_VERSION
+        if is_current and summary.get("env_steps") == saved.step:
             with RunFolder(saved.run, new=False) as folder:
                 folder.write_summary(summary | {"check": record})
     except (RunError, UsageError) as error:
