@@ -9,6 +9,7 @@ import functools
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -64,6 +65,15 @@ class Column(abc.ABC):
 
 
 Columns = Mapping[str, Column]
+
+
+class Recording(NamedTuple):
+    """The columns of a file or a folder, and what else it says of them."""
+
+    columns: Columns
+    held_out: tuple[int, ...] | None = None  # the values of the column `episode` to validate on
+    note: str = ""
+    cameras: tuple[str, ...] = ()  # its images and videos, which are not among the columns
 
 
 def _name_among(names: Iterable[str], spellings: Collection[str]) -> str | None:

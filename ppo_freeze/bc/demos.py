@@ -13,6 +13,7 @@ from ppo_freeze.bc.columns import (
     WEIGHTS,
     Column,
     Columns,
+    Recording,
     action_names,
     check_size,
     in_order,
@@ -25,6 +26,8 @@ from ppo_freeze.config import kinds
 from ppo_freeze.errors import UsageError, brief, suggestion, warn
 
 _MAX_MISSING = 2**20  # a small HDF5 array may be left at its fill value on purpose
+_MAX_DISCRETE = 32  # integer actions with more values than this are a scale, like a servo's ticks
+_LEROBOT_PREFIX = "observation."
 # The names that mark episodes. These have a flag for each step.
 _ENDS = (
     *("terminals", "terminations", "terminated", "dones", "done"),
@@ -47,19 +50,29 @@ class Demos(NamedTuple):
     weights_name: str | None
     obs_shape: tuple[int, ...]  # of one step's observation, before it was flattened
     action_keys: tuple[str, ...]  # what `actions` joins, in order
+    held_out: np.ndarray | None = None  # [step]: whether to validate on it, if the file says
+    note: str = ""  # what was left out, or how the steps were split
 
 
-def read_demos(source: str, obs_key: str = "state", sample_weights: str = "auto") -> Demos:
-    """Reads an npz, HDF5 or CSV file, or a folder of episodes. The rest is as in `Cloning`."""
-    from ppo_freeze.bc.formats import open_columns  # h5py is slow to load, and `collect` needs none
+def read_demos(
+    source: str, obs_key: str = "state", sample_weights: str = "auto", mask: str = "auto"
+) -> Demos:
+    """Reads an npz, HDF5 or CSV file, a folder of episodes, or a LeRobot dataset.
+
+    `mask` chooses among a robomimic file's demos. "auto" splits them by `train` and `valid`, and
+    "none" takes them all. A NAME splits by NAME_train and NAME_valid, or else takes the demos of
+    NAME. The rest is as in `Cloning`.
+    """
+    # h5py is slow to load, and `collect` needs none.
+    from ppo_freeze.bc.formats import open_recording
 
     path = Path(source).expanduser()
     keys = kinds.listed(kinds.text)(obs_key)
     if not keys or len({key.lower() for key in keys}) < len(keys):
         raise UsageError(f"`obs_key`: expected names, each once, got {obs_key!r}")
     try:
-        with open_columns(path) as columns:
-            return _demos(columns, keys, sample_weights)
+        with open_recording(path, mask) as recording:
+            return _demos(recording, keys, sample_weights)
     except UsageError as error:
         cause = str(error)
     except OSError as error:
@@ -69,7 +82,9 @@ def read_demos(source: str, obs_key: str = "state", sample_weights: str = "auto"
     raise UsageError(f"`demos`: {path}: {cause}")
 
 
-def _demos(columns: Columns, keys: Sequence[str], sample_weights: str) -> Demos:
+def _demos(recording: Recording, keys: Sequence[str], sample_weights: str) -> Demos:
+    columns = recording.columns
+    _refuse_cameras(recording, keys)
     parts = _observations(columns, keys)
     seen = list(parts.values())
     actions = [columns[name] for name in action_names(columns)]
@@ -79,6 +94,9 @@ def _demos(columns: Columns, keys: Sequence[str], sample_weights: str) -> Demos:
     episodes = _episodes_of(columns, rows)
     observations = _side_by_side([_observed(part, actions[0], rows, episodes) for part in seen])
     step_shape = seen[0].shape[len(rows) :] if len(seen) == 1 else ()
+    held_out = None
+    if recording.held_out is not None:
+        held_out = np.isin(columns["episode"].read(None), recording.held_out)
     return Demos(
         observations,
         _side_by_side([_taken(part, len(episodes)) for part in actions]),
@@ -88,12 +106,43 @@ def _demos(columns: Columns, keys: Sequence[str], sample_weights: str) -> Demos:
         weights.name if weights else None,
         step_shape or observations.shape[1:],
         tuple(part.name for part in actions),
+        held_out,
+        _note(recording, parts),
     )
+
+
+def _refuse_cameras(recording: Recording, keys: Sequence[str]) -> None:
+    """Refuses a key that names an image or a video, and a dataset that observes nothing else."""
+    for camera in recording.cameras:
+        for key in keys:
+            if camera.lower() in (key.lower(), _LEROBOT_PREFIX + key.lower()):
+                raise UsageError(f"{camera} holds images, and a clone reads only states")
+    has_states = any(name.lower().startswith(OBSERVATIONS) for name in recording.columns)
+    if recording.cameras and not has_states and tuple(keys) == ("state",):
+        raise UsageError(
+            "it has images and no observation.state, and a clone reads only states. "
+            f"`obs_key` can name: {listing(recording.columns)}"
+        )
+
+
+def _note(recording: Recording, parts: dict[str, Column]) -> str:
+    """Returns the reader's note, and which of a LeRobot dataset's observations were left out."""
+    notes = [recording.note] if recording.note else []
+    unused = {}
+    for name, column in recording.columns.items():
+        if name.startswith(_LEROBOT_PREFIX) and column not in parts.values():
+            unused[name.removeprefix(_LEROBOT_PREFIX)] = f"{name} ({_step_size(column)})"
+    if unused:
+        keys = ",".join([*parts, next(iter(unused))])
+        notes.append(f"left out: {listing(unused.values())}; add with `obs_key`, as in {keys}")
+    if recording.cameras:
+        notes.append(f"images are passed over: {listing(recording.cameras)}")
+    return "\n".join(notes)
 
 
 def _observations(columns: Columns, keys: Sequence[str]) -> dict[str, Column]:
     """Returns them by key. A key names an entry of a dict of observations, or else any array."""
-    prefixes = [name + joint for name in OBSERVATIONS for joint in "/_"]
+    prefixes = [name + joint for name in OBSERVATIONS for joint in "/_."]
     entries = {}
     for name in in_order(columns):
         for prefix in prefixes:
@@ -116,10 +165,19 @@ def _observations(columns: Columns, keys: Sequence[str]) -> dict[str, Column]:
             f"as in {','.join(list(entries)[:2])}\n  keys and sizes: {listing(sizes)}"
         )
 
-    lone = len(entries) == 1 and "/" in next(iter(entries.values())).name
+    lone = len(entries) == 1 and any(x in next(iter(entries.values())).name for x in "/.")
     if lone and tuple(keys) == ("state",) and not one_of(columns, OBSERVATIONS):
         return entries
-    return {key: find(key) for key in keys}
+    parts: dict[str, Column] = {}
+    for key in keys:
+        column = find(key)
+        # A clone looks its key up in an env's dict, so both spellings must give the same one.
+        if key.lower().startswith(_LEROBOT_PREFIX):
+            key = column.name[len(_LEROBOT_PREFIX) :]
+        if key in parts or column in parts.values():
+            raise UsageError(f"`obs_key` names {key} twice")
+        parts[key] = column
+    return parts
 
 
 def _step_size(column: Column) -> str:
@@ -195,12 +253,19 @@ def _observed(
 
 def _taken(part: Column, steps: int) -> np.ndarray:
     actions = part.read().reshape(steps, -1)
-    if actions.min() < actions.max() and np.array_equal(actions, actions.round()):
+    if _look_discrete(actions):
         warn(
             f"`demos`: {part.name} holds only integers, as discrete actions do. They are cloned "
             "as continuous, so the policy will give values in between"
         )
     return actions
+
+
+def _look_discrete(actions: np.ndarray) -> bool:
+    """Returns whether the actions are integers, with few distinct values in every entry."""
+    if actions.min() == actions.max() or not np.array_equal(actions, actions.round()):
+        return False
+    return all(len(np.unique(entry)) <= _MAX_DISCRETE for entry in actions.T)
 
 
 def _side_by_side(arrays: list[np.ndarray]) -> np.ndarray:

@@ -1,11 +1,11 @@
-"""Opening a file or a folder of demonstrations: npz, HDF5, or else CSV.
+"""Opening a file or a folder of demonstrations: LeRobot, npz, HDF5, or else CSV.
 
 An HDF5 file has its arrays at the top, or in a group for each episode:
 
 D4RL:       observations, actions, terminals and timeouts, with the episodes end to end
 Minari:     episode_N/{observations, actions, infos}
 ManiSkill:  traj_N/{obs, actions}
-robomimic:  data/demo_N/{obs/KEY, actions}
+robomimic:  data/demo_N/{obs/KEY, actions}, and lists of demos under mask
 """
 
 import abc
@@ -27,6 +27,7 @@ from numpy.typing import DTypeLike
 from ppo_freeze.bc.columns import (
     Column,
     Columns,
+    Recording,
     action_names,
     check_size,
     in_order,
@@ -34,6 +35,8 @@ from ppo_freeze.bc.columns import (
     naming,
 )
 from ppo_freeze.bc.csv_file import open_csv
+from ppo_freeze.bc.lerobot import dataset_folder, read_lerobot, refuse_parquet
+from ppo_freeze.bc.masks import choose, refuse_named
 from ppo_freeze.errors import UsageError, brief
 
 _HDF5 = (".h5", ".hdf5")
@@ -43,16 +46,36 @@ _IN_EPISODE = re.compile(r"((?:data/)?(?:episode|traj|trajectory|demo)_\d+)/(.+)
 
 
 @contextlib.contextmanager
-def open_columns(path: Path) -> Iterator[Columns]:
+def open_recording(path: Path, mask: str) -> Iterator[Recording]:
     """Gives the columns of a file, or of a folder's files, before any values are read."""
+    if folder := dataset_folder(path):
+        refuse_named(mask)
+        yield read_lerobot(folder)
+        return
     files = _files_in(path) if path.is_dir() else [path]
     if len(files) > 1:
-        yield joined({file.name: _episode(file) for file in files})
-    elif groups := _groups(files[0]):
-        yield groups[""] if "" in groups else joined(groups)
+        refuse_named(mask)
+        yield Recording(joined({file.name: _episode(file) for file in files}))
+        return
+    groups = _groups(files[0])
+    if groups and "" not in groups:
+        yield _chosen(files[0], groups, mask)
+        return
+    refuse_named(mask)
+    if groups:
+        yield Recording(groups[""])
     else:
+        refuse_parquet(files[0])
         with open_csv(files[0]) as columns:
-            yield columns
+            yield Recording(columns)
+
+
+def _chosen(path: Path, groups: dict[str, Columns], mask: str) -> Recording:
+    """Joins the episodes of an HDF5 file that `mask` chooses."""
+    with _opened_hdf5(path) as file:
+        choice = choose(file, list(groups), mask)
+    columns = joined({label: groups[label] for label in choice.demos})
+    return Recording(columns, choice.held_out, choice.note)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -62,9 +85,10 @@ def _files_in(folder: Path) -> list[Path]:
     names = [each.name for each in folder.iterdir() if each.suffix.lower() in (*_HDF5, ".npz")]
     if files := [folder / name for name in in_order(names) if not name.startswith(".")]:
         return files
+    refuse_parquet(folder)
     raise UsageError(
         "it is a folder, and has no data/main_data.hdf5 as a Minari dataset does, "
-        "nor an HDF5 or npz file for each episode"
+        "no meta/info.json as a LeRobot dataset does, nor an HDF5 or npz file for each episode"
     )
 
 

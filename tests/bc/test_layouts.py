@@ -130,6 +130,14 @@ def test_integer_actions_are_warned_of(tmp_path, dtype):
         read_demos(write(tmp_path / "d.npz", arrays))
 
 
+def test_integer_actions_with_many_values_are_not_warned_of(tmp_path, recwarn):
+    ticks = np.c_[2000 + np.arange(len(OBS)) % 33, STARTS]
+    read_demos(write(tmp_path / "d.npz", {"obs": OBS, "actions": ticks}))
+    assert not recwarn.list
+    with pytest.warns(UsageWarning, match="holds only integers"):
+        read_demos(write(tmp_path / "d.npz", {"obs": OBS, "actions": ticks.clip(max=2031)}))
+
+
 def test_csv_episode_ids_are_text(tmp_path):
     (tmp_path / "d.csv").write_text(
         "episode,obs_0,action_0\n1.1,0,.5\n1.10,0,.5\n1.10,0,.5\nb,0,.5"
