@@ -47,6 +47,14 @@ def large_product(x):
     return (wide @ jnp.cos(wide).T).sum(axis=0)[:SIZE] + (wide.T @ (wide + 1)).sum(axis=1)[:SIZE]
 
 
+def hessian(x):
+    """As a solver's: symmetric, from a Jacobian with dense rows and nearly empty ones."""
+    dense = jnp.sin(jnp.outer(jnp.arange(1.0, 41), jnp.concatenate([x, 2 * x, x + 1, x - 1])[:14]))
+    jacobian = jnp.concatenate([dense, x[0] * jnp.eye(4, 14)])
+    weights = jnp.cos(jacobian @ jnp.resize(x, 14))
+    return ((jacobian.T * weights) @ jacobian * jnp.cos(jnp.arange(14.0))).sum(axis=1)[-SIZE:]
+
+
 def key_of(x):
     return jnp.stack([index(x), index(x[1:])]).astype(jnp.uint32)
 
@@ -112,6 +120,7 @@ CASES = {
     "scan": lambda x: jax.lax.scan(lambda a, b: (a * b + 1, a), 1.0, x, reverse=True)[1],
     "scan with a flag": with_a_flag,
     "large product": large_product,
+    "symmetric product": hessian,
 }
 STARTS = list(np.random.default_rng(0).uniform(-2, 2, (len(CASES), ENVS, SIZE)).astype("float32"))
 

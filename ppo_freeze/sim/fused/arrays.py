@@ -11,6 +11,7 @@ from ppo_freeze.sim.fused.graph import DTYPES, FusionError, ScalarGraph, kind_of
 
 Ids = np.ndarray
 JaxprEqn = Any  # JAX's own type says too little of an operand to read its shape
+_RUN = 6  # terms of a long sum that are added up apart
 
 
 def constants(graph: ScalarGraph, array: np.ndarray) -> Ids:
@@ -78,7 +79,12 @@ def reduce(graph: ScalarGraph, op: str, ids: Ids, axes: Sequence[int], start: in
     front = np.moveaxis(ids, tuple(axes), tuple(range(len(axes))))
     terms = [front[index] for index in np.ndindex(front.shape[: len(axes)])]
     empty = np.full(front.shape[len(axes) :], start)
-    return functools.reduce(functools.partial(each, graph, op), terms or [empty])
+    combine = functools.partial(each, graph, op)
+    if graph.reorders and len(terms) >= 4 * _RUN:
+        # Short runs don't wait for each other, as the links of one long chain do.
+        runs = (terms[first : first + _RUN] for first in range(0, len(terms), _RUN))
+        terms = [functools.reduce(combine, run) for run in runs]
+    return functools.reduce(combine, terms or [empty])
 
 
 def bind(eqn: JaxprEqn, *args: np.ndarray) -> Any:

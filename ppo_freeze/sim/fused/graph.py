@@ -190,6 +190,14 @@ class ScalarGraph:
         self.results[node] = results
         return results
 
+    def is_symmetric_product(self, rows: np.ndarray, columns: np.ndarray) -> bool:
+        """Returns whether `rows @ columns.T` may be taken for its own transpose."""
+        if not self.reorders or rows.shape != columns.shape:
+            return False
+        value = np.vectorize(lambda node: self._polynomials.of(int(node)), [object])
+        product = value(rows) @ value(columns).T % _PRIME
+        return bool((product == product.T).all())
+
     def repeat(self, args: Sequence[int], repeat: Repeat) -> None:
         """Adds the loop, which from now on is what its state and its body are computed from."""
         node = self._intern(Node("repeat", "float", tuple(args), repeat))
@@ -318,10 +326,12 @@ class Polynomials:
         self._random = random.Random(0)
 
     def value(self, op: str, args: Sequence[int]) -> int:
-        for node in args:
-            if node not in self._values:
-                self.add(node, self._random.randrange(_PRIME))
-        return _RING[op](*map(self._values.get, args)) % _PRIME  # type: ignore[operator]
+        return _RING[op](*map(self.of, args)) % _PRIME  # type: ignore[operator]
+
+    def of(self, node: int) -> int:
+        if node not in self._values:
+            self.add(node, self._random.randrange(_PRIME))
+        return self._values[node]
 
     def find(self, value: int) -> int | None:
         return self._nodes.get(value)

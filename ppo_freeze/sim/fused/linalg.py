@@ -11,6 +11,8 @@ from ppo_freeze.sim.fused.graph import ScalarGraph, ScalarType, kind_of
 # A product is a call, and not spelled out, if it takes this many multiplications, of which this
 # share is not by zero, in sums of more than this many terms. Short sums are mostly never read.
 _LARGE, _DENSE, _SHALLOW = 512, 0.6, 6
+_FULL = 0.5  # the share of nonzero entries that takes a row or a term into that call
+_BAND = 3  # rows of a symmetric product that are computed together, up to the diagonal
 
 
 def _dot_general(graph: ScalarGraph, eqn: JaxprEqn, lhs: Ids, rhs: Ids) -> Ids:
@@ -32,18 +34,38 @@ def _product(graph: ScalarGraph, rows: Ids, columns: Ids, kind: ScalarType = "fl
     zero = graph.const(0, kind)
     needed = (rows != zero).sum(0) @ (columns != zero).sum(0)
     dense = needed >= max(_LARGE, _DENSE * rows.size * len(columns))
-    if kind == "float" and dense and rows.shape[1] > _SHALLOW:
-        shape = len(rows), len(columns), rows.shape[1]
-        args = *rows.ravel().tolist(), *columns.ravel().tolist()
-        name = "product<{}, {}, {}>".format(*shape)
-        results = graph.call("routine", args, name, [kind] * (shape[0] * shape[1]))
-        return np.reshape(results, shape[:2])
     sums = np.full((len(rows), len(columns)), zero, np.int32)
+    if kind == "float" and dense and rows.shape[1] > _SHALLOW:
+        # A Jacobian has dense rows for contacts, and nearly empty ones for joints' limits.
+        full = (rows != zero).mean(axis=1) >= _FULL
+        deep = (rows != zero).mean(axis=0) >= _FULL
+        block = np.ix_(full, deep)
+        sums[full] = _called_product(graph, rows[block], columns[:, deep])
+        rows = rows.copy()
+        rows[block] = zero
     for left, right in zip(rows.T, columns.T, strict=True):
         block = np.ix_(left != zero, right != zero)
         terms = each(graph, "mul", left[left != zero, None], right[right != zero])
         sums[block] = each(graph, "add", sums[block], terms)
     return sums
+
+
+def _called_product(graph: ScalarGraph, rows: Ids, columns: Ids) -> Ids:
+    """`rows @ columns.T` by the routine. Of a symmetric product, that computes about half."""
+
+    def call(rows: Ids, columns: Ids) -> Ids:
+        name = f"product<{len(rows)}, {len(columns)}, {rows.shape[1]}>"
+        args = *rows.ravel().tolist(), *columns.ravel().tolist()
+        results = graph.call("routine", args, name, ["float"] * (len(rows) * len(columns)))
+        return np.reshape(results, (len(rows), len(columns)))
+
+    if not graph.is_symmetric_product(rows, columns):
+        return call(rows, columns)
+    sums = np.zeros((len(rows), len(rows)), np.int32)
+    for top in range(0, len(rows), _BAND):
+        end = top + _BAND
+        sums[top:end, :end] = call(rows[top:end], columns[:end])
+    return np.where(np.tri(len(rows), dtype=bool), sums, sums.T)
 
 
 def _cholesky(graph: ScalarGraph, eqn: JaxprEqn, matrices: Ids) -> Ids:

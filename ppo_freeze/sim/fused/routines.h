@@ -55,8 +55,8 @@ template <int kRows, int kColumns, int kDepth>
 static __attribute__((noinline)) void product(
     F* m, const Table<(kRows + kColumns) * kDepth>& from, const Table<kRows * kColumns>& to) {
   constexpr int kSide = kLanes == 16 ? 5 : 3;  // with 32 registers, or with 16
-  constexpr auto even = [](int n) { return (n - 1) / ((n - 1) / kSide + 1) + 1; };
-  constexpr int kHigh = even(kRows), kWide = even(kColumns);
+  constexpr auto even = [](int n, int most) { return (n - 1) / ((n - 1) / most + 1) + 1; };
+  constexpr int kHigh = even(kRows, kColumns == 1 ? 8 : kSide), kWide = even(kColumns, kSide);
   for (int top = 0; top < kRows; top += kHigh)
     for (int left = 0; left < kColumns; left += kWide) {
       const int i = top + kHigh > kRows ? kRows - kHigh : top;
