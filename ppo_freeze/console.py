@@ -39,6 +39,18 @@ def with_error(mean: float, error: float) -> str:
     return f"{amount(mean)} ± {error:.2g}" if error < 10 else f"{amount(mean)} ± {error:,.0f}"
 
 
+def interval_of(share: float, count: int) -> tuple[float, float]:
+    """Returns Wilson's 95% interval for a share of `count` trials. It holds near 0 and 1 too."""
+    prior = 1.96**2 / count
+    middle = (share + prior / 2) / (1 + prior)
+    half = math.sqrt(prior * share * (1 - share) + prior**2 / 4) / (1 + prior)
+    return max(middle - half, 0.0), min(middle + half, 1.0)
+
+
+def with_interval(share: float, interval: Sequence[float]) -> str:
+    return f"{share:.1%} ({interval[0]:.1%} to {interval[1]:.1%})"
+
+
 class Console:
     """Standard output, or nothing if not `verbose`. Text is never markup or an escape."""
 

@@ -32,9 +32,11 @@ from ppo_freeze.networks.observations import (
 from ppo_freeze.networks.policy import BoundPolicy, Policy
 from ppo_freeze.networks.precision import at_precision
 from ppo_freeze.networks.residual import make_base_networks, why_critic_is_unused, with_residual_of
+from ppo_freeze.networks.units import Units
 from ppo_freeze.params.load import load_into
 from ppo_freeze.params.tree import Tree, leaves_of
 from ppo_freeze.store.policy import SavedPolicy, read_policy
+from ppo_freeze.store.weights import Weights
 
 
 def load_policy(
@@ -44,6 +46,7 @@ def load_policy(
     best: bool = False,
     assume: Mapping[str, Any] | str | None = None,
     base: BaseFunction | None = None,
+    execute_steps: int | None = None,
 ) -> BoundPolicy:
     """Returns a function from raw observations, with any leading axes, to deterministic actions.
 
@@ -56,9 +59,10 @@ def load_policy(
         best: take a run's best checkpoint, not its latest.
         assume: what other tools' files may not record, such as `{"activation": "tanh"}`.
         base: needed only if the policy's base is a function: that function.
+        execute_steps: if it plans a chunk of actions, how many are used before the next.
     """
     source = checked("path", PolicySource.of, path)
-    saved = read_policy(source, "path", best=best, assume=assume)
+    saved = read_policy(source, "path", best=best, assume=assume).executing(execute_steps)
     if saved.path:  # the caller may change its directory while it holds the policy
         saved = dataclasses.replace(saved, path=saved.path.absolute())
     objects = dict(source.objects)
@@ -81,15 +85,26 @@ def bound_policy(
     return BoundPolicy(Policy.of(networks), saved.weights.normalizer, variables, shapes, arrange)
 
 
+def policy_of_function(
+    function: BaseFunction, observation_size: types.ObservationSize, action_size: int
+) -> SavedPolicy:
+    """Returns a JAX function from one observation to an action as a policy, to run in an env."""
+    networks = make_base_networks(observation_size, action_size, spec=function)
+    variables = networks.policy_network.init(jax.random.PRNGKey(0))
+    description = Description("base", networks.options, observation_size, action_size, False)
+    return SavedPolicy(Weights(None, variables, None), description)
+
+
 def make_residual_networks(
     observation_size: types.ObservationSize,
     action_size: int,
     preprocess_observations_fn: Preprocess = types.identity_observation_preprocessor,
     *,
     base: str | PathLike[str] | PolicySource | BaseFunction,
-    residual_scale: float = 1.0,
+    residual_scale: float | None = None,
     residual_bound: float | None = None,
-    init_noise_std: float = 0.3,
+    init_noise_std: float | None = None,
+    execute_steps: int | None = None,
     policy_hidden_layer_sizes: Sequence[int] = (128, 128),
     value_hidden_layer_sizes: Sequence[int] = (128, 128),
     activation: str | Callable[[jax.Array], jax.Array] = "swish",
@@ -108,10 +123,12 @@ def make_residual_networks(
     Args:
         base: a cloned or imported policy or an MLP, as any path or name that `load_policy` takes.
             Or a JAX function from one raw observation to an action, which has no weights or bounds.
-        residual_scale: a factor on the residual, before it is bounded.
+        residual_scale: a factor on the residual, before it is bounded. By default 1.
         residual_bound: the most that it adds to an action, on any input, in the action's units.
             By default 1, which `train` raises if the actions are in larger units.
-        init_noise_std: the starting `std`, in the action's units.
+        init_noise_std: the starting `std`, in the action's units. By default 0.3. On a clone these
+            three are for the entry with the widest range, and their defaults grow with that range.
+        execute_steps: if the base plans a chunk of actions, how many are used before the next.
         policy_hidden_layer_sizes: of the residual, which `activation` is for too.
         policy_obs_key: what the residual reads of dict observations; by default as the base.
         value_obs_key: the same, for the critic.
@@ -120,9 +137,13 @@ def make_residual_networks(
     """
     spec: Any = base
     weights = critic = critic_weights = None
+    unit = 1.0
     if not callable(base):
         saved = read_policy(base, "base", assume=assume)
         spec, weights = as_base(saved.description, saved.weights.normalizer, saved.weights.policy)
+        unit = Units.of_spec(spec).widest
+        if execute_steps is None:
+            execute_steps = saved.description.options.get("execute_steps")
         if critic := saved.description.options.get("imported_critic"):
             critic_weights = saved.weights.value
         if saved.assumed:
@@ -133,6 +154,10 @@ def make_residual_networks(
         raise UsageError("`memory_size` needs `memory`")
     if residual_bound is not None:
         residual_bound = checked("residual_bound", kinds.real(1e-6, 1e6), residual_bound)
+    if residual_scale is not None:
+        residual_scale = checked("residual_scale", kinds.real(), residual_scale)
+    if init_noise_std is None:
+        init_noise_std = 0.3 * unit
     made = make_base_networks(
         observation_size,
         action_size,
@@ -143,7 +168,8 @@ def make_residual_networks(
         memory=memory,
         memory_size=memory_size,
         activation=activation_name(activation),
-        residual_scale=checked("residual_scale", kinds.real(), residual_scale),
+        residual_scale=residual_scale,
+        execute_steps=execute_steps,
         residual_bound=residual_bound,
         init_noise_std=checked("init_noise_std", kinds.real(above=True), init_noise_std),
         policy_obs_key=policy_obs_key,

@@ -23,7 +23,7 @@ from ppo_freeze.config.train import TASK, Task
 from ppo_freeze.console import Console, amount
 from ppo_freeze.errors import UsageError
 from ppo_freeze.resolve.envs import EnvObject
-from ppo_freeze.resolve.playback import Opened, callers, resolve_playback
+from ppo_freeze.resolve.playback import Opened, callers, playback_of, resolve_playback
 from ppo_freeze.rollout.record import record
 from ppo_freeze.store.files import arriving, check_destination, writing
 from ppo_freeze.store.run_folder import RunFolder, check_unused, summary_record
@@ -41,11 +41,14 @@ class Demonstrations(FileResult):
     left_out: int  # episodes that ended in a NaN or an infinity
     mean_return: float
     noise: float
+    successes: int | None = None  # episodes, if the env has a metric of success
 
     def show(self, console: Console) -> None:
         kind = f"stochastic, with action noise {self.noise:g}" if self.noise else "deterministic"
         line = f"{self.path}: {self.steps:,} steps of {self.episodes} episodes, "
         line += f"mean return {amount(self.mean_return)} ({kind})"
+        if self.successes is not None:
+            line += f"; {self.successes} succeed"
         if self.left_out:
             line += f"; {self.left_out} more were not finite, and are left out"
         console.say(line)
@@ -55,14 +58,15 @@ class Demonstrations(FileResult):
 def collect_demos(run: Any, out: Any = "demos.npz", **options: Any) -> Demonstrations:
     """Records a policy's episodes as `ppo-freeze collect` does, for `clone_policy`.
 
-    It takes a run, a path, or what `load_policy` returns.
+    It takes a run, a path, what `load_policy` returns, or a scripted expert: a JAX function from
+    one observation to an action.
     """
     recording = Recording.pick({"out": out, **options})
     path = Path(recording.out).expanduser()
     if path.suffix != ".npz":
         raise UsageError(f"`out`: {path} must end in .npz")
     check_destination(path, "out")
-    playback = resolve_playback(Opened.read({"run": run, **options}))
+    playback = playback_of({"run": run, **options})
     episodes = playback.options.episodes
     if episodes * playback.options.episode_length > MAX_ROWS:
         raise UsageError(f"that is past the limit of {MAX_ROWS:,} steps: lower `episodes`")
@@ -75,7 +79,11 @@ def collect_demos(run: Any, out: Any = "demos.npz", **options: Any) -> Demonstra
             np.savez(file, allow_pickle=False, **columns)
     steps, kept = len(columns["actions"]), len(np.unique(columns["episode"]))
     mean_return = float(columns["rewards"].sum() / kept)
-    return Demonstrations(path, steps, kept, episodes - kept, mean_return, recording.noise)
+    successes = None
+    if "success" in columns:
+        successes = len(np.unique(columns["episode"][columns["success"]]))
+    left_out = episodes - kept
+    return Demonstrations(path, steps, kept, left_out, mean_return, recording.noise, successes)
 
 
 @command
@@ -89,7 +97,7 @@ def clone_policy(demos: Any = None, out: Any = None, **options: Any) -> Run:
     cloning, task = Cloning.pick(given), callers(given).only(TASK)
     if task and "env" not in task:
         raise UsageError(f"`{next(iter(task))}` needs `env`")
-    for name in ("encoder_sizes", "activation"):
+    for name in ("encoder_sizes", "activation", "chunk"):
         if name in given and cloning.init_from:
             raise UsageError(f"`{name}` can't be chosen with `init_from`, whose network is kept")
     if "learning_rate" in given and not isinstance(cloning.optimizer, AtLearningRate | None):

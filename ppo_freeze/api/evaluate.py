@@ -11,13 +11,13 @@ import numpy as np
 
 from ppo_freeze.api.command import Result, command
 from ppo_freeze.config.commands import Filming, Scoring
-from ppo_freeze.console import Console, amount, with_error
+from ppo_freeze.console import Console, amount, interval_of, with_error, with_interval
 from ppo_freeze.errors import UsageError
 from ppo_freeze.evaluation.film import Film
 from ppo_freeze.evaluation.playback import Playback, score
 from ppo_freeze.evaluation.sweep import Scores, Sweep
-from ppo_freeze.resolve.playback import Opened, resolve_playback
-from ppo_freeze.rollout.measures import Measure
+from ppo_freeze.resolve.playback import Opened, playback_of, resolve_playback
+from ppo_freeze.rollout.measures import SUCCESS, Measure
 from ppo_freeze.sim.source import facts_of
 from ppo_freeze.store.files import check_destination
 
@@ -31,15 +31,16 @@ _BROKE = (
 def evaluate_policy(run: Any, **options: Any) -> "Evaluation | SweepEvaluation":
     """Scores a policy as `ppo-freeze eval` does: a run, a path, or what `load_policy` returns.
 
-    What you leave out is as it was in the policy's run. An `env` that is an object is used as it
-    is, without the run's shift. With `sweep` it returns a `SweepEvaluation`, else an `Evaluation`.
+    It also takes a JAX function from one observation to an action. What you leave out is as it was
+    in the policy's run. An `env` that is an object is used as it is, without the run's shift. With
+    `sweep` it returns a `SweepEvaluation`, else an `Evaluation`.
     """
     scoring, filming = Scoring.pick(options), Filming.pick(options)
     _check_filming(filming, scoring, options)
     if scoring.sweep:
         return _sweep(Sweep.read(scoring.sweep), Opened.read({"run": run, **options}), scoring)
     film = Film(filming) if filming.video else None
-    playback = resolve_playback(Opened.read({"run": run, **options}))
+    playback = playback_of({"run": run, **options})
     if not film:
         return evaluation_of(playback, scoring)
     shows = film.shoot(playback, scoring.stochastic)
@@ -62,7 +63,7 @@ class Evaluation(Result):
 
     Attributes:
         measures: the `mean` and its standard `error`, of the "return", of the "length", and of the
-            env's own metrics.
+            env's own metrics. That of "success" is the share of the episodes that succeed.
         returns: of each episode.
         broken: how many episodes ended in a NaN or an infinity.
         video: the file, if one was asked for.
@@ -81,6 +82,9 @@ class Evaluation(Result):
         mean, length = own.pop("return").mean, own.pop("length").mean
         spread = f"standard deviation {amount(self.returns.std())}, {episodes} episodes"
         facts = dict(self.setting)
+        if success := own.pop(SUCCESS, None):
+            share = with_interval(success.mean, interval_of(success.mean, episodes))
+            facts[SUCCESS] = f"{share} of {episodes} episodes, with its 95% interval"
         facts["return"] = f"{amount(mean)} ({spread}), {_actions(self.stochastic)}"
         if math.isnan(mean):
             facts["return"] = "none"

@@ -8,6 +8,7 @@ from typing import Any
 from ppo_freeze.api.command import Result, command
 from ppo_freeze.config.commands import Saved
 from ppo_freeze.console import Console, amount
+from ppo_freeze.networks.chunks import chunks_in_words
 from ppo_freeze.networks.normalizer import DEVIATIONS, count_of
 from ppo_freeze.networks.residual import residual_in_words
 from ppo_freeze.onnx.spec import GraphSpec
@@ -48,6 +49,7 @@ def inspect_policy(run: Any, **options: Any) -> Inspection:
     """
     chosen = Saved.pick({"run": run, **options})
     saved = read_policy(chosen.run, "run", best=chosen.best, assume=chosen.assume)
+    saved = saved.executing(chosen.execute_steps)
     modules = by_module(weights_of(PPONetworkParams(saved.weights.policy, saved.weights.value)))
     facts = _network_facts(saved) | _run_facts(saved)
     return Inspection(
@@ -74,9 +76,11 @@ def _network_facts(saved: SavedPolicy) -> dict[str, str]:
         "network": f"{description.kind} {_listed(options)}",
         "observations": json.dumps(description.observation_size),
         "actions": str(description.action_size or "not recorded"),
+        "chunks": chunks_in_words(description.options),
         "normalizer": seen if description.normalize_observations else "off",
         "residual": residual_in_words(policy, description.base_has_trained(policy)),
         "env": _listed(saved.task),
+        "success": "" if saved.success is None else f"{saved.success:.1%} (deterministic)",
         "return": "" if saved.score is None else f"{amount(saved.score)} (deterministic)",
         "check": verdict_line(saved.check) if saved.check else "",
     }

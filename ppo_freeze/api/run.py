@@ -52,6 +52,9 @@ class Run(Result):
 
     def show(self, console: Console) -> None:
         facts = {"run folder": str(self.path or "none")}
+        for name in ("initial_success", "final_success"):
+            if self.summary.get(name) is not None:
+                facts[name.replace("_", " ")] = f"{self.summary[name]:.1%}"
         for name in ("initial_return", "final_return", "loss"):
             if self.summary.get(name) is not None:
                 facts[name.replace("_", " ")] = amount(self.summary[name])

@@ -13,14 +13,15 @@ from brax.training.acme import running_statistics
 from ppo_freeze.bc.demos import Demos, read_demos
 from ppo_freeze.config.commands import Cloning
 from ppo_freeze.config.optimizers import AtLearningRate
-from ppo_freeze.config.policy_source import PolicySource
 from ppo_freeze.console import Console, Progress
 from ppo_freeze.errors import RunError, UsageError, warn
+from ppo_freeze.networks.chunks import queue_for
 from ppo_freeze.networks.description import Description
 from ppo_freeze.networks.mlp import as_base
 from ppo_freeze.networks.modules import BasePolicy, BaseSpec, Spec, activation_name, spec_of
 from ppo_freeze.networks.precision import multiplying_at
 from ppo_freeze.networks.residual import make_base_networks
+from ppo_freeze.networks.units import Units
 from ppo_freeze.optim.step import GradientStep, Metrics, StepState
 from ppo_freeze.params.tree import CONSTANTS, Tree, movement
 from ppo_freeze.store.policy import SavedPolicy, read_policy
@@ -39,6 +40,7 @@ class _Data(NamedTuple):
     observations: jax.Array
     actions: jax.Array
     weights: jax.Array | None
+    following: jax.Array | None  # for chunks: the row of each step's next one, or -1
 
 
 class Cloner:
@@ -47,16 +49,23 @@ class Cloner:
     def __init__(self, options: Cloning) -> None:
         self._options = options
         self.best: Epoch | None = None  # the epoch that `variables` are from
-        demos = read_demos(options.demos or "", options.obs_key, options.sample_weights)
+        demos = read_demos(
+            options.demos or "", options.obs_key, options.sample_weights, options.mask
+        )
         self._account = _account(demos)
-        self._demos = _without_weightless(demos)
+        self._demos, self._following = _without_weightless(demos)
         del demos  # it may be a second copy of the data
-        self._training, self._validation = _split(self._demos.episodes, options)
+        self._training, self._validation = _split(self._demos, options)
         self._batch_size = min(options.batch_size, len(self._training))
+        self._execute_steps = options.execute_steps
         if options.init_from:
-            self.spec, self.variables = _saved_base(self._demos, options.init_from)
+            saved = read_policy(options.init_from, "init_from").executing(options.execute_steps)
+            self.spec, self.variables = _saved_base(self._demos, saved)
+            self._execute_steps = saved.description.options.get("execute_steps")
         else:
             self.spec, self.variables = _new_base(self._demos, self._training, options)
+        queue_for(self.spec.chunk, self._execute_steps, self.spec.action_size)  # it may refuse
+        self._units = Units.of_spec(vars(self.spec))
         self._first = self.variables
         optimizer = options.optimizer
         if optimizer is None:
@@ -75,12 +84,16 @@ class Cloner:
         """Trains, with the best epoch so far in `variables` whenever `log` is called."""
         options = self._options
         console.say(self._account)
+        if self._demos.note:
+            console.note(self._demos.note)
         console.say(
             f"cloning {len(self._training):,} steps, with {len(self._validation):,} held out; "
             f"frozen: {', '.join(self._step.frozen) or 'nothing'}"
         )
         weights = _scaled(self._demos.weights, self._training, self._validation)
-        data = _Data(*jax.device_put((self._demos.observations, self._demos.actions, weights)))
+        following = self._following if self.spec.chunk > 1 else None
+        arrays = self._demos.observations, self._demos.actions, weights, following
+        data = _Data(*jax.device_put(arrays))
         one_epoch = jax.jit(self._epoch)
         mean_loss = jax.jit(self._mean_loss)
         validates = len(self._validation) > 0
@@ -110,9 +123,10 @@ class Cloner:
         kind = "validation" if validates else "training"
         if weights is not None:
             kind = f"weighted {kind}"
+        units = "" if self._units.are_plain else ", with half of each action's range as its unit"
         console.say(
             f"kept epoch {self.best.epoch} of {epoch}: "
-            f"{kind} mean squared error {self.best.loss:.3g}"
+            f"{kind} mean squared error {self.best.loss:.3g}{units}"
         )
 
     def summary(self) -> dict[str, Any]:
@@ -128,7 +142,10 @@ class Cloner:
         """Returns the base as a policy for PPO: with noise to explore by, and no critic."""
         sizes = self._demos.obs_shape, self.spec.action_size
         networks = make_base_networks(
-            *sizes, spec=dataclasses.asdict(self.spec), weights=self.variables
+            *sizes,
+            spec=dataclasses.asdict(self.spec),
+            weights=self.variables,
+            execute_steps=self._execute_steps,
         )
         variables = networks.policy_network.init(jax.random.PRNGKey(0))
         unused = running_statistics.init_state(jnp.zeros(sizes[0]))
@@ -144,10 +161,16 @@ class Cloner:
     def _loss(self, variables: Tree, data: _Data, rows: jax.Array) -> jax.Array:
         with multiplying_at("auto"):
             predicted = jnp.asarray(BasePolicy(self.spec).apply(variables, data.observations[rows]))
-        errors = (predicted - data.actions[rows]) ** 2
+        steps = [rows]
+        for _ in range(1, self.spec.chunk):
+            assert data.following is not None
+            steps.append(jnp.where(steps[-1] < 0, -1, data.following[steps[-1]]))
+        planned = jnp.stack(steps, axis=-1)  # -1 where the episode has ended
+        wanted = data.actions[planned]
+        errors = ((predicted.reshape(wanted.shape) - wanted) / self._units.size.astype("f")) ** 2
         if data.weights is not None:
-            errors = data.weights[rows][..., None] * errors
-        return jnp.mean(errors)
+            errors = data.weights[rows][..., None, None] * errors
+        return jnp.mean(jnp.where(planned[..., None] < 0, 0, errors))
 
     def _mean_loss(self, variables: Tree, data: _Data, rows: jax.Array) -> jax.Array:
         return jax.lax.map(
@@ -188,17 +211,26 @@ def _account(demos: Demos) -> str:
     return account
 
 
-def _without_weightless(demos: Demos) -> Demos:
-    """Drops the steps of weight 0, which must not reach the statistics, bounds or split either."""
+def _without_weightless(demos: Demos) -> tuple[Demos, np.ndarray]:
+    """Drops the steps of weight 0, which must not reach the statistics, bounds or split either.
+
+    It also returns the row of each step's next one, or -1 if that was dropped or there is none.
+    """
+    order = np.argsort(demos.episodes, kind="stable")
+    following = np.full(len(order), -1, np.int32)
+    following[order[:-1]] = np.where(np.diff(demos.episodes[order]) == 0, order[1:], -1)
     if demos.weights is None or demos.weights.all():
-        return demos
+        return demos, following
     kept = demos.weights > 0
-    return demos._replace(
+    new_rows = np.append(np.where(kept, np.cumsum(kept) - 1, -1), -1).astype(np.int32)
+    demos = demos._replace(
         observations=demos.observations[kept],
         actions=demos.actions[kept],
         episodes=np.unique(demos.episodes[kept], return_inverse=True)[1],
         weights=demos.weights[kept],
+        held_out=None if demos.held_out is None else demos.held_out[kept],
     )
+    return demos, new_rows[following[kept]]
 
 
 def _scaled(weights: np.ndarray | None, *parts: np.ndarray) -> np.ndarray | None:
@@ -215,14 +247,23 @@ def _scaled(weights: np.ndarray | None, *parts: np.ndarray) -> np.ndarray | None
     return scaled
 
 
-def _split(episodes: np.ndarray, options: Cloning) -> tuple[np.ndarray, np.ndarray]:
+def _split(demos: Demos, options: Cloning) -> tuple[np.ndarray, np.ndarray]:
     """Returns the rows to train on, and those to validate on.
 
     Whole episodes are held out, since neighbouring steps are nearly copies of each other.
     """
+    episodes, fraction = demos.episodes, options.validation_fraction
     total = episodes.max() + 1
-    fraction = options.validation_fraction
-    if total == 1:  # no marks: the end is as far from the rest as can be had
+    if demos.held_out is not None:
+        if fraction != Cloning.validation_fraction:
+            raise UsageError(
+                "`validation_fraction`: the file's mask has a split of its own. To make another, "
+                "give `mask` none"
+            )
+        held = demos.held_out
+        if held.all():
+            raise UsageError("`demos`: every step that its mask trains on has the weight 0")
+    elif total == 1:  # no marks: the end is as far from the rest as can be had
         held = np.arange(len(episodes)) >= len(episodes) - int(fraction * len(episodes))
     else:
         least = 1 if fraction else 0
@@ -231,11 +272,10 @@ def _split(episodes: np.ndarray, options: Cloning) -> tuple[np.ndarray, np.ndarr
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 
-def _saved_base(demos: Demos, source: PolicySource) -> tuple[Spec, Tree]:
+def _saved_base(demos: Demos, saved: SavedPolicy) -> tuple[Spec, Tree]:
     """Returns the policy of `init_from`, if it fits the demonstrations."""
     sizes = demos.observations.shape[1], demos.actions.shape[1]
     low, high = demos.actions.min(axis=0), demos.actions.max(axis=0)
-    saved = read_policy(source, "init_from")
     fields, variables = as_base(saved.description, *saved.weights[:2], option="init_from")
     spec = spec_of(fields)
     if fields.get("states"):
@@ -269,7 +309,16 @@ def _new_base(demos: Demos, rows: np.ndarray, options: Cloning) -> tuple[Spec, T
     # A policy reads one array, so keys that were joined here must come joined from the env.
     key = demos.obs_keys[0] if len(demos.obs_keys) == 1 else "state"
     spec = BaseSpec(
-        *sizes, options.encoder_sizes, activation, squash, low, high, key, clipped_except=()
+        *sizes,
+        options.encoder_sizes,
+        activation,
+        squash,
+        low,
+        high,
+        key,
+        clipped_except=(),
+        chunk=options.chunk,
+        **Units.of_actions(demos.actions).fields(),
     )
     variables = dict(
         BasePolicy(spec).init(jax.random.PRNGKey(options.seed), demos.observations[:1])

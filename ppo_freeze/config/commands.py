@@ -58,6 +58,7 @@ class Saved(Options):
     )
     best: bool = option(False, switch, "take the run's best checkpoint, not its latest")
     assume: dict[str, Any] | None = same_as(OPTIONS["assume"])
+    execute_steps: int | None = same_as(OPTIONS["execute_steps"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,6 +168,11 @@ class Cloning(Options):
     sample_weights: str = option(
         "auto", text, "the array or column that weights the steps, or none; auto finds `weights`"
     )
+    mask: str = option(
+        "auto", text, "robomimic's filter key of the demos to use, or none; auto: train and valid"
+    )
+    chunk: int = option(1, integer(1, 1000), "plan this many actions at once")
+    execute_steps: int | None = same_as(OPTIONS["execute_steps"])
     encoder_sizes: tuple[int, ...] = option(
         (128, 128), kinds.listed(integer(1, 2**16)), "the layers of Encoder_0"
     )

@@ -81,6 +81,9 @@ class Architecture(Options):
     init_noise_std: float | None = option(
         None, real(above=True), "the starting noise of a residual or a normal distribution"
     )
+    execute_steps: int | None = option(
+        None, integer(), "of each chunk that a policy plans, how many actions to use; else all"
+    )
     policy_obs_key: str | None = option(None, text, "what the policy reads of a dict")
     value_obs_key: str | None = option(
         None, text, "what the critic reads of a dict; for a base, privileged_state if there is one"
@@ -242,6 +245,9 @@ class Objective(Options):
     )
     tracking_bonus: float = option(
         0.0, real(), "a reward of up to this much a second, for following a velocity closely"
+    )
+    reward_share: float | None = option(
+        None, real(), "train for the env's success; its reward counts at most this share of that"
     )
     loss_terms: dict[str, Any] | None = option(
         None, references.named_objects, "losses of your own, each logged under its name"

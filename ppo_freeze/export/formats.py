@@ -105,6 +105,8 @@ def _residual_limits(saved: SavedPolicy) -> dict[str, str]:
         return {}
     limits = {"residual_bound": str(bound)}
     constants = residual_constants(policy)
+    if "share" in constants:
+        limits["residual_bounds"] = ",".join(f"{bound * x:.6g}" for x in constants["share"])
     for end in ("high", "low"):
         if end in constants:
             limits[f"base_{end}"] = ",".join(map(str, constants[end]))

@@ -74,7 +74,7 @@ def _is_onnx(file: Preview) -> bool:
 def _read_onnx(path: Path, assume: Mapping[str, Any]) -> Imported:
     from ppo_freeze.onnx.to_jax.translate import read_file
 
-    with reading(path, assume, takes=("output", "state", "policy_obs_key")):
+    with reading(path, assume, takes=("output", "state", "policy_obs_key", "chunked")):
         spec, variables, assumed = read_file(path, assume)
     return from_graph(spec, variables, assume, assumed)
 

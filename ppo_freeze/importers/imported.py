@@ -37,6 +37,7 @@ KINDS: dict[str, kinds.Kind] = {
     "policy_obs_key": kinds.text,
     "value_obs_key": kinds.text,
     "output": kinds.text,
+    "chunked": kinds.switch,
     "critic": kinds.switch,
     "state": kinds.text,
     "observation_size": _shape,
@@ -77,6 +78,8 @@ def from_graph(
     """Returns a graph as a base policy, which has no critic, no noise and no normalizer of ours."""
     if "policy_obs_key" in assume:
         spec = dataclasses.replace(spec, obs_keys=assume["policy_obs_key"].split("+"))
+    if assume.get("chunked", True):
+        spec = spec.as_chunked()
     shape = joined_shape(spec.inputs)
     options = {"spec": vars(spec), "policy_hidden_layer_sizes": None}
     description = Description("base", options, shape, spec.action_size, False)

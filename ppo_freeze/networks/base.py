@@ -60,7 +60,7 @@ def fit_base(
     """Fits a base, given by its spec's fields or as a function, or refuses one that doesn't fit."""
     if callable(given):
         spec = _function_spec(given, shapes, action_size)
-        return FittedBase(spec, _for_batches(given, shapes), action_size)
+        return FittedBase(spec, _for_batches(given, shapes), spec.chunk * action_size)
     base = spec_of(given)
     key, *others = _keys_read(base)
     narrow = None if others else narrowed(shapes, key, base.observation_size)
@@ -99,7 +99,7 @@ def _fitted(base: Spec, shapes: ObservationShapes, action_size: int) -> Spec:
 def _function_spec(
     function: BaseFunction, shapes: ObservationShapes, action_size: int
 ) -> FunctionSpec:
-    """Tries the function on one observation. It must be traceable, and give one action."""
+    """Tries the function on one observation. It must be traceable, and give actions."""
 
     def ramp(shape: tuple[int, ...]) -> np.ndarray:
         return np.linspace(0.1, 0.9, math.prod(shape), dtype=np.float32).reshape(shape)
@@ -112,12 +112,13 @@ def _function_spec(
         raise UsageError(
             f"`base`: JAX can't run {name} on one observation of shape {shapes}: {brief(error)}"
         ) from error
-    if action.shape != (action_size,):
+    if action.ndim > 2 or action.shape[-1:] != (action_size,) or not action.size:
         raise UsageError(
             f"`base`: {name} gives an action of shape {action.shape}, but the env takes "
-            f"({action_size},)"
+            f"({action_size},). A chunk is (steps, {action_size})"
         )
-    return FunctionSpec(name, action_size, np.nan_to_num(action).tolist())
+    sample = np.nan_to_num(action).ravel().tolist()
+    return FunctionSpec(name, action_size, sample, chunk=action.size // action_size)
 
 
 def _for_batches(function: BaseFunction, shapes: ObservationShapes) -> BaseFunction:
@@ -125,7 +126,7 @@ def _for_batches(function: BaseFunction, shapes: ObservationShapes) -> BaseFunct
 
     def batched(obs: Observation) -> jax.Array:
         def mapped(one: Observation) -> jax.Array:
-            return jnp.asarray(function(one), float)
+            return jnp.asarray(function(one), float).ravel()
 
         for _ in leading_axes(obs, shapes):
             mapped = jax.vmap(mapped)
@@ -137,11 +138,15 @@ def _for_batches(function: BaseFunction, shapes: ObservationShapes) -> BaseFunct
 def compare_functions(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Warns if the bases of these two specs are functions that give different actions."""
     both = "sample" in then and "sample" in now
-    if both and not np.allclose(then["sample"], now["sample"], rtol=1e-3, atol=1e-4):
+    if both and not _are_close(then["sample"], now["sample"]):
         warn(
             f"`base`: {now['function']} gives other actions than {then['function']} gave when the "
             "policy was saved"
         )
+
+
+def _are_close(one: Sequence[float], other: Sequence[float]) -> bool:
+    return len(one) == len(other) and np.allclose(one, other, rtol=1e-3, atol=1e-4)
 
 
 @contextlib.contextmanager

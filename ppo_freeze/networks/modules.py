@@ -17,9 +17,11 @@ from flax import struct
 from ppo_freeze.config import kinds
 from ppo_freeze.config.options import checked
 from ppo_freeze.errors import UsageError, unknown
+from ppo_freeze.networks.chunks import Queue
 from ppo_freeze.networks.normalizer import clipping_std
 from ppo_freeze.networks.observations import Preprocess, Statistics
 from ppo_freeze.networks.policy import Apply, with_applies
+from ppo_freeze.networks.units import Units
 from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import CONSTANTS, Tree, leaves_of
 
@@ -41,6 +43,9 @@ class BaseSpec:
     high: tuple[float, ...] | None = None
     obs_key: str = "state"  # which entry it reads, when observations are a dict
     clipped_except: tuple[int, ...] | None = None  # see `ClippedExcept`
+    chunk: int = 1  # how many steps it plans at once
+    center: tuple[float, ...] | None = None  # these two are a clone's `Units`
+    units: tuple[float, ...] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,9 +58,11 @@ class FunctionSpec:
     obs_key: str = "state"  # what a residual and a critic read by default
     low: None = None  # it has no bounds
     high: None = None
+    chunk: int = 1
 
 
 Spec = BaseSpec | GraphSpec
+_LEFT_OUT = {"clipped_except": None, "chunk": 1, "center": None, "units": None}
 
 
 def spec_of(fields: Mapping[str, Any]) -> Spec:
@@ -67,10 +74,11 @@ def spec_of(fields: Mapping[str, Any]) -> Spec:
 
 
 def fields_of_spec(spec: Spec | FunctionSpec) -> dict[str, Any]:
-    """Returns what a checkpoint holds of a base. One that clips nothing doesn't speak of it."""
+    """Returns what a checkpoint holds of a base. It doesn't speak of what the base lacks."""
     fields = dataclasses.asdict(spec)
-    if fields.get("clipped_except") is None:
-        fields.pop("clipped_except", None)
+    for name, absent in _LEFT_OUT.items():
+        if name in fields and fields[name] == absent:
+            del fields[name]
     return fields
 
 
@@ -125,17 +133,21 @@ class Encoder(nn.Module):
 
 
 class BCModel(nn.Module):
-    """Features to an action."""
+    """Features to an action, or to a chunk of them, end to end."""
 
     spec: BaseSpec
 
     @nn.compact
     def __call__(self, features: jax.Array) -> jax.Array:
-        x = nn.Dense(self.spec.action_size)(features)
-        if self.spec.squash == "none":
+        spec = self.spec
+        x = nn.Dense(spec.chunk * spec.action_size)(features)
+        if spec.units:
+            head = Units.of_spec(vars(spec)).of_head(spec.squash, spec.chunk)
+            x = jnp.asarray(head.center, x.dtype) + jnp.asarray(head.size, x.dtype) * x
+        if spec.squash == "none":
             return x
-        low, high = jnp.array(self.spec.low), jnp.array(self.spec.high)
-        squashed = jnp.tanh(x) if self.spec.squash == "tanh" else nn.soft_sign(x)
+        low, high = (jnp.array(np.tile(end or (), spec.chunk)) for end in (spec.low, spec.high))
+        squashed = jnp.tanh(x) if spec.squash == "tanh" else nn.soft_sign(x)
         return (high + low) / 2 + (high - low) / 2 * squashed
 
 
@@ -156,13 +168,14 @@ class ResidualPolicy(nn.Module):
 
     Its constants say how it acts. `scale` multiplies the correction, which then stays within
     `bound`. The base's action is first clipped to `low` and `high`, or no correction and no noise
-    could bring one that is far outside back. Each but `scale` is off if it is absent.
+    could bring one that is far outside back. `center`, `unit` and `share` are the base's `Units`.
+    Each but `scale` is off if it is absent.
     """
 
     sizes: Sequence[int]
     activation: str
     constants: Mapping[str, np.ndarray]  # those of a new residual
-    init_noise_std: float
+    init_noise_std: np.ndarray
     memory: MemorySpec | None
 
     @nn.compact
@@ -175,7 +188,10 @@ class ResidualPolicy(nn.Module):
         constants = self.variables[CONSTANTS]
         if "low" in constants:
             base_action = jnp.clip(base_action, constants["low"], constants["high"])
-        x = jnp.concatenate([obs, base_action], axis=-1)
+        seen = base_action
+        if "unit" in constants:
+            seen = (base_action - constants["center"]) / constants["unit"]
+        x = jnp.concatenate([obs, seen], axis=-1)
         if "bound" in constants:
             x = jnp.clip(jnp.where(jnp.isnan(x), 0, x), -_LARGEST_INPUT, _LARGEST_INPUT)
         if self.memory:
@@ -186,13 +202,15 @@ class ResidualPolicy(nn.Module):
         residual *= constants["scale"]
         if "bound" in constants:  # not a clip, beyond which it would have no gradient
             residual = constants["bound"] * jnp.tanh(residual / constants["bound"])
+        if "share" in constants:
+            residual *= constants["share"]
         return base_action + residual, Noise(self.init_noise_std)(base_action), state
 
 
 class Noise(nn.Module):
     """A learned standard deviation for each action, the same in every state."""
 
-    initial: float
+    initial: float | np.ndarray  # one for all, or one for each
 
     @nn.compact
     def __call__(self, action: jax.Array) -> jax.Array:
@@ -202,7 +220,7 @@ class Noise(nn.Module):
 
 
 class BasePolicy(nn.Module):
-    """`Encoder_0` and `BCModel_0`: raw observations to an action. Cloning trains this."""
+    """`Encoder_0` and `BCModel_0`: raw observations to a flat chunk. Cloning trains this."""
 
     spec: Spec
 
@@ -218,22 +236,28 @@ class Actor(nn.Module):
     residual_sizes: Sequence[int] | None
     activation: str
     residual_constants: Mapping[str, np.ndarray]
-    init_noise_std: float
+    init_noise_std: np.ndarray
     memory: MemorySpec | None  # of the residual
+    queue: Queue
     columns: Sequence[int] | None  # the base's entries of a wider input; None: the first
 
     @nn.nowrap
     def initial_state(self) -> dict[str, Any]:
         """Returns one env's state, in which a part with no memory is empty."""
         base = self.spec.initial_state() if isinstance(self.spec, GraphSpec) else {}
-        return {"base": base, "residual": self.memory.initial_state() if self.memory else {}}
+        residual = self.memory.initial_state() if self.memory else {}
+        return {"base": base, "queue": self.queue.initial_state(), "residual": residual}
 
     @nn.compact
     def __call__(self, raw: jax.Array, normalized: jax.Array, state: Tree) -> tuple[Tree, Tree]:
         """Returns the actions' mean and deviation, and the next state."""
         action, base = _base_action(self, self.spec, self._own(raw, normalized), state["base"])
+        queue = state["queue"]
+        if self.spec.chunk > 1:
+            action, queue, base = self.queue.step(action, queue, (state["base"], base))
+        state = {**state, "base": base, "queue": queue}
         if self.residual_sizes is None:
-            return (action, Noise(self.init_noise_std)(action)), {**state, "base": base}
+            return (action, Noise(self.init_noise_std)(action)), state
         action, std, memory = ResidualPolicy(
             self.residual_sizes,
             self.activation,
@@ -241,7 +265,7 @@ class Actor(nn.Module):
             self.init_noise_std,
             self.memory,
         )(normalized, action, state["residual"])
-        return (action, std), {"base": base, "residual": memory}
+        return (action, std), {**state, "residual": memory}
 
     @nn.nowrap
     def _own(self, raw: jax.Array, normalized: jax.Array) -> jax.Array:
@@ -271,7 +295,7 @@ def _entries(x: jax.Array, columns: np.ndarray) -> jax.Array:
 def _base_action(
     parent: nn.Module, spec: Spec | FunctionSpec, raw: jax.Array, state: Tree
 ) -> tuple[jax.Array, Tree]:
-    """Returns the base's action and next state. Its modules become direct children of `parent`."""
+    """Returns the base's flat chunk and next state. Its modules become children of `parent`."""
     if isinstance(spec, FunctionSpec):  # the caller has applied it, since it reads all the keys
         return raw, state
     if isinstance(spec, BaseSpec):

@@ -11,6 +11,7 @@ from brax.training import distribution, networks, types
 from jax.typing import ArrayLike
 
 from ppo_freeze.networks.base import BaseFunction, asked_columns, fit_base
+from ppo_freeze.networks.chunks import queue_for
 from ppo_freeze.networks.modules import (
     Actor,
     BaseSpec,
@@ -32,6 +33,7 @@ from ppo_freeze.networks.observations import (
 )
 from ppo_freeze.networks.policy import Logits, RecurrentNetwork
 from ppo_freeze.networks.recurrent import make_critic
+from ppo_freeze.networks.units import Units
 from ppo_freeze.params.tree import BASE_MODULES, CONSTANTS, Tree, weights_of
 
 RESIDUAL = "ResidualPolicy_0"
@@ -48,11 +50,17 @@ class ClippedNormal(distribution.NormalDistribution):
     def __init__(self, spec: Spec | FunctionSpec) -> None:
         super().__init__(spec.action_size)
         self._spec = spec
+        self.units = Units.of_spec(vars(spec))
 
     def postprocess(self, event: jax.Array) -> jax.Array:
         if self._spec.low is None:
             return event
         return jnp.clip(event, jnp.array(self._spec.low), jnp.array(self._spec.high))
+
+
+def units_of(actions: distribution.ParametricDistribution) -> Units:
+    """Returns the units of a policy's actions, which are 1 unless it is a clone or built on one."""
+    return actions.units if isinstance(actions, ClippedNormal) else Units.of_spec({})
 
 
 def make_base_networks(
@@ -65,9 +73,10 @@ def make_base_networks(
     policy_hidden_layer_sizes: Sequence[int] | None = None,
     value_hidden_layer_sizes: Sequence[int] = (128, 128),
     activation: str = "swish",
-    residual_scale: float = 1.0,
+    residual_scale: float | None = None,
     residual_bound: float | None = None,
-    init_noise_std: float = 0.1,
+    init_noise_std: float | None = None,
+    execute_steps: int | None = None,
     policy_obs_key: str | None = None,
     value_obs_key: str | None = None,
     memory: str | None = None,
@@ -95,11 +104,19 @@ def make_base_networks(
     read_for_critic = Reader(shapes, value_obs_key or base.obs_key, preprocess)
     residual_sizes = None if policy_hidden_layer_sizes is None else tuple(policy_hidden_layer_sizes)
     remembers = None if memory is None else memory_spec(memory, memory_size)
-    bound = residual_bound or DEFAULT_BOUND
-    constants = {"scale": np.array(residual_scale), "bound": np.array(bound)}
+    actions = ClippedNormal(base)
+    units = actions.units
+    init_noise_std = init_noise_std or 0.1 * units.widest
+    scale = units.widest if residual_scale is None else residual_scale
+    bound = residual_bound or DEFAULT_BOUND * units.widest
+    constants = {"scale": np.array(scale), "bound": np.array(bound)}
+    if not units.are_plain:
+        constants |= {"center": units.center, "unit": units.size, "share": units.shares}
     if isinstance(base, BaseSpec) and base.squash == "none" and base.low:
         constants |= {"low": np.array(base.low), "high": np.array(base.high)}
-    actor = Actor(base, residual_sizes, activation, constants, init_noise_std, remembers, columns)
+    queue = queue_for(base.chunk, execute_steps, action_size)
+    noise = init_noise_std * units.shares
+    actor = Actor(base, residual_sizes, activation, constants, noise, remembers, queue, columns)
     policy = _policy_network(actor, weights, read_raw, raw_size, read)
     critic = make_critic(read_for_critic, value_hidden_layer_sizes, activation, remembers)
     options: dict[str, Any] = {
@@ -113,6 +130,8 @@ def make_base_networks(
     }
     if remembers:
         options |= {"memory": remembers.cell, "memory_size": remembers.size}
+    if base.chunk > 1:
+        options["execute_steps"] = queue.steps
     if widened:
         options["widen"] = True
     if widened and columns:
@@ -123,7 +142,6 @@ def make_base_networks(
         if keys:
             critic = _imported_critic(imported_critic, Reader(shapes, keys[0]), critic_weights)
             options |= {"imported_critic": imported_critic, "value_obs_key": keys[0]}
-    actions = ClippedNormal(base)
     return BuiltInNetworks(
         policy,
         critic,
@@ -209,6 +227,8 @@ def residual_in_words(policy: Tree, base_has_trained: bool = False) -> str:
     if bound is None:
         return "has no bound, as it was saved"
     words = f"adds at most {bound:g} to each of the base's actions, on any input"
+    if "share" in constants:
+        words += f" ({', '.join(f'{x:.3g}' for x in bound * np.asarray(constants['share']))})"
     if "low" in constants:
         low, high = np.min(constants["low"]), np.max(constants["high"])
         words += f", once that is clipped to its range, within {low:g} to {high:g}"

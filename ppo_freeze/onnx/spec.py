@@ -49,6 +49,7 @@ class GraphSpec:
     states: list[State] = dataclasses.field(default_factory=list)  # none if feed-forward
     start_flags: list[StartFlag] = dataclasses.field(default_factory=list)  # among the `literals`
     trained_keys: list[str] | None = None  # what it read in training, if its file tells
+    chunk: int = 1  # how many steps it plans at once
 
     @property
     def observation_size(self) -> int:
@@ -56,10 +57,29 @@ class GraphSpec:
 
     @property
     def action_size(self) -> int:
-        return math.prod(self.output["shape"])
+        return math.prod(self.output["shape"]) // self.chunk
+
+    def as_chunked(self) -> Self:
+        """Returns the spec as one that plans several steps, if its output is [steps, action]."""
+        shape = self.output["shape"]
+        if len(shape) != 2 or shape[0] == 1:
+            return self
+        low = self.low and np.reshape(self.low, shape).min(axis=0).tolist()
+        high = self.high and np.reshape(self.high, shape).max(axis=0).tolist()
+        return dataclasses.replace(self, chunk=shape[0], low=low, high=high)
+
+    def _as_one_action(self) -> Self:
+        low, high = self.low and self.low * self.chunk, self.high and self.high * self.chunk
+        return dataclasses.replace(self, chunk=1, low=low, high=high)
 
     def fitted(self, shapes: Shape | Mapping[str, Any], action_size: int) -> Self:
-        """Returns the spec with its keys chosen for an env. One of other sizes raises."""
+        """Returns the spec with its keys chosen for an env. One of other sizes raises.
+
+        An env that takes the whole of a chunk at once shows that it is one action, such as
+        [legs, joints].
+        """
+        if self.chunk > 1 and action_size == self.chunk * self.action_size:
+            return self._as_one_action().fitted(shapes, action_size)
         wanted = joined_shape(self.inputs)
         spec = self
         if isinstance(shapes, Mapping):
@@ -147,6 +167,8 @@ class GraphSpec:
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         """Returns the actions and the next state, with the leading axes that all inputs share.
 
+        A chunk's actions lie end to end.
+
         The graph sees a batch of one, as most were exported with. Under `vmap`, each of its
         layers is still one matrix product for the whole batch.
         """
@@ -159,7 +181,7 @@ class GraphSpec:
         flat = {name: state[name].reshape(-1, state[name].shape[-1]) for name in outputs}
         actions, after = jax.vmap(one)(rows.reshape(-1, self.observation_size), flat)
         after = {name: x.reshape(state[name].shape).astype("float32") for name, x in after.items()}
-        return actions.reshape(*rows.shape[:-1], self.action_size), after
+        return actions.reshape(*rows.shape[:-1], self.chunk * self.action_size), after
 
     def input_statistics(self, variables: Tree) -> tuple[np.ndarray, np.ndarray] | None:
         """Returns the mean and deviation that the first nodes standardize the one input by."""

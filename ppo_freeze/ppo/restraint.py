@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ppo_freeze.networks.policy import Logits
+from ppo_freeze.networks.residual import units_of
 from ppo_freeze.ppo.terms import LossTerm, Minibatch
 
 _CHANGE = "change"  # the term whose notes, the first policy's actions, all three read
@@ -44,13 +46,19 @@ def _first_actions(batch: Minibatch) -> jax.Array:
     logits, _ = batch._agent.actor.unroll(
         normalizer, variables, obs, features, steps.memory.policy, steps.ended
     )
-    return batch.distribution.mode(logits)
+    return _in_units(batch, logits)
+
+
+def _in_units(batch: Minibatch, logits: Logits) -> jax.Array:
+    """Returns the deterministic actions, each entry in its own unit."""
+    actions, units = batch.distribution.mode(logits), units_of(batch.distribution)
+    return actions if units.are_plain else actions / units.size.astype(actions.dtype)
 
 
 def _actions(batch: Minibatch) -> tuple[jax.Array, jax.Array]:
     """Returns the policy's actions and the first one's, as [segment, time, action]."""
     first = batch._segments.notes[_CHANGE]
-    return batch.distribution.mode(batch.logits).reshape(first.shape), first
+    return _in_units(batch, batch.logits).reshape(first.shape), first
 
 
 def _change(batch: Minibatch) -> jax.Array:

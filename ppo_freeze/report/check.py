@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ppo_freeze.console import Console, with_error
+from ppo_freeze.console import Console, interval_of, with_error
 
 HEADER = "", "", "base", "tuned", ""
 _ENGINES = {"mujoco": "C MuJoCo", "fused": "a native kernel", "xla": "XLA", "warp": "Warp"}
@@ -11,9 +11,13 @@ _ENGINES = {"mujoco": "C MuJoCo", "fused": "a native kernel", "xla": "XLA", "war
 
 def figure(row: Mapping[str, Any], policy: str) -> str:
     """Returns the row's value for `base` or `tuned`: a count, or a mean and its standard error."""
-    if row["is_share"]:
-        return f"{round(row[policy] * row['episodes'])} of {row['episodes']}"
-    return with_error(row[policy], row[f"{policy}_error"])
+    if not row["is_share"]:
+        return with_error(row[policy], row[f"{policy}_error"])
+    count = f"{round(row[policy] * row['episodes'])} of {row['episodes']}"
+    if row["measure"] != "success":
+        return count
+    low, high = interval_of(row[policy], row["episodes"])
+    return f"{count} ({low:.0%} to {high:.0%})"
 
 
 def table_rows(check: Mapping[str, Any]) -> list[list[str]]:
@@ -32,7 +36,9 @@ def verdict_line(check: Mapping[str, Any]) -> str:
 
 
 def setting_line(check: Mapping[str, Any]) -> str:
-    return f"against {check['base']}, on {_ENGINES[check['physics']]}; mean ± standard error"
+    line = f"against {check['base']}, on {_ENGINES[check['physics']]}; mean ± standard error"
+    has_success = any(row["measure"] == "success" for row in check["rows"])
+    return f"{line}, and success with its 95% interval" if has_success else line
 
 
 def show_check(console: Console, check: Mapping[str, Any]) -> None:

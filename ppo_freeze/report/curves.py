@@ -10,7 +10,7 @@ from ppo_freeze.report.plots import Line, Plot, draw, missing_glyphs_ignored
 from ppo_freeze.report.runs import EPOCH, EVALUATION, STEPS, TRAINING, Group, grouped, read_run
 from ppo_freeze.store.config_file import seed_folders
 from ppo_freeze.store.files import write_whole
-from ppo_freeze.store.run_folder import CURVE, UNSHIFTED
+from ppo_freeze.store.run_folder import CURVE, SUCCESS, UNSHIFTED
 
 _LOSSES = {
     "training/total_loss": "Total loss",
@@ -45,6 +45,7 @@ _BY_MODULE = {
     "weight_norm": "Weight norms",
     "sparsity": "Sparsity",
 }
+_TRAINING_SUCCESS = "episode/success_rate"
 _WIDE = (7.2, 4.0)
 
 
@@ -79,8 +80,8 @@ def sections(groups: Sequence[Group]) -> list[Section]:
 
 
 def write_curve(run: Path) -> None:
-    """Writes `curve.png` into a run folder: its returns, or for cloning its losses."""
-    keys = [EVALUATION, UNSHIFTED, TRAINING, "loss", "validation_loss"]
+    """Writes `curve.png` into a run folder: its `learning_curve`."""
+    keys = [SUCCESS, _TRAINING_SUCCESS, EVALUATION, UNSHIFTED, TRAINING, "loss", "validation_loss"]
     folders = seed_folders(run) or [run]
     group = grouped([read_run(folder, keys) for folder in folders])[0]
     image = io.BytesIO()
@@ -90,15 +91,20 @@ def write_curve(run: Path) -> None:
 
 
 def learning_curve(group: Group) -> Plot:
-    """Returns one run's returns in one plot, or for cloning its losses."""
+    """Returns one run's success or else its returns in one plot, or for cloning its losses."""
     if group.clock == EPOCH:
         lines = [
             _line(group, "loss", "training", 0),
             _line(group, "validation_loss", "held out", 1),
         ]
         return Plot(f"{group.name}: mean squared error", EPOCH, _drawn(lines), log=True, size=_WIDE)
-    training = _line(group, TRAINING, "training episodes (stochastic)", 1)
     kind = "deterministic" if group.settings.get("deterministic_eval") else "stochastic"
+    if group.keys_under(SUCCESS):
+        training = _line(group, _TRAINING_SUCCESS, "training episodes (stochastic)", 1)
+        evaluation = _line(group, SUCCESS, f"evaluation ({kind})", 0)
+        lines = _drawn([dataclasses.replace(training, faint=True), evaluation])
+        return _wide(f"{group.name}: share of episodes that succeed", lines)
+    training = _line(group, TRAINING, "training episodes (stochastic)", 1)
     evaluation = _line(group, EVALUATION, f"evaluation ({kind})", 0)
     unshifted = _line(group, UNSHIFTED, "evaluation without the shift", 2)
     lines = _drawn([dataclasses.replace(training, faint=True), evaluation, unshifted])
@@ -116,6 +122,7 @@ def _returns(groups: Sequence[Group]) -> list[Plot]:
     else:
         training += _bases(groups)
     return [
+        _wide("Share of evaluation episodes that succeed", _lines(groups, SUCCESS)),
         _wide("Evaluation return", evaluation),
         _wide("Return of the training episodes that ended", training),
         _wide("Evaluation return without the shift", _lines(groups, UNSHIFTED)),

@@ -6,12 +6,12 @@ Its tables show the runs, the options that they differ in, and what was frozen.
 import html
 import io
 import json
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import matplotlib.style
 
-from ppo_freeze.console import amount
+from ppo_freeze.console import amount, with_interval
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.params.tree import Leaf, PPONetworkParams, by_module, count, weights_of
 from ppo_freeze.report import MARK, check
@@ -134,6 +134,14 @@ def _text(text: str) -> str:
 
 def overview(groups: Sequence[Group]) -> Table:
     """Returns a row for each run."""
+    runs = [run for group in groups for run in group.runs]
+    shares = {}
+    if any("final_success" in run.records.summary for run in runs):
+        shares = {"initial_success": "success before", "final_success": "success after"}
+
+    def success(summary: Mapping[str, Any], key: str) -> str:
+        interval = summary.get(f"{key}_interval")
+        return with_interval(summary[key], interval) if interval else _UNKNOWN
 
     def row(run: Run) -> list[str]:
         config, summary = run.records.config, run.records.summary
@@ -147,11 +155,13 @@ def overview(groups: Sequence[Group]) -> Table:
             ", ".join(env) or _UNKNOWN,
             str(config.get("seed", _UNKNOWN)),
             length if summary else f"{length}, unfinished",
+            *(success(summary, key) for key in shares),
             *(amount(x) if isinstance(x, int | float) else _UNKNOWN for x in numbers),
         ]
 
-    header = "run", "env", "seed", "length", "return before", "return after", "steps a second"
-    return Table(header, [row(run) for group in groups for run in group.runs], range(2, 7))
+    header = ["run", "env", "seed", "length", *shares.values()]
+    header += ["return before", "return after", "steps a second"]
+    return Table(header, [row(run) for run in runs], range(2, len(header)))
 
 
 def differences(groups: Sequence[Group]) -> Table:

@@ -11,6 +11,7 @@ from ppo_freeze.config.run import Config
 from ppo_freeze.config.settings import Origin
 from ppo_freeze.config.train import ARCHITECTURE, Architecture
 from ppo_freeze.errors import UsageError
+from ppo_freeze.networks.chunks import NOT_CHUNKED
 from ppo_freeze.networks.description import Factory, bind_factory
 from ppo_freeze.networks.modules import activation_name
 from ppo_freeze.policies import make_residual_networks
@@ -36,6 +37,10 @@ def choose_factory(config: Config, sources: list[WeightSource]) -> Factory | Non
         return _with_critics_key(_residual_factory(config), config, sources)
     if config.networks.init_from and whole and whole.description.graph:
         return _with_critics_key(_graph_factory(config, whole), config, sources)
+    if architecture.execute_steps:
+        if not whole:
+            raise UsageError(NOT_CHUNKED)
+        return _graph_factory(config, whole.executing(architecture.execute_steps))
     return _plain_factory(config)
 
 
@@ -85,7 +90,7 @@ def _plain_factory(config: Config) -> Factory | None:
 def _graph_factory(config: Config, saved: SavedPolicy) -> Factory:
     """Returns an imported policy's factory. Options shape only what it lacks: critic and noise."""
     keywords, options = _set_options(config.architecture), saved.description.options
-    lacking = {"value_hidden_layer_sizes", "value_obs_key"}
+    lacking = {"value_hidden_layer_sizes", "value_obs_key", "execute_steps"}
     if saved.is_graph_file:
         lacking |= {"activation", "init_noise_std"}
     for name in sorted(keywords.keys() - lacking):

@@ -26,6 +26,7 @@ from ppo_freeze.resolve.recipe import Recipe
 from ppo_freeze.sim import playground
 from ppo_freeze.sim.fused import opaque_engines
 from ppo_freeze.sim.fused.digest import digest
+from ppo_freeze.sim.gauges import success_metric
 from ppo_freeze.sim.legged.description import describe
 from ppo_freeze.sim.shifts.applied import shift_of
 from ppo_freeze.sim.shifts.value import read_shifts
@@ -115,6 +116,16 @@ def make_env(task: Task, files: RobotFiles | None = None) -> Env:
     args = anchored_arguments(source.name, source.args)
     mark(env, dataclasses.replace(source, args=args, inputs=inputs))
     return env
+
+
+def reports_success(env: Env) -> bool:
+    """Returns whether the env has a metric of success. It only traces a reset."""
+    try:
+        with opaque_engines():
+            state = jax.eval_shape(copied(env).reset, jax.random.PRNGKey(0))
+        return success_metric(state.metrics) is not None
+    except Exception:  # setting the run up meets the same fault, and names it
+        return False
 
 
 def own_recipe(source: EnvSource | None, given: EnvObject | None = None) -> Recipe | None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from brax.envs.base import Env
 
 from ppo_freeze.config.commands import CheckRollouts, OwnCode, Rollouts, Saved
@@ -30,7 +31,7 @@ from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.evaluation.playback import Playback
 from ppo_freeze.networks.description import Description, Factory
 from ppo_freeze.networks.observations import entries
-from ppo_freeze.policies import networks_of
+from ppo_freeze.policies import networks_of, policy_of_function
 from ppo_freeze.resolve.architecture import own_factory
 from ppo_freeze.resolve.envs import EnvObject, make_env, shifts_inside
 from ppo_freeze.resolve.tuning import recipe_for
@@ -42,6 +43,7 @@ from ppo_freeze.sim.wrappers import core_of
 from ppo_freeze.store.config_file import CONFIG, PYTHON_OBJECTS, read_config
 from ppo_freeze.store.inputs import RobotFiles, check_code
 from ppo_freeze.store.policy import SavedPolicy, read_policy, task_changes
+from ppo_freeze.store.weights import Weights
 
 _OPTIONS = options_of([Task, Architecture, OwnCode, Rollouts])
 _OF_THE_ENV = ("randomization_fn", "wrap_env_fn")  # functions that go with the run's own env
@@ -63,6 +65,7 @@ class Opened:
         """Reads the policy that the keywords name. `option` is what messages call it."""
         options = Saved.pick(keywords)
         saved = read_policy(options.run, option, best=options.best, assume=options.assume)
+        saved = saved.executing(options.execute_steps)
         return cls(saved, callers(keywords), options.run.objects, options.run.name)
 
     def run_settings(self) -> Settings:
@@ -110,12 +113,17 @@ def callers(keywords: Mapping[str, Any]) -> Settings:
 
 
 def resolve_playback(
-    opened: Opened, swept: Shift | None = None, *, for_the_check: bool = False
+    opened: Opened,
+    swept: Shift | None = None,
+    *,
+    for_the_check: bool = False,
+    make: Callable[[Any, int], SavedPolicy] | None = None,
 ) -> Playback:
     """Returns the policy in its env.
 
     A `swept` shift comes last and sets its targets. What other shifts do to other targets stays.
     The check has its own number of episodes, and gives C MuJoCo a robot's own solver settings.
+    `make` gives the policy for the env's observations and action size, if none is saved.
     """
     saved, given, is_own_env = opened.saved, opened.given, _is_own_env(opened)
     settings = overlay(_own_env(opened) if is_own_env else _other_env(opened), given)
@@ -137,9 +145,33 @@ def resolve_playback(
     own_solver = for_the_check and options.physics in ("auto", "mujoco")
     env, label = _env(opened, task, is_own_env, swept, own_solver)
     with listing_terms(env):
-        saved = _fitted(saved, simulation.observation_shapes(env, 1), env.action_size)
+        sizes = simulation.observation_shapes(env, 1), env.action_size
+        saved = make(*sizes) if make else _fitted(saved, *sizes)
     networks, variables = networks_of(saved, factory, base)
     return Playback(saved, networks, variables, task, env, label, simulation, options)
+
+
+def playback_of(keywords: Mapping[str, Any]) -> Playback:
+    """Returns the policy that the keywords name in its env. It may be a JAX function."""
+    function = keywords["run"]
+    if not callable(function) or hasattr(function, "source"):
+        source = Saved.pick(keywords).run
+        if not source.is_function:
+            return resolve_playback(Opened.read(keywords))
+        function = source.load_function("run")
+    given = callers(keywords)
+    for name in ("best", "assume", *_OF_THE_NETWORK):
+        if keywords.get(name):
+            raise UsageError(f"`{name}` is for a saved policy, and this one is a function")
+    if "env" not in given:
+        raise UsageError("`env`: a function doesn't say which env it is for, so name one")
+
+    def make(shapes: Any, action_size: int) -> SavedPolicy:
+        saved = policy_of_function(function, jax.tree.map(jnp.shape, shapes), action_size)
+        return saved.executing(keywords.get("execute_steps"))
+
+    blank = SavedPolicy(Weights(None, None, None), Description("base", {}, 1, 1, False))
+    return resolve_playback(Opened(blank, overlay(given, callers({"base": function}))), make=make)
 
 
 def networks_in(playback: Playback, other: Opened, option: str) -> tuple[Any, Any]:
@@ -240,7 +272,7 @@ def _fitted(saved: SavedPolicy, obs_shapes: Any, action_size: int) -> SavedPolic
     elif not _is_clone_that_fits(ours, shapes, action_size):
         _check_sizes(ours, shapes, action_size)
         return saved
-    description = dataclasses.replace(ours, observation_size=shapes)
+    description = dataclasses.replace(ours, observation_size=shapes, action_size=action_size)
     return dataclasses.replace(saved, description=description)
 
 

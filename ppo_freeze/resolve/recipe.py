@@ -34,6 +34,8 @@ class Situation:
     job: str = "scratch"  # fine-tuning starts from a trained policy; a repair, under a shift too
     device: str = "cpu"  # any accelerator counts as a gpu
     base: bool = False  # whether a residual goes on a base
+    clone: bool = False  # whether the run starts from a policy that `bc` has made
+    has_success: bool = False  # whether the env has that metric; not asked of a run from scratch
     teacher: bool = False
     distills: bool = False  # whether there are steps in which only the teacher counts
     rate_may_fall: bool = True  # not if the user's optimizer or an adaptive rate decides it

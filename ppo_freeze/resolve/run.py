@@ -28,7 +28,7 @@ from ppo_freeze.config.settings import (
     overlay,
     with_env_if_set,
 )
-from ppo_freeze.config.train import OPTIONS, TASK
+from ppo_freeze.config.train import OPTIONS, TASK, Task
 from ppo_freeze.errors import UsageError, unknown
 from ppo_freeze.pretrained import BUNDLED, bundled
 from ppo_freeze.resolve.envs import EnvObject, make_env
@@ -49,11 +49,12 @@ TASKS = tomllib.loads(Path(__file__).with_name("tasks.toml").read_text("utf-8"))
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A run that is resolved, but for which nothing has been made yet."""
+    """A run that is resolved. Its env has been made only if the recipes had to look at it."""
 
     config: Config
     env_object: EnvObject | None = None
     notes: tuple[str, ...] = ()  # on what was adjusted
+    made: tuple[Task, Env] | None = None
 
     def start(self) -> tuple[Env, Config]:
         """Makes the env. Returns it, and the config with the user's files as they now were read."""
@@ -61,7 +62,10 @@ class Job:
             env = self.env_object.shifted(self.config.task.env_shift)
             inputs = self.env_object.inputs()
         else:
-            env = make_env(self.config.task, self._robot_files())
+            if self.made and self.made[0] == self.config.task:
+                env = self.made[1]
+            else:
+                env = make_env(self.config.task, self._robot_files())
             source = source_of(env)
             inputs = source.inputs if source else {}
         inputs = code_inputs(self.config.settings.without(TASK)) | inputs
@@ -92,7 +96,14 @@ def resolve_finetune(keywords: Mapping[str, Any]) -> Job:
     source = env_object.source if env_object else None
     if not env_object:
         source = EnvSource(chosen["env"], args=chosen.get("env_args") or {})
-    recipe = recipe_for(source, env_object, chosen)
+    made = None
+
+    def make(task: Task) -> Env:
+        nonlocal made
+        made = task, make_env(task)
+        return made[1]
+
+    recipe = recipe_for(source, env_object, chosen, make)
     if chosen.get("resume"):
         # The run takes nothing from a newer recipe, unless its env is named for the first time.
         is_new = "env" in given and "backend" not in chosen
@@ -107,7 +118,7 @@ def resolve_finetune(keywords: Mapping[str, Any]) -> Job:
     if not settings.keys() & {"out", "resume"}:
         folder_name = _new_folder(source.name if source else type(settings["env"]).__name__)
         settings = overlay(settings, Settings.of({"out": folder_name}, Origin.DERIVED))
-    return Job(Config.of(settings), env_object, tuple(notes))
+    return Job(Config.of(settings), env_object, tuple(notes), made)
 
 
 def resolve_train(env: Env, keywords: Mapping[str, Any]) -> Config:

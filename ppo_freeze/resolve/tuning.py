@@ -1,39 +1,80 @@
 """Choosing the recipes of a run, and fitting what they say to what the user has chosen."""
 
+import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+from brax.envs.base import Env
 
 from ppo_freeze.config.optimizers import AtLearningRate
 from ppo_freeze.config.settings import Origin, Settings, overlay
 from ppo_freeze.config.train import (
     ARCHITECTURE,
     OPTIONS,
+    Task,
     gradient_steps,
     nearest_multiple,
     steps_per_iteration,
 )
-from ppo_freeze.resolve.envs import EnvObject, own_recipe, shifts_inside
+from ppo_freeze.networks.units import Units
+from ppo_freeze.resolve.envs import EnvObject, make_env, own_recipe, reports_success, shifts_inside
 from ppo_freeze.resolve.recipe import Situation, lay_recipes, read_recipes
 from ppo_freeze.sim.source import EnvKind, EnvSource
+from ppo_freeze.store.policy import cloned_description
 
 _DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
+_IN_ACTION_UNITS = ("init_noise_std", "residual_scale")
 
 
 def recipe_for(
-    source: EnvSource | None, env_object: EnvObject | None, chosen: Settings
+    source: EnvSource | None,
+    env_object: EnvObject | None,
+    chosen: Settings,
+    make: Callable[[Task], Env] = make_env,
 ) -> Settings:
-    """Returns what the recipes say for this env, beneath the options that are `chosen`."""
+    """Returns what the recipes say for this env, beneath the options that are `chosen`.
+
+    `make` is called if they depend on more than the env's name.
+    """
     kind = source.kind if source else EnvKind.CODE
     recipes, of_class = read_recipes(), Settings()
     if own := own_recipe(source, env_object):
         recipes.append(own)
         if kind is EnvKind.CODE:
             of_class = lay_recipes([own], Situation(), chosen)
-    recipe = lay_recipes(recipes, _situation(source, env_object, of_class, chosen), chosen)
+    situation = _situation(source, env_object, of_class, chosen)
+    units = None
+    if situation.job != "scratch" and not chosen.get("resume"):
+        units = _units_of_clone(chosen)
+        may_succeed = kind is EnvKind.CODE or situation.suite == "manipulation"
+        succeeds = may_succeed and not situation.own_wrapper
+        if succeeds:
+            task = Task.pick(overlay(of_class, chosen))
+            succeeds = reports_success(env_object.env if env_object else make(task))
+        situation = dataclasses.replace(situation, clone=units is not None, has_success=succeeds)
+    recipe = lay_recipes(recipes, situation, chosen)
+    for name in recipe.keys() & _IN_ACTION_UNITS:
+        is_the_envs = own and recipe.settings[name].where == own.name  # so in its units already
+        if units and not is_the_envs:
+            recipe = recipe.changed(name, _times(recipe[name], units.widest))
     return recipe.without(_overruled(kind, of_class, chosen))
+
+
+def _units_of_clone(chosen: Settings) -> Units | None:
+    """Returns the units of the run's starting policy, if `bc` has made it."""
+    sources = [x for x in OPTIONS["init_from"].loaded(chosen.get("init_from")) if not x.modules]
+    source = OPTIONS["base"].loaded(chosen.get("base")) or sources[-1]
+    description = cloned_description(source)
+    return Units.of_spec(description.base_spec) if description else None
+
+
+def _times(value: Any, factor: float) -> Any:
+    """Returns a number or a schedule's points, times a factor."""
+    if isinstance(value, tuple):
+        return tuple((step, _times(level, factor)) for step, level in value)
+    return float(f"{value * factor:.3g}")
 
 
 def _situation(

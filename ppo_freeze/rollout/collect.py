@@ -11,7 +11,9 @@ from ppo_freeze.networks.observations import Observation, Statistics
 from ppo_freeze.networks.policy import Logits
 from ppo_freeze.params.tree import PPONetworkParams, Tree
 from ppo_freeze.rollout.agent import Agent, Inputs, Memory
+from ppo_freeze.rollout.measures import SUCCESS_RATE
 from ppo_freeze.sim.episodes import EnvState, Episodes, Outcome, all_finite
+from ppo_freeze.sim.gauges import success_metric
 from ppo_freeze.sim.tree_ops import where
 
 
@@ -53,6 +55,7 @@ class Collector:
     agent: Agent
     unroll_length: int
     num_unrolls: int
+    reward_share: float | None = None  # as the option is
 
     def __call__(
         self,
@@ -116,7 +119,7 @@ class Collector:
             raw_action=raw_action,
             log_prob=log_prob,
             value=value,
-            reward=outcome.reward,
+            reward=self._reward(outcome),
             ended=outcome.ended,
             final_value=jnp.where(outcome.out_of_time, values, 0),
             time_out=outcome.time_out,
@@ -129,6 +132,18 @@ class Collector:
         # Zeros, not just a mask, since a masked infinity still makes a NaN of the gradient.
         batch = where(batch.finite, batch, jax.tree.map(jnp.zeros_like, batch))
         return (envs, memory), (batch, _episode_stats(outcome, ~finite_actions))
+
+    def _reward(self, outcome: Outcome) -> jax.Array:
+        """Returns what is trained for: the env's reward, or else its success.
+
+        Beside success, the env's largest reward is worth `reward_share` of the success of an
+        average step. So it guides a policy that never succeeds, and can't outbid a success.
+        """
+        if self.reward_share is None:
+            return outcome.reward
+        once_an_episode = self.episodes.action_repeat / (self.episodes.episode_length or 1000)
+        worth = self.reward_share * jnp.maximum(outcome.success.mean(), once_an_episode)
+        return outcome.success + worth * outcome.reward / (jnp.abs(outcome.reward).max() + 1e-30)
 
     def _most_time_limits(self) -> int:
         """Returns how often one env can run out of time in one segment."""
@@ -161,9 +176,10 @@ def _episode_stats(outcome: Outcome, bad_actions: jax.Array) -> EpisodeStats:
     ended = outcome.ended & ~outcome.broken
     # Even one that ends before its early limit is left out, since only short episodes can.
     finished, staggered = ended & ~outcome.staggered, ended & outcome.staggered
-    totals = {
-        name: jnp.sum(jnp.where(finished, x, 0)) for name, x in per_episode(outcome.totals).items()
-    }
+    own = per_episode(outcome.totals)
+    if success := success_metric(own):
+        own[SUCCESS_RATE] = own[success] > 0
+    totals = {name: jnp.sum(jnp.where(finished, x, 0)) for name, x in own.items()}
     return EpisodeStats(
         finished.sum(), totals, outcome.broken.sum(), bad_actions.sum(), staggered.sum()
     )

@@ -14,10 +14,11 @@ from ppo_freeze.networks.observations import Statistics
 from ppo_freeze.networks.policy import Policy
 from ppo_freeze.params.tree import Tree
 from ppo_freeze.rollout.collect import per_episode
-from ppo_freeze.rollout.measures import with_broken_as_worst
+from ppo_freeze.rollout.measures import SUCCESS_RATE, with_broken_as_worst
 from ppo_freeze.sim.batched import at_bounds
 from ppo_freeze.sim.curriculum import as_words
 from ppo_freeze.sim.episodes import RENAMED, EnvState
+from ppo_freeze.sim.gauges import success_metric
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.sim.tree_ops import where
 
@@ -77,6 +78,8 @@ class Evaluator:
             "epoch_eval_time": seconds,
             "sps": lengths.max() * len(lengths) / seconds,
         }
+        if success := success_metric(totals):
+            metrics[SUCCESS_RATE] = np.mean(totals[success] > 0)
         return {f"eval/{name}": float(value) for name, value in metrics.items()}
 
     def _arguments(

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ppo_freeze.errors import UsageError, unknown
+from ppo_freeze.sim.gauges import success_metric
 
+SUCCESS, SUCCESS_RATE = "success", "success_rate"  # among the measures, and among a run's metrics
 _TASKS_OWN, _BY_STEP = re.compile("(?i)error|success|tracking"), re.compile("(?i)error|tracking")
 
 
@@ -19,14 +21,19 @@ class Measure(NamedTuple):
 def measures(totals: Mapping[str, np.ndarray], names: Sequence[str] = ()) -> dict[str, Measure]:
     """Returns the return, the length and the env's metrics of these `names`.
 
-    By default those are the ones that speak of an error, tracking or success. The first two are
+    If the env has a metric of success, the share of the episodes that succeed comes first.
+    By default the names are those that speak of an error, tracking or success. The first two are
     averaged over an episode's steps, and any other is summed.
     """
     own = {name: x for name, x in totals.items() if name not in ("sum_reward", "length")}
     for name in sorted(set(names) - own.keys()):
         raise UsageError(f"`metrics`: in this env, {unknown('metric', name, own)}")
-    shown = {"return": totals["sum_reward"], "length": totals["length"]}
+    success = success_metric(own)
+    shown = {SUCCESS: own[success] > 0} if success else {}
+    shown |= {"return": totals["sum_reward"], "length": totals["length"]}
     for name in names or filter(_TASKS_OWN.search, own):
+        if name == SUCCESS:
+            continue
         if _is_averaged(name):
             shown[f"{name} per step"] = own[name] / np.maximum(totals["length"], 1)
         else:
@@ -50,6 +57,8 @@ def with_broken_as_worst(
         whole = (values / steps)[~broken]
         if broken.mean() > 0.5:
             scored[name] = np.full_like(values, np.nan)
+        elif name == success_metric(totals):
+            scored[name] = np.where(broken, 0, values)
         elif name == "falls":
             scored[name] = np.where(broken, 1, values)
         elif "error" in name.lower():

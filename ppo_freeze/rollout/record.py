@@ -9,6 +9,7 @@ from brax.training.agents.ppo.networks import PPONetworks
 from ppo_freeze.errors import RunError
 from ppo_freeze.networks.observations import Statistics
 from ppo_freeze.networks.policy import Policy
+from ppo_freeze.networks.residual import units_of
 from ppo_freeze.params.tree import Tree
 from ppo_freeze.sim.episodes import EnvState, Episodes
 
@@ -29,12 +30,14 @@ def record(
     """
 
     actor = Policy.of(networks)
+    deviation = noise * units_of(actor.distribution).size.astype(np.float32)
 
     def step(carry: tuple[EnvState, Any], key: jax.Array) -> tuple[Any, Any]:
         envs, state = carry
         obs = envs.state.obs
         action, state = actor.act(statistics, policy, obs, state)
-        envs, outcome = episodes.step(envs, action + noise * jax.random.normal(key, action.shape))
+        shaken = action + deviation * jax.random.normal(key, action.shape)
+        envs, outcome = episodes.step(envs, shaken)
         return (envs, state), (obs, action, outcome._replace(totals={}))
 
     @jax.jit
@@ -59,6 +62,7 @@ def record(
         },
         "actions": actions,
         "rewards": outcome.reward,
+        **({"success": outcome.success > 0} if episodes.success else {}),
         "terminals": outcome.ended & ~timeouts,
         "timeouts": timeouts,
         "episode": np.indices(kept.shape, np.int32)[0],

@@ -18,6 +18,7 @@ from ppo_freeze.sim.curriculum import (
     with_training_steps,
 )
 from ppo_freeze.sim.dynamics import Dynamics
+from ppo_freeze.sim.gauges import success_metric
 from ppo_freeze.sim.tree_ops import only_if, where
 
 # The keys in `totals` of an env's metrics that have the same names as our own two.
@@ -58,6 +59,7 @@ class Outcome(NamedTuple):
     broken: jax.Array  # an observation or the reward was not finite
     staggered: jax.Array  # the episode had a head start, so its totals are not a fair sample
     totals: dict[str, jax.Array]
+    success: jax.Array  # 1 where the env's metric of success is above 0, if it has one
 
 
 class Episodes:
@@ -88,6 +90,7 @@ class Episodes:
         shape = (self.size,)
         names = [name for name, x in state.metrics.items() if getattr(x, "shape", 0) == shape]
         self._metrics = {RENAMED.get(name, name): name for name in names if name != "reward"}
+        self.success = success_metric(self._metrics)  # its name, if there is one
         per_env: Any = dynamics.per_env
         totals = dict.fromkeys(["sum_reward", "length", *self._metrics], per_env)
         flag: Any = jax.ShapeDtypeStruct(shape, bool)
@@ -156,7 +159,9 @@ class Episodes:
         reward = jnp.where(broken, 0.0, reward)
         cut = done & cut
         staggered = envs.head_start > 0
-        outcome = Outcome(reward, ended, out_of_time, cut, time_out, broken, staggered, totals)
+        succeeds = (gains[self.success] > 0) & ~broken if self.success else jnp.zeros_like(done)
+        flags = ended, out_of_time, cut, time_out, broken, staggered
+        outcome = Outcome(reward, *flags, totals, succeeds.astype(reward.dtype))
         envs = envs._replace(
             state=state,
             running=~(ended if self._ours else broken),

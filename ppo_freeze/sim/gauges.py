@@ -17,7 +17,7 @@ from ppo_freeze.sim.wrappers import core_of, is_on_mjx, mujoco_model_of
 
 VELOCITY_ERROR, TURN_ERROR = "velocity_error_per_step", "turn_error_per_step"
 SQUARED_EFFORT, TRAVEL = "gauge/squared_effort", ("gauge/travel_x", "gauge/travel_y")
-_SUCCESS = re.compile("(?i)(.*/)?success")
+_SUCCESS = re.compile("(?i)(.*/)?(is_)?success")
 _SECONDS_TO_SETTLE = 1.0
 _BONUS_WIDTH = 0.25  # the error, in m/s, that earns 1/e of the bonus
 

@@ -33,6 +33,7 @@ _OFF_IN_EARLIER_FORMATS: Record = {
     "hold_cost": 0.0,
     "roughness_cost": 0.0,
     "tracking_bonus": 0.0,
+    "reward_share": "none",
 }
 _PARTS_OF_FORMAT_1 = {"fleets": "env_state", "anchor": "terms/pretrained_kl"}
 _WRAPPERS_OF_FORMAT_2 = ("ActionDelay", "DrawnModel")  # it took these for the env's own class
@@ -105,6 +106,7 @@ def _order_rate_limits(values: Record) -> None:
 def policy(record: Record) -> Record:
     """Returns a policy.json with every key of today's."""
     record = {"task": {}, "traits": {}, "inputs": {}, "graph_file": False, **record}
+    record.setdefault("success", None)
     record["traits"] = {k: x for k, x in record["traits"].items() if x not in _WRAPPERS_OF_FORMAT_2}
     spec = record["network"]["options"].get("spec", {})
     if "nodes" in spec:  # an imported graph, which had two fields fewer in format 2

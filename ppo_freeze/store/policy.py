@@ -12,6 +12,7 @@ from ppo_freeze.config.policy_source import PolicySource
 from ppo_freeze.errors import UsageError, suggestion, warn
 from ppo_freeze.importers.formats import READABLE, import_policy
 from ppo_freeze.importers.imported import assumptions
+from ppo_freeze.networks.chunks import queue_for
 from ppo_freeze.networks.description import Description
 from ppo_freeze.pretrained import BUNDLED, bundled
 from ppo_freeze.store import arrays, inputs, migrations
@@ -37,6 +38,7 @@ class SavedPolicy:
     # Whether it is an imported graph as its file has it: with no noise, and for no one env.
     is_graph_file: bool = False
     check: dict[str, Any] | None = None  # how it compares with its base, if it has been checked
+    success: float | None = None  # the share of its evaluation's episodes, if the env tells
 
     @property
     def run(self) -> Path | None:
@@ -54,6 +56,18 @@ class SavedPolicy:
                     return int(name)
         return 0
 
+    def executing(self, steps: int | None) -> "SavedPolicy":
+        """Returns the policy, made to use so many steps of each chunk. None leaves it as it is."""
+        if steps is None:
+            return self
+        description = self.description
+        queue = queue_for(description.base_spec.get("chunk", 1), steps, description.action_size)
+        if queue.steps == description.options.get("execute_steps"):
+            return self
+        options = description.options | {"execute_steps": queue.steps}
+        description = dataclasses.replace(description, options=options)
+        return dataclasses.replace(self, description=description, check=None)
+
     def assumption_note(self, names: Iterable[str] = ()) -> str:
         listed = ",".join(f"{name}={self.assumed[name]}" for name in names or self.assumed)
         return f"{self.path} doesn't record everything; assumed {listed} (`assume` sets these)"
@@ -62,7 +76,7 @@ class SavedPolicy:
 def write_policy(folder: Path, saved: SavedPolicy) -> None:
     record: dict[str, Any] = {"network": dataclasses.asdict(saved.description), "task": saved.task}
     parts = tuple(part for part in saved.weights if part is not None)
-    record |= {"traits": saved.env_details, "return": saved.score}
+    record |= {"traits": saved.env_details, "return": saved.score, "success": saved.success}
     record |= {"inputs": inputs.to_record(saved.inputs), "graph_file": saved.is_graph_file}
     arrays.write_recorded(folder / RECORD, parts, record)
 
@@ -102,6 +116,20 @@ def read_policy(given: Any, option: str, *, best: bool = False, assume: Any = No
         raise UsageError(f"`{option}`: {error}") from error
     except UsageError as error:
         raise type(error)(f"`{option}`: {error}") from None
+
+
+def cloned_description(source: PolicySource) -> Description | None:
+    """Returns the network of a policy that `bc` has made. It reads no weights, and never fails."""
+    if isinstance(source.opened, SavedPolicy):
+        description = source.opened.description
+    else:
+        try:
+            record = _read_record(_candidates(locate(source.name))[0])
+        except (UsageError, OSError):  # it is another tool's, or reading it will say what is wrong
+            return None
+        description = Description(**record["network"])
+    has_residual = description.options.get("policy_hidden_layer_sizes") is not None
+    return description if "encoder_sizes" in description.base_spec and not has_residual else None
 
 
 def _as_opened(saved: SavedPolicy, best: bool, assume: Mapping[str, Any]) -> SavedPolicy:
@@ -176,8 +204,11 @@ def task_changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 
 def rankings(policies: Iterable[Path]) -> list[list[Path]]:
-    """Returns, for each task in the order met, its policies that have a return, the best first."""
-    groups: list[tuple[dict[str, Any], dict[Path, float]]] = []
+    """Returns, for each task in the order met, its policies that have a return, the best first.
+
+    The best is the one that succeeds most often, and of equals the one with the highest return.
+    """
+    groups: list[tuple[dict[str, Any], dict[Path, tuple[float, float]]]] = []
     for path in policies:
         try:
             record = _read_record(path)
@@ -188,7 +219,7 @@ def rankings(policies: Iterable[Path]) -> list[list[Path]]:
         if not group:
             groups.append(group := (task, {}))
         if record.get("return") is not None:
-            group[1][path] = record["return"]
+            group[1][path] = record["success"] or 0.0, record["return"]
     return [sorted(scores, key=scores.__getitem__, reverse=True) for _, scores in groups]
 
 
@@ -232,6 +263,7 @@ def read_one(path: Path, assume: Mapping[str, Any] | None = None) -> SavedPolicy
             description=Description(**record["network"]),
             task=record["task"],
             score=record["return"],
+            success=record["success"],
             path=path,
             env_details=record["traits"],
             inputs=inputs.from_record(record["inputs"]),

@@ -33,6 +33,7 @@ from ppo_freeze.store.resume import ResumeState, write_resume
 
 METRICS, SUMMARY, CURVE = "metrics.jsonl", "summary.json", "curve.png"
 UNSHIFTED = "eval/unshifted_episode_reward"  # the metric of the return with the shift undone
+SUCCESS = "eval/success_rate"  # the metric of the share of episodes that succeed
 TEACHER = Path(INPUTS, "teacher")
 _LOCK = ".lock"
 

@@ -71,6 +71,8 @@ def check_episodes(config: Config, episodes: Episodes, shift: AppliedShifts) -> 
     holds = has_unshifted and config.objective.hold_cost
     if "roughness_cost" in asked and config.objective.roughness_cost and not holds:
         warn("`roughness_cost` has no effect: it needs unshifted envs, and `hold_cost`")
+    if config.objective.reward_share is not None and not episodes.success:
+        raise UsageError("`reward_share`: the env has no metric named success to train for")
     if config.objective.bootstrap_on_timeout and not episodes.reports_time_out:
         warn(
             "`bootstrap_on_timeout` has no effect: the env sets no info['time_out']. "

@@ -8,7 +8,8 @@ import numpy as np
 
 from ppo_freeze.config.policy_source import PolicySource
 from ppo_freeze.config.run import Config
-from ppo_freeze.console import Console, amount
+from ppo_freeze.console import Console, amount, with_interval
+from ppo_freeze.networks.chunks import chunks_in_words
 from ppo_freeze.networks.normalizer import DEVIATIONS
 from ppo_freeze.networks.observations import Key, by_key
 from ppo_freeze.networks.residual import BASE_HAS_TRAINED, residual_in_words
@@ -65,6 +66,9 @@ def status(history: History, last_step: int, monitors: Sequence[Monitor], num_se
     """Returns the line beside the progress bar."""
     width = len(f"{last_step:,}")
     parts = [f"{history.env_steps:>{width},} steps"]
+    successes = [x.latest_success for x in monitors if x.latest_success is not None]
+    if successes:
+        parts.append(f"success {np.mean(successes):>4.0%}")
     returns = [x.latest_return for x in monitors if x.latest_return is not None]
     if returns:
         kind = max(monitor.latest_kind for monitor in monitors)
@@ -94,6 +98,7 @@ def _show_one(console: Console, summary: Mapping[str, Any]) -> None:
     facts = {"steps": f"{summary['env_steps']:,}, at {summary['steps_per_second']:,.0f} a second"}
     if summary["final_return"] is not None:
         facts = {
+            **_success(summary),
             "return": f"{_returns([summary])} (deterministic)",
             **_unshifted([summary]),
             **facts,
@@ -107,6 +112,8 @@ def _show_several(console: Console, summaries: Mapping[int, Mapping[str, Any]]) 
     for seed, summary in summaries.items():
         if summary["final_return"] is not None:
             facts[f"seed {seed}"] = _returns([summary])
+        if success := _success(summary):
+            facts[f"seed {seed}"] = f"success {success['success']}"
     if facts:
         facts["return"] = f"{_returns(each)} (deterministic; mean ± standard deviation)"
         facts |= _unshifted(each)
@@ -140,6 +147,14 @@ def _returns(summaries: Sequence[Mapping[str, Any]], name: str = "return") -> st
         if values:
             parts.append(f"{spread(values)} {word}")
     return ", ".join(parts)
+
+
+def _success(summary: Mapping[str, Any]) -> dict[str, str]:
+    parts = []
+    for word, key in (("before", "initial_success"), ("after", "final_success")):
+        if summary.get(key) is not None:
+            parts.append(f"{with_interval(summary[key], summary[f'{key}_interval'])} {word}")
+    return {"success": f"{', '.join(parts)}, with 95% intervals"} if parts else {}
 
 
 def _unshifted(summaries: Sequence[Mapping[str, Any]]) -> dict[str, str]:
@@ -193,6 +208,10 @@ def _fine_tuning(setup: Setup) -> dict[str, str]:
     facts = {}
     if words := residual_in_words(initial.params.policy):
         facts["residual"] = words
+    if words := chunks_in_words(initial.description.options):
+        facts["chunks"] = words
+    if (share := config.objective.reward_share) is not None:
+        facts["objective"] = f"success; the env's reward counts at most {share:g} of that"
     if iterations := config.optimization.critic_warmup_iterations:
         facts["warm-up"] = f"only the critic learns in the first {iterations:,} iterations"
     if unfreeze := config.networks.unfreeze:

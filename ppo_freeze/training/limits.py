@@ -20,6 +20,7 @@ from ppo_freeze.networks.residual import (
     residual_constants,
     with_residual_constants,
 )
+from ppo_freeze.networks.units import Units
 from ppo_freeze.optim.schedules import peak
 from ppo_freeze.params.tree import Tree
 from ppo_freeze.sim.action_range import Range, action_range
@@ -136,17 +137,19 @@ def _with_default_bound(
 ) -> Tree:
     """Returns the variables of a new residual, with a bound that suits the action's units.
 
-    Those show in the action's range, in the noise and in the residual's scale. A robot from a file
-    has its own units, those of `action_scale`, whatever the range is.
+    A clone knows those. Otherwise they show in the action's range, in the noise and in the
+    residual's scale. A robot from a file has its own units, those of `action_scale`, whatever the
+    range is.
     """
     constants = residual_constants(policy)
     scale = config.objective.residual_scale
+    units = Units.of_spec(description.base_spec)
     sizes = [
-        DEFAULT_BOUND,
+        DEFAULT_BOUND * units.widest,
         _NOISE_DEVIATIONS * description.options["init_noise_std"],
         float(constants["scale"] if scale is None else peak(scale, config.sizes.num_timesteps)),
     ]
-    if not is_robot:
+    if not is_robot and units.are_plain:
         own = _base_range(description)
         low, high = _overlap(_without_safety_stops(own) if description.graph else own, env_range)
         half_widths = np.where((low > -_LARGEST) & (high < _LARGEST), high / 2 - low / 2, 0)

@@ -21,6 +21,7 @@ from ppo_freeze.networks.residual import (
     why_critic_is_unused,
     with_residual_of,
 )
+from ppo_freeze.networks.units import converted_head
 from ppo_freeze.params.load import load_into
 from ppo_freeze.params.select import covering_paths
 from ppo_freeze.params.tree import (
@@ -174,7 +175,20 @@ def _params_to_load(ours: Description, source: WeightSource, config: Config) -> 
         if not source.modules:
             reason = why_critic_is_unused(critic, ours.observation_size, ours.options)
             warn(f"`{source.option}`: {reason}")
-    return PPONetworkParams(source.weights.policy, source.weights.value if with_critic else None)
+    return PPONetworkParams(
+        _in_units_of(ours, source), source.weights.value if with_critic else None
+    )
+
+
+def _in_units_of(ours: Description, source: WeightSource) -> Tree:
+    """Returns the source's policy, whose last layer gives the same actions in our network."""
+    policy = source.weights.policy
+    old, new = source.saved.description.base_spec if source.saved else {}, ours.base_spec
+    same = all(old.get(name) == new.get(name) for name in ("center", "units"))
+    if same or "encoder_sizes" not in old:
+        return policy
+    head = converted_head(policy["params"]["BCModel_0"]["Dense_0"], old, new)
+    return {**policy, "params": {**policy["params"], "BCModel_0": {"Dense_0": head}}}
 
 
 def _saved_key(

@@ -11,7 +11,7 @@ from ppo_freeze.errors import warn
 from ppo_freeze.ppo.state import ScheduledValues
 from ppo_freeze.rollout.collect import EpisodeStats
 from ppo_freeze.rollout.evaluate import Evaluator
-from ppo_freeze.store.run_folder import UNSHIFTED
+from ppo_freeze.store.run_folder import SUCCESS, UNSHIFTED
 from ppo_freeze.store.weights import Weights
 
 _MOST = 0.5  # a run stops once over this share is lost,
@@ -127,8 +127,10 @@ class Monitor:
         self.health = Health(config)
         self.score: float | None = None  # the deterministic return of the current weights
         self.unshifted_score: float | None = None  # the same without the env's shift, if it has one
+        self.success: float | None = None  # the share of `score`'s episodes, if the env tells
         self._unshifted: Metrics = {}  # the whole of the latest such evaluation
         self.latest_return: float | None = None
+        self.latest_success: float | None = None
         self.latest_kind = ""  # how the actions behind that return were chosen
         self.reported: Metrics = {}  # what the caller was last told
 
@@ -136,7 +138,7 @@ class Monitor:
         self, scheduled: ScheduledValues, seconds: float, metrics: Metrics, stats: EpisodeStats
     ) -> Metrics:
         """Takes in an iteration, and returns its row."""
-        self.score = self.unshifted_score = None
+        self.score = self.unshifted_score = self.success = None
         self.health.add(metrics, stats)
         applied = scheduled.coefficients._asdict()
         applied |= {f"{name}_cost": x for name, x in applied.pop("term_weights").items()}
@@ -150,6 +152,7 @@ class Monitor:
         row = this.training_metrics() | this.episode_metrics()
         if not self._evaluator and this.finished:
             self.latest_return, self.latest_kind = row["episode/sum_reward"], "stochastic"
+            self.latest_success = row.get("episode/success_rate")
         return row
 
     def episode_metrics(self) -> Metrics:
@@ -196,6 +199,7 @@ class Monitor:
             if deterministic:
                 self._unshifted = unshifted
                 self.score = metrics["eval/episode_reward"]
+                self.success = metrics.get(SUCCESS)
                 self.unshifted_score = metrics.get(UNSHIFTED)
             return metrics
 
@@ -207,5 +211,6 @@ class Monitor:
         if metrics:
             sampled = metrics["eval/episode_reward"]
             self.latest_return = sampled if self.score is None else self.score
+            self.latest_success = metrics.get(SUCCESS) if self.score is None else self.success
             self.latest_kind = "stochastic" if self.score is None else "deterministic"
         return metrics

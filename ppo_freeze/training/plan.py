@@ -261,7 +261,9 @@ def make_plans(
             rollout_networks(terms),
         )
         return Plan(
-            collect=Collector(episodes, agent, sizes.unroll_length, unrolls),
+            collect=Collector(
+                episodes, agent, sizes.unroll_length, unrolls, config.objective.reward_share
+            ),
             loss=LossOptions(**{name: objective[name] for name in LossOptions._fields}),
             terms=terms,
             gradient_step=step,

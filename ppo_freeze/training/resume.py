@@ -49,6 +49,7 @@ class History:
     broken_episodes: int = 0
     initial_return: float | None = None
     initial_unshifted_return: float | None = None
+    initial_success: float | None = None
 
 
 class Checkpoint(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppo_freeze.console import Console, Progress
+from ppo_freeze.console import Console, Progress, interval_of
 from ppo_freeze.errors import RunError
 from ppo_freeze.networks import lora
 from ppo_freeze.networks.residual import residual_bound
@@ -67,6 +67,7 @@ class Seed:
             score,
             env_details=setup.env_details,
             inputs=setup.config.inputs,
+            success=self.monitor.success,
         )
 
     def last_policy(self) -> SavedPolicy:
@@ -93,6 +94,7 @@ class Seed:
         weights = self.weights()
         return {
             "env_steps": history.env_steps,
+            **self._success(),
             "initial_return": history.initial_return,
             "final_return": self.monitor.score,
             "initial_unshifted_return": history.initial_unshifted_return,
@@ -107,6 +109,20 @@ class Seed:
             "broken_episodes": history.broken_episodes,
             "skipped_updates": int(self.state.learner.optimizer.skipped),
         }
+
+    def _success(self) -> dict[str, Any]:
+        """Returns what the summary says of success, which is nothing if the env doesn't tell."""
+        if self.monitor.success is None:
+            return {}
+        episodes = self.setup.config.evaluation.num_eval_envs
+        shares = {"initial": self.history.initial_success, "final": self.monitor.success}
+        said: dict[str, Any] = {}
+        for when, share in shares.items():
+            said[f"{when}_success"] = share
+            said[f"{when}_success_interval"] = None
+            if share is not None:
+                said[f"{when}_success_interval"] = list(interval_of(share, episodes))
+        return said
 
 
 class Runner:
@@ -245,6 +261,7 @@ class Runner:
         for seed, metrics in zip(self.seeds, rows, strict=True):
             seed.history.initial_return = _finite(seed.monitor.score)
             seed.history.initial_unshifted_return = _finite(seed.monitor.unshifted_score)
+            seed.history.initial_success = seed.monitor.success
             seed.recorder.log(0, metrics)
             seed.recorder.log_weights(0, _params(seed.weights()))
             self._save(seed)

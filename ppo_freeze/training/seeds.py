@@ -73,6 +73,8 @@ def summary_of(summaries: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
     names = ["initial_return", "final_return"]
     if any(each.get("final_unshifted_return") is not None for each in summaries.values()):
         names += ["initial_unshifted_return", "final_unshifted_return"]
+    if all("final_success" in each for each in summaries.values()):
+        names += ["initial_success", "final_success"]
     returns = []
     for summary in summaries.values():
         returns.append({name: summary[name] for name in names if summary[name] is not None})

@@ -120,6 +120,7 @@ def set_up(
         changed = resume.task_changed(checkpoint, task | env_details, not schedule.iterations)
         if changed:
             history.initial_return = history.initial_unshifted_return = None
+            history.initial_success = None
         dropped = dropped_names(episodes)
         state, facts["resumed"] = resume.restored(checkpoint, state, setting, dropped, changed)
         first_params = checkpoint.state.restore("first_params", lora.merged(state.learner.params))

@@ -59,8 +59,9 @@ def test_bad_demonstrations_are_refused_with_their_place(tmp_path, arrays, messa
         read(tmp_path, **arrays)
 
 
-def test_whole_episodes_are_held_out():
-    training, validation = _split(EPISODES, Cloning(demos="x", out="y"))
+def test_whole_episodes_are_held_out(tmp_path):
+    demos = read(tmp_path, obs=OBS, actions=ACTIONS, episode=EPISODES)
+    training, validation = _split(demos, Cloning(demos="x", out="y"))
     assert (len(training), len(validation)) == (540, 60)
     assert not set(EPISODES[training]) & set(EPISODES[validation])
 

@@ -28,7 +28,7 @@ AttributePath = tuple[str, ...]  # the names that lead from a module to one of i
 
 def read(path: Path, assume: Mapping[str, Any]) -> Imported:
     """Returns the module's policy. The tensors that its `forward` changes become the state."""
-    with reading(path, assume, takes=("observation_size", "output", "policy_obs_key")):
+    with reading(path, assume, takes=("observation_size", "output", "policy_obs_key", "chunked")):
         return _imported(load_module(path), assume)
 
 

@@ -10,7 +10,13 @@ import onnxruntime
 from onnx import helper
 
 from ppo_freeze.errors import UsageError, brief, refusing
-from ppo_freeze.onnx.from_jax.shell import exported_states, feeds_of, set_into_shell, widened
+from ppo_freeze.onnx.from_jax.shell import (
+    exported_states,
+    feeds_of,
+    set_into_shell,
+    stepwise,
+    widened,
+)
 from ppo_freeze.onnx.from_jax.translate import (
     OTHER_ROUTE,
     TracedPolicy,
@@ -38,7 +44,7 @@ class OnnxExport:
         any_batch: bool = False,
         metadata: Mapping[str, str] | None = None,
     ) -> None:
-        base = base and widened(base, controller)
+        base = base and widened(stepwise(base), controller)
         self._feeds = feeds_of(controller, base)
         flags = base.start_flags if base else []
         self._going_on = {flag["input"]["name"]: 1 - flag["at_start"] for flag in flags}

@@ -64,6 +64,26 @@ def widened(base: GraphSpec, controller: TracedPolicy) -> GraphSpec:
     return dataclasses.replace(base, inputs=inputs, shell=encoded(shell))
 
 
+def stepwise(base: GraphSpec) -> GraphSpec:
+    """Returns the interface of a base that plans chunks, as that of a file that gives one action.
+
+    Its other outputs go with a plan and not with a step, so they are left out.
+    """
+    if base.chunk == 1:
+        return base
+    shell = decoded(base.shell)
+    port = base.output.copy()
+    port["shape"] = [base.action_size]
+    old = next(each for each in shell.graph.output if each.name == port["name"])
+    action = declaration(port, *declared(old)[: port["batched"]])
+    carried = {state["output"] for state in base.states}
+    outputs = [action, *(each for each in shell.graph.output if each.name in carried)]
+    graph = helper.make_graph([], shell.graph.name, shell.graph.input, outputs)
+    shell.graph.CopyFrom(graph)
+    warn(f"the export gives one action as {port['name']}: call it at every step, with no queue")
+    return dataclasses.replace(base, output=port, chunk=1, shell=encoded(shell))
+
+
 def feeds_of(controller: TracedPolicy, base: GraphSpec | None) -> list[Feed]:
     """Returns where each of the controller's inputs comes from: a base's as in its file."""
     keys = controller.keys_of(base) if base else []
@@ -119,7 +139,7 @@ def set_into_shell(
     added = ours - {port["name"] for port in base.inputs}
     new_states = [each for each in states if each not in base.states]
     if new_states:
-        warn("the residual has a memory, so the export has states that the imported file lacks")
+        warn("the policy has a memory, so the export has states that the imported file lacks")
     added |= {name for each in new_states for name in (each["input"]["name"], each["output"])}
     shell.graph.input.extend(each for each in policy.graph.input if each.name in added)
     shell.graph.output.extend(each for each in policy.graph.output if each.name in added)

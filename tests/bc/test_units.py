@@ -1,0 +1,116 @@
+"""Clones of actions in any units, and residuals on them."""
+
+import jax
+import numpy as np
+import onnx
+import pytest
+import toy
+from brax.training import distribution, networks
+from brax.training.agents.ppo.networks import PPONetworks
+from flax import linen as nn
+
+import ppo_freeze
+
+# Each is the middle of the two entries, and their size.
+UNITS = {
+    "normalized": ((0, 0), (1, 1)),
+    "steps and a gripper": ((0, 0), (0.002, 1)),
+    "degrees": ((30, -90), (120, 15)),
+    "ticks": ((2048, 1000), (1500, 300)),
+}
+
+
+def expert(obs, name):
+    middle, size = np.array(UNITS[name])
+    return middle + size * np.tanh(np.c_[obs[:, 0] - obs[:, 1], np.sin(2 * obs[:, 1])])
+
+
+def observations(seed, count):
+    place = np.random.default_rng(seed).uniform(-1, 1, (count, 2))
+    return np.c_[place, 5 + 10 * place].astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def clones(tmp_path_factory):
+    folder, obs, made = tmp_path_factory.mktemp("clones"), observations(0, 2000), {}
+    for name in UNITS:
+        np.savez(folder / f"{name}.npz", obs=obs, actions=expert(obs, name))
+        options = {"encoder_sizes": [32, 32], "batch_size": 64, "epochs": 30}
+        made[name] = ppo_freeze.clone_policy(folder / f"{name}.npz", folder / name, **options)
+    return made
+
+
+@pytest.mark.parametrize("name", UNITS)
+def test_every_entry_is_fitted_within_a_tenth_of_its_spread(clones, name):
+    obs = observations(1, 500)
+    wanted = expert(obs, name)
+    error = np.sqrt(np.mean((clones[name].policy(obs) - wanted) ** 2, axis=0))
+    assert (error < 0.1 * wanted.std(axis=0)).all(), error / wanted.std(axis=0)
+
+
+@pytest.mark.parametrize("name", list(UNITS)[1:])
+def test_the_noise_and_the_residual_are_the_same_share_of_every_entry(clones, name):
+    recipe = toy.resolved(env=toy.Point(), base=clones[name])
+    plain = toy.resolved(env=toy.Point(), base=clones["normalized"])
+
+    def factory(*sizes, **keywords):
+        keywords["init_noise_std"] = recipe["init_noise_std"]
+        return ppo_freeze.make_residual_networks(*sizes, **keywords, base=clones[name])
+
+    seed, obs = toy.ready(network_factory=factory), observations(1, 8)
+    policy, statistics = seed.plan.collect.agent.policy, seed.state.normalizer.statistics
+    variables = jax.tree.map(np.array, seed.state.learner.params.policy)
+    (base, std), _ = policy.first_step(statistics, variables, obs)
+    size = np.ptp(expert(observations(0, 2000), name), axis=0) / 2
+    np.testing.assert_allclose(std[0] / size, plain["init_noise_std"], rtol=0.35)
+    variables["params"]["ResidualPolicy_0"]["Dense_2"]["bias"] += 1e6
+    (pushed, _), _ = policy.first_step(statistics, variables, obs)
+    np.testing.assert_allclose((pushed - base)[0] / size, 1, rtol=0.35)
+
+
+def test_a_bound_that_is_given_holds_for_the_widest_entry_and_the_export_states_each(
+    clones, tmp_path
+):
+    options = {"residual_bound": 30, "num_timesteps": 0, "out": tmp_path / "run"}
+    run = ppo_freeze.finetune(toy.Point(), base=clones["ticks"], **options)
+    assert run.summary["residual_bound"] == 30
+    exported = ppo_freeze.export_policy(run, tmp_path / "out.onnx").path
+    stated = {x.key: x.value for x in onnx.load(exported).metadata_props}
+    size = np.ptp(expert(observations(0, 2000), "ticks"), axis=0)
+    bounds = np.array(stated["ppo_freeze.residual_bounds"].split(","), float)
+    np.testing.assert_allclose(bounds, 30 * size / size.max(), rtol=1e-4)
+
+
+class BCModel(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(2)(x)
+
+
+class Head(nn.Module):
+    """Takes its observation for the encoder's features."""
+
+    @nn.compact
+    def __call__(self, obs):
+        mean = BCModel()(obs)
+        return mean, 0 * mean + 0.1
+
+
+def test_a_clones_last_layer_gives_its_actions_in_a_network_of_your_own(tmp_path):
+    obs = observations(0, 200)
+    np.savez(tmp_path / "demos.npz", obs=obs, actions=expert(obs, "ticks"))
+    clone = ppo_freeze.clone_policy(tmp_path / "demos.npz", tmp_path / "c", encoder_sizes=[])
+
+    def factory(size, action_size, preprocess_observations_fn):
+        policy = networks.FeedForwardNetwork(
+            lambda key: Head().init(key, obs), lambda _, variables, x: Head().apply(variables, x)
+        )
+        critic = networks.make_value_network(size, preprocess_observations_fn, (4,))
+        return PPONetworks(policy, critic, distribution.NormalDistribution(action_size))
+
+    options = {"network_factory": factory, "num_timesteps": 0, "out": None}
+    run = ppo_freeze.finetune(toy.Point(), init_from=f"{clone.path}:BCModel_0", **options)
+    features = (obs - obs[:180].mean(axis=0)) / obs[:180].std(axis=0)
+    actions = expert(obs, "ticks")
+    ours = np.clip(run.policy(features), actions.min(axis=0), actions.max(axis=0))
+    np.testing.assert_allclose(ours, clone.policy(obs), rtol=1e-4)
