@@ -21,7 +21,7 @@ import numpy as np
 import ppo_freeze
 
 ENVS = Path(__file__).parent.parent / "envs"
-EPISODES, STEPS = 512, 4_000_000
+EPISODES, STEPS = 512, 5_000_000
 
 
 class Task(NamedTuple):
@@ -38,7 +38,7 @@ class Case(NamedTuple):
 
 
 pick = Task("panda", f"{ENVS}/panda.py:PickCube", "--episodes 40", arm_judge.pick_cube)
-peg = Task("peg", f"{ENVS}/peg.py:Peg", "--episodes 20 --noise 0.001", arm_judge.insert_peg)
+peg = Task("peg", f"{ENVS}/peg.py:Peg", "--episodes 30 --noise 0.001", arm_judge.insert_peg)
 RESIDUAL, SCRATCH = "--base {} --freeze Encoder_0,BCModel_0", f"--num-timesteps {STEPS}"
 CASES = {
     "pick": Case(pick, RESIDUAL),
@@ -76,8 +76,7 @@ def clone_for(case: Case, out: Path) -> Path:
         expert = f"{ENVS / task.name}.py:expert"
         command(f"collect {expert} --env {task.env} {task.recording} --out {demos}", log)
     if not clone.exists():
-        flags = f"--demos {demos} --chunk {case.chunk} --validation-fraction 0"
-        command(f"bc {flags} --out {clone}", log)
+        command(f"bc --demos {demos} --chunk {case.chunk} --out {clone}", log)
         clone.with_suffix(".json").write_text(json.dumps(judged(task, clone)))
     return clone
 

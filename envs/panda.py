@@ -1,7 +1,7 @@
 """Playground's Panda picking up a cube, with a measure of success and a scripted expert.
 
     ppo-freeze collect envs/panda.py:expert --env envs/panda.py:PickCube --episodes 40
-    ppo-freeze bc --demos demos.npz --validation-fraction 0 --out runs/clone
+    ppo-freeze bc --demos demos.npz --out runs/clone
     ppo-freeze train --env envs/panda.py:PickCube --base runs/clone --freeze Encoder_0,BCModel_0
 
 It needs the extra `playground`, and the robot's files.

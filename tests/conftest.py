@@ -51,14 +51,39 @@ def point():
 
 @pytest.fixture(scope="session")
 def menagerie(tmp_path_factory):
-    """A folder for MENAGERIE_ROOT with a box for each of the Go1's meshes, which are only drawn."""
+    """A folder for MENAGERIE_ROOT. The Go1's meshes, which are only drawn, are boxes.
+
+    In the Panda's place is a plain arm with the parts that Playground names.
+    """
     import trimesh
 
     folder = tmp_path_factory.mktemp("menagerie")
     (folder / "unitree_go1/assets").mkdir(parents=True)
     for name in ("trunk", "hip", "thigh", "thigh_mirror", "calf"):
         trimesh.creation.box([0.05] * 3).export(folder / f"unitree_go1/assets/{name}.stl")
+    (folder / "franka_emika_panda/assets").mkdir(parents=True)
+    (folder / "franka_emika_panda/mjx_panda.xml").write_text(_seven_jointed_arm())
     return folder
+
+
+def _seven_jointed_arm():
+    part = '<body name="{0}" pos="{1}"><geom name="{0}_pad" size=".02"/><joint name="{2}" {3}/>'
+    fingers = [
+        part.format(f"{side}_finger", f"0 {y} .05", f"finger_joint{n}", 'type="slide"') + "</body>"
+        for n, side, y in [(1, "left", -0.04), (2, "right", 0.04)]
+    ]
+    links = [part.format(n, "0 0 .1", f"joint{n}", 'axis="0 1 0"') for n in range(1, 8)]
+    joints = [*(f"joint{n}" for n in range(1, 8)), "finger_joint1"]
+    return f"""<mujoco>
+      <default><joint damping="5" armature=".1"/><geom contype="0" conaffinity="0"/></default>
+      <worldbody>
+        {"".join(links)}<geom name="hand_capsule" size=".03"/><site name="gripper"/>
+        {"".join(fingers)}{"</body>" * 7}
+      </worldbody>
+      <actuator>
+        {"".join(f'<position joint="{x}" kp="100" ctrlrange="-3 3"/>' for x in joints)}
+      </actuator>
+    </mujoco>"""
 
 
 @pytest.fixture(scope="session")

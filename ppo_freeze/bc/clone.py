@@ -99,7 +99,8 @@ class Cloner:
         validates = len(self._validation) > 0
         variables = self._first
         state = self._step.init(variables)
-        order = np.random.default_rng(options.seed)
+        order, lowest = np.random.default_rng(options.seed), np.inf
+        variance = float(np.mean(self._demos.actions.var(axis=0) / self._units.size**2))
         with Progress(console, options.epochs) as progress:
             for epoch in range(1, options.epochs + 1):
                 rows = self._minibatches(order)
@@ -110,8 +111,8 @@ class Cloner:
                 if validates:
                     row["validation_loss"] = float(mean_loss(variables, data, self._validation))
                 loss = row.get("validation_loss", row["loss"])
-                lowest = self.best.loss if self.best else np.inf
-                if loss < lowest or not validates:
+                lowest = min(lowest, loss)
+                if not validates or _is_as_good(loss, lowest, variance):
                     self.variables, self.best = variables, Epoch(loss, epoch, int(state.steps))
                 log({"epoch": epoch, **row})
                 progress.update(epoch, f"epoch {epoch}  loss {loss:.3g}")
@@ -188,6 +189,16 @@ class Cloner:
 
         carry, metrics = jax.lax.scan(on_rows, (variables, state), rows)
         return *carry, jax.tree.map(jnp.mean, metrics)
+
+
+def _is_as_good(loss: float, lowest: float, variance: float) -> bool:
+    """Returns whether an epoch is to replace the one that had the lowest validation loss.
+
+    That loss levels off long before a clone acts its best, and its lowest point is then chance. So
+    it may be a quarter higher, but less where the actions are mostly noise, which is learnt late.
+    """
+    explained = 1 - lowest / variance if lowest < variance else 0
+    return bool(np.isfinite(loss)) and loss <= lowest * (1 + explained / 4)
 
 
 def _account(demos: Demos) -> str:

@@ -189,7 +189,7 @@ class Cloning(Options):
     batch_size: int = option(256, integer(), "steps in a minibatch")
     epochs: int = option(50, integer(1, 1e6), "passes over the data, at most")
     validation_fraction: float = option(0.1, real(0, 0.9), "of the episodes; 0 turns it off")
-    patience: int = option(10, integer(), "stop after this many epochs without a better validation")
+    patience: int = option(10, integer(), "stop after this many epochs that validate worse")
     seed: int = option(0, integer(0, 2**32 - 1), "decides the split, the start and the order")
 
     def __post_init__(self) -> None:

@@ -101,6 +101,15 @@ def test_cloning_stops_early_on_noise_and_keeps_frozen_modules(cli, tmp_path):
     assert summary["moved"]["Encoder_0"] == 0 < summary["moved"]["BCModel_0"]
 
 
+def test_a_validation_loss_that_only_levels_off_does_not_stop_a_clone(cli, tmp_path):
+    shaken = ACTIONS + np.random.default_rng(0).normal(0, 0.1, ACTIONS.shape)
+    np.savez("demos.npz", obs=OBS, actions=shaken, episode=EPISODES)
+    assert cli("bc", "--demos", "demos.npz", "--out", "clone", "--epochs", 150, *QUICK)[0] == 0
+    losses = [row["validation_loss"] for row in toy.rows(tmp_path / "clone")]
+    assert np.argmin(losses) < 140
+    assert json.loads((tmp_path / "clone/summary.json").read_text())["epoch"] == 150
+
+
 def clone(cli, out, *flags, **arrays):
     np.savez(f"{out}.npz", **arrays)
     status, said, warned = cli("bc", "--demos", f"{out}.npz", "--out", out, *flags)

@@ -121,6 +121,13 @@ def test_a_mask_of_numbers_is_refused_unless_masks_are_off(tmp_path):
     assert read_demos(path, mask="none").episodes.max() == 11
 
 
+def test_a_clone_is_validated_on_the_masks_demos(cli, tmp_path):
+    flags = "--mask", "20_percent", "--epochs", 1, "--encoder-sizes", 4, "--out", "clone"
+    status, said, _ = cli("bc", "--demos", write(tmp_path, MASKS), *flags)
+    assert status == 0
+    assert f"cloning {len(steps_of([2, 3]))} steps, with {len(steps_of([11]))} held out" in said
+
+
 def test_other_formats_have_no_masks(tmp_path):
     np.savez(tmp_path / "d.npz", obs=[[1.0]], actions=[[0.5]])
     (tmp_path / "d.csv").write_text("obs_0,action_0\n1,.5\n")

@@ -49,6 +49,13 @@ def test_no_install_replaces_the_numpy_that_the_kernel_has_loaded(path, monkeypa
     assert all(f'"numpy=={np.__version__}"' in line for line in installs), installs
 
 
+def test_the_arms_notebook_writes_the_example_env():
+    notebook = nbformat.read(NOTEBOOKS[0].with_stem("from_demonstrations"), as_version=4)
+    (cell,) = [x.source for x in notebook.cells if x.source.startswith("%%writefile")]
+    example = (Path(__file__).parents[2] / "envs/panda.py").read_text()
+    assert cell.split("\n", 1)[1] + "\n" == example.split('"""\n\n', 1)[1]
+
+
 def test_the_notebooks_install_alike_and_are_saved_without_output():
     notebooks = [nbformat.read(path, as_version=4) for path in NOTEBOOKS]
     (install,) = {notebook.cells[2].source for notebook in notebooks}
