@@ -38,7 +38,7 @@ class Case(NamedTuple):
 
 
 pick = Task("panda", f"{ENVS}/panda.py:PickCube", "--episodes 40", arm_judge.pick_cube)
-peg = Task("peg", f"{ENVS}/peg.py:Peg", "--episodes 30 --noise 0.001", arm_judge.insert_peg)
+peg = Task("peg", f"{ENVS}/peg.py:Peg", "--episodes 25 --noise 0.001", arm_judge.insert_peg)
 RESIDUAL, SCRATCH = "--base {} --freeze Encoder_0,BCModel_0", f"--num-timesteps {STEPS}"
 CASES = {
     "pick": Case(pick, RESIDUAL),

@@ -1,6 +1,6 @@
 """A peg of 6 mm and a hole of 7, with a reward only for success, and an expert with a shaky hand.
 
-    ppo-freeze collect envs/peg.py:expert --env envs/peg.py:Peg --episodes 30 --noise 0.001
+    ppo-freeze collect envs/peg.py:expert --env envs/peg.py:Peg --episodes 25 --noise 0.001
     ppo-freeze bc --demos demos.npz --out runs/clone
     ppo-freeze train --env envs/peg.py:Peg --base runs/clone --freeze Encoder_0,BCModel_0
 
