@@ -89,7 +89,10 @@ def policy_of_function(
     function: BaseFunction, observation_size: types.ObservationSize, action_size: int
 ) -> SavedPolicy:
     """Returns a JAX function from one observation to an action as a policy, to run in an env."""
-    networks = make_base_networks(observation_size, action_size, spec=function)
+    try:
+        networks = make_base_networks(observation_size, action_size, spec=function)
+    except UsageError as error:
+        raise UsageError(str(error).replace("`base`", "`run`", 1)) from None
     variables = networks.policy_network.init(jax.random.PRNGKey(0))
     description = Description("base", networks.options, observation_size, action_size, False)
     return SavedPolicy(Weights(None, variables, None), description)

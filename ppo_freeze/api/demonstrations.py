@@ -22,8 +22,9 @@ from ppo_freeze.config.settings import Origin, Settings, checked_values, overlay
 from ppo_freeze.config.train import TASK, Task
 from ppo_freeze.console import Console, amount
 from ppo_freeze.errors import UsageError
+from ppo_freeze.networks.units import Units
 from ppo_freeze.resolve.envs import EnvObject
-from ppo_freeze.resolve.playback import Opened, callers, playback_of, resolve_playback
+from ppo_freeze.resolve.playback import Opened, callers, resolve_playback
 from ppo_freeze.rollout.record import record
 from ppo_freeze.store.files import arriving, check_destination, writing
 from ppo_freeze.store.run_folder import RunFolder, check_unused, summary_record
@@ -66,13 +67,16 @@ def collect_demos(run: Any, out: Any = "demos.npz", **options: Any) -> Demonstra
     if path.suffix != ".npz":
         raise UsageError(f"`out`: {path} must end in .npz")
     check_destination(path, "out")
-    playback = playback_of({"run": run, **options})
+    playback = resolve_playback(Opened.read_or_wrap({"run": run, **options}))
     episodes = playback.options.episodes
     if episodes * playback.options.episode_length > MAX_ROWS:
         raise UsageError(f"that is past the limit of {MAX_ROWS:,} steps: lower `episodes`")
     models_key, key = jax.random.split(jax.random.PRNGKey(playback.options.seed))
     running = playback.simulation.run(playback.env, episodes, models_key)
-    columns = record(running.episodes, playback.networks, *playback.weights, key, recording.noise)
+    noise = recording.noise
+    if noise is None:
+        noise = 0.1 * Units.of_spec(playback.saved.description.base_spec).widest
+    columns = record(running.episodes, playback.networks, *playback.weights, key, noise)
     with writing(path), arriving(path) as partial:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
@@ -82,8 +86,7 @@ def collect_demos(run: Any, out: Any = "demos.npz", **options: Any) -> Demonstra
     successes = None
     if "success" in columns:
         successes = len(np.unique(columns["episode"][columns["success"]]))
-    left_out = episodes - kept
-    return Demonstrations(path, steps, kept, left_out, mean_return, recording.noise, successes)
+    return Demonstrations(path, steps, kept, episodes - kept, mean_return, noise, successes)
 
 
 @command

@@ -16,7 +16,7 @@ from ppo_freeze.errors import UsageError
 from ppo_freeze.evaluation.film import Film
 from ppo_freeze.evaluation.playback import Playback, score
 from ppo_freeze.evaluation.sweep import Scores, Sweep
-from ppo_freeze.resolve.playback import Opened, playback_of, resolve_playback
+from ppo_freeze.resolve.playback import Opened, resolve_playback
 from ppo_freeze.rollout.measures import SUCCESS, Measure
 from ppo_freeze.sim.source import facts_of
 from ppo_freeze.store.files import check_destination
@@ -38,9 +38,10 @@ def evaluate_policy(run: Any, **options: Any) -> "Evaluation | SweepEvaluation":
     scoring, filming = Scoring.pick(options), Filming.pick(options)
     _check_filming(filming, scoring, options)
     if scoring.sweep:
-        return _sweep(Sweep.read(scoring.sweep), Opened.read({"run": run, **options}), scoring)
+        sweep = Sweep.read(scoring.sweep)
+        return _sweep(sweep, Opened.read_or_wrap({"run": run, **options}), scoring)
     film = Film(filming) if filming.video else None
-    playback = playback_of({"run": run, **options})
+    playback = resolve_playback(Opened.read_or_wrap({"run": run, **options}))
     if not film:
         return evaluation_of(playback, scoring)
     shows = film.shoot(playback, scoring.stochastic)

@@ -65,6 +65,9 @@ class Cloner:
         else:
             self.spec, self.variables = _new_base(self._demos, self._training, options)
         queue_for(self.spec.chunk, self._execute_steps, self.spec.action_size)  # it may refuse
+        longest = np.bincount(self._demos.episodes[self._training]).max()
+        if self.spec.chunk > longest:
+            raise UsageError(f"`chunk`: no episode has {self.spec.chunk} steps, at most {longest}")
         self._units = Units.of_spec(vars(self.spec))
         self._first = self.variables
         optimizer = options.optimizer
@@ -263,10 +266,11 @@ def _split(demos: Demos, options: Cloning) -> tuple[np.ndarray, np.ndarray]:
 
     Whole episodes are held out, since neighbouring steps are nearly copies of each other.
     """
-    episodes, fraction = demos.episodes, options.validation_fraction
+    episodes = demos.episodes
+    fraction = 0.1 if options.validation_fraction is None else options.validation_fraction
     total = episodes.max() + 1
     if demos.held_out is not None:
-        if fraction != Cloning.validation_fraction:
+        if options.validation_fraction is not None:
             raise UsageError(
                 "`validation_fraction`: the file's mask has a split of its own. To make another, "
                 "give `mask` none"

@@ -151,8 +151,8 @@ class Recording(Options):
     """The demonstrations"""
 
     out: str = option("demos.npz", text, "a new npz file")
-    noise: float = option(
-        0.1, real(), "added to the actions taken but not to those recorded, to show recoveries"
+    noise: float | None = option(
+        None, real(), "added to the actions taken, not those recorded; else 0.1 in a clone's units"
     )
 
 
@@ -188,7 +188,9 @@ class Cloning(Options):
     max_grad_norm: float | None = option(None, real(above=True), "clip the gradient to this norm")
     batch_size: int = option(256, integer(), "steps in a minibatch")
     epochs: int = option(50, integer(1, 1e6), "passes over the data, at most")
-    validation_fraction: float = option(0.1, real(0, 0.9), "of the episodes; 0 turns it off")
+    validation_fraction: float | None = option(
+        None, real(0, 0.9), "of the episodes; 0 turns it off; else the file's mask, or a tenth"
+    )
     patience: int = option(10, integer(), "stop after this many epochs that validate worse")
     seed: int = option(0, integer(0, 2**32 - 1), "decides the split, the start and the order")
 

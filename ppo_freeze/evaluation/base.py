@@ -35,6 +35,8 @@ def base_of(saved: SavedPolicy, policy: Tree) -> StartingWeights | None:
 
     `policy` is the variables of `saved`, in the containers that its network expects.
     """
+    if not saved.path and not saved.step and not has_residual(policy):
+        return None
     if not saved.path:
         raise NoBaseError("the run has no folder that would say where it began")
     checkpoint = saved.path.absolute().parent

@@ -12,6 +12,7 @@ import numpy as np
 from ppo_freeze.params.tree import Tree
 
 _NEARLY_ONE = 0.9999  # a tanh can't be undone at 1
+_JITTER = 1e-4  # an entry that varies by less than this share of its value is constant
 _NORMALIZED = 0.5  # an entry within ±1 that spans this much of it is taken as it is
 
 
@@ -26,7 +27,8 @@ class Units(NamedTuple):
         """Returns the units of demonstrations. An entry that never varies gets the smallest."""
         low, high = actions.min(axis=0).astype(float), actions.max(axis=0).astype(float)
         size = high / 2 - low / 2
-        size[size == 0] = size[size > 0].min() if size.any() else 1
+        varies = size > _JITTER * np.maximum(-low, high)
+        size[~varies] = size[varies].min() if varies.any() else 1
         is_normalized = (low >= -1) & (high <= 1) & (size >= _NORMALIZED)
         return cls(np.where(is_normalized, 0, low / 2 + high / 2), np.where(is_normalized, 1, size))
 
@@ -56,10 +58,11 @@ class Units(NamedTuple):
 
     def of_head(self, squash: str, chunk: int) -> "Units":
         """Returns the offset and the factor of each output of the last layer, before its squash."""
-        center = self.center
-        if squash == "tanh":
-            center = np.arctanh(np.clip(center, -_NEARLY_ONE, _NEARLY_ONE))
-        return Units(np.tile(center, chunk), np.tile(self.size, chunk))
+        center, size = self
+        if squash == "tanh":  # which is flat near its ends
+            center = np.clip(center, -_NEARLY_ONE, _NEARLY_ONE)
+            center, size = np.arctanh(center), np.minimum(size / (1 - center**2), 1)
+        return Units(np.tile(center, chunk), np.tile(size, chunk))
 
 
 def converted_head(layer: Tree, old: Mapping[str, Any], new: Mapping[str, Any]) -> Tree:

@@ -60,12 +60,16 @@ class GraphSpec:
         return math.prod(self.output["shape"]) // self.chunk
 
     def as_chunked(self) -> Self:
-        """Returns the spec as one that plans several steps, if its output is [steps, action]."""
+        """Returns the spec as one that plans several steps, if its output is [steps, action].
+
+        Rows with bounds of their own are no steps, but the parts of one action.
+        """
         shape = self.output["shape"]
         if len(shape) != 2 or shape[0] == 1:
             return self
-        low = self.low and np.reshape(self.low, shape).min(axis=0).tolist()
-        high = self.high and np.reshape(self.high, shape).max(axis=0).tolist()
+        low, high = (end and end[: shape[1]] for end in (self.low, self.high))
+        if (self.low, self.high) != (low and low * shape[0], high and high * shape[0]):
+            return self
         return dataclasses.replace(self, chunk=shape[0], low=low, high=high)
 
     def _as_one_action(self) -> Self:

@@ -123,7 +123,8 @@ def reports_success(env: Env) -> bool:
     try:
         with opaque_engines():
             state = jax.eval_shape(copied(env).reset, jax.random.PRNGKey(0))
-        return success_metric(state.metrics) is not None
+        scalars = [name for name, x in state.metrics.items() if getattr(x, "shape", 0) == ()]
+        return success_metric(scalars) is not None
     except Exception:  # setting the run up meets the same fault, and names it
         return False
 

@@ -59,6 +59,7 @@ class Opened:
     given: Settings
     objects: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # that came with it
     name: str = ""
+    is_function: bool = False  # if so `given` has it as `base`, and only an env tells its sizes
 
     @classmethod
     def read(cls, keywords: Mapping[str, Any], option: str = "run") -> "Opened":
@@ -67,6 +68,24 @@ class Opened:
         saved = read_policy(options.run, option, best=options.best, assume=options.assume)
         saved = saved.executing(options.execute_steps)
         return cls(saved, callers(keywords), options.run.objects, options.run.name)
+
+    @classmethod
+    def read_or_wrap(cls, keywords: Mapping[str, Any]) -> "Opened":
+        """Does the same, but also takes a JAX function from one observation to an action."""
+        function = keywords["run"]
+        if not callable(function) or hasattr(function, "source"):
+            source = Saved.pick(keywords).run
+            if not source.is_function:
+                return cls.read(keywords)
+            function = source.load_function("run")
+        for name in ("best", "assume", *_OF_THE_NETWORK):
+            if keywords.get(name):
+                raise UsageError(f"`{name}` is for a saved policy, and this one is a function")
+        given = callers({**keywords, "base": function})
+        if "env" not in given:
+            raise UsageError("`env`: a function doesn't say which env it is for, so name one")
+        unfitted = Description("base", {}, 1, 1, False)
+        return cls(SavedPolicy(Weights(None, None, None), unfitted), given, is_function=True)
 
     def run_settings(self) -> Settings:
         """Returns the options of the run that the policy lies in, if it does."""
@@ -113,17 +132,12 @@ def callers(keywords: Mapping[str, Any]) -> Settings:
 
 
 def resolve_playback(
-    opened: Opened,
-    swept: Shift | None = None,
-    *,
-    for_the_check: bool = False,
-    make: Callable[[Any, int], SavedPolicy] | None = None,
+    opened: Opened, swept: Shift | None = None, *, for_the_check: bool = False
 ) -> Playback:
     """Returns the policy in its env.
 
     A `swept` shift comes last and sets its targets. What other shifts do to other targets stays.
     The check has its own number of episodes, and gives C MuJoCo a robot's own solver settings.
-    `make` gives the policy for the env's observations and action size, if none is saved.
     """
     saved, given, is_own_env = opened.saved, opened.given, _is_own_env(opened)
     settings = overlay(_own_env(opened) if is_own_env else _other_env(opened), given)
@@ -145,33 +159,14 @@ def resolve_playback(
     own_solver = for_the_check and options.physics in ("auto", "mujoco")
     env, label = _env(opened, task, is_own_env, swept, own_solver)
     with listing_terms(env):
-        sizes = simulation.observation_shapes(env, 1), env.action_size
-        saved = make(*sizes) if make else _fitted(saved, *sizes)
+        shapes = simulation.observation_shapes(env, 1)
+        if opened.is_function and base:
+            saved = policy_of_function(base, jax.tree.map(jnp.shape, shapes), env.action_size)
+            saved = saved.executing(given.get("execute_steps"))
+        else:
+            saved = _fitted(saved, shapes, env.action_size)
     networks, variables = networks_of(saved, factory, base)
     return Playback(saved, networks, variables, task, env, label, simulation, options)
-
-
-def playback_of(keywords: Mapping[str, Any]) -> Playback:
-    """Returns the policy that the keywords name in its env. It may be a JAX function."""
-    function = keywords["run"]
-    if not callable(function) or hasattr(function, "source"):
-        source = Saved.pick(keywords).run
-        if not source.is_function:
-            return resolve_playback(Opened.read(keywords))
-        function = source.load_function("run")
-    given = callers(keywords)
-    for name in ("best", "assume", *_OF_THE_NETWORK):
-        if keywords.get(name):
-            raise UsageError(f"`{name}` is for a saved policy, and this one is a function")
-    if "env" not in given:
-        raise UsageError("`env`: a function doesn't say which env it is for, so name one")
-
-    def make(shapes: Any, action_size: int) -> SavedPolicy:
-        saved = policy_of_function(function, jax.tree.map(jnp.shape, shapes), action_size)
-        return saved.executing(keywords.get("execute_steps"))
-
-    blank = SavedPolicy(Weights(None, None, None), Description("base", {}, 1, 1, False))
-    return resolve_playback(Opened(blank, overlay(given, callers({"base": function}))), make=make)
 
 
 def networks_in(playback: Playback, other: Opened, option: str) -> tuple[Any, Any]:

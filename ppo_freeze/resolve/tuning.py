@@ -21,6 +21,7 @@ from ppo_freeze.config.train import (
 from ppo_freeze.networks.units import Units
 from ppo_freeze.resolve.envs import EnvObject, make_env, own_recipe, reports_success, shifts_inside
 from ppo_freeze.resolve.recipe import Situation, lay_recipes, read_recipes
+from ppo_freeze.sim.action_range import action_range
 from ppo_freeze.sim.source import EnvKind, EnvSource
 from ppo_freeze.store.policy import cloned_description
 
@@ -45,21 +46,31 @@ def recipe_for(
         if kind is EnvKind.CODE:
             of_class = lay_recipes([own], Situation(), chosen)
     situation = _situation(source, env_object, of_class, chosen)
-    units = None
+    unit = 1.0
     if situation.job != "scratch" and not chosen.get("resume"):
-        units = _units_of_clone(chosen)
-        may_succeed = kind is EnvKind.CODE or situation.suite == "manipulation"
-        succeeds = may_succeed and not situation.own_wrapper
-        if succeeds:
-            task = Task.pick(overlay(of_class, chosen))
-            succeeds = reports_success(env_object.env if env_object else make(task))
+        units, succeeds = _units_of_clone(chosen), False
+        if (
+            kind is EnvKind.CODE or situation.suite == "manipulation"
+        ) and not situation.own_wrapper:
+            env = env_object.env if env_object else make(Task.pick(overlay(of_class, chosen)))
+            succeeds = reports_success(env)
+        if units:
+            unit = units.widest
+        elif succeeds:
+            unit = _unit_within(env)
         situation = dataclasses.replace(situation, clone=units is not None, has_success=succeeds)
     recipe = lay_recipes(recipes, situation, chosen)
     for name in recipe.keys() & _IN_ACTION_UNITS:
         is_the_envs = own and recipe.settings[name].where == own.name  # so in its units already
-        if units and not is_the_envs:
-            recipe = recipe.changed(name, _times(recipe[name], units.widest))
+        if unit != 1 and not is_the_envs:
+            recipe = recipe.changed(name, _times(recipe[name], unit))
     return recipe.without(_overruled(kind, of_class, chosen))
+
+
+def _unit_within(env: Env) -> float:
+    """Returns 1, or half the widest range that the env leaves an action if that is less."""
+    low, high = action_range(env)
+    return min(float((high / 2 - low / 2).max()), 1.0)
 
 
 def _units_of_clone(chosen: Settings) -> Units | None:
@@ -125,6 +136,8 @@ def _overruled(kind: EnvKind, of_class: Settings, chosen: Settings) -> set[str]:
         names = {"network_factory", "distribution_type", "init_from", "freeze"}
         if kind is not EnvKind.CODE:  # the base and the env say what is read
             names |= {"policy_obs_key", "value_obs_key"}
+        if chosen.get("init_from") or chosen.get("restore_checkpoint_path"):
+            names.add("residual_scale")  # a residual that is loaded keeps its own
         return names
     if chosen.get("network_factory") not in (None, of_class.get("network_factory")):
         return {*ARCHITECTURE, "init_from", "freeze"}

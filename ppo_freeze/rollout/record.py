@@ -30,7 +30,7 @@ def record(
     """
 
     actor = Policy.of(networks)
-    deviation = noise * units_of(actor.distribution).size.astype(np.float32)
+    deviation = noise * units_of(actor.distribution).shares.astype(np.float32)
 
     def step(carry: tuple[EnvState, Any], key: jax.Array) -> tuple[Any, Any]:
         envs, state = carry

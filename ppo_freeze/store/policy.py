@@ -66,7 +66,10 @@ class SavedPolicy:
             return self
         options = description.options | {"execute_steps": queue.steps}
         description = dataclasses.replace(description, options=options)
-        return dataclasses.replace(self, description=description, check=None)
+        # What was measured no longer holds, but a policy that was worse stays suspect.
+        check = self.check if self.check and self.check["verdict"] == "worse" else None
+        unmeasured = dataclasses.replace(self, check=check, score=None, success=None)
+        return dataclasses.replace(unmeasured, description=description)
 
     def assumption_note(self, names: Iterable[str] = ()) -> str:
         listed = ",".join(f"{name}={self.assumed[name]}" for name in names or self.assumed)
@@ -207,8 +210,9 @@ def rankings(policies: Iterable[Path]) -> list[list[Path]]:
     """Returns, for each task in the order met, its policies that have a return, the best first.
 
     The best is the one that succeeds most often, and of equals the one with the highest return.
+    Where some were saved without their success, the return alone counts.
     """
-    groups: list[tuple[dict[str, Any], dict[Path, tuple[float, float]]]] = []
+    groups: list[tuple[dict[str, Any], dict[Path, dict[str, Any]]]] = []
     for path in policies:
         try:
             record = _read_record(path)
@@ -219,8 +223,14 @@ def rankings(policies: Iterable[Path]) -> list[list[Path]]:
         if not group:
             groups.append(group := (task, {}))
         if record.get("return") is not None:
-            group[1][path] = record["success"] or 0.0, record["return"]
-    return [sorted(scores, key=scores.__getitem__, reverse=True) for _, scores in groups]
+            group[1][path] = record
+    return [_ranked(records) for _, records in groups]
+
+
+def _ranked(records: dict[Path, dict[str, Any]]) -> list[Path]:
+    tells_success = all(record["success"] is not None for record in records.values())
+    keys = ["success", "return"] if tells_success else ["return"]
+    return sorted(records, key=lambda path: [records[path][key] for key in keys], reverse=True)
 
 
 def _read_record(policy: Path) -> dict[str, Any]:

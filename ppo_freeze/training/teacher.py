@@ -1,6 +1,7 @@
 """Learning from a teacher: any policy that can be loaded, as a loss term that imitates it."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,7 +17,7 @@ from ppo_freeze.config.run import Config
 from ppo_freeze.errors import UsageError, brief, warn
 from ppo_freeze.networks.observations import Observation, ObservationSpec, batch_spec, has_keys
 from ppo_freeze.networks.policy import BoundPolicy
-from ppo_freeze.networks.residual import ClippedNormal
+from ppo_freeze.networks.residual import ClippedNormal, units_of
 from ppo_freeze.optim.schedules import value_at
 from ppo_freeze.params.tree import Tree
 from ppo_freeze.policies import bound_policy
@@ -76,6 +77,8 @@ def teacher_terms(
     options = config.teaching
     if options.teacher is None:
         return {}
+    if saved and saved.description.graph:
+        saved = _unchunked(saved, initial.description.action_size)
     teacher = bound_policy(saved) if saved else options.teacher
     read = _checked_reading(teacher, initial, obs_spec)
 
@@ -99,6 +102,15 @@ def teacher_terms(
     return terms
 
 
+def _unchunked(saved: SavedPolicy, action_size: int) -> SavedPolicy:
+    """Returns an imported teacher with the env's action size, if that is all of its output."""
+    description = saved.description
+    if description.action_size * description.base_spec["chunk"] != action_size:
+        return saved
+    description = dataclasses.replace(description, action_size=action_size)
+    return dataclasses.replace(saved, description=description)
+
+
 def _imitation_loss(batch: Minibatch, std: float) -> jax.Array:
     """Pulls the policy's deterministic action to the teacher's, which is in the notes.
 
@@ -109,13 +121,15 @@ def _imitation_loss(batch: Minibatch, std: float) -> jax.Array:
     if isinstance(distribution, ClippedNormal):  # a clipped action would have no gradient
         loc = distribution.create_dist(batch.logits).loc
         action = jax.lax.stop_gradient(action - loc) + loc
-    return jnp.sum((action - batch.notes) ** 2, axis=-1) / (2 * std**2)
+    error = (action - batch.notes) / units_of(distribution).size.astype(np.float32)
+    return jnp.sum(error**2, axis=-1) / (2 * std**2)
 
 
 def _noise_loss(batch: Minibatch, std: float) -> jax.Array:
     """Pulls the policy's noise to `std`, if its distribution has a scale."""
     scale = getattr(batch.distribution.create_dist(batch.logits), "scale", jnp.full(1, std))
-    return jnp.sum(jnp.log(scale / std) ** 2, axis=-1) * jnp.ones_like(batch.values)
+    wanted = std * units_of(batch.distribution).size.astype(np.float32)
+    return jnp.sum(jnp.log(scale / wanted) ** 2, axis=-1) * jnp.ones_like(batch.values)
 
 
 def _checked_reading(

@@ -10,6 +10,7 @@ from brax.training.agents.ppo.networks import PPONetworks
 from flax import linen as nn
 
 import ppo_freeze
+from ppo_freeze.networks.units import Units
 
 # Each is the middle of the two entries, and their size.
 UNITS = {
@@ -17,6 +18,7 @@ UNITS = {
     "steps and a gripper": ((0, 0), (0.002, 1)),
     "degrees": ((30, -90), (120, 15)),
     "ticks": ((2048, 1000), (1500, 300)),
+    "near the end of a tanh": ((0.9995, 0), (0.0005, 1)),
 }
 
 
@@ -66,6 +68,41 @@ def test_the_noise_and_the_residual_are_the_same_share_of_every_entry(clones, na
     variables["params"]["ResidualPolicy_0"]["Dense_2"]["bias"] += 1e6
     (pushed, _), _ = policy.first_step(statistics, variables, obs)
     np.testing.assert_allclose((pushed - base)[0] / size, 1, rtol=0.35)
+
+
+def test_an_entry_that_only_jitters_is_constant():
+    actions = np.c_[1 - np.arange(3) * 2e-7, [0, 0.02, 0.04]]
+    assert Units.of_actions(actions).size.tolist() == [0.02, 0.02]
+
+
+@pytest.mark.parametrize(("noise", "widest"), [(5, 5), (None, 150)])
+def test_the_noise_of_a_recording_is_given_for_the_widest_entry(clones, tmp_path, noise, widest):
+    class Echo(toy.Point):
+        def step(self, state, action):
+            return state.replace(obs=jax.numpy.tile(action, 2))
+
+    options = {"env": Echo(), "episodes": 300, "episode_length": 2, "noise": noise}
+    demos = np.load(ppo_freeze.collect_demos(clones["ticks"], tmp_path / "d.npz", **options))
+    added = demos["observations"][1::2, :2] - demos["actions"][::2]
+    np.testing.assert_allclose(added.std(axis=0), [widest, widest / 6], rtol=0.25)
+
+
+def test_a_teacher_pulls_in_the_clones_units(clones):
+    errors = []
+    for name in ("normalized", "steps and a gripper"):
+        options = {"base": clones[name], "teacher": clones[name], "check": False}
+        seen = []
+        ppo_freeze.finetune(
+            toy.Point(),
+            num_timesteps=toy.STRIDE,
+            distill_steps=toy.STRIDE,
+            init_noise_std=0.2,
+            progress_fn=lambda _, metrics, seen=seen: seen.append(metrics),
+            out=None,
+            **options,
+        )
+        errors.append(seen[-1]["training/teacher_noise"])
+    assert errors[1] == pytest.approx(errors[0], rel=0.2)
 
 
 def test_a_bound_that_is_given_holds_for_the_widest_entry_and_the_export_states_each(

@@ -1,5 +1,7 @@
 """A base that plans several actions at once is a policy whose memory is its queue."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -82,7 +84,8 @@ def test_a_residual_corrects_each_step_from_the_newest_observation(tmp_path, fre
     path, run = planner(tmp_path / "base.onnx"), tmp_path / "run"
     options = {"freeze": freeze, "critic_warmup_iterations": 0, "check": False}
     ppo_freeze.finetune(toy.Point(), base=path, execute_steps=3, out=run, **options)
-    assert max(row.get("training/first_ratio_error", 0) for row in toy.rows(run)[:2]) < 1e-4
+    rows = [row for row in toy.rows(run) if "training/first_ratio_error" in row]
+    assert rows[0]["training/first_ratio_error"] < 1e-4
     resumed = ppo_freeze.finetune(toy.Point(), resume=run, num_timesteps=5 * toy.STRIDE)
     actions = stepped(resumed.policy, OBS)
     other = stepped(resumed.policy, OBS + 0.5 * (np.arange(12) == 1)[:, None].astype("f"))
@@ -114,6 +117,23 @@ def test_an_output_that_the_env_takes_whole_is_one_action(tmp_path):
     assert ppo_freeze.evaluate_policy(path, env=toy.Point(), episodes=2).broken == 0
     policy = ppo_freeze.load_policy(path, assume="chunked=false")
     np.testing.assert_allclose(policy(OBS), wanted, atol=1e-6)
+    ppo_freeze.finetune(toy.Point(), teacher=path, num_timesteps=0, out=None)
+
+
+def test_rows_with_bounds_of_their_own_are_one_action(tmp_path):
+    net = Net()
+    flat = net.Mul(net.Tanh(net.dense("obs", 4, 2)), np.float32([1, 0.1]))
+    model = net.model({"obs": ["batch", 4]}, {"actions": net.Reshape(flat, [-1, 2, 1])})
+    graph = ppo_freeze.load_policy(save(model, tmp_path / "a.onnx")).source.opened.description.graph
+    assert graph.chunk == 1
+    assert graph.high == pytest.approx([1, 0.1])
+
+
+def test_a_policy_that_was_worse_stays_so_with_other_steps(tmp_path):
+    saved = ppo_freeze.load_policy(planner(tmp_path / "base.onnx")).source.opened
+    for verdict, kept in [("worse", True), ("better", False)]:
+        other = dataclasses.replace(saved, check={"verdict": verdict}, score=1.0).executing(2)
+        assert (bool(other.check), other.score) == (kept, None)
 
 
 def test_a_function_may_plan_too(tmp_path):
@@ -149,3 +169,6 @@ def test_steps_that_no_chunk_has_are_refused(tmp_path):
             ppo_freeze.finetune(toy.Point(), execute_steps=2, out=None, **start)
     with pytest.raises(UsageError, match="plans a chunk"):
         ppo_freeze.inspect_policy("ant", execute_steps=2)
+    np.savez(tmp_path / "d.npz", obs=OBS, actions=OBS, episode=np.arange(12) // 3)
+    with pytest.raises(UsageError, match="no episode has 4 steps"):
+        ppo_freeze.clone_policy(tmp_path / "d.npz", tmp_path / "clone", chunk=4)

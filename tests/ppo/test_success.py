@@ -1,6 +1,7 @@
 """An env's metric `success` is what runs report first, rank by, and train for."""
 
 import json
+import shutil
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -72,7 +73,8 @@ def test_an_episode_counts_once_and_every_result_leads_with_the_share(run, tmp_p
     page = ppo_freeze.report_runs(run, tmp_path / "report.html").path.read_text()
     assert page.index("100.0% (92.9% to 100.0%)") < page.index("episodes that succeed")
     assert page.index("episodes that succeed") < page.index("Evaluation return")
-    assert all(0 <= row.get("episode/success_rate", 0) <= 1 for row in toy.rows(run.path))
+    shares = [x["episode/success_rate"] for x in toy.rows(run.path) if "episode/success_rate" in x]
+    assert 0 < min(shares) < max(shares) <= 1
 
 
 def test_the_best_checkpoint_succeeds_most_and_then_has_the_highest_return(run):
@@ -82,6 +84,44 @@ def test_the_best_checkpoint_succeeds_most_and_then_has_the_highest_return(run):
     assert best.success == 1
     assert best.score == max(row["eval/episode_reward"] for row in evaluations)
     assert best.score < max(record["return"] for record in records)
+
+
+def test_checkpoints_that_were_saved_without_success_are_ranked_by_return(run, tmp_path):
+    copy = shutil.copytree(run.path, tmp_path / "run")
+    records = {x: json.loads(x.read_text()) for x in copy.glob("checkpoints/*/policy/policy.json")}
+    highest = max(records, key=lambda path: records[path]["return"])
+    highest.write_text(json.dumps(records[highest] | {"success": None}))
+    best = ppo_freeze.load_policy(copy, best=True, base=base).source.opened
+    assert best.score == records[highest]["return"]
+
+
+def test_a_residual_that_is_loaded_keeps_its_scale(run):
+    assert "residual_scale" in toy.resolved(env=Tempted(), base=base)
+    assert "residual_scale" not in toy.resolved(env=Tempted(), base=base, init_from=str(run.path))
+
+
+def test_the_noise_shrinks_to_what_the_env_lets_through():
+    class Fine(Tempted):
+        def step(self, state, action):
+            return state.replace(obs=state.obs + jnp.clip(action, -0.003, 0.003))
+
+    assert toy.resolved(env=Fine(), base=base)["init_noise_std"] == 0.0006
+
+
+def test_a_success_that_is_no_number_is_not_trained_for():
+    class Listed(Tempted):
+        def reset(self, rng):
+            return super().reset(rng).replace(metrics={"success": jnp.zeros(1)})
+
+    assert "reward_share" not in toy.resolved(env=Listed(), base=base)
+
+
+def test_a_function_is_swept_and_named_when_it_does_not_fit(tmp_path):
+    options = {"env": Tempted(), "episodes": 2, "episode_length": 2}
+    swept = ppo_freeze.evaluate_policy(base, sweep="noise=0/1", plot=tmp_path / "a.png", **options)
+    assert list(swept.scores["policy"]) == [0, 1]
+    with pytest.raises(ppo_freeze.UsageError, match=r"`run`: .* an action of shape \(3,\)"):
+        ppo_freeze.evaluate_policy(lambda obs: jnp.zeros(3), **options)
 
 
 def test_an_env_without_success_refuses_to_be_trained_for_it():
