@@ -24,9 +24,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, or 2 for a user's mistake, 1 for a run that failed and 130 after Ctrl-C."""
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help"):
-        print("usage: ppo-freeze COMMAND [--help]\n")
+        print("usage: ppo-freeze COMMAND [--help], or ppo-freeze --version\n")
         for key, command in COMMANDS.items():
             print(f"  {key:<8} {command.description.splitlines()[0]}")
+        return 0
+    if name == "--version":
+        print(f"ppo-freeze {ppo_freeze.__version__}")
         return 0
     if name not in COMMANDS:
         print(f"error: {unknown('command', name, COMMANDS)}", file=sys.stderr)

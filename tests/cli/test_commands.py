@@ -1,3 +1,4 @@
+import importlib.metadata
 import re
 import shutil
 import subprocess
@@ -199,3 +200,7 @@ def test_a_folder_named_as_the_bundled_humanoid_stays_the_users(root, tmp_path, 
     assert read_policy("humanoid", "run").description.action_size == 2
     base = toy.resolved(task="humanoid")["base"]
     assert read_policy(base, "run").description.action_size == 17
+
+
+def test_the_version_is_the_installed_one(cli):
+    assert cli("--version")[:2] == (0, f"ppo-freeze {importlib.metadata.version('ppo-freeze')}\n")
