@@ -48,7 +48,7 @@ def export_policy(run: Any, out: Any = "policy.onnx", **options: Any) -> Export:
     path = Path(exporting.out).expanduser()
     file_format = format_for(path, exporting)
     check_destination(path, "out")
-    require("export", *file_format.libraries)
+    require(file_format.extra, *file_format.libraries)
     opened = Opened.read({"run": run, **options})
     saved = opened.saved
     _check_verdict(saved, exporting.force, bool(options.get("best")))

@@ -203,7 +203,9 @@ class Cloning(Options):
 class Exporting(Options):
     """The export"""
 
-    out: str = option("policy.onnx", text, "a new file: .onnx, or .jaxexport for any module")
+    out: str = option(
+        "policy.onnx", text, "a new file: .onnx, .pt for TorchScript, or .jaxexport for any module"
+    )
     tolerance: float = option(
         1e-5,
         real(above=True),

@@ -1,1 +1,1 @@
-"""A policy as one file that runs without this package: ONNX, or JAX's own format."""
+"""A policy as one file that runs without this package: ONNX, TorchScript or JAX's own format."""

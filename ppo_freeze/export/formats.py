@@ -47,11 +47,13 @@ class ExportFormat(NamedTuple):
 
     Attributes:
         convert: returns the policy in this format, and the controller that it must agree with.
-        libraries: the modules of the extra `export` that it needs.
+        extra: the extra of this package that it needs.
+        libraries: the modules that it needs of that extra.
         options: the options that only this format takes.
     """
 
     convert: Callable[[SavedPolicy, PPONetworks, Tree, Exporting], tuple[ExportedFile, Controller]]
+    extra: str
     libraries: tuple[str, ...]
     options: tuple[str, ...] = ()
 
@@ -59,7 +61,7 @@ class ExportFormat(NamedTuple):
 def format_for(path: Path, options: Exporting) -> ExportFormat:
     """Returns the format that the path's suffix names. Another format's options are refused."""
     if path.suffix not in FORMATS:
-        raise UsageError(f"`out`: {path} must end in {' or '.join(FORMATS)}")
+        raise UsageError(f"`out`: {path} must end in one of {', '.join(FORMATS)}")
     chosen = FORMATS[path.suffix]
     for suffix, other in FORMATS.items():
         for name in other.options:
@@ -76,8 +78,26 @@ def _controller(saved: SavedPolicy, networks: PPONetworks, variables: Tree) -> C
 def _to_onnx(
     saved: SavedPolicy, networks: PPONetworks, variables: Tree, options: Exporting
 ) -> tuple[ExportedFile, Controller]:
-    # Only now, since onnx is slow to import.
-    from ppo_freeze.onnx.from_jax.model import OWN_METADATA, OnnxExport
+    # Only now, since onnx and torch are slow to import.
+    from ppo_freeze.onnx.from_jax.model import OnnxExport
+
+    controller = _deployed_controller(saved, networks, variables)
+    names = options.input_names, options.output_names
+    graph = saved.description.graph
+    return OnnxExport(controller, graph, *names, options.any_batch, _metadata(saved)), controller
+
+
+def _to_torchscript(
+    saved: SavedPolicy, networks: PPONetworks, variables: Tree, options: Exporting
+) -> tuple[ExportedFile, Controller]:
+    from ppo_freeze.onnx.to_torch.module import TorchScriptExport
+
+    controller = _deployed_controller(saved, networks, variables)
+    return TorchScriptExport(controller, saved.description.graph, _metadata(saved)), controller
+
+
+def _deployed_controller(saved: SavedPolicy, networks: PPONetworks, variables: Tree) -> Controller:
+    """Returns the controller for a file that takes an imported file's place."""
     from ppo_freeze.onnx.from_jax.shell import can_lengthen
 
     graph = saved.description.graph
@@ -85,16 +105,18 @@ def _to_onnx(
     if graph and columns and not can_lengthen(graph):
         # The file's own inputs stay, and the new entries follow them.
         networks = taking_first(networks, graph.obs_key, columns)
-    controller = _controller(saved, networks, variables)
+    return _controller(saved, networks, variables)
+
+
+def _metadata(saved: SavedPolicy) -> dict[str, str]:
+    """Returns what a file says of its policy: the residual's limits and the check's verdict."""
+    from ppo_freeze.onnx.from_jax.exported import OWN_METADATA
+
     facts = _residual_limits(saved)
     if saved.check:  # without the names of the env and the base, which may be the user's paths
         table = {name: saved.check[name] for name in _OF_THE_CHECK}
         facts |= {"verdict": saved.check["verdict"], "check": json.dumps(table)}
-    metadata = {OWN_METADATA + name: text for name, text in facts.items()}
-    file = OnnxExport(
-        controller, graph, options.input_names, options.output_names, options.any_batch, metadata
-    )
-    return file, controller
+    return {OWN_METADATA + name: text for name, text in facts.items()}
 
 
 def _residual_limits(saved: SavedPolicy) -> dict[str, str]:
@@ -180,7 +202,8 @@ class JaxExport:
 # By the suffix of the file.
 FORMATS = {
     ".onnx": ExportFormat(
-        _to_onnx, ("onnx", "onnxruntime"), options=("input_names", "output_names", "any_batch")
+        _to_onnx, "export", ("onnx", "onnxruntime"), ("input_names", "output_names", "any_batch")
     ),
-    ".jaxexport": ExportFormat(_to_jax_export, ("flatbuffers",)),
+    ".pt": ExportFormat(_to_torchscript, "torch", ("torch",)),
+    ".jaxexport": ExportFormat(_to_jax_export, "export", ("flatbuffers",)),
 }

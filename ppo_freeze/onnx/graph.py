@@ -11,6 +11,8 @@ from ppo_freeze.onnx.operators.layers import CONVOLUTION_AND_POOLING, DENSE_AND_
 OPERATORS = ELEMENTWISE | INDEXING | REDUCTIONS
 OPERATORS |= DENSE_AND_NORMS | CONVOLUTION_AND_POOLING | RECURRENT
 
+# The methods that clear a TorchScript module's state, in Legged Gym's and Isaac Lab's exports.
+RESETS = "reset_memory", "reset"
 
 Shape = tuple[int, ...]
 NamedArrays = Mapping[str, Array]  # tensors, or a policy's inputs, by name
@@ -54,6 +56,16 @@ class StartFlag(TypedDict):
 
     input: Port
     at_start: int  # its value at an episode's first step, 0 or 1. Later it has the other.
+
+
+class ScriptForm(TypedDict):
+    """What a script may rely on in a TorchScript file, and its graph doesn't show."""
+
+    argument: str  # the name of `forward`'s argument
+    results: int | None  # the length of the tuple that it returns, if it returns one
+    place: int | None  # the action's, in that tuple
+    buffers: list[str]  # in their order, named as states are
+    extra_files: dict[str, str]  # the content of each in Base64, by its name
 
 
 class Node(TypedDict):

@@ -20,6 +20,7 @@ from ppo_freeze.onnx.graph import (
     NamedArrays,
     Node,
     Port,
+    ScriptForm,
     Shape,
     StartFlag,
     State,
@@ -50,6 +51,7 @@ class GraphSpec:
     start_flags: list[StartFlag] = dataclasses.field(default_factory=list)  # among the `literals`
     trained_keys: list[str] | None = None  # what it read in training, if its file tells
     chunk: int = 1  # how many steps it plans at once
+    script: ScriptForm | None = None  # if it came from TorchScript
 
     @property
     def observation_size(self) -> int:

@@ -310,15 +310,20 @@ def test_an_existing_file_and_an_unknown_suffix_are_refused(cli):
     Path("policy.onnx").write_text("mine")
     status, _, errors = cli("export", "ant")
     assert status == 2 and "exists" in errors and Path("policy.onnx").read_text() == "mine"
-    status, _, errors = cli("export", "ant", "--out", "policy.pt")
-    assert status == 2 and ".onnx or .jaxexport" in errors
+    status, _, errors = cli("export", "ant", "--out", "policy.tflite")
+    assert status == 2 and ".onnx, .pt, .jaxexport" in errors
 
 
 @pytest.mark.parametrize(
-    ("library", "out"),
-    [("onnx", "p.onnx"), ("onnxruntime", "p.onnx"), ("flatbuffers", "p.jaxexport")],
+    ("library", "out", "extra"),
+    [
+        ("onnx", "p.onnx", "export"),
+        ("onnxruntime", "p.onnx", "export"),
+        ("flatbuffers", "p.jaxexport", "export"),
+        ("torch", "p.pt", "torch"),
+    ],
 )
-def test_a_missing_extra_names_the_install_command(cli, monkeypatch, library, out):
+def test_a_missing_extra_names_the_install_command(cli, monkeypatch, library, out, extra):
     monkeypatch.setitem(sys.modules, library, None)
     status, _, errors = cli("export", "ant", "--out", out)
-    assert status == 2 and library in errors and "pip install '.[export]'" in errors
+    assert status == 2 and library in errors and f"pip install '.[{extra}]'" in errors

@@ -1,5 +1,6 @@
-"""What a user's own module may do, in onnxruntime against JAX."""
+"""What a user's own module may do, in onnxruntime and in torch against JAX."""
 
+import functools
 from types import SimpleNamespace
 
 import jax
@@ -34,6 +35,7 @@ def doubled(x):
 
 doubled.defvjp(lambda x: (2 * x, None), lambda _, grad: (grad,))
 MATRIX, STACK, KERNEL = weights(3, 5), weights(5, 2, 3), weights(3, 2, 2, 2)
+DILATED = (1, 2, 2, 1), (1, 1, 2, 1), "SAME", None, (1, 3, 1, 1)  # the settings of a window
 
 # Each takes [batch, 5, 4, 2], and gives a list of arrays.
 USES = {
@@ -76,6 +78,8 @@ USES = {
     "windows": lambda x: [
         nn.avg_pool(x, (2, 3), (2, 1), "SAME"),
         nn.max_pool(x, (3,), (2,), "SAME"),
+        jax.lax.reduce_window(x, -np.inf, jax.lax.max, *DILATED),
+        jax.lax.reduce_window(x, 0.0, jax.lax.add, *DILATED),
         jax.lax.conv(x.transpose(0, 3, 1, 2), KERNEL, (1, 2), "VALID"),
     ],
     "calls": lambda x: [jax.checkpoint(jnp.sin)(x), doubled(x), nn.relu(x), nn.relu(-x)],
@@ -100,22 +104,42 @@ def controller_of(use):
     return Controller(networks, None, None, IMAGES.shape[1:])
 
 
-def assert_translated(use):
-    controller, obs = controller_of(use), {"obs": IMAGES}
-    deployment = OnnxExport(controller, None)
+@functools.cache
+def traced_and_run(use):
+    controller = controller_of(use)
+    return controller, jax.jit(controller.step)({"obs": IMAGES})[0]
+
+
+def torchscript_export(controller, base):
+    pytest.importorskip("torch")
+    from ppo_freeze.onnx.to_torch.module import TorchScriptExport
+
+    return TorchScriptExport(controller, base, {})
+
+
+def assert_translated(use, export=OnnxExport):
+    controller, expected = traced_and_run(use)
+    deployment = export(controller, None)
     model = deployment.load(deployment.serialize())
-    np.testing.assert_allclose(model(obs)[0], jax.jit(controller.step)(obs)[0], rtol=0, atol=1e-5)
+    np.testing.assert_allclose(model({"obs": IMAGES})[0], expected, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", USES)
-def test_jaxs_functions_are_translated(name):
-    assert_translated(USES[name])
-
-
-@pytest.mark.parametrize("name", LAYERS)
-def test_flaxs_layers_are_translated(name):
+@functools.cache
+def use_of_layer(name):
     apply = layer(LAYERS[name])
-    assert_translated(lambda x: [apply(x)])
+    return lambda x: [apply(x)]
+
+
+@pytest.mark.parametrize("export", [OnnxExport, torchscript_export])
+@pytest.mark.parametrize("name", USES)
+def test_jaxs_functions_are_translated(name, export):
+    assert_translated(USES[name], export)
+
+
+@pytest.mark.parametrize("export", [OnnxExport, torchscript_export])
+@pytest.mark.parametrize("name", LAYERS)
+def test_flaxs_layers_are_translated(name, export):
+    assert_translated(use_of_layer(name), export)
 
 
 def test_a_primitive_needs_no_translation_if_it_is_unused_or_sees_only_weights():

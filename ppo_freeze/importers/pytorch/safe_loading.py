@@ -58,6 +58,16 @@ def load_module(path: Path) -> torch.jit.ScriptModule:
         return torch.jit.load(archive, map_location="cpu").eval()
 
 
+def extra_files(path: Path) -> dict[str, bytes]:
+    """Returns what was saved beside a module as `_extra_files`, once `load_module` has taken it."""
+    files = {}
+    with refusing(_DAMAGED), zipfile.ZipFile(path) as archive:
+        for member in archive.namelist():
+            if found := re.fullmatch(r"[^/]*/extra/(.*[^/])", member):
+                files[found[1]] = archive.read(member)
+    return files
+
+
 def load_checkpoint(path: Path) -> Any:
     """Returns what `torch.save` wrote, if that is only tensors and plain containers."""
     _check_archive(path)

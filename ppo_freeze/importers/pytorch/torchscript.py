@@ -1,5 +1,7 @@
 """A TorchScript module as a base policy."""
 
+import base64
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,11 +17,12 @@ from ppo_freeze.importers.pytorch.safe_loading import (
     block_branches,
     check_graph,
     check_not_blocked,
+    extra_files,
     inlined,
     load_module,
 )
+from ppo_freeze.onnx.graph import RESETS, ScriptForm
 
-_RESETS = "reset_memory", "reset"  # the methods that Legged Gym's and Isaac Lab's exporters write
 _STEPS = 16  # of a trial, since an observation may pass through several attributes in turn
 _WIDEST = 1024  # every width up to this is tried, if none of the module's own sizes fits
 
@@ -29,10 +32,12 @@ AttributePath = tuple[str, ...]  # the names that lead from a module to one of i
 def read(path: Path, assume: Mapping[str, Any]) -> Imported:
     """Returns the module's policy. The tensors that its `forward` changes become the state."""
     with reading(path, assume, takes=("observation_size", "output", "policy_obs_key", "chunked")):
-        return _imported(load_module(path), assume)
+        return _imported(load_module(path), extra_files(path), assume)
 
 
-def _imported(module: torch.jit.ScriptModule, assume: Mapping[str, Any]) -> Imported:
+def _imported(
+    module: torch.jit.ScriptModule, extra: Mapping[str, bytes], assume: Mapping[str, Any]
+) -> Imported:
     _check_signature(module)
     with refusing("torch can't run it"), inference():
         resets = _resets_of(module)
@@ -45,7 +50,8 @@ def _imported(module: torch.jit.ScriptModule, assume: Mapping[str, Any]) -> Impo
             reset()
         trial = _Trial(module)
         example, assumed = trial.find_input(assume.get("observation_size"))
-        output = _choose_output(module(example.clone()), assume.get("output"))
+        result = module(example.clone())
+        output = _choose_output(result, assume.get("output"))
         changing = trial.changing_tensors(example)
     carried = [Carried("_".join(x), "_".join(["next", *x]), trial.start[x]) for x in changing]
     with refusing("its state can't be made an input"), inference():
@@ -59,7 +65,14 @@ def _imported(module: torch.jit.ScriptModule, assume: Mapping[str, Any]) -> Impo
     check_against_torch(spec, variables, act, example)
     if output is not None:
         assumed["output"] = output
-    return from_graph(spec, variables, assume, assumed)
+    script = ScriptForm(
+        argument=module.forward.schema.arguments[1].name,
+        results=None if output is None else len(result),
+        place=output,
+        buffers=[name.replace(".", "_") for name, _ in module.named_buffers()],
+        extra_files={name: base64.b64encode(content).decode() for name, content in extra.items()},
+    )
+    return from_graph(dataclasses.replace(spec, script=script), variables, assume, assumed)
 
 
 def _check_signature(module: torch.jit.ScriptModule) -> None:
@@ -73,7 +86,7 @@ def _check_signature(module: torch.jit.ScriptModule) -> None:
 
 def _resets_of(module: torch.jit.ScriptModule) -> list[torch.ScriptMethod]:
     """Returns the methods that reset the module's state."""
-    methods = [module._c._get_method(name) for name in _RESETS if module._c._has_method(name)]
+    methods = [module._c._get_method(name) for name in RESETS if module._c._has_method(name)]
     return [method for method in methods if len(method.schema.arguments) == 1]
 
 

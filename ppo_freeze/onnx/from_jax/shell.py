@@ -64,6 +64,16 @@ def widened(base: GraphSpec, controller: TracedPolicy) -> GraphSpec:
     return dataclasses.replace(base, inputs=inputs, shell=encoded(shell))
 
 
+def without_other_outputs(base: GraphSpec) -> GraphSpec:
+    """Returns the interface of a file that gives only its action, and then its next states."""
+    shell = decoded(base.shell)
+    action = next(each for each in shell.graph.output if each.name == base.output["name"])
+    carried = {state["output"] for state in base.states}
+    outputs = [action, *(each for each in shell.graph.output if each.name in carried)]
+    shell.graph.CopyFrom(helper.make_graph([], shell.graph.name, shell.graph.input, outputs))
+    return dataclasses.replace(base, shell=encoded(shell))
+
+
 def stepwise(base: GraphSpec) -> GraphSpec:
     """Returns the interface of a base that plans chunks, as that of a file that gives one action.
 
@@ -71,15 +81,11 @@ def stepwise(base: GraphSpec) -> GraphSpec:
     """
     if base.chunk == 1:
         return base
-    shell = decoded(base.shell)
+    shell = decoded(without_other_outputs(base).shell)
     port = base.output.copy()
     port["shape"] = [base.action_size]
-    old = next(each for each in shell.graph.output if each.name == port["name"])
-    action = declaration(port, *declared(old)[: port["batched"]])
-    carried = {state["output"] for state in base.states}
-    outputs = [action, *(each for each in shell.graph.output if each.name in carried)]
-    graph = helper.make_graph([], shell.graph.name, shell.graph.input, outputs)
-    shell.graph.CopyFrom(graph)
+    action = shell.graph.output[0]
+    action.CopyFrom(declaration(port, *declared(action)[: port["batched"]]))
     warn(f"the export gives one action as {port['name']}: call it at every step, with no queue")
     return dataclasses.replace(base, output=port, chunk=1, shell=encoded(shell))
 

@@ -91,8 +91,8 @@ def _results(graph: OnnxBuilder, equation: Equation, operands: list[Any]) -> lis
     except UntranslatableError as error:
         use = f"{name!r} {error}".strip()
         raise UsageError(
-            f"the policy uses JAX's primitive {use}, which has no translation to ONNX.\n"
-            f"  {OTHER_ROUTE}"
+            f"the policy uses JAX's primitive {use}, which has no translation to ONNX or "
+            f"TorchScript.\n  {OTHER_ROUTE}"
         ) from None
     if not isinstance(results, list):
         results = [results]

@@ -1,0 +1,1 @@
+"""An exported model as TorchScript. Only this part of the package needs torch."""
