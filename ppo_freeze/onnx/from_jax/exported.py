@@ -56,10 +56,10 @@ class ExportedModel(abc.ABC):
                 self._model, controller, base, self._feeds, states, any_batch
             )
         graph = self._model.graph
-        action = base.output["name"] if base else controller.outputs[0]
+        self._action = base.output["name"] if base else controller.outputs[0]
         names = [each.name for each in graph.output]
         next_states = [state["output"] for state in self._states.values()]
-        self._ours = [names.index(name) for name in (action, *next_states)]
+        self._ours = [names.index(name) for name in (self._action, *next_states)]
         self._inputs = {each.name: each for each in graph.input}  # by their names before renaming
         _set_metadata(self._model, metadata)
 

@@ -146,8 +146,7 @@ class TorchScriptExport(ExportedModel):
 
     def _result(self, source: Source) -> str:
         """Returns the expression for the action, with the observation's leading axes."""
-        output = self._model.graph.output[self._ours[0]]
-        action, port = source.tensor(output.name), self._feeds[0].ports[0]
+        action, port = source.tensor(self._action), self._feeds[0].ports[0]
         if port["batched"] and (not self._base or self._base.output["batched"]):
             obs = self._arguments[port["name"]]
             leading = f"{obs}.size()[:{obs}.dim() - {len(port['shape'])}]"
@@ -163,7 +162,7 @@ class TorchScriptExport(ExportedModel):
         return _method(name, [], [*lines, "return None"])
 
     def _runner(self, data: bytes) -> Runner:
-        """Returns a function that sets the buffers, calls the module as a script does, and reads."""
+        """Returns a function that calls the module as a script does, from the given states."""
         with refusing("torch cannot load the export"), warnings.catch_warnings(action="ignore"):
             module = torch.jit.load(io.BytesIO(data))
         starts = {x.name: getattr(module, x.name).clone() for x in self._buffers}
@@ -175,10 +174,10 @@ class TorchScriptExport(ExportedModel):
             with _one_thread():
                 result = module(*(_tensor(feed[name]) for name in self._arguments))
             place = self._form["place"]
-            results = [result if place is None else result[place]]
-            results += [getattr(module, name) - start for name, start in starts.items()]
-            by_position = dict(zip(self._ours, results, strict=True))
-            return [by_position[i].numpy() for i in sorted(by_position)]
+            results = {self._action: result if place is None else result[place]}
+            for buffer in self._buffers:
+                results[buffer.state["output"]] = getattr(module, buffer.name) - starts[buffer.name]
+            return [results[each.name].numpy() for each in self._model.graph.output]
 
         return run
 

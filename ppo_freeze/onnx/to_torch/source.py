@@ -195,7 +195,7 @@ def _cumulative_sum(source: Source, node: onnx.NodeProto, reverse: int) -> str:
 
 
 def _padded(x: str, pads: Sequence[int], value: str) -> str:
-    """Pads the last axes. ONNX lists all starts and then all ends, and torch pairs from the last."""
+    """Pads the last axes. ONNX lists the starts and then the ends, and torch pairs, last first."""
     if not any(pads):
         return x
     pairs = np.reshape(pads, (2, -1)).T[::-1]
