@@ -4,7 +4,7 @@
 
 A policy is a TorchScript file or a run. All take the same 200 standard normal observations, one at
 a time as deploy scripts give them, and carry their own state. Exits with 1 if an export differs
-from its original by more than 1e-5, or from the ONNX export by more than 1e-5 of its largest action.
+from its original by more than 1e-5, or from ONNX by more than 1e-5 of its largest action.
 """
 
 import sys

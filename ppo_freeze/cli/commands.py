@@ -91,11 +91,11 @@ Plots and compares runs, in one HTML file that works offline.
 Runs that differ only in their seed are drawn as a mean with a band.
 """
 _EXPORT = """\
-Writes a saved policy as one file, for ONNX runtimes or for JAX alone.
+Writes a saved policy as one file, in TorchScript, ONNX or JAX's own format.
 
-Raw observations go in and deterministic actions come out, for any batch size.
-A policy that came from an ONNX file gets that file's inputs, outputs and metadata.
-A policy with memory also takes and returns its state, which is zeros at an episode's start.
+Raw observations go in and deterministic actions come out.
+A policy that came from TorchScript or ONNX replaces that file in the script that ran it.
+Memory is in buffers in TorchScript. Otherwise it is an input and an output, and starts as zeros.
 The file is written only if it gives the policy's own actions, and its check didn't say `worse`.
 """
 

@@ -140,7 +140,7 @@ class Fusion:
         """Returns the number of entries, or 0 for a constant or a shape that is not known."""
         return math.prod(self._shapes.get(name, (0,)))
 
-    def _add(self, group: str, op: str, *inputs: str | np.ndarray, **attributes: int) -> str:
+    def _add(self, group: str, op: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
         """Adds a node to those that compute the tensor `group`, and returns its result's name."""
         result = f"{group}/{len(self._groups[group])}"
         names = []
