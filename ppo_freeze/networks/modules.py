@@ -62,7 +62,7 @@ class FunctionSpec:
 
 
 Spec = BaseSpec | GraphSpec
-_LEFT_OUT = {"clipped_except": None, "chunk": 1, "center": None, "units": None}
+_LEFT_OUT = {"clipped_except": None, "chunk": 1, "center": None, "units": None, "script": None}
 
 
 def spec_of(fields: Mapping[str, Any]) -> Spec:

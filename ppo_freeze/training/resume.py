@@ -201,6 +201,9 @@ def check_fit(
     }
     now = {**vars(description), **description.options, "frozen": frozen, "num_envs": num_envs}
     del then["options"]
+    for side in (then, now):
+        if "spec" in side:  # how a script calls the base's file matters only to an export
+            side["spec"] = side["spec"] | {"script": None}
     for name in then:
         if name == "spec" and "function" in then[name].keys() & description.base_spec.keys():
             compare_functions(then[name], description.base_spec)

@@ -165,7 +165,7 @@ def test_a_flag_still_clears_the_state_and_the_residuals_memory_too(at_start, fi
     save(flagged_policy("flag", at_start), file)
     feed = {"obs": OBS[:2], "h_in": observations(1, 2, 3)}
     feed["flag"] = np.float32([at_start, 1 - at_start])
-    with pytest.warns(UserWarning, match="the residual has a memory"):
+    with pytest.warns(UserWarning, match="the policy has a memory"):
         fresh, moved = exports(file, memory="gru", memory_size=2)
     (name,) = {each.name for each in session(fresh).get_inputs()} - feed.keys()
     empty, full = ({name: np.full((2, 2), x, np.float32)} for x in (0, 1))

@@ -219,3 +219,16 @@ def test_a_trained_policy_is_the_onnx_export_with_its_metadata_and_verdict(optio
         np.testing.assert_allclose(action, theirs, atol=1e-5)
     assert metadata() == runner.get_modelmeta().custom_metadata_map
     assert metadata()["ppo_freeze.verdict"] == "worse"
+
+
+@pytest.mark.slow
+def test_a_run_resumes_though_it_has_no_record_of_how_its_base_is_called(tmp_path):
+    scripted(nn.Linear(4, 2))
+    options = {"run_evals": False, "check": False}
+    ppo_freeze.finetune(toy.Point(), base="original.pt", out="run", num_timesteps=0, **options)
+    (path,) = tmp_path.glob("run/checkpoints/*/policy/policy.json")
+    record = json.loads(path.read_text())
+    del record["network"]["options"]["spec"]["script"]
+    path.write_text(json.dumps(record))
+    ppo_freeze.finetune(toy.Point(), resume="run", num_timesteps=toy.STRIDE)
+    assert read_policy("run", "run").step == toy.STRIDE
