@@ -3,8 +3,8 @@
     python benchmarks/trust.py MODELS POLICIES --out runs/trust [--cases NAME...] [--seeds N...]
 
 MODELS has the folders menagerie, unitree_go2, unitree_h1 and unitree_g1_12dof. POLICIES has
-go1_policy.onnx from MuJoCo Playground, himloco.pt and robot_lab.pt from rl_sar, and h1.pt and g1.pt
-from unitree_rl_gym. What is already in --out is not run again, and it prints all that is there.
+go1_policy.onnx from MuJoCo Playground, and the repositories rl_sar and unitree_rl_gym, whose deploy
+configs are the envs. What is already in --out is not run again, and it prints all that is there.
 Evaluations are left out of the runs, since they don't change what is learned.
 """
 
@@ -20,7 +20,7 @@ import numpy as np
 from judge import G1, GO1, H1, HIMLOCO, ROBOT_LAB, Damage, Deployment, Judge
 from scipy import stats
 
-HERE = Path(__file__).parent
+SAR, GYM = "rl_sar/policy/go2", "unitree_rl_gym/deploy"
 
 
 class Robot(NamedTuple):
@@ -37,10 +37,16 @@ class Case(NamedTuple):
 
 
 go1 = Robot(GO1, "go1_policy.onnx", "Go1JoystickFlatTerrain")
-himloco = Robot(HIMLOCO, "himloco.pt", f"{HERE}/deployed/go2_himloco.toml", "unitree_go2")
-robot_lab = Robot(ROBOT_LAB, "robot_lab.pt", f"{HERE}/deployed/go2_robot_lab.toml", "unitree_go2")
-h1 = Robot(H1, "h1.pt", f"{HERE}/deployed/h1.toml", "unitree_h1")
-g1 = Robot(G1, "g1.pt", f"{HERE.parent}/envs/unitree_g1.toml", "unitree_g1_12dof")
+himloco = Robot(HIMLOCO, f"{SAR}/himloco/himloco.pt", f"{SAR}/himloco/config.yaml", "unitree_go2")
+robot_lab = Robot(
+    ROBOT_LAB, f"{SAR}/robot_lab/policy.pt", f"{SAR}/robot_lab/config.yaml", "unitree_go2"
+)
+h1 = Robot(
+    H1, f"{GYM}/pre_train/h1/motion.pt", f"{GYM}/deploy_mujoco/configs/h1.yaml", "unitree_h1"
+)
+g1 = Robot(
+    G1, f"{GYM}/pre_train/g1/motion.pt", f"{GYM}/deploy_mujoco/configs/g1.yaml", "unitree_g1_12dof"
+)
 CASES = {
     "go1_calf": Case(go1, "strength:FR_calf=0.2", Damage(weak=("FR_calf", 0.2))),
     "go1_thigh": Case(go1, "strength:RL_thigh=0.1", Damage(weak=("RL_thigh", 0.1))),
@@ -55,7 +61,8 @@ CASES = {
 def repair(case: Case, run: Path, seed: int, given: argparse.Namespace) -> str:
     """Trains and exports, unless that is done. Returns the file."""
     robot, exported = case.robot, run.with_suffix(".onnx")
-    flags = [f"--env={robot.env}", f"--base={given.policies / robot.policy}", f"--seed={seed}"]
+    env = given.policies / robot.env if robot.model else robot.env
+    flags = [f"--env={env}", f"--base={given.policies / robot.policy}", f"--seed={seed}"]
     flags += [f"--env-shift={case.shift}", "--freeze=Encoder_0,BCModel_0", "--no-run-evals"]
     if robot.model:
         flags.append(f"--env-args=model={given.models / robot.model / 'scene.xml'}")

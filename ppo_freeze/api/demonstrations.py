@@ -13,7 +13,7 @@ from ppo_freeze.api.run import Run
 from ppo_freeze.bc.clone import Cloner
 from ppo_freeze.bc.run import fit_and_save
 from ppo_freeze.config.commands import Cloning, Recording, Scoring
-from ppo_freeze.config.inputs import Inputs, env_inputs
+from ppo_freeze.config.inputs import Inputs
 from ppo_freeze.config.optimizers import AtLearningRate
 from ppo_freeze.config.options import options_of
 from ppo_freeze.config.policy_source import PolicySource
@@ -25,6 +25,7 @@ from ppo_freeze.errors import UsageError
 from ppo_freeze.resolve.envs import EnvObject
 from ppo_freeze.resolve.playback import Opened, callers, playback_of, resolve_playback
 from ppo_freeze.rollout.record import record
+from ppo_freeze.sim.source import env_inputs
 from ppo_freeze.store.files import arriving, check_destination, writing
 from ppo_freeze.store.run_folder import RunFolder, check_unused, summary_record
 

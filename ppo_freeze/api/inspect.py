@@ -6,14 +6,17 @@ from collections import Counter
 from typing import Any
 
 from ppo_freeze.api.command import Result, command
-from ppo_freeze.config.commands import Saved
+from ppo_freeze.config.commands import Inspecting, Saved
+from ppo_freeze.config.references import names_robot
 from ppo_freeze.console import Console, amount
+from ppo_freeze.errors import UsageError
 from ppo_freeze.networks.chunks import chunks_in_words
 from ppo_freeze.networks.normalizer import DEVIATIONS, count_of
 from ppo_freeze.networks.residual import residual_in_words
 from ppo_freeze.onnx.spec import GraphSpec
 from ppo_freeze.params.tree import Leaf, PPONetworkParams, by_module, count, weights_of
 from ppo_freeze.report.check import verdict_line
+from ppo_freeze.sim.legged.files import read_robot
 from ppo_freeze.store import resume
 from ppo_freeze.store.arrays import read_record
 from ppo_freeze.store.policy import SavedPolicy, read_policy, step_folders
@@ -41,13 +44,31 @@ class Inspection(Result):
             console.note(self.note)
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
+class RobotInspection(Result):
+    """What a deploy config says, as the text of a robot's TOML file."""
+
+    toml: str
+
+    def show(self, console: Console) -> None:
+        console.say(self.toml)
+
+
 @command
-def inspect_policy(run: Any, **options: Any) -> Inspection:
+def inspect_policy(run: Any, **options: Any) -> Inspection | RobotInspection:
     """Lists a policy's modules and how it was made, as `ppo-freeze inspect` does.
 
     It takes a run, a path, or what `load_policy` returns, and imports no code of the run's.
+    Of a deploy config, it gives the same robot as a TOML file, to keep and edit.
     """
-    chosen = Saved.pick({"run": run, **options})
+    chosen, args = Saved.pick({"run": run, **options}), Inspecting.pick(options).env_args
+    if names_robot(chosen.run.name):
+        for name in ("best", "assume", "execute_steps"):
+            if getattr(chosen, name):
+                raise UsageError(f"`{name}` is for a policy, and {chosen.run} describes a robot")
+        return RobotInspection(read_robot(chosen.run.name, args or {}).as_toml())
+    if args:
+        raise UsageError(f"`env_args` is for a robot's file, and {chosen.run} is a policy")
     saved = read_policy(chosen.run, "run", best=chosen.best, assume=chosen.assume)
     saved = saved.executing(chosen.execute_steps)
     modules = by_module(weights_of(PPONetworkParams(saved.weights.policy, saved.weights.value)))

@@ -104,7 +104,8 @@ COMMANDS = {
     "eval": Command("evaluate_policy", _EVAL),
     "check": Command("check_policy", _CHECK),
     "inspect": Command(
-        "inspect_policy", "Shows what a run folder, a checkpoint or an imported file holds."
+        "inspect_policy",
+        "Shows what a run, a checkpoint or an imported file holds, or a deploy config as TOML.",
     ),
     "collect": Command(
         "collect_demos", "Records a saved policy's episodes as demonstrations, for `bc`."

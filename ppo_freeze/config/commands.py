@@ -54,11 +54,21 @@ class Saved(Options):
     run: PolicySource = option(
         "",
         PolicySource.of,
-        "a run folder, a checkpoint, a file from ONNX, PyTorch or Brax, or a bundled name",
+        "a run folder, a checkpoint, a file from ONNX, PyTorch or Brax, a deploy config, or a "
+        "bundled name",
     )
     best: bool = option(False, switch, "take the run's best checkpoint, not its latest")
     assume: dict[str, Any] | None = same_as(OPTIONS["assume"])
     execute_steps: int | None = same_as(OPTIONS["execute_steps"])
+
+
+@dataclasses.dataclass(frozen=True)
+class Inspecting(Options):
+    """A deploy config, which is shown as a robot's TOML file"""
+
+    env_args: dict[str, Any] | None = same_as(
+        OPTIONS["env_args"], help="keys to add to it, such as model=scene.xml"
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -234,7 +244,7 @@ COMMAND_GROUPS: dict[str, list[type[Options]]] = {
     "finetune": [*train.GROUPS, Presets, Cluster],
     "evaluate_policy": [Saved, OwnCode, Task, Rollouts, Scoring, Filming],
     "check_policy": [Saved, Checking, OwnCode, Task, CheckRollouts],
-    "inspect_policy": [Saved],
+    "inspect_policy": [Saved, Inspecting],
     "collect_demos": [Saved, OwnCode, Task, Rollouts, Recording],
     "clone_policy": [Cloning, Task],
     "report_runs": [Reporting],

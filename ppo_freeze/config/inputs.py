@@ -11,8 +11,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ppo_freeze.config.references import names_robot
-from ppo_freeze.config.toml_file import read_toml
 from ppo_freeze.imports import names_code
 
 MAX_KEPT_BYTES = 4 * 2**20  # of one option's files, together
@@ -35,17 +33,6 @@ class File:
 Inputs = dict[str, list[File]]
 
 
-def env_inputs(name: str, args: Mapping[str, Any]) -> Inputs:
-    """Returns the files that an env is made from. A library's env has none."""
-    if not names_robot(name):
-        return code_inputs({"env": name})
-    path = Path(name).expanduser()
-    model = args.get("model")
-    if not model:
-        model = path.parent / os.path.expanduser(read_toml(path, "env")["model"])
-    return {"env": _read([path]), "model": _read(_model_files(Path(model).expanduser()))}
-
-
 def code_inputs(values: Mapping[str, Any]) -> Inputs:
     """Returns the files of each option that is a `file.py:name`, or a table of those.
 
@@ -56,7 +43,7 @@ def code_inputs(values: Mapping[str, Any]) -> Inputs:
         specs = value.values() if isinstance(value, Mapping) else [value]
         scripts = [_script(spec) for spec in filter(names_code, specs)]
         if scripts:
-            files = _read(path for script in scripts for path in _code_files(script))
+            files = read_files(path for script in scripts for path in _code_files(script))
             inputs[option] = [
                 file if file.path in scripts else File(file.path, file.sha256) for file in files
             ]
@@ -71,7 +58,8 @@ def digest_of(path: Path) -> str | None:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _read(paths: Iterable[Path]) -> list[File]:
+def read_files(paths: Iterable[Path]) -> list[File]:
+    """Returns those of the files that exist, with the content of as many as there is room for."""
     files, room = [], MAX_KEPT_BYTES
     for path in dict.fromkeys(map(_absolute, paths)):
         digest, content = digest_of(path), None
@@ -99,7 +87,7 @@ def _code_files(script: Path) -> list[Path]:
                     scripts.append(module)
             text = node.value if isinstance(node, ast.Constant) else None
             if isinstance(text, str) and text.endswith((".xml", ".urdf")):
-                models += _model_files(path.parent / text)
+                models += model_files(path.parent / text)
     return scripts + models
 
 
@@ -130,7 +118,7 @@ def _imported(node: ast.AST, folder: Path, top: Path) -> list[Path]:
     return files
 
 
-def _model_files(model: Path) -> list[Path]:
+def model_files(model: Path) -> list[Path]:
     """Returns an MJCF or URDF file, its includes, and then its assets.
 
     MuJoCo doesn't say which files it opened, so each place where it may look for one is tried.

@@ -48,8 +48,8 @@ def _each_text(change: Callable[[str], Any], value: Any) -> Any:
 
 
 def names_robot(text: object) -> bool:
-    """Returns whether it is the path of a TOML file, which as an env describes a legged robot."""
-    return isinstance(text, str) and text.lower().endswith(".toml")
+    """Returns whether it is the path of a legged robot's TOML file or deploy config."""
+    return isinstance(text, str) and text.lower().endswith((".toml", ".yaml", ".yml"))
 
 
 def anchored_arguments(name: object, args: dict[str, Any], folder: Path = Path()) -> dict[str, Any]:

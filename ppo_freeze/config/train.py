@@ -31,7 +31,9 @@ class Task(Options):
     """The env"""
 
     env: Any = option(
-        None, references.env, "a name from Brax or Playground, robot.toml or file.py:Class"
+        None,
+        references.env,
+        "a name from Brax or Playground, a deploy config.yaml, robot.toml or file.py:Class",
     )
     backend: str | None = option(None, choice(*BACKENDS), f"Brax's physics: {', '.join(BACKENDS)}")
     env_shift: str | None = option(

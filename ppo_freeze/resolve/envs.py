@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import math
+import os
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,11 +16,10 @@ import jax.numpy as jnp
 from brax import envs as brax_envs
 from brax.envs.base import Env
 
-from ppo_freeze.config.inputs import Inputs, env_inputs
+from ppo_freeze.config.inputs import Inputs
 from ppo_freeze.config.options import is_plain
 from ppo_freeze.config.references import anchored_arguments
 from ppo_freeze.config.settings import Origin, Settings
-from ppo_freeze.config.toml_file import read_toml
 from ppo_freeze.config.train import TASK, Task, steps_per_iteration
 from ppo_freeze.errors import UsageError
 from ppo_freeze.resolve.recipe import Recipe
@@ -27,10 +27,18 @@ from ppo_freeze.sim import playground
 from ppo_freeze.sim.fused import opaque_engines
 from ppo_freeze.sim.fused.digest import digest
 from ppo_freeze.sim.gauges import success_metric
-from ppo_freeze.sim.legged.description import describe
+from ppo_freeze.sim.legged.files import read_robot
 from ppo_freeze.sim.shifts.applied import shift_of
 from ppo_freeze.sim.shifts.value import read_shifts
-from ppo_freeze.sim.source import EnvKind, EnvSource, check_env, mark, source_of, with_shifts
+from ppo_freeze.sim.source import (
+    EnvKind,
+    EnvSource,
+    check_env,
+    env_inputs,
+    mark,
+    source_of,
+    with_shifts,
+)
 from ppo_freeze.sim.wrappers import copied, core_of, kept_arguments, with_wrappers_info
 from ppo_freeze.store.inputs import RobotFiles
 
@@ -118,6 +126,17 @@ def make_env(task: Task, files: RobotFiles | None = None) -> Env:
     return env
 
 
+def policy_of(file: str, args: Mapping[str, Any]) -> str | None:
+    """Returns the policy that a robot's file names, if it names one."""
+    policy = read_robot(file, args).description.robot.policy
+    if policy and not os.path.exists(policy):
+        raise UsageError(
+            f"{Path(file).name} names the policy {policy}, which is not there. Put it there, or "
+            "name another with `env_args` policy=PATH"
+        )
+    return policy
+
+
 def reports_success(env: Env) -> bool:
     """Returns whether the env has a metric of success. It only traces a reset."""
     try:
@@ -154,7 +173,7 @@ def own_recipe(source: EnvSource | None, given: EnvObject | None = None) -> Reci
 def _robots_recipe(source: EnvSource) -> dict[str, Any]:
     """Returns a repair's noise and bound, which are meant in radians, in the action's units."""
     try:
-        scale = describe(read_toml(Path(source.name).expanduser(), "env"), source.args).widest_scale
+        scale = read_robot(source.name, source.args).description.widest_scale
     except UsageError:
         return {}  # making the env says what is wrong, or takes a resumed run's copy of the file
     return {

@@ -24,7 +24,6 @@ from ppo_freeze.config.settings import (
     overlay,
     with_env_if_set,
 )
-from ppo_freeze.config.toml_file import read_toml
 from ppo_freeze.config.train import TASK, Architecture, Task
 from ppo_freeze.console import Console
 from ppo_freeze.errors import UsageError, warn
@@ -33,8 +32,9 @@ from ppo_freeze.networks.description import Description, Factory
 from ppo_freeze.networks.observations import entries
 from ppo_freeze.policies import networks_of, policy_of_function
 from ppo_freeze.resolve.architecture import own_factory
-from ppo_freeze.resolve.envs import EnvObject, make_env, shifts_inside
+from ppo_freeze.resolve.envs import EnvObject, make_env, policy_of, shifts_inside
 from ppo_freeze.resolve.tuning import recipe_for
+from ppo_freeze.sim.legged.files import read_robot
 from ppo_freeze.sim.shifts.applied import without
 from ppo_freeze.sim.shifts.value import Shift, read_shifts
 from ppo_freeze.sim.simulation import Simulation
@@ -62,8 +62,17 @@ class Opened:
 
     @classmethod
     def read(cls, keywords: Mapping[str, Any], option: str = "run") -> "Opened":
-        """Reads the policy that the keywords name. `option` is what messages call it."""
+        """Reads the policy that the keywords name. `option` is what messages call it.
+
+        A robot's file stands for the policy that it names, in that robot.
+        """
         options = Saved.pick(keywords)
+        if names_robot(file := options.run.name):
+            policy = policy_of(file, callers(keywords).get("env_args") or {})
+            if not policy:
+                raise UsageError(f"`{option}`: {file} names no policy. Give it as `env`, with one")
+            keywords = {**keywords, "run": policy, "env": keywords.get("env") or file}
+            options = Saved.pick(keywords)
         saved = read_policy(options.run, option, best=options.best, assume=options.assume)
         saved = saved.executing(options.execute_steps)
         return cls(saved, callers(keywords), options.run.objects, options.run.name)
@@ -211,7 +220,7 @@ def _other_env(opened: Opened) -> Settings:
     if not isinstance(env, str):  # an object is used as it is
         return of_run.without(TASK)
     args = of_run.get("env_args")
-    if args and names_robot(env) and "model" in read_toml(Path(env).expanduser(), "env"):
+    if args and names_robot(env) and "model" in read_robot(env, {}).table:
         # Another robot, which the run's own model must not stand in for.
         of_run = of_run.changed("env_args", {k: x for k, x in args.items() if k != "model"})
     recipe = recipe_for(EnvSource(env), None, Settings())

@@ -18,7 +18,7 @@ from brax.envs.base import Env
 from ppo_freeze.config.commands import Presets
 from ppo_freeze.config.inputs import code_inputs
 from ppo_freeze.config.kinds import python_object
-from ppo_freeze.config.references import anchored_arguments
+from ppo_freeze.config.references import anchored_arguments, names_robot
 from ppo_freeze.config.run import Config
 from ppo_freeze.config.settings import (
     Origin,
@@ -30,8 +30,9 @@ from ppo_freeze.config.settings import (
 )
 from ppo_freeze.config.train import OPTIONS, TASK, Task
 from ppo_freeze.errors import UsageError, unknown
+from ppo_freeze.params.tree import BASE_MODULES
 from ppo_freeze.pretrained import BUNDLED, bundled
-from ppo_freeze.resolve.envs import EnvObject, make_env
+from ppo_freeze.resolve.envs import EnvObject, make_env, policy_of
 from ppo_freeze.resolve.tuning import fitted, loads_whole, recipe_for
 from ppo_freeze.sim.source import EnvSource, source_of
 from ppo_freeze.store.config_file import (
@@ -45,6 +46,11 @@ from ppo_freeze.store.inputs import RobotFiles
 from ppo_freeze.store.policy import latest_inputs
 
 TASKS = tomllib.loads(Path(__file__).with_name("tasks.toml").read_text("utf-8"))
+# The options that say what a run starts from, so that a robot's own policy is not wanted.
+_STARTS = (
+    *("base", "init_from", "restore_checkpoint_path", "restore_params"),
+    *("network_factory", "teacher", "resume"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +98,7 @@ def resolve_finetune(keywords: Mapping[str, Any]) -> Job:
         chosen = overlay(chosen.without(["env_args"]), env_object.settings())
     if presets.task or "env" not in chosen:
         chosen = overlay(_bundled_task(presets.task, chosen), chosen)
+    chosen = overlay(_robots_policy(chosen), chosen)
 
     source = env_object.source if env_object else None
     if not env_object:
@@ -186,7 +193,19 @@ def _bundled_task(name: str | None, chosen: Settings) -> Settings:
     return Settings.of(task, Origin.TASK, name)
 
 
+def _robots_policy(chosen: Settings) -> Settings:
+    """Returns the policy that a robot's file names as a frozen base, for a run with no other."""
+    env = chosen["env"]
+    if not names_robot(env) or "base" in chosen or any(map(chosen.get, _STARTS)):
+        return Settings()
+    policy = policy_of(env, chosen.get("env_args") or {})
+    if not policy:
+        return Settings()
+    values = {"base": policy} if chosen.get("lora") else {"base": policy, "freeze": BASE_MODULES}
+    return Settings.of(values, Origin.TASK, Path(env).name)
+
+
 def _new_folder(env: str) -> str:
     """Returns a folder's name. Its random end keeps apart runs that start in the same second."""
-    name = re.sub(r"\W+", "_", env.rpartition(":")[2])
+    name = re.sub(r"\W+", "_", Path(env).stem if names_robot(env) else env.rpartition(":")[2])
     return f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"

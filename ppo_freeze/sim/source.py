@@ -15,13 +15,14 @@ from brax.envs.base import Env
 
 from ppo_freeze._compat import keep_models_local
 from ppo_freeze.config import kinds, references
-from ppo_freeze.config.inputs import Inputs, env_inputs
+from ppo_freeze.config.inputs import Inputs, code_inputs
 from ppo_freeze.config.options import checked, is_plain
 from ppo_freeze.config.train import BACKENDS, Task
 from ppo_freeze.errors import UsageError, brief, unknown, warn
 from ppo_freeze.imports import load_object, quietly
 from ppo_freeze.sim import playground
 from ppo_freeze.sim.legged import env as legged
+from ppo_freeze.sim.legged.files import read_robot
 from ppo_freeze.sim.legged.observation import Observer
 from ppo_freeze.sim.reach import check_reach
 from ppo_freeze.sim.shifts.applied import shift_of, shifted
@@ -36,7 +37,7 @@ _SOURCE = "_env_source"  # the attribute of an env that was made here
 class EnvKind(enum.StrEnum):
     BRAX = "brax"
     PLAYGROUND = "playground"
-    ROBOT = "robot"  # a legged robot's TOML file
+    ROBOT = "robot"  # a legged robot's TOML file or deploy config
     CODE = "code"  # the user's own class or function
 
 
@@ -76,7 +77,7 @@ class EnvSource:
         if self.name in playground.suites():
             return EnvKind.PLAYGROUND
         message = unknown("env", self.name, [*brax_envs._envs, *playground.suites()])
-        message += "\n  Your own is file.py:Class or robot.toml"
+        message += "\n  Your own is file.py:Class, robot.toml or a deploy config.yaml"
         if not playground.suites():
             message += "; for MuJoCo Playground's, pip install '.[playground]'"
         raise UsageError(f"`env`: {message}")
@@ -140,13 +141,20 @@ def load_env(name: str, backend: str | None = None, shift: str | None = None, **
     """Makes an env, unwrapped, as the command line does.
 
     Args:
-        name: one of Brax's or MuJoCo Playground's envs, a legged robot's `file.toml`,
-            `file.py:Class` or `module:Class`.
+        name: one of Brax's or MuJoCo Playground's envs, a legged robot's `file.toml` or deploy
+            `config.yaml`, `file.py:Class` or `module:Class`.
         backend: Brax's physics: positional, spring, generalized or mjx. By default the env's own.
         shift: changes to the physics, such as `strength:hip_1+ankle_1=0.2,delay=2`.
         **args: for the env's constructor, or overrides of Playground's config or a robot's file.
     """
     return EnvSource(checked("env", kinds.text, name), backend, shift, args).make()
+
+
+def env_inputs(name: str, args: dict[str, Any]) -> Inputs:
+    """Returns the files that an env is made from. A library's env has none."""
+    if references.names_robot(name):
+        return read_robot(name, args).inputs()
+    return code_inputs({"env": name})
 
 
 def mark(env: Env, source: EnvSource) -> None:

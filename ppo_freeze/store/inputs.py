@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ppo_freeze.config.inputs import File, Inputs, digest_of, env_inputs
+from ppo_freeze.config.inputs import File, Inputs, digest_of, model_files
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.store.files import write_whole
 
@@ -98,7 +98,7 @@ class RobotFiles:
             name, args = str(paths["env"][0]), dict(args)
             if "model" in paths:
                 args["model"] = str(paths["model"][0])
-                read = {file.sha256 for file in env_inputs(name, args)["model"]}
+                read = set(map(digest_of, model_files(paths["model"][0])))
                 if read != {file.sha256 for file in self.inputs["model"]}:
                     raise self._refusal(changed[0], "the model names files by absolute paths")
             warn(
@@ -121,9 +121,9 @@ class RobotFiles:
 
     @property
     def _remedy(self) -> str:
-        toml = self.inputs["env"][0].path
-        if os.path.exists(toml):
-            return f"To use the robot's files as they are now, give `env` {toml}"
+        file = self.inputs["env"][0].path
+        if os.path.exists(file):
+            return f"To use the robot's files as they are now, give `env` {file}"
         return "If the robot's files have moved, name them with `env` and `env_args` model=PATH"
 
 

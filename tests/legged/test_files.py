@@ -18,7 +18,8 @@ from ppo_freeze.config.toml_file import read_toml
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.legged.description import describe
 from ppo_freeze.sim.legged.geometry import outline_of
-from ppo_freeze.sim.legged.observation import Observer, Readings
+from ppo_freeze.sim.legged.observation import Observer
+from ppo_freeze.sim.legged.readings import Readings
 from ppo_freeze.sim.legged.robot import build_robot
 from ppo_freeze.sim.source import facts_of, source_of
 

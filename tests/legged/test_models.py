@@ -10,7 +10,7 @@ from walker import JOINTS, write, xml
 
 import ppo_freeze
 from ppo_freeze.errors import UsageError
-from ppo_freeze.sim.legged.observation import feet_of
+from ppo_freeze.sim.legged.readings import feet_of
 
 KEY = jax.random.PRNGKey(0)
 TRUNK = '<body name="trunk" pos="0 0 0.5">\n          <freejoint/>'

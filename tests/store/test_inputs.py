@@ -145,7 +145,7 @@ def test_a_small_robot_needs_nothing_but_its_run_folder(cli, tmp_path, monkeypat
     ("compiler", "mesh"), [("", "x/one.stl"), ('strippath="true"', "elsewhere/two.stl")]
 )
 def test_the_files_of_a_model_are_those_that_mujoco_needs(tmp_path, compiler, mesh):
-    from ppo_freeze.config.inputs import env_inputs
+    from ppo_freeze.config.inputs import model_files, read_files
 
     documents = {
         "scene.xml": '<include file="parts/a.xml"/><asset><model file="arm/arm.xml"/></asset>',
@@ -172,7 +172,7 @@ def test_the_files_of_a_model_are_those_that_mujoco_needs(tmp_path, compiler, me
         return False
 
     needed = set(filter(is_needed, list(tmp_path.rglob("*.*"))))
-    found = env_inputs("robot.toml", {"model": tmp_path / "scene.xml"})["model"]
+    found = read_files(model_files(tmp_path / "scene.xml"))
     assert ({file.path for file in found}, len(needed)) == (needed, 5)
 
 

@@ -15,6 +15,7 @@ from ppo_freeze.errors import UsageError, unknown
 
 Range = tuple[float, float]
 Each = float | tuple[float, ...] | dict[str, float]  # for all, in order, or by name
+Clip = float | tuple[Range, ...]  # a size for all joints, or a range for each
 
 any_number = real(-math.inf)
 positive = real(above=True)
@@ -48,6 +49,26 @@ def each(number: Kind) -> Kind:
         return kinds.listed(number)(value) if isinstance(value, list | tuple) else number(value)
 
     return convert
+
+
+def _clip(value: Any) -> Clip:
+    if not isinstance(value, list | tuple):
+        return positive(value)
+    if not all(isinstance(each, list | tuple) for each in value):
+        raise UsageError("expected one number, or a [LOW, HIGH] for each joint")
+    return kinds.listed(interval())(value)
+
+
+def _ends(value: Any) -> Range:
+    """Reads `[LOW, HIGH]`, or one size for both directions."""
+    if isinstance(value, list | tuple):
+        return interval()(value)
+    return -positive(value), positive(value)
+
+
+def _joint(value: Any) -> str | int:
+    """Reads a joint's name, a glob, or the number of the joint's actuator."""
+    return integer(0)(value) if isinstance(value, int) else kinds.text(value)
 
 
 def matching(key: str, what: str, patterns: Sequence[str], known: Sequence[str]) -> list[str]:
@@ -120,6 +141,7 @@ class Robot(Options):
     """The keys at the top of the file."""
 
     model: str | None = option(None, kinds.text, "the MJCF file")
+    policy: str | None = option(None, kinds.text, "the file of the policy that runs on it")
     feet: tuple[str, ...] = option((), names, "bodies or geoms; by default the lowest")
 
 
@@ -127,14 +149,18 @@ class Robot(Options):
 class Joints(Options):
     """The joints that the policy moves, and their PD law. What isn't set is the model's."""
 
-    names: tuple[str, ...] = option((), names, "in the policy's order")
+    names: tuple[str | int, ...] = option((), kinds.listed(_joint), "in the policy's order")
+    wheels: tuple[str | int, ...] = option((), kinds.listed(_joint), "that get a target velocity")
     home: Each | None = option(None, each(any_number), "the pose for an action of zero")
-    kp: Each | None = option(None, each(positive), "stiffness")
+    kp: Each | None = option(None, each(real()), "stiffness")
     kd: Each | None = option(None, each(real()), "damping")
     torque_limit: Each | None = option(None, each(positive), "in either direction")
     armature: Each | None = option(None, each(real()), "the inertia of each motor's rotor")
     action_scale: Each = option(ACTION_SCALE, each(any_number), "radians for an action of one")
-    action_clip: float | None = option(None, positive, "actions are clipped to this size")
+    action_clip: Clip | None = option(None, _clip, "of the actions")
+    action_filter: float = option(0.0, real(0, 0.999), "the share of the last action that stays")
+    relative_to: str = option("home", choice("home", "position"), "what an action is added to")
+    target_clip: Clip | None = option(None, _clip, "of the targets")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,6 +169,7 @@ class Physics(Options):
 
     timestep: float | None = option(None, real(1e-5, 0.1), "seconds; by default the model's")
     decimation: int | None = option(None, integer(1, MOST_DECIMATION), "physics steps an action")
+    period: float | None = option(None, real(1e-4, 1), "seconds between actions")
     contacts: str = option("feet", choice("feet", "model"), "which contacts are kept")
     solver: str = option("fast", choice("fast", "model"), "whose solver settings are used")
     iterations: int | None = option(None, integer(1, 1000), "of the solver")
@@ -156,6 +183,17 @@ class Term(Options):
     scale: float | tuple[float, ...] = option(1.0, _numbers, "a factor, or one for each entry")
     noise: float = option(0.0, real(), "the largest size of uniform noise, before scaling")
     history: int | None = option(None, integer(1, MOST_HISTORY), "if not the observation's")
+    entries: tuple[int, ...] = option(
+        (), kinds.listed(integer(0)), "which of its numbers, if not all"
+    )
+    offset: float | tuple[float, ...] | None = option(None, _numbers, "added first")
+    clip: Range | None = option(None, _ends, "before scaling")
+    scaled_clip: Range | None = option(None, _ends, "after scaling")
+
+    def settings(self) -> dict[str, Any]:
+        """Returns its keys, but for the rarer ones that are not set."""
+        usual = "name", "scale", "noise", "history"
+        return {key: x for key, x in vars(self).items() if key in usual or x not in (None, ())}
 
 
 def _term(value: Any) -> Term:
@@ -178,6 +216,9 @@ class Observation(Options):
     history: int = option(1, integer(1, MOST_HISTORY), "how many steps are seen")
     order: str = option("oldest_first", choice("oldest_first", "newest_first"), "of the steps")
     layout: str = option("by_step", choice("by_step", "by_term"), "what is kept together")
+    start: str = option("repeated", choice("repeated", "zeros"), "the steps before the first")
+    clip: float | None = option(None, positive, "the largest size of an entry, after scaling")
+    imu: str | None = option(None, kinds.text, "its body or site, if not the base")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -204,6 +245,8 @@ class Gait(Options):
     phases: tuple[float, ...] = option((), kinds.listed(real(0, 1)), "each foot's lead")
     stance: float = option(0.55, real(0, 0.99), "the share of the period on the ground")
     lift: float | None = option(None, positive, "a swinging foot's height, in metres")
+    rest: float = option(0.0, real(), "the size of command below which the clock stops")
+    rest_phase: float | None = option(None, real(0, 1), "where it stops; by default it is zeros")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -227,6 +270,7 @@ class Rewards(Options):
     slip: float = option(-0.1, any_number, "sliding feet")
     velocity_width: float = option(0.4, positive, "the error, in m/s, that earns 1/e")
     turn_width: float = option(0.5, positive, "the error, in rad/s, that earns 1/e")
+    own: dict[str, float] | None = option(None, kinds.table(any_number), "by file.py:function")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -285,14 +329,25 @@ class Description:
         """The most radians that an action of one stands for, at any joint."""
         scale = self.joints.action_scale
         scales = list(scale.values()) if isinstance(scale, dict) else scale
+        joints = self.joints
+        if isinstance(scale, tuple) and len(scale) == len(joints.names):  # a wheel's is in rad/s
+            scales = [
+                x for x, name in zip(scale, joints.names, strict=True) if name not in joints.wheels
+            ]
         return float(np.max(np.abs(scales), initial=0)) or ACTION_SCALE
 
+    @property
+    def functions(self) -> list[str]:
+        """The user's own terms and rewards, each as `file.py:function`."""
+        terms = [term.name for term in self.observation.terms if ":" in term.name]
+        return [*terms, *(self.rewards.own or ())]
+
     def settings(self) -> dict[str, Any]:
-        """Returns each key's value in plain types, but for the model's path."""
-        values = {"feet": self.robot.feet}
+        """Returns each key's value in plain types, but for the model's and the policy's paths."""
+        values: dict[str, Any] = {"feet": self.robot.feet}
         for name in _SECTIONS:
             values |= {f"{name}.{k}": x for k, x in dataclasses.asdict(getattr(self, name)).items()}
-        return values
+        return values | {"observation.terms": [term.settings() for term in self.observation.terms]}
 
     def refuse_given(self, keys: str, reason: str) -> None:
         """Refuses any of `keys`, which are separated by spaces, since it could have no effect."""
@@ -306,8 +361,8 @@ _SECTIONS: dict[str, Any] = {
 }
 
 
-def describe(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> Description:
-    """Returns a file's table, checked. `overrides` have names such as `commands.forward`."""
+def overridden(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a file's table under `overrides`, which have names such as `commands.forward`."""
     table = dict(table)
     for name, value in overrides.items():
         section, dot, key = name.partition(".")
@@ -316,6 +371,12 @@ def describe(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> Descript
         if isinstance(table.get(section), dict) and isinstance(value, Mapping):
             value = {**table[section], **value}
         table[section] = value
+    return table
+
+
+def describe(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> Description:
+    """Returns a file's table under the `overrides`, checked."""
+    table = overridden(table, overrides)
     top = list(options_of([Robot]))
     _check_keys(table, [*top, *_SECTIONS], "")
     sections = {k: _section(kind, table.get(k, {}), f"{k}.") for k, kind in _SECTIONS.items()}

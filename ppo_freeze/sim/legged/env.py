@@ -1,7 +1,6 @@
 """The env itself: `reset` and `step` for one robot."""
 
-import os
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,11 +10,13 @@ import numpy as np
 from brax.envs.base import Env, State
 from mujoco import mjx
 
-from ppo_freeze.config.toml_file import read_toml
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.legged import randomization
-from ppo_freeze.sim.legged.description import Description, describe
-from ppo_freeze.sim.legged.observation import TOUCHING, Observer, Readings, feet_of, read, sizes_of
+from ppo_freeze.sim.legged.actions import Actions
+from ppo_freeze.sim.legged.description import Description
+from ppo_freeze.sim.legged.files import naming, read_robot
+from ppo_freeze.sim.legged.observation import CLOCKS, Observer
+from ppo_freeze.sim.legged.readings import TOUCHING, Readings, Sensors, Terms, feet_of, read
 from ppo_freeze.sim.legged.rewards import Reward, Step, turn_error, velocity_error
 from ppo_freeze.sim.legged.robot import Robot, build_robot, check_stable
 from ppo_freeze.sim.shifts.applied import randomized
@@ -31,21 +32,15 @@ _SHIFTED_FIELDS = {
 
 
 def make(file: str, /, backend: str = "mjx", **overrides: Any) -> Env:
-    """Returns the env that a TOML file describes. `overrides` replace its keys."""
+    """Returns the env of a TOML file or a deploy config. `overrides` replace its keys."""
     if backend != "mjx":
-        raise UsageError(f"`backend`: a robot from a TOML file runs on mjx alone, not {backend}")
-    path = Path(file).expanduser()
-    table = read_toml(path, "env")
-    try:
-        description = describe(table, overrides)
-        if not description.robot.model:
-            raise UsageError("it names no model. Give the MJCF file with `env_args` model=PATH")
-        folder = Path() if "model" in overrides else path.parent
-        robot = build_robot(folder / os.path.expanduser(description.robot.model), description)
+        raise UsageError(f"`backend`: a legged robot runs on mjx alone, not {backend}")
+    opened = read_robot(file, overrides)
+    description = opened.description
+    with naming(file):
+        robot = build_robot(opened.model, description)
         ranges = randomization.ranges_of(description.randomization, robot)
-        return randomized(LeggedRobot(robot, description), ranges)
-    except UsageError as error:
-        raise UsageError(f"`env`: {path.name}: {error}") from None
+        return randomized(LeggedRobot(robot, description, opened.functions), ranges)
 
 
 class LeggedRobot(Env):
@@ -61,13 +56,18 @@ class LeggedRobot(Env):
         settings: each key's value, by which a resumed run can tell that the file was edited.
     """
 
-    def __init__(self, robot: Robot, description: Description) -> None:
+    def __init__(
+        self, robot: Robot, description: Description, functions: Mapping[str, str]
+    ) -> None:
         randomization.check_pushes(description)
         self._robot, self._description = robot, description
-        self.observer = Observer(description, sizes_of(robot))
-        self.has_history = self.observer.length > 1
+        self._actions = Actions(description.joints, robot)
+        self._sensors = Sensors(robot, description, functions)
+        self.observer = Observer(description, self._sensors.sizes)
+        self.has_history = self.observer.length > 1 and not self.observer.starts_empty
         self.mean_speed = randomization.mean_speed(description.commands)
-        self._reward = Reward(description, robot, "clock" in self.observer.names)
+        has_clock = any(name in CLOCKS for name in self.observer.names)
+        self._reward = Reward(description, robot, self._sensors, has_clock)
         self._poses = randomization.starting_poses(robot, description)
         self.mj_model = robot.model
         self.added_armature = robot.added_armature
@@ -85,6 +85,8 @@ class LeggedRobot(Env):
             "model changed": "; ".join(robot.changes) or "not at all",
             "observation": self.observer.layout,
         }
+        if any(isinstance(joint, int) for joint in description.joints.names):
+            self.facts["joints"] = ", ".join(robot.names)  # which rests on the actuators' order
 
     @property
     def action_size(self) -> int:
@@ -115,8 +117,10 @@ class LeggedRobot(Env):
             "feet": feet,
             "air_time": jnp.zeros(len(robot.feet)),
         }
-        now = read(robot, data, feet, info["command"], info["last_action"], 0.0)
-        info["frames"] = jnp.tile(self.observer.frame(now, noise_key), (self.observer.length, 1))
+        if description.joints.action_filter:
+            info["filtered_action"] = info["last_action"]
+        now, terms = self._read(data, info)
+        info["frames"] = self.observer.first_frames(self.observer.frame(terms, noise_key))
         zero = jnp.zeros(())
         names = [*_ERRORS, "falls", *(f"reward/{name}" for name in self._reward.weights)]
         return State(data, self._observe(now, info), zero, zero, dict.fromkeys(names, zero), info)
@@ -125,21 +129,29 @@ class LeggedRobot(Env):
         robot, description = self._robot, self._description
         before = state.info
         rng, push_key, command_key, noise_key = jax.random.split(before["rng"], 4)
-        if limit := description.joints.action_clip:
-            action = jnp.clip(action, -limit, limit)
-        data = self._simulate(state.pipeline_state, action, push_key)
-        elapsed = before["elapsed"] + 1
-        feet = feet_of(robot, data)
-        cycles = elapsed * (self.dt / description.gait.period)
-        now = read(robot, data, feet, before["command"], action, cycles - jnp.floor(cycles))
+        action = self._actions.clipped(action)
+        filtered = self._actions.filtered(action, _filtered_action(before))
+        data = self._simulate(state.pipeline_state, filtered, push_key)
+        elapsed, feet = before["elapsed"] + 1, feet_of(robot, data)
+        info = before | {
+            "rng": rng,
+            "elapsed": elapsed,
+            "last_action": action,
+            "feet": feet,
+            "air_time": jnp.where(feet.down, 0, before["air_time"] + self.dt),
+        }
+        if description.joints.action_filter:
+            info["filtered_action"] = filtered
+        now, terms = self._read(data, info)
         step = Step(
             now=now,
+            terms=terms,
             feet=feet,
             feet_before=before["feet"],
             air_time=before["air_time"],
             action_before=before["last_action"],
             torques=data.qfrc_actuator[robot.qvel],
-            phase=cycles,
+            phase=self._cycles(elapsed),
             fallen=self._has_fallen(now, data).astype(state.done.dtype),
         )
         rewards = {f"reward/{name}": x for name, x in self._reward(step).items()}
@@ -147,17 +159,10 @@ class LeggedRobot(Env):
         metrics = {**state.metrics, **errors, "falls": step.fallen, **rewards}
 
         # After the reward, so that an action is judged by the command that the policy saw.
-        now = now._replace(command=self._next_command(now.command, elapsed, command_key))
-        frame = self.observer.frame(now, noise_key)
-        info = before | {
-            "rng": rng,
-            "elapsed": elapsed,
-            "command": now.command,
-            "last_action": action,
-            "feet": feet,
-            "air_time": jnp.where(feet.down, 0, before["air_time"] + self.dt),
-            "frames": jnp.concatenate([frame[None], before["frames"][:-1]]),
-        }
+        info["command"] = self._next_command(now.command, elapsed, command_key)
+        now, terms = self._read(data, info)
+        frame = self.observer.frame(terms, noise_key)
+        info["frames"] = jnp.concatenate([frame[None], before["frames"][:-1]])
         # Never negative, or falling at once would be a way to stop the penalties.
         reward = jnp.maximum(sum(rewards.values()), 0.0)
         return State(data, self._observe(now, info), reward, step.fallen, metrics, info)
@@ -169,12 +174,14 @@ class LeggedRobot(Env):
 
     def with_command(self, state: State, command: jax.Array) -> State:
         """Returns the state with another command. At a start, the whole history has it."""
-        ages = jnp.where(state.info["elapsed"] == 0, self.observer.length, 1)
-        frames = self.observer.with_command(state.info["frames"], command, ages)
+        info = state.info | {"command": command}
+        ages = jnp.where((info["elapsed"] == 0) & self.has_history, self.observer.length, 1)
+        ages *= (command != state.info["command"]).any()  # or the frames would lose their noise
+        _, terms = self._read(state.pipeline_state, info)
+        frames = self.observer.with_command(info["frames"], terms, ages)
         privileged = state.obs["privileged_state"].at[_COMMAND].set(command)
         obs = state.obs | {"privileged_state": privileged}
-        state = state.replace(obs=obs, info=state.info | {"command": command})
-        return self._with_frames(state, frames)
+        return self._with_frames(state.replace(obs=obs, info=info), frames)
 
     def with_empty_history(self, state: State, empty: jax.Array) -> State:
         """Returns the state, with zeros before its newest readings if it is to be `empty`."""
@@ -185,11 +192,19 @@ class LeggedRobot(Env):
         obs = state.obs | {"state": self.observer.observation(frames)}
         return state.replace(obs=obs, info=state.info | {"frames": frames})
 
+    def _read(self, data: mjx.Data, info: dict[str, Any]) -> tuple[Readings, Terms]:
+        cycles = self._cycles(info["elapsed"])
+        phase = cycles - jnp.floor(cycles)
+        now = read(self._robot, data, info["feet"], info["command"], info["last_action"], phase)
+        return now, self._sensors.terms(now, data, info["elapsed"], _filtered_action(info))
+
+    def _cycles(self, elapsed: jax.Array) -> jax.Array:
+        return elapsed * (self.dt / self._description.gait.period)
+
     def _simulate(self, data: mjx.Data, action: jax.Array, key: jax.Array) -> mjx.Data:
         """Returns the data after one action's physics steps, and perhaps a push before them."""
         robot, pushes = self._robot, self._description.pushes
-        targets = jnp.asarray(robot.targets).at[robot.actuators].add(robot.action_scale * action)
-        data = data.replace(ctrl=targets)
+        data = data.replace(ctrl=self._actions.controls(action, data.qpos))
         if pushes.velocity:
             data = self._pushed(data, randomization.draw_push(pushes, self.dt, key))
 
@@ -262,3 +277,8 @@ class LeggedRobot(Env):
             "state": self.observer.observation(info["frames"]),
             "privileged_state": jnp.concatenate([*now, jnp.stack(differences)]),
         }
+
+
+def _filtered_action(info: dict[str, Any]) -> jax.Array:
+    """Returns the action that the servos last got. It is kept apart only if there is a filter."""
+    return info.get("filtered_action", info["last_action"])

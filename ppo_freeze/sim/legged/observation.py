@@ -1,102 +1,24 @@
-"""What is measured of the robot at each step, and the policy's observation of that.
-
-Rewards and terminations are made of the same `Readings`. The observation is terms with noise,
-scales and a history, in the file's order.
-"""
-
-from typing import Any, NamedTuple
+"""The policy's observation: terms with noise, clips, scales and a history, in the file's order."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from mujoco import mjx
 
 from ppo_freeze.errors import UsageError, unknown
-from ppo_freeze.sim.legged.description import Description, sized
-from ppo_freeze.sim.legged.robot import Robot
+from ppo_freeze.sim.legged.description import Description, Range, Term, sized
+from ppo_freeze.sim.legged.readings import Terms
 
-TOUCHING = 0.005  # metres above the floor, below which a foot counts as on it
+CLOCKS = ("clock", "feet_clock")
 # The most that a real robot's readings are off, at `noise=1`. legged_gym trains with these.
 _SENSOR_NOISE = {
     "linear_velocity": 0.1,
     "angular_velocity": 0.2,
     "gravity": 0.05,
+    "euler_angles": 0.05,
     "joint_positions": 0.01,
     "joint_velocities": 1.5,
 }
-_LARGEST = 100.0  # so that one robot that blows up can't ruin the normalizer's statistics
-
-
-class Feet(NamedTuple):
-    places: Any  # [foot, 2], along the floor
-    heights: Any  # [foot], of the lowest point
-
-    @property
-    def down(self) -> Any:
-        return self.heights < TOUCHING
-
-
-class Readings(NamedTuple):
-    """One moment. Each field can be a term of the observation, under its name."""
-
-    linear_velocity: jax.Array  # in the base's frame, as are the next two
-    angular_velocity: jax.Array
-    gravity: jax.Array  # its direction
-    command: jax.Array
-    joint_positions: jax.Array  # less the home pose
-    joint_velocities: jax.Array
-    last_action: jax.Array
-    clock: jax.Array  # sine and cosine
-    height: jax.Array  # of the base
-    foot_heights: jax.Array
-    foot_contacts: jax.Array
-
-
-def sizes_of(robot: Robot) -> dict[str, int]:
-    """Returns the length of each field of `Readings`."""
-    joints, feet = len(robot.qpos), len(robot.feet)
-    lengths = 3, 3, 3, 3, joints, joints, joints, 2, 1, feet, feet
-    return dict(zip(Readings._fields, lengths, strict=True))
-
-
-def feet_of(robot: Robot, data: Any, xp: Any = jnp) -> Feet:
-    """Returns where the feet are in MJX's data, or in MuJoCo's if `xp` is NumPy."""
-    places = [foot.places(data)[:, :2].mean(axis=0) for foot in robot.feet.values()]
-    heights = [foot.bottom(data) - robot.floor for foot in robot.feet.values()]
-    return Feet(xp.stack(places), xp.stack(heights))
-
-
-def read(
-    robot: Robot, data: mjx.Data, feet: Feet, command: Any, action: Any, phase: Any
-) -> Readings:
-    """Reads `qpos` and `qvel`, as a deploy script does. The data's other fields are a step old."""
-    pose, velocity = data.qpos[robot.base_qpos :][:7], data.qvel[robot.base_qvel :][:6]
-    linear = _into_frame(pose[3:], velocity[:3])
-    gravity = _into_frame(pose[3:], jnp.array([0.0, 0.0, -1.0]))
-    height = pose[2:3] - robot.floor
-    if robot.offset.any():
-        linear += jnp.cross(velocity[3:], robot.offset)
-        height -= (gravity * robot.offset).sum()
-    readings = Readings(
-        linear_velocity=linear,
-        angular_velocity=velocity[3:],
-        gravity=gravity,
-        command=command,
-        joint_positions=data.qpos[robot.qpos] - robot.home,
-        joint_velocities=data.qvel[robot.qvel],
-        last_action=action,
-        clock=jnp.stack([jnp.sin(2 * jnp.pi * phase), jnp.cos(2 * jnp.pi * phase)]),
-        height=height,
-        foot_heights=feet.heights,
-        foot_contacts=feet.down.astype(pose.dtype),
-    )
-    return Readings(*(jnp.clip(x, -_LARGEST, _LARGEST) for x in readings))
-
-
-def _into_frame(quaternion: jax.Array, vector: jax.Array) -> jax.Array:
-    """Returns a vector of the world in the frame that the quaternion gives."""
-    twice = 2 * jnp.cross(vector, quaternion[1:])
-    return vector + quaternion[0] * twice + jnp.cross(twice, quaternion[1:])
+_UNCLIPPED = -np.inf, np.inf
 
 
 class Observer:
@@ -106,25 +28,32 @@ class Observer:
         length: how many frames are kept.
         size: the observation's width.
         layout: the terms and their sizes, in words.
+        starts_empty: whether the frames before an episode's first are zeros.
     """
 
     def __init__(self, description: Description, sizes: dict[str, int]) -> None:
         options, terms = description.observation, description.observation.terms
         if not terms:
             raise UsageError("observation.terms: the list is empty")
-        for term in terms:
-            if term.name not in sizes:
-                raise UsageError(f"observation.terms: {unknown('term', term.name, sizes)}")
         self.names = [term.name for term in terms]
-        widths = [sizes[name] for name in self.names]
+        self._entries = [_entries(term, sizes) for term in terms]
+        widths = [len(entries) for entries in self._entries]
         lengths = [term.history or options.history for term in terms]
-        self._scale = np.concatenate(
-            [sized(f"observation.terms: {x.name}.scale", x.scale, sizes[x.name]) for x in terms]
-        )
+        scales, offsets = [], []
+        for term, width in zip(terms, widths, strict=True):
+            scales.append(sized(f"observation.terms: {term.name}.scale", term.scale, width))
+            offsets.append(sized(f"observation.terms: {term.name}.offset", term.offset or 0, width))
+        self._scale, self._offset = np.concatenate(scales), np.concatenate(offsets)
+        self._clip = _ends([term.clip for term in terms], widths)
+        self._scaled_clip = _ends([term.scaled_clip for term in terms], widths)
+        if options.clip:
+            self._scaled_clip = self._scaled_clip.clip(-options.clip, options.clip)
         self._noise = options.noise * np.repeat([term.noise for term in terms], widths)
         self._sensor_noise = np.repeat([_SENSOR_NOISE.get(name, 0) for name in self.names], widths)
-        self._commands = np.flatnonzero(np.repeat(self.names, widths) == "command")
+        told = ["command", *description.functions, *(CLOCKS if description.gait.rest else ())]
+        self._follows_command = np.flatnonzero(np.isin(np.repeat(self.names, widths), told))
         self.length = max(lengths)
+        self.starts_empty = options.start == "zeros"
 
         # Each entry of the observation, as its age in steps and its column in a frame.
         owners = np.repeat(np.arange(len(terms)), widths)
@@ -149,7 +78,12 @@ class Observer:
         if options.size not in (None, self.size):
             raise UsageError(f"observation.size is {options.size}, but the terms are {self.layout}")
         if self.length == 1:
-            description.refuse_given("observation.order observation.layout", "there is no history")
+            keys = "observation.order observation.layout observation.start"
+            description.refuse_given(keys, "there is no history")
+        if not {"angular_velocity", "gravity", "euler_angles", *description.functions} & {
+            *self.names
+        }:
+            description.refuse_given("observation.imu", "no term reads it")
         if options.noise and not self._noise.any():
             description.refuse_given("observation.noise", "no term has noise")
 
@@ -168,13 +102,25 @@ class Observer:
             "the first terms makes that many. Put new terms last"
         )
 
-    def frame(self, readings: Readings, key: jax.Array) -> jax.Array:
-        values = jnp.concatenate([getattr(readings, name) for name in self.names])
+    def frame(self, terms: Terms, key: jax.Array) -> jax.Array:
+        values = self._selected(terms)
         noisy = np.flatnonzero(self._noise)
         if len(noisy):
             draws = jax.random.uniform(key, noisy.shape, minval=-1, maxval=1)
             values = values.at[noisy].add(draws * self._noise[noisy])
-        return values * self._scale
+        return self._scaled(values)
+
+    def first_frames(self, frame: jax.Array) -> jax.Array:
+        frames = jnp.tile(frame, (self.length, 1))
+        return frames.at[1:].set(0) if self.starts_empty else frames
+
+    def _selected(self, terms: Terms) -> jax.Array:
+        pairs = zip(self.names, self._entries, strict=True)
+        values = jnp.concatenate([terms[name][entries] for name, entries in pairs])
+        return values + self._offset if self._offset.any() else values
+
+    def _scaled(self, values: jax.Array) -> jax.Array:
+        return _clipped(_clipped(values, self._clip) * self._scale, self._scaled_clip)
 
     def with_sensor_noise(self, frames: jax.Array, amount: jax.Array, key: jax.Array) -> jax.Array:
         """Returns the frames, with so many times a real sensor's noise on the newest."""
@@ -182,14 +128,32 @@ class Observer:
         draws = jax.random.uniform(key, noisy.shape, minval=-1, maxval=1)
         return frames.at[0, noisy].add(amount * draws * (self._sensor_noise * self._scale)[noisy])
 
-    def with_command(self, frames: jax.Array, command: jax.Array, ages: jax.Array) -> jax.Array:
-        """Returns the frames, in the newest `ages` of which the command is this."""
-        values = jnp.resize(command, self._commands.shape) * self._scale[self._commands]
+    def with_command(self, frames: jax.Array, terms: Terms, ages: jax.Array) -> jax.Array:
+        """Returns the frames. In the newest `ages`, what depends on the command is of `terms`."""
+        columns = self._follows_command
+        values = self._scaled(self._selected(terms))[columns]
         is_new = jnp.arange(self.length)[:, None] < ages
-        return frames.at[:, self._commands].set(
-            jnp.where(is_new, values, frames[:, self._commands])
-        )
+        return frames.at[:, columns].set(jnp.where(is_new, values, frames[:, columns]))
 
     def observation(self, frames: jax.Array) -> jax.Array:
         """Returns the observation for `length` frames, the newest first."""
         return frames[self._ages, self._columns]
+
+
+def _entries(term: Term, sizes: dict[str, int]) -> np.ndarray:
+    """Returns which of a term's numbers are observed."""
+    if term.name not in sizes:
+        raise UsageError(f"observation.terms: {unknown('term', term.name, sizes)}")
+    size = sizes[term.name]
+    if max(term.entries, default=0) >= size:
+        raise UsageError(f"observation.terms: {term.name}.entries: it has only {size} numbers")
+    return np.array(term.entries or range(size))
+
+
+def _ends(ranges: list[Range | None], widths: list[int]) -> np.ndarray:
+    """Returns the lowest and the highest value of each column, from each term's range."""
+    return np.repeat([each or _UNCLIPPED for each in ranges], widths, axis=0).T
+
+
+def _clipped(values: jax.Array, ends: np.ndarray) -> jax.Array:
+    return jnp.clip(values, *ends) if np.isfinite(ends).any() else values

@@ -8,7 +8,7 @@ import numpy as np
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.legged.description import Commands, Description, Pushes, Randomization
 from ppo_freeze.sim.legged.home import Constraints
-from ppo_freeze.sim.legged.observation import Feet, feet_of
+from ppo_freeze.sim.legged.readings import Feet, feet_of
 from ppo_freeze.sim.legged.robot import Robot
 from ppo_freeze.sim.shifts.value import Shift
 

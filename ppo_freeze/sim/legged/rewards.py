@@ -1,6 +1,7 @@
 """The reward: terms, each a rate for a second, which the file's `[rewards]` weighs."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.legged.description import Description
-from ppo_freeze.sim.legged.observation import Feet, Readings
+from ppo_freeze.sim.legged.readings import Feet, Readings, Sensors, Terms, size_of
 from ppo_freeze.sim.legged.robot import Robot
 
 _LIFT = 0.2  # of the base's height, but no more than:
@@ -22,6 +23,7 @@ class Step(NamedTuple):
     """What one action did."""
 
     now: Readings
+    terms: Terms
     feet: Feet
     feet_before: Feet
     air_time: jax.Array  # of each foot, before the step
@@ -34,17 +36,31 @@ class Step(NamedTuple):
 class Reward:
     """Called with a step, it returns each term that has a weight, times that and the time step."""
 
-    def __init__(self, description: Description, robot: Robot, has_clock: bool) -> None:
+    def __init__(
+        self, description: Description, robot: Robot, sensors: Sensors, has_clock: bool
+    ) -> None:
         options, gait = description.rewards, description.gait
         if not has_clock:
-            keys = "gait.period gait.phases gait.stance gait.lift"
+            keys = "gait.period gait.phases gait.stance gait.lift gait.rest"
             if options.gait:
                 keys += " rewards.gait"
             description.refuse_given(keys, "the observation has no clock")
         # A policy can keep to a gait only if it sees the clock.
         defaults = {"gait": 1.0, "air_time": 0.0} if has_clock else {"gait": 0.0, "air_time": 2.0}
-        weights = {k: defaults[k] if x is None else x for k, x in vars(options).items()}
+        if robot.is_wheel.any():  # which roll along the ground, and need not leave it
+            defaults |= {"air_time": 0.0, "slip": 0.0}
+        weights = {k: x for k, x in vars(options).items() if k != "own"}
+        weights |= {k: x for k, x in defaults.items() if not _is_set(description, k)}
         self.weights = {k: x for k, x in weights.items() if x and not k.endswith("_width")}
+        self._own: dict[str, Callable[[Terms], Any]] = {}
+        sizes = sensors.sizes | dict.fromkeys(("torques", "action_before"), len(robot.qpos))
+        for spec, weight in (options.own or {}).items():
+            name, function = spec.rpartition(":")[2], sensors.functions[spec]
+            if name in weights or name in self._own:
+                raise UsageError(f"rewards.own: another reward is named {name!r} too")
+            if (size := size_of(spec, function, sizes)) != 1:
+                raise UsageError(f"rewards.own: {spec} must return one number, not {size}")
+            self._own[name], self.weights[name] = function, weight
         for name, keys in {
             "gait": "gait.phases gait.stance gait.lift",
             "velocity": "rewards.velocity_width",
@@ -63,6 +79,9 @@ class Reward:
 
     def __call__(self, step: Step) -> dict[str, jax.Array]:
         terms = self._terms(step)
+        given = step.terms | {"torques": step.torques, "action_before": step.action_before}
+        for name, function in self._own.items():
+            terms[name] = jnp.asarray(function(dict(given)), float).reshape(())
         return {
             name: weight * self._robot.dt * terms[name] for name, weight in self.weights.items()
         }
@@ -106,6 +125,11 @@ def velocity_error(now: Readings) -> jax.Array:
 
 def turn_error(now: Readings) -> jax.Array:
     return jnp.abs(now.angular_velocity[2] - now.command[2])
+
+
+def _is_set(description: Description, reward: str) -> bool:
+    is_given = f"rewards.{reward}" in description.given
+    return is_given and getattr(description.rewards, reward) is not None
 
 
 def _squares(x: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """From an MJCF file and a description to the model that the env steps, and where its parts are."""
 
 import dataclasses
+import math
 from pathlib import Path
 
 import mujoco
@@ -52,7 +53,9 @@ class Robot:
     base_qvel: int
     floor: float  # its z
     standing: np.ndarray  # the whole qpos at home, with the feet on the floor
-    qpos: np.ndarray  # by joint, as are the next four
+    names: list[str]  # by joint, as are the next six
+    is_wheel: np.ndarray
+    qpos: np.ndarray
     qvel: np.ndarray
     actuators: np.ndarray
     action_scale: np.ndarray
@@ -77,7 +80,9 @@ class Robot:
     @property
     def targets(self) -> np.ndarray:
         """Each actuator's control for an action of zero."""
-        return self.standing[self.model.jnt_qposadr[self.model.actuator_trnid[:, 0]]]
+        targets = self.standing[self.model.jnt_qposadr[self.model.actuator_trnid[:, 0]]]
+        targets[self.actuators[self.is_wheel]] = 0
+        return targets
 
 
 def build_robot(path: Path, description: Description) -> Robot:
@@ -141,6 +146,8 @@ def build_robot(path: Path, description: Description) -> Robot:
         base_qvel=int(model.jnt_dofadr[free]),
         floor=level,
         standing=standing,
+        names=names,
+        is_wheel=np.isin(names, servos.wheels_of(original, joints, names)),
         qpos=model.jnt_qposadr[ids],
         qvel=model.jnt_dofadr[ids],
         actuators=np.array([actuators[name] for name in names]),
@@ -173,7 +180,10 @@ def _opened(path: Path) -> tuple[mujoco.MjSpec, mujoco.MjModel, list[str]]:
 
 
 def _decimation(physics: Physics, timestep: float) -> int:
-    count = physics.decimation or max(round(1 / _ACTIONS_A_SECOND / timestep), 1)
+    period = physics.period or 1 / _ACTIONS_A_SECOND
+    count = physics.decimation or max(round(period / timestep), 1)
+    if physics.period and not math.isclose(count * timestep, period, rel_tol=1e-6):
+        raise UsageError(f"physics.period: {period:g} s are not {count} steps of {timestep:g} s")
     if count > MOST_DECIMATION:
         raise UsageError(
             f"physics.timestep: at {timestep:g} s, an action takes {count:,} physics steps, past "

@@ -1,5 +1,6 @@
 """Making a model quick to step. Each function returns what it changed, in words."""
 
+import math
 from collections.abc import Sequence
 
 import mujoco
@@ -46,7 +47,11 @@ def set_options(spec: mujoco.MjSpec, physics: Physics) -> list[str]:
     """Sets the time step and the solver."""
     option = spec.option
     changes = []
-    wanted = {"timestep": physics.timestep, "iterations": physics.iterations}
+    timestep = physics.timestep
+    if physics.period and not timestep:  # the model's, or the next shorter that divides the period
+        count = physics.decimation or math.ceil(physics.period / option.timestep - 1e-6)
+        timestep = round(physics.period / max(count, 1), 12)
+    wanted = {"timestep": timestep, "iterations": physics.iterations}
     if physics.solver == "fast":
         wanted |= {
             "iterations": physics.iterations or min(option.iterations, _ITERATIONS),

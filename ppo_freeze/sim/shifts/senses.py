@@ -74,7 +74,7 @@ class Senses:
         if "empty_history" in signals and not (self._robot and self._robot.has_history):
             raise UsageError(
                 "empty_history needs a robot from a TOML file, with no wrapper, whose observation "
-                "has a history"
+                "has a history that doesn't start as zeros already"
             )
         if "noise" in signals and not self._robot:
             with opaque_engines():
