@@ -1,8 +1,11 @@
 """A small quadruped with torque motors, its TOML file, and the same robot in plain C MuJoCo."""
 
+import jax
+import jax.numpy as jnp
 import mujoco
 import numpy as np
 import tomli_w
+from mujoco import mjx
 
 CORNERS = {"fl": (0.15, 0.1), "fr": (0.15, -0.1), "rl": (-0.15, 0.1), "rr": (-0.15, -0.1)}
 LEG = """
@@ -81,3 +84,19 @@ class Plain:
             mujoco.mj_kinematics(self.model, self.data)
         feet = np.array([self.data.geom(f"{name}_foot").xpos for name in CORNERS])
         return {"feet": feet, "torques": self.data.qfrc_actuator[6:].copy()}
+
+
+def tumbled(env, monkeypatch, actions):
+    """Returns the env's states under these actions, with a cheap motion in place of the physics."""
+
+    def tumble(model, data):
+        qpos = data.qpos + 0.01 * jnp.sin(3 * data.time + jnp.arange(model.nq)).at[2].set(0)
+        qpos = qpos.at[3:7].divide(jnp.linalg.norm(qpos[3:7]))
+        qvel = 3 * jnp.cos(20 * data.time + jnp.arange(model.nv))
+        return data.replace(qpos=qpos, qvel=qvel, time=data.time + 0.005)
+
+    monkeypatch.setattr(mjx, "step", tumble)
+    states, step = [jax.jit(env.reset)(jax.random.PRNGKey(0))], jax.jit(env.step)
+    for action in actions:
+        states.append(step(states[-1], jnp.float32(action)))
+    return jax.device_get(states)

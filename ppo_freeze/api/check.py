@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from brax.envs.base import Env
 
 from ppo_freeze.api.command import Result, command
 from ppo_freeze.config.commands import Checking
@@ -15,7 +17,7 @@ from ppo_freeze.evaluation.check.trials import Candidate
 from ppo_freeze.evaluation.playback import Playback
 from ppo_freeze.report.check import show_check
 from ppo_freeze.report.records import Records
-from ppo_freeze.resolve.playback import Opened, networks_in, resolve_playback
+from ppo_freeze.resolve.playback import Opened, in_scene, networks_in, resolve_playback
 from ppo_freeze.store.migrations import FORMAT_VERSION
 from ppo_freeze.store.policy import SavedPolicy, write_check
 from ppo_freeze.store.run_folder import RunFolder
@@ -70,20 +72,23 @@ def check_policy(run: Any, **options: Any) -> Check:
     """Compares a policy with the one that its run started from, as `ppo-freeze check` does.
 
     It takes a run, a path, or what `load_policy` returns, and `against` takes another to compare
-    with. Given no option but `best`, it keeps the result with the checkpoint, where `export` looks.
+    with. Given no option but `best` and `scene`, it keeps the result with the checkpoint, where
+    `export` looks.
     """
     checking = Checking.pick(options)
     opened = Opened.read({"run": run, **options})
     other = None
     if checking.against:
         other = Opened.read({"run": checking.against, "assume": checking.against_assume}, "against")
-    record = checked(opened, other, Console(not checking.json))
-    if opened.saved.run and options.keys() <= {"best", "json"}:
+    record = checked(opened, other, Console(not checking.json), checking.scene)
+    if opened.saved.run and options.keys() <= {"best", "json", "scene"}:
         keep(opened.saved, record)
     return Check(record, checking.json)
 
 
-def checked(opened: Opened, other: Opened | None, console: Console) -> dict[str, Any]:
+def checked(
+    opened: Opened, other: Opened | None, console: Console, scenes: Sequence[str] = ()
+) -> dict[str, Any]:
     """Returns the record of the policy's check against the `other`, or else against its base."""
     playback = resolve_playback(opened, for_the_check=True)
     simulation = dataclasses.replace(playback.simulation, announce=console.say)
@@ -94,7 +99,8 @@ def checked(opened: Opened, other: Opened | None, console: Console) -> dict[str,
     else:
         base, name = _own_base(playback)
     whole = "episode_length" in opened.given
-    return compare(playback, base, whole_episodes=whole) | {"base": name}
+    envs: dict[str, Env] = {scene: in_scene(opened, playback, scene) for scene in scenes}
+    return compare(playback, base, envs, whole_episodes=whole) | {"base": name}
 
 
 def keep(saved: SavedPolicy, record: dict[str, Any]) -> None:

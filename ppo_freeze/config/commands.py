@@ -131,6 +131,9 @@ class Checking(Options):
     against_assume: dict[str, Any] | None = same_as(
         OPTIONS["assume"], help="`assume`, for that one"
     )
+    scene: tuple[str, ...] = option(
+        (), kinds.repeated, "an MJCF file of the robot on other ground, as one more condition"
+    )
     json: bool = option(False, switch, "print the result as JSON")
 
     def __post_init__(self) -> None:

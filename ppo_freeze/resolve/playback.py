@@ -195,6 +195,20 @@ def networks_in(playback: Playback, other: Opened, option: str) -> tuple[Any, An
     return dataclasses.replace(other, saved=saved).networks()
 
 
+def in_scene(opened: Opened, playback: Playback, scene: str) -> Env:
+    """Returns the robot of a check's playback in another MJCF file."""
+    if not names_robot(playback.task.env):
+        raise UsageError(
+            "`scene` needs a robot that `env` names, by its deploy config or TOML file"
+        )
+    args = (opened.given.get("env_args") or {}) | {"model": scene}
+    given = overlay(opened.given, Settings.of({"env_args": args}, Origin.CALLER))
+    try:
+        return resolve_playback(dataclasses.replace(opened, given=given), for_the_check=True).env
+    except UsageError as error:
+        raise UsageError(f"`scene`: {scene}: {str(error).removeprefix('`env`: ')}") from None
+
+
 def _is_own_env(opened: Opened) -> bool:
     """Returns whether the env is that of the policy's run. The caller's object never counts."""
     own = {**opened.saved.task, **opened.objects}

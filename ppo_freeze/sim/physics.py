@@ -10,7 +10,7 @@ from ppo_freeze.sim.c_mujoco.engine import CMujoco
 from ppo_freeze.sim.dynamics import Dynamics
 from ppo_freeze.sim.engine import Engine, Envs, UnsupportedError
 from ppo_freeze.sim.fused.engine import UNTRIED_ON_GPU, Fused
-from ppo_freeze.sim.wrappers import is_on_mjx, is_on_warp
+from ppo_freeze.sim.wrappers import core_of, is_on_mjx, is_on_warp
 from ppo_freeze.sim.xla import Warp, Xla, warp_hint
 
 _ENGINES: dict[str, Engine] = {"fused": Fused(), "mujoco": CMujoco(), "xla": Xla()}
@@ -29,10 +29,14 @@ def choose_physics(envs: Envs, asked: str, was: str | None) -> Physics:
     """
     if asked in ("auto", "xla") and is_on_warp(envs.env):
         return _on(Warp(), envs, "as the env was made")
+    if why := getattr(core_of(envs.env), "needs_c_mujoco", ""):
+        if asked not in ("auto", "mujoco"):
+            raise UsageError(f"`physics` is {asked}, but {why}")
+        asked = "mujoco"
     if asked == "auto":
         return _as_before(envs, was) if was else _fastest(envs)
     try:
-        return _on(_ENGINES[asked], envs, "as asked")
+        return _on(_ENGINES[asked], envs, f"since {why}" if why else "as asked")
     except UnsupportedError as error:
         raise UsageError(f"`physics` is {asked}, but {error}") from None
 

@@ -220,7 +220,6 @@ def test_starts_are_drawn_within_the_files_ranges(tmp_path):
         ({"model": "none"}, "names no model"),
         ({"mjcf": "<mujoco><wrong/></mujoco>"}, "MuJoCo cannot load"),
         ({"mjcf": xml().replace("<freejoint/>", "")}, "expected one free joint"),
-        ({"mjcf": xml(ground='<geom name="hill" size="1"/>')}, "level plane.* the sphere 'hill'"),
         ({"mjcf": xml(walker.MOTORS + SERVOS)}, "must be the only one"),
         ({"physics": {"timestep": 1e-5}}, "2,000 physics steps, past the limit of 1,000"),
         ({"physics": {"decimation": 1000}}, "past the limit of 1 s for an action"),

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from brax.envs.base import Env
 
 from ppo_freeze.evaluation.check import measures
 from ppo_freeze.evaluation.check.measures import Measure
@@ -39,6 +40,7 @@ class Condition:
     amounts: Mapping[str, float] = dataclasses.field(default_factory=dict)  # of disturbances
     only: tuple[Measure, ...] = ()  # its rows, if it hasn't all
     without: tuple[Measure, ...] = (measures.DRIFT,)
+    scene: str | None = None  # if it is not the env's own
 
     def shows(self, measure: Measure) -> bool:
         if self.only:
@@ -46,10 +48,19 @@ class Condition:
         return measure not in self.without and (measure.is_judged or not self.amounts)
 
 
-def compare(playback: Playback, base: Candidate, *, whole_episodes: bool = False) -> dict[str, Any]:
-    """Returns the check of the playback's policy against `base`, as summary.json holds it."""
+def compare(
+    playback: Playback, base: Candidate, scenes: Mapping[str, Env], *, whole_episodes: bool = False
+) -> dict[str, Any]:
+    """Returns the check of the playback's policy against `base`, as summary.json holds it.
+
+    `scenes` has the same robot on other ground, by name.
+    """
     env, options = playback.env, playback.options
     trials = Trials(playback.simulation, env, options.episodes, options.seed)
+    elsewhere = {
+        name: Trials(playback.simulation, scene, options.episodes, options.seed)
+        for name, scene in scenes.items()
+    }
     tuned = Candidate(playback.networks, playback.weights)
     walks, falls = follows_a_velocity(env), ends_by_falling(env)
 
@@ -70,10 +81,11 @@ def compare(playback: Playback, base: Candidate, *, whole_episodes: bool = False
         name = f"under pushes of up to {speed:g} m/s"
         conditions.append(dataclasses.replace(pushed, name=name, amounts={"push": speed}))
     conditions += _other_disturbances(trials.disturbances)
+    conditions += [Condition(f"on {name}", 3, 6, scene=name) for name in scenes]
 
     def rows_of(condition: Condition) -> list[Row]:
-        steps = steps_of(condition)
-        pair = [_values(trials, each, condition, steps, falls) for each in (base, tuned)]
+        steps, where = steps_of(condition), elsewhere.get(condition.scene or "", trials)
+        pair = [_values(where, each, condition, steps, falls) for each in (base, tuned)]
         return _rows(condition, *pair, works_harder=condition.shifted and bool(shift))
 
     rows = {condition.name: rows_of(condition) for condition in conditions}

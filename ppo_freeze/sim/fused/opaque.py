@@ -63,6 +63,11 @@ def opaque_engines() -> Iterator[None]:
         yield
 
 
+def engines_are_opaque() -> bool:
+    """Returns whether this is inside `opaque_engines`."""
+    return mjx.forward is not _FUNCTIONS[mjx, "forward"]
+
+
 @contextlib.contextmanager
 def intercepted_steps(handler: Callable[..., Any]) -> Iterator[None]:
     """Makes each engine's `step(...)` a call of `handler(step, ...)`, while it lasts.

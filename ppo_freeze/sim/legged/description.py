@@ -288,6 +288,7 @@ class Start(Options):
 
     joints: float = option(0.1, real(), "radians at most, for each joint")
     velocity: float = option(0.0, real(), "m/s at most, forward and sideways")
+    anywhere: bool = option(True, kinds.switch, "on uneven ground: all over it, facing any way")
 
 
 @dataclasses.dataclass(frozen=True)

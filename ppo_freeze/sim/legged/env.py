@@ -11,14 +11,17 @@ from brax.envs.base import Env, State
 from mujoco import mjx
 
 from ppo_freeze.errors import UsageError
+from ppo_freeze.sim.fused.opaque import engines_are_opaque
 from ppo_freeze.sim.legged import randomization
 from ppo_freeze.sim.legged.actions import Actions
 from ppo_freeze.sim.legged.description import Description
 from ppo_freeze.sim.legged.files import naming, read_robot
 from ppo_freeze.sim.legged.observation import CLOCKS, Observer
-from ppo_freeze.sim.legged.readings import TOUCHING, Readings, Sensors, Terms, feet_of, read
+from ppo_freeze.sim.legged.on_mjx import on_mjx
+from ppo_freeze.sim.legged.readings import TOUCHING, Feet, Readings, Sensors, Terms, feet_of, read
 from ppo_freeze.sim.legged.rewards import Reward, Step, turn_error, velocity_error
 from ppo_freeze.sim.legged.robot import Robot, build_robot, check_stable
+from ppo_freeze.sim.legged.starts import starting_poses
 from ppo_freeze.sim.shifts.applied import randomized
 
 _ERRORS = {"velocity_error_per_step": velocity_error, "turn_error_per_step": turn_error}
@@ -44,11 +47,12 @@ def make(file: str, /, backend: str = "mjx", **overrides: Any) -> Env:
 
 
 class LeggedRobot(Env):
-    """A robot on a level floor, which is told a velocity to follow.
+    """A robot on its scene's ground, which is told a velocity to follow.
 
     Attributes:
         mj_model: MuJoCo's form of the model that is stepped, without any shift.
         added_armature: the part of its armature that stands for damping, which a shift keeps.
+        needs_c_mujoco: why no other engine can step it, or else nothing.
         dt: the seconds of one action.
         observer: what lays out the policy's observation.
         mean_speed: that its commands ask for, in m/s.
@@ -68,16 +72,13 @@ class LeggedRobot(Env):
         self.mean_speed = randomization.mean_speed(description.commands)
         has_clock = any(name in CLOCKS for name in self.observer.names)
         self._reward = Reward(description, robot, self._sensors, has_clock)
-        self._poses = randomization.starting_poses(robot, description)
+        self._poses = starting_poses(robot, description)
         self.mj_model = robot.model
         self.added_armature = robot.added_armature
         self.dt = robot.dt
         self._check_standing()
         check_stable(robot.model, self._poses[0][0], robot.targets)
-        try:
-            self._mjx_model = mjx.put_model(robot.model, impl="jax")
-        except NotImplementedError as error:
-            raise UsageError(f"model: MJX cannot run it: {error}") from None
+        self._mjx_model, self._without_contacts, self.needs_c_mujoco = on_mjx(robot.model)
         self.settings = description.settings()
         self.facts = {
             "robot": f"{self.action_size} joints, {1 / self.dt:.4g} actions a second, "
@@ -85,6 +86,8 @@ class LeggedRobot(Env):
             "model changed": "; ".join(robot.changes) or "not at all",
             "observation": self.observer.layout,
         }
+        if robot.ground.level is None:
+            self.facts["ground"] = f"uneven, of {len(robot.ground.geoms)} geoms"
         if any(isinstance(joint, int) for joint in description.joints.names):
             self.facts["joints"] = ", ".join(robot.names)  # which rests on the actuators' order
 
@@ -107,7 +110,7 @@ class LeggedRobot(Env):
         row = jax.random.randint(pose_key, (), 0, len(self._poses[0]))
         qpos, feet = jax.tree.map(lambda x: jnp.asarray(x)[row], self._poses)
         speed = description.start.velocity * jax.random.uniform(speed_key, (2,), minval=-1)
-        data = mjx.make_data(self.mj_model, impl="jax").replace(qpos=qpos)
+        data = mjx.make_data(self._without_contacts or self.mj_model, impl="jax").replace(qpos=qpos)
         data = self._pushed(data, speed)
         info = {
             "rng": rng,
@@ -152,7 +155,7 @@ class LeggedRobot(Env):
             action_before=before["last_action"],
             torques=data.qfrc_actuator[robot.qvel],
             phase=self._cycles(elapsed),
-            fallen=self._has_fallen(now, data).astype(state.done.dtype),
+            fallen=self._has_fallen(now, feet, data).astype(state.done.dtype),
         )
         rewards = {f"reward/{name}": x for name, x in self._reward(step).items()}
         errors = {name: error(now) for name, error in _ERRORS.items()}
@@ -204,6 +207,8 @@ class LeggedRobot(Env):
     def _simulate(self, data: mjx.Data, action: jax.Array, key: jax.Array) -> mjx.Data:
         """Returns the data after one action's physics steps, and perhaps a push before them."""
         robot, pushes = self._robot, self._description.pushes
+        if self.needs_c_mujoco and not engines_are_opaque():
+            raise UsageError(f"this robot runs only with `physics` mujoco: {self.needs_c_mujoco}")
         data = data.replace(ctrl=self._actions.controls(action, data.qpos))
         if pushes.velocity:
             data = self._pushed(data, randomization.draw_push(pushes, self.dt, key))
@@ -237,12 +242,20 @@ class LeggedRobot(Env):
         steps = int(np.clip(round(commands.seconds / self.dt), 1, 2**30))
         return jnp.where(elapsed % steps == 0, randomization.draw_command(commands, key), command)
 
-    def _has_fallen(self, now: Readings, data: mjx.Data) -> jax.Array:
+    def _has_fallen(self, now: Readings, feet: Feet, data: mjx.Data) -> jax.Array:
         robot = self._robot
         tilt = min(self._description.termination.tilt, np.pi)
-        fallen = (-now.gravity[2] < np.cos(tilt)) | (now.height[0] < self._lowest)
+        height = now.height[0]
+        if (
+            robot.ground.level is None
+        ):  # over a step's edge the base is low, though the robot stands
+            base = data.qpos[robot.base_qpos :][:3]
+            over_feet = jnp.tile(base, (len(robot.feet), 1)).at[:, :2].set(feet.places)
+            rise = robot.ground.below(base[None])[0] - robot.ground.below(over_feet).mean()
+            height += jnp.maximum(rise, 0)
+        fallen = (-now.gravity[2] < np.cos(tilt)) | (height < self._lowest)
         if robot.fragile:
-            fallen |= robot.fragile.bottom(data) - robot.floor < TOUCHING
+            fallen |= robot.ground.gap(robot.fragile, data) < TOUCHING
         return fallen
 
     @property

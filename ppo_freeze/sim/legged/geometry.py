@@ -51,20 +51,29 @@ def outline_of(
     return Outline(*map(np.array, zip(*rows, strict=True)))
 
 
-def floor_margins(model: mujoco.MjModel, floor: int, base_z: int) -> dict[int, float]:
-    """Returns how far above the floor each geom's contact with it begins, as MuJoCo mixes it.
+def floor_margins(model: mujoco.MjModel, ground: Sequence[int], base_z: int) -> dict[int, float]:
+    """Returns how far above the ground each geom's contact with it begins.
 
-    `base_z` is the place in `qpos` of the robot's height.
+    That is as MuJoCo mixes it for a plane, or else the geom's own. `base_z` is the place in `qpos`
+    of the robot's height.
     """
+    planes = [geom for geom in ground if model.geom_type[geom] == Shape.mjGEOM_PLANE]
+    if not planes:
+        return dict(enumerate(model.geom_margin.tolist()))
     data = mujoco.MjData(model)
     data.qpos[base_z] -= 4 * model.stat.extent  # so that all of it is in contact
     mujoco.mj_kinematics(model, data)
     mujoco.mj_collision(model, data)
     margins = {}
     for geoms, margin in zip(data.contact.geom, data.contact.includemargin, strict=True):
-        if geoms[0] == floor:  # a plane always comes first
+        if geoms[0] == planes[0]:  # a plane always comes first
             margins[int(geoms[1])] = float(margin)
     return margins
+
+
+def mesh_vertices(model: mujoco.MjModel, geom: int) -> np.ndarray:
+    mesh = model.geom_dataid[geom]
+    return model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
 
 
 def _points(model: mujoco.MjModel, geom: int) -> tuple[np.ndarray, float]:
@@ -82,8 +91,7 @@ def _points(model: mujoco.MjModel, geom: int) -> tuple[np.ndarray, float]:
         return rims * size[[0, 0, 1]], 0.0
     if shape == Shape.mjGEOM_ELLIPSOID:
         return _DIRECTIONS / np.linalg.norm(_DIRECTIONS, axis=1, keepdims=True) * size, 0.0
-    mesh = model.geom_dataid[geom]
-    vertices = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
+    vertices = mesh_vertices(model, geom)
     rotation = np.zeros(9)
     mujoco.mju_quat2Mat(rotation, model.geom_quat[geom])
     # The directions are the body's, since a sole is flat in that frame and not in the mesh's.

@@ -1,4 +1,4 @@
-"""Finding a robot's parts in its model: the base, the floor, the joints and the feet."""
+"""Finding a robot's parts in its model: the base, the joints and the feet."""
 
 from collections.abc import Sequence
 
@@ -58,23 +58,6 @@ def colliding(model: mujoco.MjModel, moving: bool) -> list[int]:
     touches[model.pair_geom1] = touches[model.pair_geom2] = True
     moves = model.body_weldid[model.geom_bodyid] > 0
     return np.flatnonzero(touches & (moves == moving)).tolist()
-
-
-def floor_of(model: mujoco.MjModel, data: mujoco.MjData) -> int:
-    fixed = colliding(model, moving=False)
-    level = [
-        i
-        for i in fixed
-        if model.geom_type[i] == Shape.mjGEOM_PLANE and data.geom_xmat[i, 8] > 0.9999
-    ]
-    if others := [i for i in fixed if i not in level[:1]]:
-        other = others[0]
-        shape = Shape(model.geom_type[other]).name.removeprefix("mjGEOM_").lower()
-        raise UsageError(
-            f"model: the ground must be one level plane, but it has the {shape} "
-            f"{model.geom(other).name or other!r}. Give the robot's own file, without its scene"
-        )
-    return level[0]
 
 
 def geoms_of(model: mujoco.MjModel, key: str, patterns: Sequence[str]) -> dict[str, list[int]]:

@@ -25,7 +25,7 @@ _LARGEST = 100.0  # so that one robot that blows up can't ruin the normalizer's 
 
 class Feet(NamedTuple):
     places: Any  # [foot, 2], along the floor
-    heights: Any  # [foot], of the lowest point
+    heights: Any  # [foot], of the lowest point, above the ground below it
 
     @property
     def down(self) -> Any:
@@ -43,7 +43,7 @@ class Readings(NamedTuple):
     joint_velocities: jax.Array
     last_action: jax.Array
     clock: jax.Array  # sine and cosine
-    height: jax.Array  # of the base
+    height: jax.Array  # of the base, above the ground below it
     foot_heights: jax.Array
     foot_contacts: jax.Array
 
@@ -51,7 +51,7 @@ class Readings(NamedTuple):
 def feet_of(robot: Robot, data: Any, xp: Any = jnp) -> Feet:
     """Returns where the feet are in MJX's data, or in MuJoCo's if `xp` is NumPy."""
     places = [foot.places(data)[:, :2].mean(axis=0) for foot in robot.feet.values()]
-    heights = [foot.bottom(data) - robot.floor for foot in robot.feet.values()]
+    heights = [robot.ground.gap(foot, data, xp) for foot in robot.feet.values()]
     return Feet(xp.stack(places), xp.stack(heights))
 
 
@@ -62,7 +62,7 @@ def read(
     pose, velocity = data.qpos[robot.base_qpos :][:7], data.qvel[robot.base_qvel :][:6]
     linear = into_frame(pose[3:], velocity[:3])
     gravity = into_frame(pose[3:], jnp.array([0.0, 0.0, -1.0]))
-    height = pose[2:3] - robot.floor
+    height = pose[2:3] - robot.ground.below(pose[None, :3])
     if robot.offset.any():
         linear += jnp.cross(velocity[3:], robot.offset)
         height -= (gravity * robot.offset).sum()

@@ -18,6 +18,7 @@ from ppo_freeze.sim.legged.description import (
     spread,
 )
 from ppo_freeze.sim.legged.geometry import Outline, Shape, floor_margins, outline_of
+from ppo_freeze.sim.legged.ground import Ground
 
 _DIAGNOSTICS = int(mujoco.mjtEnableBit.mjENBL_ENERGY) | int(mujoco.mjtEnableBit.mjENBL_FWDINV)
 _ACTIONS_A_SECOND, _LONGEST_ACTION = 50, 1.0  # by default; seconds
@@ -51,8 +52,9 @@ class Robot:
     offset: np.ndarray  # from the free joint to the point whose height and velocity are read
     base_qpos: int  # where the free joint's numbers begin
     base_qvel: int
-    floor: float  # its z
-    standing: np.ndarray  # the whole qpos at home, with the feet on the floor
+    ground: Ground
+    floor: float  # the z of the lowest foot in the next pose
+    standing: np.ndarray  # the whole qpos at home, with the feet on the ground
     names: list[str]  # by joint, as are the next six
     is_wheel: np.ndarray
     qpos: np.ndarray
@@ -94,24 +96,26 @@ def build_robot(path: Path, description: Description) -> Robot:
     base_qpos = int(original.jnt_qposadr[free])
     trunk = parts.trunk_of(original, base)
     data = home.at_home(original, joints, names, [*names, *servos.actuators_of(original)])
-    floor = parts.floor_of(original, data)
+    ground = Ground(original, data)
     feet = _feet(original, data, trunk, description)
     for name, geoms in feet.items():
-        if not any(simplify.reaches_floor(original, geom, floor) for geom in geoms):
+        if not any(simplify.reaches_floor(original, geom, ground.geoms) for geom in geoms):
             raise UsageError(f"feet: in the model, {name!r} doesn't collide with the floor")
-    margins = floor_margins(original, floor, base_qpos + 2)
+    margins = floor_margins(original, ground.geoms, base_qpos + 2)
     outlines = {name: outline_of(original, geoms, margins) for name, geoms in feet.items()}
     places = np.array([foot.places(data).mean(axis=0) for foot in outlines.values()])
     home.check_feet_below(data, base, places)
     standing = data.qpos.copy()
-    level = float(data.geom_xpos[floor, 2])
     lowest = min(foot.bottom(data) for foot in outlines.values())
-    standing[base_qpos + 2] += level - lowest
+    gap = min(ground.gap(foot, data, np) for foot in outlines.values())
+    standing[base_qpos + 2] -= gap
     soles = sorted({geom for geoms in feet.values() for geom in geoms})
     fragile = _fragile(original, base, soles, description)
 
-    if physics.contacts == "feet":
-        changes += simplify.keep_feet(spec, original, soles, floor)
+    # On uneven ground, shins and the belly meet the edges of steps.
+    may_simplify = ground.level is not None or "physics.contacts" in description.given
+    if physics.contacts == "feet" and may_simplify:
+        changes += simplify.keep_feet(spec, original, soles, ground.geoms)
     changes += servos.install_servos(spec, original, joints, names)
     changes += simplify.set_options(spec, physics)
     # MJX lacks some sensors and flags, a key's sizes may be off, and numerics can drop contacts.
@@ -144,7 +148,8 @@ def build_robot(path: Path, description: Description) -> Robot:
         offset=parts.trunk_point(data, trunk, lowest) - data.xpos[base],
         base_qpos=base_qpos,
         base_qvel=int(model.jnt_dofadr[free]),
-        floor=level,
+        ground=ground,
+        floor=float(lowest - gap),
         standing=standing,
         names=names,
         is_wheel=np.isin(names, servos.wheels_of(original, joints, names)),

@@ -14,13 +14,13 @@ _EULER_DAMPING = int(mujoco.mjtDisableBit.mjDSBL_EULERDAMP)
 
 
 def keep_feet(
-    spec: mujoco.MjSpec, model: mujoco.MjModel, feet: Sequence[int], floor: int
+    spec: mujoco.MjSpec, model: mujoco.MjModel, feet: Sequence[int], ground: Sequence[int]
 ) -> list[str]:
-    """Leaves only the contacts between the geoms of `feet` and the floor."""
-    dropped = [pair for pair in spec.pairs if not _on_floor(model, pair.id, feet, floor)]
+    """Leaves only the contacts between the geoms of `feet` and the ground."""
+    dropped = [pair for pair in spec.pairs if not _on_floor(model, pair.id, feet, ground)]
     for geom in spec.geoms:
-        by_bits = geom.id in feet and _bits_meet(model, geom.id, floor)
-        geom.contype, geom.conaffinity = int(geom.id == floor), int(by_bits)
+        by_bits = geom.id in feet and _bits_meet(model, geom.id, ground)
+        geom.contype, geom.conaffinity = int(geom.id in ground), int(by_bits)
     for pair in dropped:
         spec.delete(pair)
     return [
@@ -28,19 +28,20 @@ def keep_feet(
     ]
 
 
-def reaches_floor(model: mujoco.MjModel, geom: int, floor: int) -> bool:
-    """Returns whether the model has a contact between the two."""
-    paired = any(_on_floor(model, pair, [geom], floor) for pair in range(model.npair))
-    return paired or _bits_meet(model, geom, floor)
+def reaches_floor(model: mujoco.MjModel, geom: int, ground: Sequence[int]) -> bool:
+    """Returns whether the model has a contact between the geom and any of the ground."""
+    paired = any(_on_floor(model, pair, [geom], ground) for pair in range(model.npair))
+    return paired or _bits_meet(model, geom, ground)
 
 
-def _bits_meet(model: mujoco.MjModel, a: int, b: int) -> bool:
+def _bits_meet(model: mujoco.MjModel, geom: int, others: Sequence[int]) -> bool:
     types, affinities = model.geom_contype, model.geom_conaffinity
-    return bool(types[a] & affinities[b] or types[b] & affinities[a])
+    return any(types[geom] & affinities[x] or types[x] & affinities[geom] for x in others)
 
 
-def _on_floor(model: mujoco.MjModel, pair: int, feet: Sequence[int], floor: int) -> bool:
-    return any({model.pair_geom1[pair], model.pair_geom2[pair]} == {x, floor} for x in feet)
+def _on_floor(model: mujoco.MjModel, pair: int, feet: Sequence[int], ground: Sequence[int]) -> bool:
+    ends = {model.pair_geom1[pair], model.pair_geom2[pair]}
+    return not (ends.isdisjoint(feet) or ends.isdisjoint(ground))
 
 
 def set_options(spec: mujoco.MjSpec, physics: Physics) -> list[str]:
