@@ -264,7 +264,8 @@ def test_the_page_names_every_key_and_its_examples_are_valid(root):
     (table,) = re.findall(r"^```toml\n(.*?)^```", page, re.M | re.S)
     example = describe(read_toml(root / "envs/unitree_g1.toml", "env"), {})
     assert describe(tomllib.loads(table), {}).observation == example.observation
-    commands = re.findall(r"^ppo-freeze (\w+) (.*)", page.replace("\\\n", ""), re.M)
+    shell = "".join(re.findall(r"^```shell\n(.*?)^```", page, re.M | re.S))
+    commands = re.findall(r"^ppo-freeze (\w+) (.*)", shell.replace("\\\n", ""), re.M)
     assert commands
     for name, words in commands:
         flags.parse(name, words.split())

@@ -106,21 +106,23 @@ def test_the_check_finds_a_policy_that_is_worse_only_in_another_scene(tmp_path):
         last = net.Gemm(hidden, np.zeros((2, 4), np.float32), np.float32(action))
         return save(net.model({"obs": [1, 3]}, {"action": last}), tmp_path / name)
 
-    # With its legs spread the trunk is low, and a ridge between the feet reaches its corners.
-    ridges = [f'<geom type="box" pos="{x} 0 0" size=".02 3 .155"/>' for x in np.arange(-3, 3, 0.5)]
-    scene = tmp_path / "ridges.xml"
-    scene.write_text(xml(ground=FLOOR + "".join(ridges)))
-    env = write(tmp_path, observation={"terms": ["gravity"]})
+    # One policy lowers its nose, which only on the slope passes the limit of the tilt.
+    scene = tmp_path / "slope.xml"
+    scene.write_text(xml(ground=FLOOR.replace("/>", ' euler="0 .14 0"/>')))
+    table = {"termination": {"tilt": 0.21}, "start": {"joints": 0}}
+    env = write(tmp_path, observation={"terms": ["gravity"]}, **table)
     check = ppo_freeze.check_policy(
-        constant("low.onnx", [2.4, -2.4, 2.4, -2.4]),
+        constant("low.onnx", [0, -2, 0, -2]),
         against=constant("high.onnx", [0] * 4),
         env=env,
         scene=scene,
-        episode_length=50,
+        episode_length=40,
+        episodes=8,
     )
     falls = {row["condition"]: row for row in check.rows if row["measure"] == "falls"}
     assert falls["in its env"]["tuned"] == 0
-    assert falls[f"on {scene}"]["result"] == "worse"
+    on_slope = falls[f"on {scene}"]
+    assert (on_slope["base"], on_slope["tuned"], on_slope["result"]) == (0, 1, "worse")
     with pytest.raises(UsageError, match=r"`scene`: .*there is no file"):
         ppo_freeze.check_policy(
             tmp_path / "low.onnx", against=tmp_path / "high.onnx", env=env, scene="none.xml"

@@ -110,11 +110,13 @@ def build_robot(path: Path, description: Description) -> Robot:
     gap = min(ground.gap(foot, data, np) for foot in outlines.values())
     standing[base_qpos + 2] -= gap
     soles = sorted({geom for geoms in feet.values() for geom in geoms})
-    fragile = _fragile(original, base, soles, description)
+    # On uneven ground, shins and the nose bump into steps, and that is no fall.
+    bumps = ground.level is None
+    if "physics.contacts" in description.given:
+        bumps &= physics.contacts == "model"
+    fragile = _fragile(original, None if bumps else base, soles, description)
 
-    # On uneven ground, shins and the belly meet the edges of steps.
-    may_simplify = ground.level is not None or "physics.contacts" in description.given
-    if physics.contacts == "feet" and may_simplify:
+    if physics.contacts == "feet" and not bumps:
         changes += simplify.keep_feet(spec, original, soles, ground.geoms)
     changes += servos.install_servos(spec, original, joints, names)
     changes += simplify.set_options(spec, physics)
@@ -211,8 +213,9 @@ def _feet(
 
 
 def _fragile(
-    model: mujoco.MjModel, base: int, soles: list[int], description: Description
+    model: mujoco.MjModel, base: int | None, soles: list[int], description: Description
 ) -> list[int]:
+    """Returns the geoms that the file names, or else those that are fixed to any `base`."""
     welds = model.body_weldid[model.geom_bodyid]
     geoms = [i for i in parts.colliding(model, moving=True) if welds[i] == base]
     if (patterns := description.termination.touching) is not None:
