@@ -69,7 +69,7 @@ IN_MUJOCO = {
 }
 ON_ROBOT = {"control_dt": 0.02, "imu_type": "torso", "max_cmd": [0.8, 0.5, 1.5]}
 ACTION = {
-    "clip": [[-0.2, 0.3]] * 4,
+    "clip": [[-0.2, 0.3]] * 3 + [[-np.inf, np.inf]],
     "joint_names": [".*"],
     "scale": [0.1, 0.2, 0.3, 0.4],
     "offset": HOME.tolist(),
@@ -183,7 +183,7 @@ def test_unitree_rl_lab_has_gains_by_motor_and_clips_as_each_term_says(tmp_path,
         np.testing.assert_allclose(state.obs["state"], np.hstack([*expected, action]), atol=1e-5)
         before = terms
         if number:
-            targets = (HOME + action * ACTION["scale"]).clip(-0.2, 0.3)
+            targets = (HOME + action * ACTION["scale"]).clip(*np.transpose(ACTION["clip"]))
             np.testing.assert_allclose(state.pipeline_state.ctrl[MAPPING], targets, atol=1e-6)
 
 

@@ -1,5 +1,6 @@
 """unitree_rl_lab's `params/deploy.yaml`, whose policy is `exported/policy.onnx`."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,11 @@ def _by_motor(keys: Keys, key: str, motors: list[int]) -> list[float]:
     return [values[motor] for motor in motors]
 
 
+def _end(value: Any) -> float:
+    """Reads one end of a clip. Isaac Lab writes an infinity for a joint that has none."""
+    return _UNCLIPPED[value > 0] if value in (-math.inf, math.inf) else any_number(value)
+
+
 def _joint_ids(value: Any) -> list[int] | None:
     """Reads a list of joints. Python's `slice(None)`, as Isaac Lab writes it, is all of them."""
     return None if value == [None] * 3 else list(kinds.listed(index)(value))
@@ -87,7 +93,7 @@ def _actions(keys: Keys, joints: Table) -> Table:
         home = [joints["home"][i] if name == _POSITIONS else 0 for i in ids]
         if action.take("offset", exactly(len(ids)), [0] * len(ids)) != home:
             raise action.refusal("offset", "it must be default_joint_pos, and 0 for a velocity")
-        clips += action.take("clip", exactly(len(ids), exactly(2)), [_UNCLIPPED] * len(ids))
+        clips += action.take("clip", exactly(len(ids), exactly(2, _end)), [_UNCLIPPED] * len(ids))
         if name == _VELOCITIES:
             wheels += [joints["names"][i] for i in ids]
         action.finish()
