@@ -22,12 +22,17 @@ def read_toml(path: Path, option: str) -> dict[str, Any]:
         raise UsageError(f"`{option}`: cannot read {path} as TOML in UTF-8: {cause}") from None
 
 
-def _table(path: Path) -> dict[str, Any]:
+def small_file(path: Path) -> bytes:
+    """Returns its content, or raises `ValueError` if that is past the limit."""
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)  # a pipe or a device has no size to ask for
     if len(content) > MAX_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
-    text = re.sub(r"\r\n?", "\n", content.decode("utf-8-sig"))
+    return content
+
+
+def _table(path: Path) -> dict[str, Any]:
+    text = re.sub(r"\r\n?", "\n", small_file(path).decode("utf-8-sig"))
     with contextlib.suppress(RecursionError):
         if not _DEEP_KEY.search(text) and _depth(table := tomllib.loads(text)) <= MAX_DEPTH:
             repr(table)  # raises for a number with too many digits to show in a message

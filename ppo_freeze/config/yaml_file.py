@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from ppo_freeze.config.toml_file import MAX_BYTES, MAX_DEPTH
+from ppo_freeze.config.toml_file import MAX_DEPTH, small_file
 from ppo_freeze.errors import UsageError
 
 _MOST_VALUES = 100_000  # with each alias spelt out
@@ -42,11 +42,7 @@ def read_yaml(path: Path, option: str) -> dict[str, Any]:
 
 
 def _mapping(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        content = file.read(MAX_BYTES + 1)  # a pipe or a device has no size to ask for
-    if len(content) > MAX_BYTES:
-        raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
-    loader = _Loader(content)
+    loader = _Loader(small_file(path))
     root = loader.get_single_node()
     if not isinstance(root, yaml.MappingNode):
         raise ValueError("expected keys with their values")

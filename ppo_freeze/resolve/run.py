@@ -5,6 +5,7 @@ run that is resumed, a config file, and the caller's flags or keywords.
 """
 
 import dataclasses
+import os
 import re
 import secrets
 import time
@@ -197,6 +198,8 @@ def _robots_policy(chosen: Settings) -> Settings:
     """Returns the policy that a robot's file names as a frozen base, for a run with no other."""
     env = chosen["env"]
     if not names_robot(env) or "base" in chosen or any(map(chosen.get, _STARTS)):
+        return Settings()
+    if not os.path.exists(env):  # making the env says so
         return Settings()
     policy = policy_of(env, chosen.get("env_args") or {})
     if not policy:
