@@ -18,7 +18,8 @@ from ppo_freeze.config.toml_file import read_toml
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.legged.description import describe
 from ppo_freeze.sim.legged.geometry import outline_of
-from ppo_freeze.sim.legged.observation import Observer, Readings
+from ppo_freeze.sim.legged.observation import Observer
+from ppo_freeze.sim.legged.readings import Readings
 from ppo_freeze.sim.legged.robot import build_robot
 from ppo_freeze.sim.source import facts_of, source_of
 
@@ -219,7 +220,6 @@ def test_starts_are_drawn_within_the_files_ranges(tmp_path):
         ({"model": "none"}, "names no model"),
         ({"mjcf": "<mujoco><wrong/></mujoco>"}, "MuJoCo cannot load"),
         ({"mjcf": xml().replace("<freejoint/>", "")}, "expected one free joint"),
-        ({"mjcf": xml(ground='<geom name="hill" size="1"/>')}, "level plane.* the sphere 'hill'"),
         ({"mjcf": xml(walker.MOTORS + SERVOS)}, "must be the only one"),
         ({"physics": {"timestep": 1e-5}}, "2,000 physics steps, past the limit of 1,000"),
         ({"physics": {"decimation": 1000}}, "past the limit of 1 s for an action"),
@@ -264,7 +264,8 @@ def test_the_page_names_every_key_and_its_examples_are_valid(root):
     (table,) = re.findall(r"^```toml\n(.*?)^```", page, re.M | re.S)
     example = describe(read_toml(root / "envs/unitree_g1.toml", "env"), {})
     assert describe(tomllib.loads(table), {}).observation == example.observation
-    commands = re.findall(r"^ppo-freeze (\w+) (.*)", page.replace("\\\n", ""), re.M)
+    shell = "".join(re.findall(r"^```shell\n(.*?)^```", page, re.M | re.S))
+    commands = re.findall(r"^ppo-freeze (\w+) (.*)", shell.replace("\\\n", ""), re.M)
     assert commands
     for name, words in commands:
         flags.parse(name, words.split())

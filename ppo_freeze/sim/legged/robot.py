@@ -1,6 +1,7 @@
 """From an MJCF file and a description to the model that the env steps, and where its parts are."""
 
 import dataclasses
+import math
 from pathlib import Path
 
 import mujoco
@@ -17,6 +18,7 @@ from ppo_freeze.sim.legged.description import (
     spread,
 )
 from ppo_freeze.sim.legged.geometry import Outline, Shape, floor_margins, outline_of
+from ppo_freeze.sim.legged.ground import Ground
 
 _DIAGNOSTICS = int(mujoco.mjtEnableBit.mjENBL_ENERGY) | int(mujoco.mjtEnableBit.mjENBL_FWDINV)
 _ACTIONS_A_SECOND, _LONGEST_ACTION = 50, 1.0  # by default; seconds
@@ -50,9 +52,12 @@ class Robot:
     offset: np.ndarray  # from the free joint to the point whose height and velocity are read
     base_qpos: int  # where the free joint's numbers begin
     base_qvel: int
-    floor: float  # its z
-    standing: np.ndarray  # the whole qpos at home, with the feet on the floor
-    qpos: np.ndarray  # by joint, as are the next four
+    ground: Ground
+    floor: float  # the z of the lowest foot in the next pose
+    standing: np.ndarray  # the whole qpos at home, with the feet on the ground
+    names: list[str]  # by joint, as are the next six
+    is_wheel: np.ndarray
+    qpos: np.ndarray
     qvel: np.ndarray
     actuators: np.ndarray
     action_scale: np.ndarray
@@ -77,7 +82,9 @@ class Robot:
     @property
     def targets(self) -> np.ndarray:
         """Each actuator's control for an action of zero."""
-        return self.standing[self.model.jnt_qposadr[self.model.actuator_trnid[:, 0]]]
+        targets = self.standing[self.model.jnt_qposadr[self.model.actuator_trnid[:, 0]]]
+        targets[self.actuators[self.is_wheel]] = 0
+        return targets
 
 
 def build_robot(path: Path, description: Description) -> Robot:
@@ -89,24 +96,28 @@ def build_robot(path: Path, description: Description) -> Robot:
     base_qpos = int(original.jnt_qposadr[free])
     trunk = parts.trunk_of(original, base)
     data = home.at_home(original, joints, names, [*names, *servos.actuators_of(original)])
-    floor = parts.floor_of(original, data)
+    ground = Ground(original, data)
     feet = _feet(original, data, trunk, description)
     for name, geoms in feet.items():
-        if not any(simplify.reaches_floor(original, geom, floor) for geom in geoms):
+        if not any(simplify.reaches_floor(original, geom, ground.geoms) for geom in geoms):
             raise UsageError(f"feet: in the model, {name!r} doesn't collide with the floor")
-    margins = floor_margins(original, floor, base_qpos + 2)
+    margins = floor_margins(original, ground.geoms, base_qpos + 2)
     outlines = {name: outline_of(original, geoms, margins) for name, geoms in feet.items()}
     places = np.array([foot.places(data).mean(axis=0) for foot in outlines.values()])
     home.check_feet_below(data, base, places)
     standing = data.qpos.copy()
-    level = float(data.geom_xpos[floor, 2])
     lowest = min(foot.bottom(data) for foot in outlines.values())
-    standing[base_qpos + 2] += level - lowest
+    gap = min(ground.gap(foot, data, np) for foot in outlines.values())
+    standing[base_qpos + 2] -= gap
     soles = sorted({geom for geoms in feet.values() for geom in geoms})
-    fragile = _fragile(original, base, soles, description)
+    # On uneven ground, shins and the nose bump into steps, and that is no fall.
+    bumps = ground.level is None
+    if "physics.contacts" in description.given:
+        bumps &= physics.contacts == "model"
+    fragile = _fragile(original, None if bumps else base, soles, description)
 
-    if physics.contacts == "feet":
-        changes += simplify.keep_feet(spec, original, soles, floor)
+    if physics.contacts == "feet" and not bumps:
+        changes += simplify.keep_feet(spec, original, soles, ground.geoms)
     changes += servos.install_servos(spec, original, joints, names)
     changes += simplify.set_options(spec, physics)
     # MJX lacks some sensors and flags, a key's sizes may be off, and numerics can drop contacts.
@@ -139,8 +150,11 @@ def build_robot(path: Path, description: Description) -> Robot:
         offset=parts.trunk_point(data, trunk, lowest) - data.xpos[base],
         base_qpos=base_qpos,
         base_qvel=int(model.jnt_dofadr[free]),
-        floor=level,
+        ground=ground,
+        floor=float(lowest - gap),
         standing=standing,
+        names=names,
+        is_wheel=np.isin(names, servos.wheels_of(original, joints, names)),
         qpos=model.jnt_qposadr[ids],
         qvel=model.jnt_dofadr[ids],
         actuators=np.array([actuators[name] for name in names]),
@@ -173,7 +187,10 @@ def _opened(path: Path) -> tuple[mujoco.MjSpec, mujoco.MjModel, list[str]]:
 
 
 def _decimation(physics: Physics, timestep: float) -> int:
-    count = physics.decimation or max(round(1 / _ACTIONS_A_SECOND / timestep), 1)
+    period = physics.period or 1 / _ACTIONS_A_SECOND
+    count = physics.decimation or max(round(period / timestep), 1)
+    if physics.period and not math.isclose(count * timestep, period, rel_tol=1e-6):
+        raise UsageError(f"physics.period: {period:g} s are not {count} steps of {timestep:g} s")
     if count > MOST_DECIMATION:
         raise UsageError(
             f"physics.timestep: at {timestep:g} s, an action takes {count:,} physics steps, past "
@@ -196,8 +213,9 @@ def _feet(
 
 
 def _fragile(
-    model: mujoco.MjModel, base: int, soles: list[int], description: Description
+    model: mujoco.MjModel, base: int | None, soles: list[int], description: Description
 ) -> list[int]:
+    """Returns the geoms that the file names, or else those that are fixed to any `base`."""
     welds = model.body_weldid[model.geom_bodyid]
     geoms = [i for i in parts.colliding(model, moving=True) if welds[i] == base]
     if (patterns := description.termination.touching) is not None:
