@@ -64,5 +64,6 @@ def test_a_base_under_a_shift_is_repaired_and_not_held_back(env):
 
 
 def test_a_repair_leaves_the_rate_to_an_envs_own_adaptive_schedule(tmp_path):
-    (tmp_path / "e.py").write_text('class E: recipe = {"learning_rate_schedule": "ADAPTIVE_KL"}')
+    own = '{"learning_rate_schedule": "ADAPTIVE_KL"}'
+    (tmp_path / "e.py").write_text(f"import toy\nclass E(toy.Point): recipe = {own}")
     assert recipe(env=f"{tmp_path}/e.py:E", base="x", env_shift="delay=1")["learning_rate"] == 1e-3
