@@ -54,7 +54,8 @@ class Deployment:
 class Damage:
     payload: tuple[str, float] | None = None  # a body, and kilograms
     weak: tuple[str, float] | None = None  # a servo of the model, and its share of strength
-    delay: int = 0  # in actions
+    latency: float = 0.0  # of the targets, in seconds
+    joint_friction: float | None = None  # of every joint, in N m
     stiffness: float = 1.0  # a factor on kp
 
 
@@ -192,6 +193,8 @@ class Judge:
         if damage.payload:
             model.body(damage.payload[0]).mass += damage.payload[1]
             mujoco.mj_setConst(model, data)
+        if damage.joint_friction is not None:
+            model.dof_frictionloss[6:] = damage.joint_friction
         if damage.weak:
             for field in ("gainprm", "biasprm", "forcerange"):
                 getattr(model.actuator(damage.weak[0]), field)[:] *= damage.weak[1]
@@ -221,7 +224,7 @@ class Judge:
         pushes = speed * np.stack([np.cos(2 * np.pi * turns), np.sin(2 * np.pi * turns)], axis=1)
 
         action, frames = np.zeros((count, model.nu)), []
-        waiting = [np.tile(robot.home, (count, 1))] * damage.delay
+        waiting = [np.tile(robot.home, (count, 1))] * round(damage.latency / model.opt.timestep)
         lowest, up = batch.qpos[0, 2] / 2, np.ones(count, bool)
         errors, changes, steps = np.zeros((3, count))
         for step in range(round(seconds * per_second)):
@@ -250,10 +253,10 @@ class Judge:
             changes += up * np.mean((action - now.action) ** 2, axis=1)
             steps += up
 
-            waiting.append(robot.home + robot.scale * action[:, np.argsort(motors)])
-            targets = waiting.pop(0)
+            sent = robot.home + robot.scale * action[:, np.argsort(motors)]
             for _ in range(round(PERIOD / model.opt.timestep)):
-                batch.ctrl[:] = targets
+                waiting.append(sent)
+                batch.ctrl[:] = targets = waiting.pop(0)
                 if robot.kp is not None:
                     stiffness = damage.stiffness * robot.kp * (targets - batch.qpos[:, places])
                     batch.ctrl[:] = stiffness - robot.kd * batch.qvel[:, dofs]

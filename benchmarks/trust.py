@@ -51,8 +51,8 @@ CASES = {
     "go1_calf": Case(go1, "strength:FR_calf=0.2", Damage(weak=("FR_calf", 0.2))),
     "go1_thigh": Case(go1, "strength:RL_thigh=0.1", Damage(weak=("RL_thigh", 0.1))),
     "himloco": Case(himloco, "payload:base_link=7", Damage(payload=("base_link", 7))),
-    "robot_lab": Case(robot_lab, "delay=2", Damage(delay=2)),
-    "h1": Case(h1, "delay=2", Damage(delay=2)),
+    "robot_lab": Case(robot_lab, "delay=2", Damage(latency=0.04)),
+    "h1": Case(h1, "delay=2", Damage(latency=0.04)),
     "g1_payload": Case(g1, "payload:pelvis=20", Damage(payload=("pelvis", 20))),
     "g1_gains": Case(g1, "kp=0.5", Damage(stiffness=0.5)),
 }
