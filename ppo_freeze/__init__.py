@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ppo_freeze.api.evaluate import evaluate_policy as evaluate_policy
     from ppo_freeze.api.export import export_policy as export_policy
     from ppo_freeze.api.finetune import finetune as finetune
+    from ppo_freeze.api.identify import identify_robot as identify_robot
     from ppo_freeze.api.inspect import inspect_policy as inspect_policy
     from ppo_freeze.api.report import report_runs as report_runs
     from ppo_freeze.api.run import Run as Run
@@ -47,6 +48,7 @@ _HOMES = {
     "evaluate_policy": "api.evaluate",
     "export_policy": "api.export",
     "finetune": "api.finetune",
+    "identify_robot": "api.identify",
     "inspect_policy": "api.inspect",
     "load_env": "sim.source",
     "load_policy": "policies",

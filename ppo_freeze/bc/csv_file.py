@@ -7,7 +7,7 @@ import functools
 import io
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -17,6 +17,8 @@ from numpy.typing import DTypeLike
 from ppo_freeze.bc.columns import ACTIONS, EPISODES, OBSERVATIONS, Column, Columns, check_size
 from ppo_freeze.config.kinds import shown
 from ppo_freeze.errors import UsageError
+
+Score = Callable[[list[str]], tuple[int, ...]]  # of a line's cells. All zeros if it is no header
 
 _DELIMITERS = ",;\t|"
 # The header is looked for within both of these.
@@ -32,11 +34,26 @@ _THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
 @contextlib.contextmanager
 def open_csv(path: Path) -> Iterator[Columns]:
     """Opens the file, but reads only its header until a column is asked for."""
+    with _opened(path, _known_titles, "obs_0,obs_1,action_0", blank=None) as table:
+        yield {name: _Numbered(name, table) for name in table.groups}
+
+
+@contextlib.contextmanager
+def open_titled(path: Path, score: Score, example: str) -> Iterator[list[Column]]:
+    """Opens any table. Each column has its own title as its name, and an empty cell is NaN.
+
+    The header is the line whose titles have the highest `score`, as those of `example` would.
+    """
+    with _opened(path, score, example, blank=np.nan) as table:
+        yield [_Titled(cells, table) for group in table.groups.values() for _, cells in group]
+
+
+@contextlib.contextmanager
+def _opened(path: Path, score: Score, example: str, blank: float | None) -> Iterator["_Table"]:
     check_size(path.stat().st_size)
     try:
         with path.open(encoding="utf-8-sig") as file:
-            table = _Table(file, _find_header(file.read(_HEAD_CHARACTERS)))
-            yield {name: _Numbered(name, table) for name in table.groups}
+            yield _Table(file, _find_header(file.read(_HEAD_CHARACTERS), score, example), blank)
     except UnicodeDecodeError:
         raise UsageError(
             "it is neither npz, HDF5 nor text in UTF-8. From a spreadsheet, save it as CSV UTF-8"
@@ -57,14 +74,15 @@ def _parse_title(title: str) -> tuple[str, int | None]:
     return _PLURALS.get(name, name), None
 
 
-def _find_header(head: str) -> _Header:
-    """Returns the line and the delimiter that give the most columns of observations and actions."""
+def _known_titles(titles: list[str]) -> tuple[int, int]:
+    """Returns how many are of observations and actions: those with a number, and all."""
+    names = map(_parse_title, titles)
+    known = [number for name, number in names if name in OBSERVATIONS + ACTIONS]
+    return len(known) - known.count(None), len(known)
 
-    def score(header: _Header) -> tuple[int, int]:
-        names = map(_parse_title, header.titles)
-        known = [number for name, number in names if name in OBSERVATIONS + ACTIONS]
-        return len(known) - known.count(None), len(known)
 
+def _find_header(head: str, score: Score, example: str) -> _Header:
+    """Returns the line and the delimiter that give the titles with the highest score."""
     if not head.strip():
         raise UsageError("it is empty")
     candidates = []
@@ -73,10 +91,10 @@ def _find_header(head: str) -> _Header:
         with contextlib.suppress(csv.Error):  # the wrong delimiter can make a field too long
             for row in itertools.islice(rows, _HEAD_LINES):
                 candidates.append(_Header([x.strip() for x in row], delimiter, rows.line_num))
-    best = max(candidates, key=score, default=None)
-    if not (best and any(score(best))):
+    best = max(candidates, key=lambda header: score(header.titles), default=None)
+    if not (best and any(score(best.titles))):
         raise UsageError(
-            f"none of its first {_HEAD_LINES} lines is a header like obs_0,obs_1,action_0, with "
+            f"none of its first {_HEAD_LINES} lines is a header like {example}, with "
             f"commas, semicolons or tabs between the names. It begins {head[:60]!r}"
         )
     return best
@@ -93,10 +111,11 @@ class _Cells:
         decimal_comma: whether some comma can't be a thousands separator.
     """
 
-    def __init__(self, title: str, dtype: type, labels: bool = False) -> None:
+    def __init__(self, title: str, dtype: type, labels: bool, blank: float | None) -> None:
         self.title = title
         self._dtype = dtype
         self._are_labels = labels
+        self._blank = blank  # what an empty cell stands for, if it is allowed
         self.blocks: list[np.ndarray] = []
         self.problem = ""
         self.marks: dict[str, str] = {}
@@ -143,7 +162,7 @@ class _Cells:
         try:
             return np.array(cells, float)
         except ValueError:
-            return [_number(cell) for cell in cells]
+            return [_number(cell) if cell.strip() else self._blank for cell in cells]
 
 
 def _number(cell: str) -> float | None:
@@ -157,7 +176,7 @@ def _number(cell: str) -> float | None:
 class _Table:
     """All columns are parsed in one pass, when the first is needed."""
 
-    def __init__(self, file: TextIO, header: _Header) -> None:
+    def __init__(self, file: TextIO, header: _Header, blank: float | None) -> None:
         self._file = file
         self.header = header
         self._marks: dict[str, str] = {}
@@ -167,7 +186,7 @@ class _Table:
             name, number = _parse_title(title)
             if name:  # an index column often has none
                 dtype = float if number is None else np.float32
-                self._cells[position] = _Cells(title, dtype, labels=name in EPISODES)
+                self._cells[position] = _Cells(title, dtype, name in EPISODES, blank)
                 self.groups.setdefault(name, []).append((number, self._cells[position]))
 
     @functools.cached_property
@@ -236,6 +255,28 @@ class _Table:
             other.decimal_comma and not other.problem for other in self._cells.values()
         ):
             raise UsageError(f"{cells.marks[',']}, which may be decimals or thousands. {fix}")
+
+
+class _Titled(Column):
+    """One column, by the title that it has in the file."""
+
+    def __init__(self, cells: _Cells, table: _Table) -> None:
+        super().__init__(cells.title)
+        self._cells, self._table = cells, table
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self._table.lines),)
+
+    def load(self, dtype: DTypeLike | None) -> np.ndarray:
+        values = np.empty(self.shape, dtype)
+        self._table.check(self._cells)
+        if len(values):
+            values[:] = np.concatenate(self._cells.blocks)
+        return values
+
+    def place(self, index: list[int]) -> str:
+        return self._cells.place(self._table.lines[index[0]])
 
 
 class _Numbered(Column):

@@ -34,7 +34,7 @@ from ppo_freeze.bc.columns import (
     joined,
     naming,
 )
-from ppo_freeze.bc.csv_file import open_csv
+from ppo_freeze.bc.csv_file import Score, open_csv, open_titled
 from ppo_freeze.bc.lerobot import dataset_folder, read_lerobot, refuse_parquet
 from ppo_freeze.bc.masks import choose, refuse_named
 from ppo_freeze.errors import UsageError, brief
@@ -68,6 +68,16 @@ def open_recording(path: Path, mask: str) -> Iterator[Recording]:
         refuse_parquet(files[0])
         with open_csv(files[0]) as columns:
             yield Recording(columns)
+
+
+@contextlib.contextmanager
+def open_table(path: Path, score: Score, example: str) -> Iterator[list[Column]]:
+    """Gives the arrays at the top of an npz or HDF5 file, or else what `open_titled` does."""
+    if groups := _groups(path):
+        yield list(groups.get("", {}).values())
+    else:
+        with open_titled(path, score, example) as columns:
+            yield columns
 
 
 def _chosen(path: Path, groups: dict[str, Columns], mask: str) -> Recording:

@@ -18,6 +18,7 @@ class Command:
         function: the name of the public function that it calls.
         shows_itself: whether that prints as it goes, so that nothing is left to print.
         usual: the flags that `--help` shows, in groups, if there are too many to show them all.
+        argument: the option that is typed with no flag, if the command has it.
     """
 
     function: str
@@ -25,6 +26,7 @@ class Command:
     examples: str = ""
     shows_itself: bool = False
     usual: Mapping[str, str] | None = None
+    argument: str = "run"
 
     @property
     def groups(self) -> list[type[Options]]:
@@ -98,6 +100,17 @@ A policy that came from an ONNX file gets that file's inputs, outputs and metada
 A policy with memory also takes and returns its state, which is zeros at an episode's start.
 The file is written only if it gives the policy's own actions, and its check didn't say `worse`.
 """
+_IDENTIFY = """\
+Fits a robot's damping, armature, joint friction and latency to a log of its joints.
+
+Record the log with the base fixed and the feet in the air. The result is a config file for `train`,
+whose shifts are the ranges that the log allows.
+"""
+_IDENTIFY_EXAMPLES = """\
+Example:
+  ppo-freeze identify log.csv --env robot.toml --kp 20 --kd 1.5 --base policy.pt --out fitted.toml
+  ppo-freeze train --config fitted.toml
+"""
 
 COMMANDS = {
     "train": Command("finetune", _TRAIN, _TRAIN_EXAMPLES, shows_itself=True, usual=_USUAL),
@@ -106,6 +119,7 @@ COMMANDS = {
     "inspect": Command(
         "inspect_policy", "Shows what a run folder, a checkpoint or an imported file holds."
     ),
+    "identify": Command("identify_robot", _IDENTIFY, _IDENTIFY_EXAMPLES, argument="log"),
     "collect": Command(
         "collect_demos", "Records a saved policy's episodes as demonstrations, for `bc`."
     ),

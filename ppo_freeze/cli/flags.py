@@ -20,7 +20,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(name: str, arguments: Sequence[str]) -> dict[str, Any]:
-    """Returns the options that were typed, and no others, each checked. `run` is positional."""
+    """Returns the options that were typed, and no others, each checked."""
     command, arguments = COMMANDS[name], [_dashed(each) for each in arguments]
     parser = _parser(name, command, short=bool(command.usual) and _ALL not in arguments)
     parsed, extra = parser.parse_known_args(arguments)
@@ -38,12 +38,13 @@ def parse(name: str, arguments: Sequence[str]) -> dict[str, Any]:
 def _parser(name: str, command: Command, short: bool) -> _Parser:
     """Returns a parser of all the command's flags. A `short` one's help shows the usual ones."""
     options, defaults = command.options, command.defaults()
-    runs = ""
-    if "run" in options:
-        runs = "RUN... " if options["run"].kind is kinds.repeated else "RUN "
+    argument = ""
+    if command.argument in options:
+        is_list = options[command.argument].kind is kinds.repeated
+        argument = command.argument.upper() + ("... " if is_list else " ")
     parser = _Parser(
         f"ppo-freeze {name}",
-        usage=f"%(prog)s {runs}[options]",
+        usage=f"%(prog)s {argument}[options]",
         description=command.description,
         epilog=command.examples,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -56,7 +57,9 @@ def _parser(name: str, command: Command, short: bool) -> _Parser:
     for title, names in _sections(command, short).items():
         section = parser.add_argument_group(title)
         for shown in names:
-            if shown in flags:
+            if shown == command.argument:
+                _add_argument(section, flags[shown], _help(flags.pop(shown), defaults[shown]))
+            elif shown in flags:
                 _add(section, flags[shown], _help(flags.pop(shown), defaults[shown]))
     for option in flags.values():
         _add(parser, option, argparse.SUPPRESS)
@@ -80,12 +83,13 @@ def _help(option: Option, default: Any) -> str:
     return text.replace("%", "%%")
 
 
+def _add_argument(section: Any, option: Option, help: str) -> None:
+    nargs = "+" if option.kind is kinds.repeated else None
+    section.add_argument(option.name, metavar=option.name.upper(), nargs=nargs, help=help)
+
+
 def _add(section: Any, option: Option, help: str) -> None:
     kind = option.kind
-    if option.name == "run":
-        nargs = "+" if kind is kinds.repeated else None
-        section.add_argument("run", metavar="RUN", nargs=nargs, help=help)
-        return
     flag = option.name.replace("_", "-")
     names = [f"--{flag}", option.alias] if option.alias else [f"--{flag}"]
     settings = {"dest": option.name, "help": help}

@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name not in COMMANDS:
         print(f"error: {unknown('command', name, COMMANDS)}", file=sys.stderr)
         return 2
-    token = FLAGS.set(COMMANDS[name].options.keys() - {"run"})
+    token = FLAGS.set(COMMANDS[name].options.keys() - {COMMANDS[name].argument})
     try:
         with _own_warnings_only(), _leaving_a_cluster_at_once(), refusing_bad_paths():
             _run(name, arguments)

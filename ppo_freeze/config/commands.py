@@ -4,6 +4,7 @@ This file imports nothing slow, because `--help` reads it.
 """
 
 import dataclasses
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ppo_freeze.config import kinds, references, train
@@ -229,12 +230,65 @@ class Reporting(Options):
     out: str = option("report.html", text, "a new HTML file, or a report to replace")
 
 
+Gains = float | tuple[float, ...] | dict[str, float]
+
+
+def _gains(number: kinds.Kind) -> kinds.Kind:
+    """Returns a reader of one number, a list of them, or a table of them by joint."""
+
+    def convert(value: Any) -> Gains:
+        if isinstance(value, Mapping) or (isinstance(value, str) and "=" in value):
+            return kinds.table(number)(value)
+        if isinstance(value, str):
+            value = value.strip("[]") if "," in value else number(value)
+        return kinds.listed(number)(value) if isinstance(value, Iterable) else number(value)
+
+    return convert
+
+
+@dataclasses.dataclass(frozen=True)
+class Logged(Options):
+    """The log, and how it was recorded"""
+
+    log: str = option("", text, "a CSV or npz file with time, position.JOINT and target.JOINT")
+    kp: Gains | None = option(
+        None,
+        _gains(real(0, 1e6, above=True)),
+        "if not the robot's: one number, a list in the policy's order, or JOINTS=X,...",
+    )
+    kd: Gains | None = option(None, _gains(real(0, 1e6)), "if not the robot's, in the same forms")
+    joints: tuple[str, ...] = option(
+        (), kinds.listed(text), "names or globs in the log's order, if it only numbers its joints"
+    )
+    upside_down: bool = option(False, switch, "the robot lay on its back")
+
+
+@dataclasses.dataclass(frozen=True)
+class Identifying(Options):
+    """The robot, and the config to write"""
+
+    env: str | None = same_as(OPTIONS["env"], help="the robot's file, as `train` takes it")
+    env_args: dict[str, Any] | None = same_as(
+        OPTIONS["env_args"], help="NAME=VALUE,... in place of that file's keys, as model=scene.xml"
+    )
+    base: str | None = option(None, references.path, "the policy that the config is to repair")
+    out: str = option("fitted.toml", text, "a new .toml file")
+    plot: str | None = option(None, text, "a new .png, .svg or .pdf; by default a .png beside `out`")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not references.names_robot(self.env):
+            got = f", got {kinds.shown(self.env)}" if self.env else ""
+            raise UsageError(f"`env`: expected a legged robot's file, such as robot.toml{got}")
+
+
 # The groups of each command, by the name of its function.
 COMMAND_GROUPS: dict[str, list[type[Options]]] = {
     "finetune": [*train.GROUPS, Presets, Cluster],
     "evaluate_policy": [Saved, OwnCode, Task, Rollouts, Scoring, Filming],
     "check_policy": [Saved, Checking, OwnCode, Task, CheckRollouts],
     "inspect_policy": [Saved],
+    "identify_robot": [Logged, Identifying],
     "collect_demos": [Saved, OwnCode, Task, Rollouts, Recording],
     "clone_policy": [Cloning, Task],
     "report_runs": [Reporting],

@@ -96,6 +96,10 @@ class LeggedRobot(Env):
         return {key: x.size for key, x in obs.items()}
 
     @property
+    def robot(self) -> Robot:
+        return self._robot
+
+    @property
     def backend(self) -> str:
         return "mjx"
 

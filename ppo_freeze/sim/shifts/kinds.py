@@ -210,7 +210,7 @@ def _shared_limits(model: mujoco.MjModel) -> dict[str, np.ndarray]:
 
 def _scale_kp(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
     """Multiplies the servos' gain on the error in position."""
-    factors = jnp.where(targets.chosen & _is_servo(targets.compiled), amount, 1)
+    factors = jnp.where(targets.chosen & is_servo(targets.compiled), amount, 1)
     model = model.replace(
         actuator_gainprm=jnp.asarray(model.actuator_gainprm).at[:, 0].multiply(factors),
         actuator_biasprm=jnp.asarray(model.actuator_biasprm).at[:, 1].multiply(factors),
@@ -222,7 +222,7 @@ def _scale_kp(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Mode
 
 def _scale_kd(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Model:
     """Multiplies the servos' gain on the velocity."""
-    factors = jnp.where(targets.chosen & _is_servo(targets.compiled), amount, 1)
+    factors = jnp.where(targets.chosen & is_servo(targets.compiled), amount, 1)
     biases = jnp.asarray(model.actuator_biasprm).at[:, 2].multiply(factors)
     model = model.replace(actuator_biasprm=biases)
     if isinstance(model, System):
@@ -230,7 +230,7 @@ def _scale_kd(model: mjx.Model, amount: ArrayLike, targets: Targets) -> mjx.Mode
     return model
 
 
-def _is_servo(model: mujoco.MjModel) -> np.ndarray:
+def is_servo(model: mujoco.MjModel) -> np.ndarray:
     """Returns which actuators give `kp * (target - position) - kd * velocity`."""
     is_fixed = model.actuator_gaintype == mujoco.mjtGain.mjGAIN_FIXED
     is_affine = model.actuator_biastype == mujoco.mjtBias.mjBIAS_AFFINE
@@ -239,7 +239,7 @@ def _is_servo(model: mujoco.MjModel) -> np.ndarray:
 
 
 def _check_kp(targets: Targets) -> None:
-    if not (targets.chosen & _is_servo(targets.compiled)).any():
+    if not (targets.chosen & is_servo(targets.compiled)).any():
         raise UsageError(
             f"none of {targets.listed(targets.chosen)} is a position servo in the model, so there "
             "is no gain to change. strength scales any actuator's force"
@@ -248,7 +248,7 @@ def _check_kp(targets: Targets) -> None:
 
 def _check_kd(targets: Targets) -> None:
     _check_kp(targets)
-    if not targets.compiled.actuator_biasprm[targets.chosen & _is_servo(targets.compiled), 2].any():
+    if not targets.compiled.actuator_biasprm[targets.chosen & is_servo(targets.compiled), 2].any():
         raise UsageError(
             f"{targets.listed(targets.chosen)} has no kd of its own. Where the joints' damping "
             "stands for that, as in Playground's robots, use damping"

@@ -1,0 +1,122 @@
+"""`identify_robot`: the command `identify`."""
+
+import dataclasses
+import io
+import shlex
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from ppo_freeze.api.command import FileResult, command
+from ppo_freeze.config import references
+from ppo_freeze.config.commands import Identifying, Logged
+from ppo_freeze.console import Console, as_written
+from ppo_freeze.errors import UsageError
+from ppo_freeze.identify.replay import FIELDS
+from ppo_freeze.identify.run import Estimate, Findings, identify
+from ppo_freeze.report.plots import missing_glyphs_ignored, printable
+from ppo_freeze.sim.source import EnvSource, source_of
+from ppo_freeze.sim.wrappers import core_of
+from ppo_freeze.store.files import check_destination, write_whole
+
+_BASE_MODULES = ["Encoder_0", "BCModel_0"]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Identification(FileResult, Findings):
+    """A robot's fitted values. Each has its `best`, `low` and `high`, and the model's `before`.
+
+    Attributes:
+        path: the config file.
+        plot: the picture of the log and its replays.
+        joints: by joint, its `damping`, `armature` and `joint_friction`.
+        latency: in seconds.
+        error_before, error_after: of a replay on the held-out part of the log, in radians.
+    """
+
+    path: Path
+    plot: Path
+    has_base: bool
+
+    @property
+    def pictures(self) -> list[Path]:
+        return [self.plot]
+
+    def show(self, console: Console) -> None:
+        console.facts({name: as_written(words) for name, words in self.facts.items()})
+        rows = [[name, *map(_in_words, x.values())] for name, x in self.joints.items()]
+        console.table(["", *FIELDS], rows, numbers=None)
+        base = "" if self.has_base else f" --base POLICY --freeze {','.join(_BASE_MODULES)}"
+        console.facts(
+            {
+                "latency": f"{_in_words(self.latency, 1e3)} ms",
+                "held-out error": _errors_in_words(self),
+                "plot": str(self.plot),
+                "next": f"ppo-freeze train --config {shlex.quote(str(self.path))}{base}",
+            }
+        )
+        for note in self.notes:
+            console.say(note)
+
+
+@command
+def identify_robot(log: Any, **options: Any) -> Identification:
+    """Fits a robot's joints and latency to a log of it, as `ppo-freeze identify` does.
+
+    It writes a config file, which `finetune` takes as `config` to repair a policy for that robot.
+    """
+    logged, identifying = Logged.pick({"log": log, **options}), Identifying.pick(options)
+    path, plot = _destinations(identifying)
+    base = {}
+    if identifying.base:
+        policy = references.path.anchored(identifying.base, Path())
+        if not Path(policy).exists():
+            raise UsageError(f"`base`: there is no {identifying.base}")
+        base = {"base": policy, "freeze": _BASE_MODULES}
+    assert identifying.env
+    env = EnvSource(identifying.env, args=identifying.env_args or {}).make()
+    source = source_of(env)
+    if not source:
+        raise UsageError("`env_args`: a config file can hold only numbers, text, lists and tables")
+
+    findings, figure = identify(core_of(env).robot, logged)
+    image = io.BytesIO()
+    with missing_glyphs_ignored():
+        figure.savefig(image, format=plot.suffix[1:].lower(), dpi=100)
+    write_whole(path, _config(findings, source, base).encode())
+    write_whole(plot, image.getvalue())
+    return Identification(**vars(findings), path=path, plot=plot, has_base=bool(base))
+
+
+def _destinations(identifying: Identifying) -> tuple[Path, Path]:
+    path = Path(identifying.out).expanduser()
+    if path.suffix.lower() != ".toml":
+        raise UsageError(f"`out`: expected a name that ends in .toml, got {identifying.out!r}")
+    plot = Path(identifying.plot).expanduser() if identifying.plot else path.with_suffix(".png")
+    if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UsageError(f"`plot`: expected a name that ends in .png, .svg or .pdf, got {plot}")
+    check_destination(path, "out")
+    check_destination(plot, "plot")
+    return path, plot
+
+
+def _config(findings: Findings, source: EnvSource, base: dict[str, Any]) -> str:
+    """Returns the config file's text. Its paths are absolute, and each shift has a line."""
+    comments = [f"From `ppo-freeze identify`. Held-out error: {_errors_in_words(findings)}."]
+    comments += findings.notes
+    values = {"env": source.name, **base, "env_shift": ",\n".join(map(str, findings.shifts))}
+    if source.args:
+        values["env_args"] = source.args
+    head = "".join(f"# {printable(comment)}\n" for comment in comments)
+    return head + tomli_w.dumps(values, multiline_strings=True)
+
+
+def _in_words(estimate: Estimate, factor: float = 1) -> str:
+    return "{:g} ({:g} to {:g})".format(*(factor * x for x in estimate[:3]))
+
+
+def _errors_in_words(findings: Findings) -> str:
+    before, after = 1e3 * findings.error_before, 1e3 * findings.error_after
+    change = f"{1 - after / before:.0%} less" if after < before else "no less"
+    return f"{before:.3g} mrad before, {after:.3g} after, which is {change}"
