@@ -273,7 +273,9 @@ class Identifying(Options):
     )
     base: str | None = option(None, references.path, "the policy that the config is to repair")
     out: str = option("fitted.toml", text, "a new .toml file")
-    plot: str | None = option(None, text, "a new .png, .svg or .pdf; by default a .png beside `out`")
+    plot: str | None = option(
+        None, text, "a new .png, .svg or .pdf; by default a .png beside `out`"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -18,7 +18,7 @@ _WIDEST = 4 * np.pi  # of a target, or a joint with no range
 _LEAST_MOTION = 0.01  # radians, as a standard deviation
 _MOST_TURNING = 0.1  # rad/s, likewise
 # The error that is left, but for noise, as a share of how far the joints are from their targets.
-_POOR, _USELESS = 0.15, 0.3
+_POOR, _USELESS = 0.1, 0.25
 
 
 def check_times(log: Log) -> None:

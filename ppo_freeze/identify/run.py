@@ -127,11 +127,14 @@ def _gains_in_words(rig: Rig, logged: Logged, joints: list[str]) -> dict[str, st
 def _notes(ranges: Ranges, joints: list[str]) -> list[str]:
     notes = []
     if ranges.alike:
-        pairs = ", or ".join(f"{first} from {second}" for first, second in ranges.alike)
-        notes.append(f"The log can't tell {pairs}. Their ranges allow for that.")
+        pairs = "; ".join(f"{first} and {second}" for first, second in ranges.alike)
+        notes.append(f"The log can't tell these apart, so their ranges are wide: {pairs}.")
     for kind, wide in zip(FIELDS, np.split(ranges.wide[:-1], len(FIELDS)), strict=True):
         if wide.any() and not any(kind in pair for pair in ranges.alike):
-            notes.append(f"It says little of the {kind} of {listing(np.array(joints)[wide])}.")
+            names = listing(np.array(joints)[wide])
+            notes.append(f"The log says little of the {kind} of {names}.")
+    if ranges.wide[-1] and not any("latency" in pair for pair in ranges.alike):
+        notes.append("The log says little of the latency.")
     if notes:
         notes.append("Larger and faster motion, at a lower kd, narrows the ranges.")
     return notes

@@ -36,7 +36,7 @@ from ppo_freeze.resolve.architecture import own_factory
 from ppo_freeze.resolve.envs import EnvObject, make_env, shifts_inside
 from ppo_freeze.resolve.tuning import recipe_for
 from ppo_freeze.sim.shifts.applied import without
-from ppo_freeze.sim.shifts.value import Shift, read_shifts
+from ppo_freeze.sim.shifts.value import Shift, in_words, read_shifts
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.sim.source import EnvKind, EnvSource, listing_terms, settings_of, with_shifts
 from ppo_freeze.sim.wrappers import core_of
@@ -237,7 +237,7 @@ def _env(
         others = checked("sweep", lambda shift: without(env, shifts, shift), swept)
         shifts, words = [*others, swept], [*words, *map(str, others)]
     else:
-        words.append(task.env_shift)
+        words.append(in_words(shifts))
     return with_shifts(env, shifts, kind), ", ".join(filter(None, words))
 
 

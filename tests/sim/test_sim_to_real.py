@@ -132,6 +132,14 @@ def test_a_joint_without_friction_gets_a_constraint_for_it():
     assert not plain.mj_model.dof_frictionloss.any()  # the caller's env is as it was
 
 
+@pytest.mark.parametrize("shift", ["joint_friction=0.5..0.5", "joint_friction:rail=0..1"])
+def test_friction_that_is_drawn_for_a_joint_without_any_is_as_firm_as_the_models(shift):
+    env = shifted(Gauge(), shift)
+    model = env._model({0: 0.5})
+    assert model.dof_frictionloss.tolist() == [0.5]
+    np.testing.assert_allclose(model.dof_solimp, Gauge().mj_model.dof_solimp)
+
+
 def test_a_constraint_with_no_friction_leaves_a_solver_of_one_iteration_as_it_was():
     env = Gauge()
     env.mj_model = mujoco.MjModel.from_xml_string(FOOT)

@@ -17,6 +17,7 @@ from ppo_freeze.report.check import figure
 from ppo_freeze.sim.gauges import ends_by_falling
 from ppo_freeze.sim.shifts.applied import shift_of
 from ppo_freeze.sim.shifts.senses import follows_a_velocity
+from ppo_freeze.sim.shifts.value import in_words
 
 _HEALTHY = "without the shift"
 _PUSHES = 0.25, 16.0  # the weakest and the strongest that are tried, in m/s
@@ -59,7 +60,7 @@ def compare(playback: Playback, base: Candidate, *, whole_episodes: bool = False
             return min(round(condition.seconds / float(env.dt)), options.episode_length)
         return options.episode_length
 
-    shift = ",".join(str(entry.shift) for entry in shift_of(env).entries)
+    shift = in_words([entry.shift for entry in shift_of(env).entries])
     conditions = [Condition(f"with {shift}" if shift else "in its env", 2, 6, shifted=True)]
     if trials.has_shift:
         conditions.append(Condition(_HEALTHY, 2, 6))

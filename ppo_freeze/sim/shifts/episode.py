@@ -1,5 +1,6 @@
 """What each episode keeps of its env's shifts: draws, derived constants, late controls, pushes."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -146,8 +147,11 @@ class ShiftedEnv(Wrapper):
         if not any(entry.shift.row.change for entry in self.entries):
             return None
         model = model_of(self.env, "env_shift")
-        for index, share in shares.items():
-            model = self.entries[index].changed(model, self.entries[index].amount(share))
+        drawn = [
+            (self.entries[index], self.entries[index].amount(x)) for index, x in shares.items()
+        ]
+        for entry, amount in _merged(drawn):
+            model = entry.changed(model, amount)
         if not self._off_centre.any():
             return model
         loads = self._by_body("payload", shares)
@@ -195,6 +199,24 @@ class ShiftedEnv(Wrapper):
 
     def _sensed_amounts(self, kept: dict[str, Any]) -> dict[str, jax.Array]:
         return {signal: self._amount(signal, kept["shares"]) for signal in self._sensed}
+
+
+def _merged(drawn: Sequence[tuple[Entry, jax.Array]]) -> list[tuple[Entry, jax.Array]]:
+    """Returns the entries and their amounts, with one for all those of a kind that sets a value.
+
+    A range for each joint then changes the model once, and not once a joint.
+    """
+    merged: dict[str | int, tuple[Entry, jax.Array]] = {}
+    for index, (entry, amount) in enumerate(drawn):
+        row, targets = entry.shift.row, entry.targets
+        key = entry.shift.kind if row.sets else index
+        if key in merged:
+            earlier, amounts = merged[key]
+            amounts = jnp.where(earlier.targets.chosen, amounts, row.neutral)
+            amount = jnp.where(targets.chosen & (amount != row.neutral), amount, amounts)
+            targets = dataclasses.replace(targets, chosen=targets.chosen | earlier.targets.chosen)
+        merged[key] = entry._replace(targets=targets), amount
+    return list(merged.values())
 
 
 def _bodies_with_payload_moved(entries: Sequence[Entry]) -> np.ndarray:

@@ -275,7 +275,8 @@ def _set_joint_friction(model: mjx.Model, amount: ArrayLike, targets: Targets) -
     """Sets the joints' friction loss.
 
     At zero, MJX's constraint would lock the joint. Just above, it holds a joint that is at rest
-    for the solver's first iteration. So a constraint with no friction is also made limp.
+    for the solver's first iteration. So a constraint with no friction is also made limp, until
+    another entry or an episode's draw gives it some.
     """
     friction = _by_dof(model.dof_frictionloss, amount, targets)
     if model.impl != mjx.Impl.JAX:
@@ -283,6 +284,8 @@ def _set_joint_friction(model: mjx.Model, amount: ArrayLike, targets: Targets) -
     is_idle = model._impl.dof_hasfrictionloss & (friction <= _LEAST_JOINT_FRICTION)
     impedances = jnp.asarray(model.dof_solimp)
     limp = impedances.at[:, :2].set(mujoco.mjMINIMP)
+    was_limp = impedances[:, 1:2] == limp[:, 1:2]
+    impedances = jnp.where(was_limp, targets.compiled.dof_solimp, impedances)
     return model.replace(
         dof_frictionloss=jnp.where(is_idle, _LEAST_JOINT_FRICTION, friction),
         dof_solimp=jnp.where(is_idle[:, None], limp, impedances),

@@ -1,12 +1,16 @@
 """A shift as a value, and reading one from text such as `strength:hip_1+ankle_1=0.2`."""
 
+import collections
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
 from ppo_freeze.config import kinds
 from ppo_freeze.errors import UsageError, unknown
 from ppo_freeze.sim.shifts.kinds import KINDS, Kind
+
+_MOST_SHOWN = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +63,19 @@ class Shift:
         if self.steps:
             points = [f"{point}@{step}" for point, step in zip(points, self.steps, strict=True)]
         return f"{self.name}={'..'.join(points)}"
+
+
+def in_words(shifts: Sequence[Shift]) -> str:
+    """Returns a list of shifts for a label. Many of one kind are only counted."""
+    counts = collections.Counter(shift.kind for shift in shifts)
+    words: list[str] = []
+    for shift in shifts:
+        counted = f"{shift.kind} ({counts[shift.kind]} entries)"
+        if counts[shift.kind] <= _MOST_SHOWN:
+            words.append(str(shift))
+        elif counted not in words:
+            words.append(counted)
+    return ",".join(words)
 
 
 def read_shifts(text: str | None) -> list[Shift]:
