@@ -53,10 +53,11 @@ def read_log(
         raise UsageError("it is no file" if path.exists() else "there is no such file")
     with open_table(path, _known_titles, _EXAMPLE) as columns:
         clock, times = _times(columns)
+        if not len(times):
+            raise UsageError("it has no rows")
         found = _by_joint(columns, len(times), spellings, order)
         joints = _complete(found, spellings, needed)
-        positions = np.stack([found["position"][joint] for joint in joints], axis=1)
-        targets = np.stack([found["target"][joint] for joint in joints], axis=1)
+        positions, targets = (_stacked(found[x], joints, x) for x in ("position", "target"))
         gyros = [_values(x, len(times)) for x in columns if _GYRO.fullmatch(_plain(x.name))]
         rows = np.flatnonzero(np.isfinite(np.column_stack([times, positions, targets])).all(axis=1))
         if len(rows) < 2:
@@ -71,6 +72,13 @@ def read_log(
     gyro = np.column_stack(gyros)[rows] if gyros else None
     dropped = len(times) - len(rows)
     return Log(joints, times[rows] - times[rows[0]], positions[rows], targets[rows], gyro, dropped)
+
+
+def _stacked(by_joint: Mapping[str, np.ndarray], joints: list[str], role: str) -> np.ndarray:
+    for joint in joints:
+        if np.isnan(by_joint[joint]).all():
+            raise UsageError(f"no row has a {role} for {joint}")
+    return np.stack([by_joint[joint] for joint in joints], axis=1)
 
 
 def _plain(title: str) -> str:

@@ -1,6 +1,7 @@
 """Cutting a log into pieces, each of which is replayed from the log's own state."""
 
 import dataclasses
+import itertools
 import math
 
 import numpy as np
@@ -42,7 +43,7 @@ def cut(log: Log) -> tuple[list[Piece], list[Piece]]:
         first, last = stretch[0] + _SMOOTHING + _LEAD_IN, stretch[-1]
         if last - first >= _SHORTEST:
             ends = np.linspace(first, last, math.ceil((last - first) / _SECONDS) + 1)
-            spans += zip(ends[:-1], ends[1:], strict=True)
+            spans += itertools.pairwise(ends)
     seconds = sum(end - begin for begin, end in spans)
     if seconds < _LEAST_SECONDS or len(spans) < _HELD_OUT:
         gaps = len(gaps_of(log))

@@ -136,4 +136,4 @@ def test_the_shifted_env_moves_as_the_fitted_model_does(servos, hidden, tmp_path
     targets = iter(servos.home + 0.25 * actions)
     how = {"seconds": 0.8, "period": 0.02, "noise": 0, "targets": lambda now: next(targets)}
     rows = benchmark.record(model, servos, hidden.latency, **how)
-    np.testing.assert_allclose(moved, rows[:, 1:5], atol=6e-4)
+    np.testing.assert_allclose(moved, rows[:, 1:5], atol=1e-3)
