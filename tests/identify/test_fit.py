@@ -17,6 +17,7 @@ from ppo_freeze.errors import UsageWarning
 from ppo_freeze.identify.run import identify
 from ppo_freeze.resolve.run import resolve_finetune
 from ppo_freeze.sim.shifts.applied import shift_of
+from ppo_freeze.sim.shifts.value import in_words
 
 
 def found(robot, rows, folder, **how):
@@ -70,6 +71,8 @@ def test_the_config_is_a_repair_under_those_ranges_from_any_folder(fitted, tmp_p
     for name, estimates in fitted.joints.items():
         wanted |= {f"{kind}:{name}": x[1:3] for kind, x in estimates.items()}
     assert {x.shift.name: x.shift.values for x in shift_of(env).entries} == wanted
+    label = in_words([x.shift for x in shift_of(env).entries])
+    assert label.endswith("damping (4 entries),armature (4 entries),joint_friction (4 entries)")
 
 
 def test_other_gains_uneven_times_gaps_and_a_robot_on_its_back(
@@ -105,9 +108,8 @@ def test_the_held_out_pieces_have_no_part_in_the_fit(fitted, robot, rows, tmp_pa
     assert result.joints == fitted.joints and result.error_after > 0.02
 
 
-@pytest.mark.parametrize(
-    "integrator", ["Euler", pytest.param("implicitfast", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("integrator", ["Euler", "implicitfast"])
 def test_the_shifted_env_moves_as_the_fitted_model_does(servos, hidden, tmp_path, integrator):
     """Both float, so only the joints' values and the latency act. The model has no friction."""
     mjcf = walker.xml().replace("<option", f'<option gravity="0 0 0" integrator="{integrator}"')
