@@ -38,7 +38,7 @@ def gaps_of(log: Log) -> np.ndarray:
 
 def cut(log: Log) -> tuple[list[Piece], list[Piece]]:
     """Returns the pieces to fit, and those to hold out. Both are spread over the whole log."""
-    spans = []
+    spans: list[tuple[float, float]] = []
     for stretch in np.split(log.times, gaps_of(log)):
         first, last = stretch[0] + _SMOOTHING + _LEAD_IN, stretch[-1]
         if last - first >= _SHORTEST:

@@ -37,7 +37,8 @@ def draw_fit(replay: Replay, pieces: Sequence[Piece], errors: np.ndarray) -> Fig
     )
     for index, (name, column) in enumerate(zip(replay.fitted, replay.columns, strict=True)):
         cell = grid[index].subgridspec(2, 1, height_ratios=[2, 1], hspace=0.08)
-        angle, error = cell.subplots(sharex=True)
+        angle, error = figure.add_subplot(cell[0]), figure.add_subplot(cell[1])
+        angle.tick_params(labelbottom=False)
         logged = log.positions[rows, column]
         angle.plot(broken(times), broken(log.targets[rows, column]), "0.8", lw=1, label="target")
         angle.plot(broken(times), broken(logged), "black", lw=2, label="log")
