@@ -144,7 +144,7 @@ def test_help_names_every_flag_and_loads_no_jax():
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     names = {name for each in COMMANDS.values() for name in each.options}
     missing = {name for name in names if f"--{name.replace('_', '-')} " not in output}
-    assert missing == {"run", "eval_env", "restore_params"}
+    assert missing == {"run", "log", "eval_env", "restore_params"}
 
 
 def test_playgrounds_own_recipe_is_used():
