@@ -36,7 +36,7 @@ from ppo_freeze.resolve.envs import EnvObject, make_env, policy_of, shifts_insid
 from ppo_freeze.resolve.tuning import recipe_for
 from ppo_freeze.sim.legged.files import read_robot
 from ppo_freeze.sim.shifts.applied import without
-from ppo_freeze.sim.shifts.value import Shift, read_shifts
+from ppo_freeze.sim.shifts.value import Shift, in_words, read_shifts
 from ppo_freeze.sim.simulation import Simulation
 from ppo_freeze.sim.source import EnvKind, EnvSource, listing_terms, settings_of, with_shifts
 from ppo_freeze.sim.wrappers import core_of
@@ -255,7 +255,7 @@ def _env(
         others = checked("sweep", lambda shift: without(env, shifts, shift), swept)
         shifts, words = [*others, swept], [*words, *map(str, others)]
     else:
-        words.append(task.env_shift)
+        words.append(in_words(shifts))
     return with_shifts(env, shifts, kind), ", ".join(filter(None, words))
 
 
