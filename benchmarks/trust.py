@@ -16,11 +16,13 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import identify
 import numpy as np
 from judge import G1, GO1, H1, HIMLOCO, ROBOT_LAB, Damage, Deployment, Judge
 from scipy import stats
 
 SAR, GYM = "rl_sar/policy/go2", "unitree_rl_gym/deploy"
+COMMAND = [sys.executable, "-m", "ppo_freeze"]
 
 
 class Robot(NamedTuple):
@@ -32,7 +34,7 @@ class Robot(NamedTuple):
 
 class Case(NamedTuple):
     robot: Robot
-    shift: str
+    shift: str | None  # None if only a log of the robot tells it
     damage: Damage  # the same, for the judge
 
 
@@ -55,23 +57,46 @@ CASES = {
     "h1": Case(h1, "delay=2", Damage(latency=0.04)),
     "g1_payload": Case(g1, "payload:pelvis=20", Damage(payload=("pelvis", 20))),
     "g1_gains": Case(g1, "kp=0.5", Damage(stiffness=0.5)),
+    "robot_lab_logged": Case(robot_lab, None, Damage(latency=0.032, joint_friction=0.6)),
 }
+
+
+def identified(case: Case, flags: list[str], folder: Path, models: Path) -> Path:
+    """Logs the damaged robot in the air, and returns the config that `identify` makes of that."""
+    fitted, robot = folder / "fitted.toml", case.robot.deployment
+    if not fitted.exists():
+        scene, model = models / case.robot.model / "scene.xml", robot.load(models)
+        joints = [model.joint(index) for index in model.actuator_trnid[:, 0]]
+        names, timestep = [joint.name for joint in joints], model.opt.timestep
+        servos = identify.Servos(names, robot.home, robot.kp, robot.kd, timestep)
+        own = [np.ravel([getattr(x, field) for x in joints]) for field in ("damping", "armature")]
+        hidden = identify.Hidden(*own, case.damage.joint_friction, case.damage.latency)
+        rows = identify.record(identify.hidden_model(scene, servos, hidden), servos, hidden.latency)
+        folder.mkdir(exist_ok=True)
+        log = identify.write_log(folder / "log.csv", names, rows)
+        subprocess.run([*COMMAND, "identify", log, *flags, "--out", fitted], check=True)
+    return fitted
 
 
 def repair(case: Case, run: Path, seed: int, given: argparse.Namespace) -> str:
     """Trains and exports, unless that is done. Returns the file."""
-    robot, exported = case.robot, run.with_suffix(".onnx")
-    env = given.policies / robot.env if robot.model else robot.env
-    flags = [f"--env={env}", f"--base={given.policies / robot.policy}", f"--seed={seed}"]
-    flags += [f"--env-shift={case.shift}", "--freeze=Encoder_0,BCModel_0", "--no-run-evals"]
+    robot = case.robot
+    exported = run.with_suffix(Path(robot.policy).suffix)
+    flags = [f"--env={robot.env}", f"--base={given.policies / robot.policy}"]
+    flags.append("--freeze=Encoder_0,BCModel_0")
     if robot.model:
-        flags.append(f"--env-args=model={given.models / robot.model / 'scene.xml'}")
-    command = [sys.executable, "-m", "ppo_freeze"]
+        model = given.models / robot.model / "scene.xml"
+        flags = [f"--env={given.policies / robot.env}", f"--env-args=model={model}"]
+    if case.shift:
+        flags.append(f"--env-shift={case.shift}")
+    else:
+        flags = [f"--config={identified(case, flags, given.out / 'logged', given.models)}"]
+    flags += [f"--seed={seed}", "--no-run-evals"]
     if not exported.exists():
         with run.with_suffix(".log").open("w") as log:
-            subprocess.run([*command, "train", *flags, "--out", run], check=True, stdout=log)
+            subprocess.run([*COMMAND, "train", *flags, "--out", run], check=True, stdout=log)
             subprocess.run(
-                [*command, "export", run, "--force", "--out", exported], check=True, stdout=log
+                [*COMMAND, "export", run, "--force", "--out", exported], check=True, stdout=log
             )
     return str(exported)
 

@@ -15,12 +15,12 @@ from ppo_freeze.console import Console, as_written
 from ppo_freeze.errors import UsageError
 from ppo_freeze.identify.replay import FIELDS
 from ppo_freeze.identify.run import Estimate, Findings, identify
+from ppo_freeze.params.tree import BASE_MODULES
 from ppo_freeze.report.plots import missing_glyphs_ignored, printable
+from ppo_freeze.resolve.envs import policy_of
 from ppo_freeze.sim.source import EnvSource, source_of
 from ppo_freeze.sim.wrappers import core_of
 from ppo_freeze.store.files import check_destination, write_whole
-
-_BASE_MODULES = ["Encoder_0", "BCModel_0"]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -47,7 +47,7 @@ class Identification(FileResult, Findings):
         console.facts({name: as_written(words) for name, words in self.facts.items()})
         rows = [[name, *map(_in_words, x.values())] for name, x in self.joints.items()]
         console.table(["", *FIELDS], rows, numbers=None)
-        base = "" if self.has_base else f" --base POLICY --freeze {','.join(_BASE_MODULES)}"
+        base = "" if self.has_base else f" --base POLICY --freeze {','.join(BASE_MODULES)}"
         console.facts(
             {
                 "latency": f"{_in_words(self.latency, 1e3)} ms",
@@ -73,12 +73,13 @@ def identify_robot(log: Any, **options: Any) -> Identification:
         policy = references.path.anchored(identifying.base, Path())
         if not Path(policy).exists():
             raise UsageError(f"`base`: there is no {identifying.base}")
-        base = {"base": policy, "freeze": _BASE_MODULES}
+        base = {"base": policy, "freeze": list(BASE_MODULES)}
     assert identifying.env
     env = EnvSource(identifying.env, args=identifying.env_args or {}).make()
     source = source_of(env)
     if not source:
         raise UsageError("`env_args`: a config file can hold only numbers, text, lists and tables")
+    has_base = bool(base or policy_of(source.name, source.args))
 
     findings, figure = identify(core_of(env).robot, logged)
     image = io.BytesIO()
@@ -86,7 +87,7 @@ def identify_robot(log: Any, **options: Any) -> Identification:
         figure.savefig(image, format=plot.suffix[1:].lower(), dpi=100)
     write_whole(path, _config(findings, source, base).encode())
     write_whole(plot, image.getvalue())
-    return Identification(**vars(findings), path=path, plot=plot, has_base=bool(base))
+    return Identification(**vars(findings), path=path, plot=plot, has_base=has_base)
 
 
 def _destinations(identifying: Identifying) -> tuple[Path, Path]:
