@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from brax.envs.base import Env
@@ -76,6 +77,8 @@ def check_policy(run: Any, **options: Any) -> Check:
     `export` looks.
     """
     checking = Checking.pick(options)
+    if len({Path(scene).name for scene in checking.scene}) < len(checking.scene):
+        raise UsageError("`scene`: two of the files have the same name, by which rows go")
     opened = Opened.read({"run": run, **options})
     other = None
     if checking.against:
@@ -99,7 +102,8 @@ def checked(
     else:
         base, name = _own_base(playback)
     whole = "episode_length" in opened.given
-    envs: dict[str, Env] = {scene: in_scene(opened, playback, scene) for scene in scenes}
+    # By the files' names, since the record goes into the export.
+    envs: dict[str, Env] = {Path(x).name: in_scene(opened, playback, x) for x in scenes}
     return compare(playback, base, envs, whole_episodes=whole) | {"base": name}
 
 

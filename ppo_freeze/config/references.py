@@ -53,11 +53,12 @@ def names_robot(text: object) -> bool:
 
 
 def anchored_arguments(name: object, args: dict[str, Any], folder: Path = Path()) -> dict[str, Any]:
-    """Returns an env's arguments, with an absolute path for a robot's `model`."""
-    model = args.get("model")
-    if not (names_robot(name) and model and isinstance(model, str | os.PathLike)):
-        return args
-    return args | {"model": _absolute(os.fspath(model), folder)}
+    """Returns an env's arguments, with absolute paths for a robot's `model` and `policy`."""
+    args = dict(args)
+    for key in ("model", "policy") if names_robot(name) else ():
+        if args.get(key) not in (None, "", "none") and isinstance(args[key], str | os.PathLike):
+            args[key] = _absolute(os.fspath(args[key]), folder)
+    return args
 
 
 def _absolute(text: str, folder: Path) -> str:

@@ -8,7 +8,7 @@ import yaml
 from ppo_freeze.config.toml_file import MAX_DEPTH, small_file
 from ppo_freeze.errors import UsageError
 
-_MOST_VALUES = 100_000  # with each alias spelt out
+_MOST_VALUES, _MOST_TEXT = 100_000, 10_000_000  # with each alias spelt out
 
 
 class _Loader(yaml.SafeLoader):
@@ -31,6 +31,7 @@ def read_yaml(path: Path, option: str) -> dict[str, Any]:
         return _mapping(path)
     except (
         OSError,
+        ArithmeticError,
         ValueError,
         LookupError,
         AttributeError,
@@ -54,7 +55,7 @@ def _mapping(path: Path) -> dict[str, Any]:
 
 def _check(root: yaml.Node) -> None:
     """Refuses aliases that blow up, and a repeated key, of which parsers keep different values."""
-    waiting, count = [(root, 0)], 0
+    waiting, count, text = [(root, 0)], 0, 0
     while waiting:
         node, depth = waiting.pop()
         children = node.value if isinstance(node, yaml.SequenceNode) else []
@@ -67,6 +68,11 @@ def _check(root: yaml.Node) -> None:
                     raise ValueError(f"the key {key.value!r} is there twice")
                 seen.add(key.value)
                 children.append(value)
+                text += len(key.value)
+        if isinstance(node, yaml.ScalarNode):
+            text += len(node.value)
+        if text > _MOST_TEXT:
+            raise ValueError(f"its aliases spell out over {_MOST_TEXT:,} characters")
         count += len(children)
         if count > _MOST_VALUES or depth > MAX_DEPTH:
             raise ValueError(

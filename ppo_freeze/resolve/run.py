@@ -35,6 +35,7 @@ from ppo_freeze.params.tree import BASE_MODULES
 from ppo_freeze.pretrained import BUNDLED, bundled
 from ppo_freeze.resolve.envs import EnvObject, make_env, policy_of
 from ppo_freeze.resolve.tuning import fitted, loads_whole, recipe_for
+from ppo_freeze.sim.legged.files import read_robot
 from ppo_freeze.sim.source import EnvSource, source_of
 from ppo_freeze.store.config_file import (
     PYTHON_OBJECTS,
@@ -47,9 +48,9 @@ from ppo_freeze.store.inputs import RobotFiles
 from ppo_freeze.store.policy import latest_inputs
 
 TASKS = tomllib.loads(Path(__file__).with_name("tasks.toml").read_text("utf-8"))
-# The options that say what a run starts from, so that a robot's own policy is not wanted.
-_STARTS = (
-    *("base", "init_from", "restore_checkpoint_path", "restore_params"),
+# What else a run may start from, so that a robot's own policy is not wanted.
+_OTHER_STARTS = (
+    *("init_from", "restore_checkpoint_path", "restore_params"),
     *("network_factory", "teacher", "resume"),
 )
 
@@ -99,6 +100,10 @@ def resolve_finetune(keywords: Mapping[str, Any]) -> Job:
         chosen = overlay(chosen.without(["env_args"]), env_object.settings())
     if presets.task or "env" not in chosen:
         chosen = overlay(_bundled_task(presets.task, chosen), chosen)
+    if args := chosen.get("env_args"):  # a robot's files are relative to where they were named
+        folder = Path(presets.config).expanduser().parent if presets.config else Path()
+        own = anchored_arguments(chosen["env"], given.get("env_args") or {})
+        chosen = chosen.changed("env_args", anchored_arguments(chosen["env"], args | own, folder))
     chosen = overlay(_robots_policy(chosen), chosen)
 
     source = env_object.source if env_object else None
@@ -118,11 +123,6 @@ def resolve_finetune(keywords: Mapping[str, Any]) -> Job:
         recipe = recipe.only(["backend"] if is_new else [])
     settings, notes = fitted(overlay(recipe, chosen))
 
-    if args := settings.get("env_args"):
-        folder = Path()  # a robot's `model` is relative to where it was named
-        if presets.config and "model" not in (given.get("env_args") or {}):
-            folder = Path(presets.config).expanduser().parent
-        settings = settings.changed("env_args", anchored_arguments(settings["env"], args, folder))
     if not settings.keys() & {"out", "resume"}:
         folder_name = _new_folder(source.name if source else type(settings["env"]).__name__)
         settings = overlay(settings, Settings.of({"out": folder_name}, Origin.DERIVED))
@@ -195,17 +195,24 @@ def _bundled_task(name: str | None, chosen: Settings) -> Settings:
 
 
 def _robots_policy(chosen: Settings) -> Settings:
-    """Returns the policy that a robot's file names as a frozen base, for a run with no other."""
-    env = chosen["env"]
-    if not names_robot(env) or "base" in chosen or any(map(chosen.get, _STARTS)):
+    """Returns the policy that a robot's file names as a frozen base, for a run with no other.
+
+    A base that is given in its place is frozen too.
+    """
+    env, args = chosen["env"], chosen.get("env_args") or {}
+    if not names_robot(env) or not os.path.exists(env) or any(map(chosen.get, _OTHER_STARTS)):
         return Settings()
-    if not os.path.exists(env):  # making the env says so
-        return Settings()
-    policy = policy_of(env, chosen.get("env_args") or {})
-    if not policy:
-        return Settings()
-    values = {"base": policy} if chosen.get("lora") else {"base": policy, "freeze": BASE_MODULES}
-    return Settings.of(values, Origin.TASK, Path(env).name)
+    values: dict[str, Any] = {} if chosen.get("lora") else {"freeze": BASE_MODULES}
+    if "base" not in chosen:
+        values["base"] = policy_of(env, args)
+        is_wanted = bool(values["base"])
+    elif "policy" in args:
+        raise UsageError("`env_args`: its policy has no effect beside `base`")
+    else:
+        base = OPTIONS["base"].loaded(chosen["base"])
+        has_own = read_robot(env, args).description.robot.policy
+        is_wanted = bool(base and has_own and not base.is_function)
+    return Settings.of(values if is_wanted else {}, Origin.TASK, Path(env).name)
 
 
 def _new_folder(env: str) -> str:

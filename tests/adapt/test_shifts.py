@@ -119,8 +119,8 @@ def test_a_sweep_scores_base_and_policy_at_each_value(cli, root, tmp_path):
     assert re.search(r"return +3 before, 3 after.*\n unshifted +10 before, 10 after", output)
     status, output, _ = cli("eval", "run", "--sweep", "strength=1/0.5")
     assert status == 0
-    assert re.search(r"return +length +mass_error per step +success *\n", output)
-    rows = re.findall(r"(\S+) +(base|fine-tuned) +(\S+) ± 0 +10 ± 0 +3 ± 0 +10 ± 0", output)
+    assert re.search(r"success +return +length +mass_error per step *\n", output)
+    rows = re.findall(r"(\S+) +(base|fine-tuned) +1 ± 0 +(\S+) ± 0 +10 ± 0 +3 ± 0", output)
     assert rows == [
         (x, who, y) for x, y in (("1", "10"), ("0.5", "5")) for who in ("base", "fine-tuned")
     ]
@@ -142,14 +142,14 @@ def weak_run(cli, root):
 @pytest.mark.parametrize("targets", ["0", "mot*"])
 def test_a_sweep_sets_its_targets_however_they_are_spelt(cli, weak_run, targets):
     _, output, _ = cli("eval", weak_run, "--sweep", f"strength:{targets}=1/0.5")
-    assert re.findall(r"policy +(\S+) ± 0", output) == ["10", "5"]
+    assert re.findall(r"policy +1 ± 0 +(\S+) ± 0", output) == ["10", "5"]
 
 
 def test_a_sweep_in_another_env_keeps_the_runs_other_shifts(cli, root, tmp_path, weak_run):
     (tmp_path / "other.py").write_text((root / "tests/gauge.py").read_text())
     flags = "--env=other.py:Gauge", "--episode-length=10", "--sweep=strength=1"
     _, output, _ = cli("eval", weak_run, *flags)
-    assert re.search(r"policy +10 ± 0 +10 ± 0 +3 ± 0", output)
+    assert re.search(r"policy +1 ± 0 +10 ± 0 +10 ± 0 +3 ± 0", output)
 
 
 def test_a_sweep_leaves_the_rest_of_an_entry_that_it_overlaps():

@@ -1,6 +1,8 @@
 """The deploy stacks' configs, beside loops that do what each stack's own code does."""
 
+import shutil
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -302,4 +304,36 @@ def test_a_run_outlives_its_deploy_folder(tmp_path):
     with pytest.warns(UsageWarning, match=r"base\.yaml has changed .* own copy is used"):
         resumed = ppo_freeze.finetune(resume=run, num_timesteps=64)
     assert resumed.summary["env_steps"] == 64
+    shutil.rmtree(tmp_path / "policy")
     assert ppo_freeze.export_policy(run, out=tmp_path / "new.onnx").path.exists()
+
+
+def test_rl_sars_velocity_is_refused_since_the_robot_never_gets_it(tmp_path):
+    with pytest.raises(UsageError, match="zeros for lin_vel"):
+        read_robot(sar(tmp_path, observations=["lin_vel"], lin_vel_scale=2), {})
+
+
+def test_another_configs_policy_is_not_checked_under_conventions_that_it_lacks(tmp_path):
+    (tmp_path / "other").mkdir()
+    ours, theirs = sar(tmp_path), sar(tmp_path / "other", joint_mapping=[0, 1, 2, 3])
+    for path in (ours, theirs):
+        save(playground_policy(63, 4), Path(path).with_name("policy.onnx"))
+    with pytest.raises(UsageError, match=r"`against`: .* another joints\.names"):
+        ppo_freeze.check_policy(ours, against=theirs, env_args={"model": tmp_path / "walker.xml"})
+
+
+def test_a_base_in_the_place_of_a_configs_policy_is_frozen_too(tmp_path):
+    path, base = sar(tmp_path), str(save(playground_policy(63, 4), tmp_path / "other.onnx"))
+    assert list(toy.resolved(env=path, base=base)["freeze"]) == ["Encoder_0", "BCModel_0"]
+    with pytest.raises(UsageError, match="policy has no effect beside `base`"):
+        toy.resolved(env=path, base=base, env_args={"policy": base})
+    config = tmp_path / "run.toml"
+    config.write_text(f"env = {path!r}\nenv_args = {{ policy = 'other.onnx' }}")
+    assert toy.resolved(config=config)["base"] == base
+
+
+def test_aliases_that_spell_out_to_much_text_are_refused(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text(f"a: &a {'x' * 10_000}\nb: [{'*a,' * 2000}]")
+    with pytest.raises(UsageError, match="10,000,000 characters"):
+        read_robot(str(path), {})

@@ -72,12 +72,28 @@ def test_episodes_start_all_over_the_ground_and_heights_are_from_it(tmp_path):
     obs, qpos = jax.jit(jax.vmap(lambda k: ((s := env.reset(k)).obs, s.pipeline_state.qpos)))(keys)
     on_top = qpos[:, 2] > 0.5
     assert 0.2 < on_top.mean() < 0.8
-    assert np.ptp(qpos[:, 6]) > 1.5  # facing any way
+    heading, to_step = 2 * np.arctan2(qpos[:, 6], qpos[:, 3]), np.array([1, 0]) - qpos[:, :2]
+    np.testing.assert_allclose(heading, np.arctan2(to_step[:, 1], to_step[:, 0]), atol=1e-4)
     np.testing.assert_allclose(obs["state"] - np.array([0.22, 0, 0, 0, 0]), 0, atol=0.003)
     at_home = ppo_freeze.load_env(path, **{"start.anywhere": False})
     assert not at_home._poses[0][:, :2].any()
     with pytest.raises(UsageError, match=r"start\.anywhere has no effect"):
         ppo_freeze.load_env(write(tmp_path, start={"anywhere": True}))
+
+
+def test_a_robot_at_the_grounds_edge_is_put_back_and_has_not_fallen(tmp_path):
+    slab = '<geom type="box" pos="0 0 -.1" size="3 3 .1"/>'
+    env = ppo_freeze.load_env(write(tmp_path, xml(ground=slab), start={"joints": 0}))
+    assert np.abs(env._poses[0][:, :2]).max() < 2.2
+    episodes = Simulation(100, physics="mujoco").run(env, 2, jax.random.PRNGKey(0)).episodes
+    envs = jax.jit(episodes.start)([], jax.random.PRNGKey(0))
+    data = envs.state.pipeline_state
+    data = data.replace(qpos=data.qpos.at[:, 0].set(np.array([2.4, 2.95])))
+    envs = envs._replace(state=envs.state.replace(pipeline_state=data))
+    envs, outcome = jax.jit(episodes.step)(envs, np.zeros((2, 4), np.float32))
+    inside, put_back = envs.state.pipeline_state.qpos[:, 0]
+    assert (inside, abs(put_back) < 2.2) == (pytest.approx(2.4, abs=0.01), True)
+    assert not outcome.ended.any()
 
 
 def test_contacts_that_mjx_lacks_are_stepped_by_c_mujoco_alone(tmp_path):
@@ -121,7 +137,7 @@ def test_the_check_finds_a_policy_that_is_worse_only_in_another_scene(tmp_path):
     )
     falls = {row["condition"]: row for row in check.rows if row["measure"] == "falls"}
     assert falls["in its env"]["tuned"] == 0
-    on_slope = falls[f"on {scene}"]
+    on_slope = falls["on slope.xml"]
     assert (on_slope["base"], on_slope["tuned"], on_slope["result"]) == (0, 1, "worse")
     with pytest.raises(UsageError, match=r"`scene`: .*there is no file"):
         ppo_freeze.check_policy(

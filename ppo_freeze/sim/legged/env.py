@@ -21,7 +21,7 @@ from ppo_freeze.sim.legged.on_mjx import on_mjx
 from ppo_freeze.sim.legged.readings import TOUCHING, Feet, Readings, Sensors, Terms, feet_of, read
 from ppo_freeze.sim.legged.rewards import Reward, Step, turn_error, velocity_error
 from ppo_freeze.sim.legged.robot import Robot, build_robot, check_stable
-from ppo_freeze.sim.legged.starts import starting_poses
+from ppo_freeze.sim.legged.starts import must_start_again, starting_poses
 from ppo_freeze.sim.shifts.applied import randomized
 
 _ERRORS = {"velocity_error_per_step": velocity_error, "turn_error_per_step": turn_error}
@@ -111,8 +111,7 @@ class LeggedRobot(Env):
     def reset(self, rng: jax.Array) -> State:
         robot, description = self._robot, self._description
         rng, pose_key, speed_key, command_key, noise_key = jax.random.split(rng, 5)
-        row = jax.random.randint(pose_key, (), 0, len(self._poses[0]))
-        qpos, feet = jax.tree.map(lambda x: jnp.asarray(x)[row], self._poses)
+        qpos, feet = self._drawn_pose(pose_key)
         speed = description.start.velocity * jax.random.uniform(speed_key, (2,), minval=-1)
         data = mjx.make_data(self._without_contacts or self.mj_model, impl="jax").replace(qpos=qpos)
         data = self._pushed(data, speed)
@@ -138,7 +137,7 @@ class LeggedRobot(Env):
         rng, push_key, command_key, noise_key = jax.random.split(before["rng"], 4)
         action = self._actions.clipped(action)
         filtered = self._actions.filtered(action, _filtered_action(before))
-        data = self._simulate(state.pipeline_state, filtered, push_key)
+        data = self._simulate(self._kept_on_ground(state.pipeline_state, rng), filtered, push_key)
         elapsed, feet = before["elapsed"] + 1, feet_of(robot, data)
         info = before | {
             "rng": rng,
@@ -195,6 +194,20 @@ class LeggedRobot(Env):
         frames = state.info["frames"]
         return self._with_frames(state, frames.at[1:].set(jnp.where(empty, 0, frames[1:])))
 
+    def _drawn_pose(self, key: jax.Array) -> tuple[jax.Array, Feet]:
+        row = jax.random.randint(key, (), 0, len(self._poses[0]))
+        return jax.tree.map(lambda x: jnp.asarray(x)[row], self._poses)
+
+    def _kept_on_ground(self, data: mjx.Data, key: jax.Array) -> mjx.Data:
+        """Returns the data, with a robot that has come to the ground's edge at rest at a start."""
+        if self._robot.ground.extent is None:
+            return data
+        again = must_start_again(self._robot, data.qpos)
+        qpos, _ = self._drawn_pose(jax.random.fold_in(key, 1))
+        return data.replace(
+            qpos=jnp.where(again, qpos, data.qpos), qvel=jnp.where(again, 0, data.qvel)
+        )
+
     def _with_frames(self, state: State, frames: jax.Array) -> State:
         obs = state.obs | {"state": self.observer.observation(frames)}
         return state.replace(obs=obs, info=state.info | {"frames": frames})
@@ -250,9 +263,8 @@ class LeggedRobot(Env):
         robot = self._robot
         tilt = min(self._description.termination.tilt, np.pi)
         height = now.height[0]
-        if (
-            robot.ground.level is None
-        ):  # over a step's edge the base is low, though the robot stands
+        # Over a step's edge the base is low, though the robot stands.
+        if robot.ground.level is None:
             base = data.qpos[robot.base_qpos :][:3]
             over_feet = jnp.tile(base, (len(robot.feet), 1)).at[:, :2].set(feet.places)
             rise = robot.ground.below(base[None])[0] - robot.ground.below(over_feet).mean()

@@ -18,6 +18,7 @@ from ppo_freeze.sim.legged.parts import colliding
 _UPRIGHT = 0.9999  # the cosine of a tilt that counts as none
 _WALL = 1e-6  # the z of an upright face's normal, so that it is a very steep slope
 _FAR = 1e9
+_MOST_MARGIN = 0.25  # of the ground's width
 _AROUND = np.linspace(0, 2 * np.pi, 32, endpoint=False)
 _RIM = np.column_stack([np.cos(_AROUND), np.sin(_AROUND), 0 * _AROUND])
 _UP = np.array([0.0, 0.0, 1.0])
@@ -34,6 +35,7 @@ class Ground:
         geoms: their ids.
         level: its z if it is one level plane, or else None.
         patches: the lowest and the highest x and y of each geom that is no plane.
+        extent: the same of them all, if no plane goes on beyond them, or else None.
     """
 
     def __init__(self, model: mujoco.MjModel, data: mujoco.MjData) -> None:
@@ -59,6 +61,9 @@ class Ground:
                 solids.setdefault(len(faces), []).append(faces)
         self._solids = [np.array(alike) for alike in solids.values()]
         self._void = min(bottoms)  # where a robot that has walked off the edge has fallen
+        self.extent = None
+        if self.patches and self._void > -_FAR:
+            self.extent = np.array([np.min(self.patches, (0, 1)), np.max(self.patches, (0, 1))])
         first = self.geoms[0]
         is_level = len(self.geoms) == 1 and not self.patches and data.geom_xmat[first, 8] > _UPRIGHT
         self.level = float(data.geom_xpos[first, 2]) if is_level else None
@@ -80,6 +85,14 @@ class Ground:
     def is_below(self, points: np.ndarray) -> bool:
         """Returns whether all the points are over some ground, and none is past its edge."""
         return bool(np.all(self.below(points, np) > self._void))
+
+    def is_at_edge(self, place: Any, margin: float) -> Any:
+        """Returns whether an x and y are within the margin of where all the ground ends."""
+        if self.extent is None:
+            return False
+        low, high = self.extent
+        kept = np.minimum(margin, (high - low) * _MOST_MARGIN)
+        return ((place < low + kept) | (place > high - kept)).any()
 
     def gap(self, outline: Outline, data: Any, xp: Any = jnp) -> Any:
         """Returns how far the outline is above the ground, where it is nearest."""

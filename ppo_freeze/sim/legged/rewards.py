@@ -41,7 +41,9 @@ class Reward:
     ) -> None:
         options, gait = description.rewards, description.gait
         if not has_clock:
-            keys = "gait.period gait.phases gait.stance gait.lift gait.rest"
+            keys = "gait.phases gait.stance gait.lift"
+            if not description.functions:  # which may read the clock
+                keys += " gait.period gait.rest"
             if options.gait:
                 keys += " rewards.gait"
             description.refuse_given(keys, "the observation has no clock")

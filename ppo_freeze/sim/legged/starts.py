@@ -1,5 +1,6 @@
 """The poses in which episodes start. C MuJoCo works them out once, so `reset` has no physics."""
 
+import jax
 import mujoco
 import numpy as np
 
@@ -46,6 +47,11 @@ def starting_poses(robot: Robot, description: Description) -> tuple[np.ndarray, 
     return np.array(poses), Feet(*map(np.array, zip(*feet, strict=True)))
 
 
+def must_start_again(robot: Robot, qpos: jax.Array) -> jax.Array:
+    """Returns whether the robot is about to walk off the ground, which it can't see."""
+    return robot.ground.is_at_edge(qpos[robot.base_qpos :][:2], _AROUND * robot.height)
+
+
 def _set_down(robot: Robot, data: mujoco.MjData) -> None:
     mujoco.mj_kinematics(robot.model, data)
     data.qpos[robot.base_qpos + 2] += _CLEARANCE - feet_of(robot, data, np).heights.min()
@@ -53,10 +59,14 @@ def _set_down(robot: Robot, data: mujoco.MjData) -> None:
 
 
 def _stands_elsewhere(robot: Robot, data: mujoco.MjData, random: np.random.Generator) -> bool:
-    """Puts the robot on or beside some obstacle, facing any way. Returns whether it can stand."""
+    """Puts the robot on or beside some obstacle, facing it. Returns whether it can stand."""
     ground, margin = robot.ground, _AROUND * robot.height
     low, high = ground.patches[random.integers(len(ground.patches))]
-    place, heading = random.uniform(low - margin, high + margin), random.uniform(-np.pi, np.pi)
+    place = random.uniform(low - margin, high + margin)
+    if ground.is_at_edge(place, 2 * margin):
+        return False
+    ahead = (low + high) / 2 - place
+    heading = np.arctan2(ahead[1], ahead[0])
     # From where the scene has its head, and not from the sky, or it would start on any roof.
     z = robot.standing[robot.base_qpos + 2] + robot.height
     data.qpos[robot.base_qpos :][:7] = *place, z, np.cos(heading / 2), 0, 0, np.sin(heading / 2)

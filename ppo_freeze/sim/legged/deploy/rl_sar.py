@@ -12,7 +12,6 @@ from ppo_freeze.sim.legged.description import MOST_DECIMATION, any_number, names
 
 # Each term's name here, and the key of its scale.
 _TERMS = {
-    "lin_vel": ("linear_velocity", "lin_vel_scale"),
     "ang_vel": ("angular_velocity", "ang_vel_scale"),
     "ang_vel_body": ("angular_velocity", "ang_vel_scale"),
     "gravity_vec": ("gravity", None),
@@ -22,6 +21,10 @@ _TERMS = {
     "actions": ("last_action", None),
     "g1_phase": ("clock", None),
 }
+_NO_VELOCITY = (
+    "rl_sar gives zeros for lin_vel. If your fork estimates it, describe the robot in a TOML file, "
+    "with the term linear_velocity"
+)
 _G1_PERIOD = 0.8
 _LAYOUTS = {"time": "by_step", "term": "by_term"}
 
@@ -29,7 +32,9 @@ _LAYOUTS = {"time": "by_step", "term": "by_term"}
 def is_its(config: Table) -> bool:
     """Its one key is the config's folder beneath `policy/`."""
     first = next(iter(config.values()), None)
-    return len(config) == 1 and isinstance(first, dict) and "num_of_dofs" in first
+    if len(config) != 1 or not isinstance(first, dict):
+        return False
+    return "num_of_dofs" in first or "model_name" in first
 
 
 def base_of(path: Path, config: Table) -> Path:
@@ -87,12 +92,15 @@ def _joints(keys: Keys) -> Table:
 
 def _observation(keys: Keys, joints: int) -> Table:
     scales = {"commands_scale": keys.take("commands_scale", exactly(3))}
-    for key in ("lin_vel_scale", "ang_vel_scale", "dof_pos_scale", "dof_vel_scale"):
+    keys.ignore("lin_vel_scale")
+    for key in ("ang_vel_scale", "dof_pos_scale", "dof_vel_scale"):
         scales[key] = keys.take(key, any_number, None)
     terms: list[Any] = []
     widths = {"dof_pos": joints, "dof_vel": joints, "actions": joints, "g1_phase": 2}
     listed = keys.take("observations", names)
     for term in listed:
+        if term == "lin_vel":
+            raise keys.refusal("observations", _NO_VELOCITY)
         if term not in _TERMS:
             raise keys.refusal("observations", unknown("supported term", term, _TERMS))
         name, scale = _TERMS[term]
