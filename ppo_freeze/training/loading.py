@@ -18,6 +18,7 @@ from ppo_freeze.networks.observations import Key, ObservationSpec, by_key, narro
 from ppo_freeze.networks.residual import (
     RESIDUAL,
     has_residual,
+    residual_constants,
     why_critic_is_unused,
     with_residual_of,
 )
@@ -137,15 +138,17 @@ def _load(
     except UsageError as error:
         raise UsageError(f"{error}.\n  {HINT}" if growth and not fit else error) from None
     initial.params = loaded.tree
+    left_over = loaded.unused
     if _RESIDUAL_SCALE in loaded.names:
         policy = with_residual_of(source.weights.policy, initial.params.policy)
         initial.params = initial.params.replace(policy=policy)
+        left_over -= {f"policy/{RESIDUAL}/{x} ({CONSTANTS})" for x in residual_constants(policy)}
     initial.widened |= loaded.resized
     initial.origins |= dict.fromkeys(loaded.names, source.label)
 
     complaints = _differences(initial.description, source, loaded.names)
-    if loaded.unused:
-        paths = ", ".join(covering_paths(leaves_of(saved), loaded.unused))
+    if left_over:
+        paths = ", ".join(covering_paths(leaves_of(saved), left_over))
         unused = f"unused in {source.label}: {paths}"
         if source.modules:
             initial.notes.append(unused)

@@ -301,8 +301,9 @@ def test_a_run_outlives_its_deploy_folder(tmp_path):
     ppo_freeze.finetune(path, env_args=args, num_timesteps=32, out=run, **small)
     written(tmp_path, "policy/dog/base.yaml", {"dog": SAR_BASE | {"decimation": 8}})
     policy.unlink()
-    with pytest.warns(UsageWarning, match=r"base\.yaml has changed .* own copy is used"):
+    with pytest.warns(UsageWarning, match=r"base\.yaml has changed .* own copy is used") as warned:
         resumed = ppo_freeze.finetune(resume=run, num_timesteps=64)
+    assert not [x for x in warned if "unused" in str(x.message)]
     assert resumed.summary["env_steps"] == 64
     shutil.rmtree(tmp_path / "policy")
     assert ppo_freeze.export_policy(run, out=tmp_path / "new.onnx").path.exists()
