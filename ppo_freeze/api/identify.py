@@ -105,6 +105,7 @@ def _destinations(identifying: Identifying) -> tuple[Path, Path]:
 def _config(findings: Findings, source: EnvSource, base: dict[str, Any]) -> str:
     """Returns the config file's text. Its paths are absolute, and each shift has a line."""
     comments = [f"From `ppo-freeze identify`. Held-out error: {_errors_in_words(findings)}."]
+    comments += [f"{name}: {words}" for name, words in findings.facts.items()]
     comments += findings.notes
     values = {"env": source.name, **base, "env_shift": ",\n".join(map(str, findings.shifts))}
     if source.args:

@@ -179,6 +179,7 @@ class _Table:
     def __init__(self, file: TextIO, header: _Header, blank: float | None) -> None:
         self._file = file
         self.header = header
+        self._blank = blank
         self._marks: dict[str, str] = {}
         self._cells: dict[int, _Cells] = {}  # by position in a row
         self.groups: dict[str, list[tuple[int | None, _Cells]]] = {}
@@ -218,6 +219,8 @@ class _Table:
                     # The header alone, or all the rows alike, may end in spare delimiters.
                     if not width:
                         width = len(titles) if len(row) < named else len(row)
+                    if self._blank is not None and len(row) < named and not next(text, ""):
+                        break  # a log's last line, cut off when its program was stopped
                     if len(row) not in (width, len(titles)) or any(row[len(titles) :]):
                         raise UsageError(self._ragged(line, row))
                     last.append((line, row))

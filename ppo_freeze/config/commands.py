@@ -270,7 +270,7 @@ class Logged(Options):
     log: str = option("", text, "a CSV or npz file with time, position.JOINT and target.JOINT")
     kp: Gains | None = option(
         None,
-        _gains(real(0, 1e6, above=True)),
+        _gains(real(0, 1e6)),
         "if not the robot's: one number, a list in the policy's order, or JOINTS=X,...",
     )
     kd: Gains | None = option(None, _gains(real(0, 1e6)), "if not the robot's, in the same forms")

@@ -7,6 +7,7 @@ import numpy as np
 from ppo_freeze.bc.columns import listing
 from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.identify.fit import Fit
+from ppo_freeze.identify.gains import check_gains, with_free_gains
 from ppo_freeze.identify.log import Log
 from ppo_freeze.identify.pieces import Piece
 from ppo_freeze.identify.replay import MOST_LATENCY, Replay
@@ -19,6 +20,7 @@ _LEAST_MOTION = 0.01  # radians, as a standard deviation
 _MOST_TURNING = 0.1  # rad/s, likewise
 # The error that is left, but for noise, as a share of how far the joints are from their targets.
 _POOR, _USELESS = 0.1, 0.25
+_ONE_JOINT = 2  # times those, for any one joint
 
 
 def check_times(log: Log) -> None:
@@ -57,10 +59,13 @@ def _beyond(values: np.ndarray, limits: np.ndarray) -> np.ndarray:
 
 
 def check_gyro(log: Log, pieces: Sequence[Piece]) -> None:
-    if log.gyro is None:
-        return
-    rates = np.nan_to_num(log.gyro[_rows(pieces)])
-    turning = np.linalg.norm(_without_noise(rates - rates.mean(axis=0)))
+    variance = 0.0
+    for columns in log.gyro.values():
+        for axis in columns[_rows(pieces)].T:
+            rates = axis[np.isfinite(axis)]  # a gyro may be slower than the joints
+            if len(rates) > 1:
+                variance += _without_noise(rates - rates.mean()) ** 2
+    turning = np.sqrt(variance)
     if turning > _MOST_TURNING:
         raise UsageError(
             f"the base moves: its gyro reads {turning:.2g} rad/s, as a root mean square, and the "
@@ -87,33 +92,38 @@ def moving_joints(log: Log, pieces: Sequence[Piece]) -> list[str]:
     return [name for name, flag in zip(log.joints, moving, strict=True) if flag]
 
 
-def check_fit(replay: Replay, pieces: Sequence[Piece], fit: Fit) -> None:
-    """Refuses a log that no values explain, as when forces act that the rig doesn't have."""
+def check_fit(replay: Replay, pieces: Sequence[Piece], fit: Fit) -> list[str]:
+    """Refuses a log that no values explain, and returns what is in doubt if they nearly do."""
     log, rows = replay.log, _rows(pieces)
     lags = _without_noise((log.targets[rows] - log.positions[rows])[:, replay.columns])
     left = _without_noise(fit.errors)
-    share = np.linalg.norm(left) / np.linalg.norm(lags)
-    worst = np.argsort(-left)[:3]
-    words = (
-        f"the best fit leaves {share:.0%} of the distance between targets and positions "
-        f"unexplained, most at {listing(replay.fitted[index] for index in worst)}"
-    )
+    pooled, shares = np.linalg.norm(left) / np.linalg.norm(lags), left / np.maximum(lags, 1e-6)
+    share = max(pooled, shares.max() / _ONE_JOINT)
+    worst = listing(f"{replay.fitted[x]} ({shares[x]:.0%})" for x in np.argsort(-shares)[:3])
+    words = f"{pooled:.0%} of the distance between targets and positions, most at {worst}"
     others = (
-        "If the base was fixed and the feet were free, check `kp`, `upside_down`, the joints' "
-        "names and signs, and that the targets are angles and not the policy's actions"
+        "If the base was fixed and the feet were free, check `kp`, `kd`, `upside_down`, the "
+        "joints' names and signs, and that the targets are angles and not the policy's actions"
     )
-    if share > _USELESS:
-        raise UsageError(
-            f"the base seems to have moved, or the feet to have touched something: {words}.\n"
-            f"  {others}"
-        )
+    if log.order:
+        others += f". Its numbered joints were taken for {listing(log.order)}"
     if fit.values[-1] > 0.98 * MOST_LATENCY:
         raise UsageError(
             f"its positions are {MOST_LATENCY} s or more behind what its targets explain, which is "
-            "the limit of the latency. Were both timed by the same clock?"
+            f"the limit of the latency. Were both timed by the same clock?\n  {others}"
+        )
+    freed = with_free_gains(replay, fit)
+    gains_explain = np.linalg.norm(_without_noise(freed.errors)) < _POOR * np.linalg.norm(lags)
+    doubts = check_gains(replay, freed) if gains_explain or share <= _USELESS else []
+    if share > _USELESS:
+        raise UsageError(
+            "the base seems to have moved, or the feet to have touched something: the best fit "
+            f"leaves {words}.\n  {others}"
         )
     if share > _POOR:
-        warn(f"{words}. The base may have moved. {others}")
+        doubts.append(f"The fit leaves {words}. The base may have moved. {others}")
+        warn(doubts[-1])
+    return doubts
 
 
 def _rows(pieces: Sequence[Piece]) -> np.ndarray:

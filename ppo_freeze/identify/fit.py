@@ -10,6 +10,7 @@ from ppo_freeze.identify.pieces import Piece
 from ppo_freeze.identify.replay import FIELDS, MOST_LATENCY, Replay
 
 _NUDGE = 0.01  # of a value's scale, for its derivative
+_LOAD_NUDGE = 0.2
 _LATENCIES = np.array([0, 0.01, 0.02, 0.04, 0.07, 0.1, 0.15])  # to start from the best of
 _LATENCY_SCALE = 0.03
 _DEAD_BAND = 0.02  # radians. The friction that holds a servo so far from its target is the scale
@@ -27,6 +28,7 @@ class Fit:
     bounds: tuple[np.ndarray, np.ndarray]
     errors: np.ndarray  # [row, joint]
     jacobian: np.ndarray  # [row, joint, value]
+    by_load: np.ndarray  # [row, joint, joint], likewise for each joint's load, which is not fitted
 
 
 def fit(replay: Replay, pieces: Sequence[Piece]) -> Fit:
@@ -60,7 +62,8 @@ def fit(replay: Replay, pieces: Sequence[Piece]) -> Fit:
         )
         values = result.x
     errors = result.fun.reshape(-1, len(joints))
-    return Fit(values, scales, (lowest, highest), errors, result.jac.reshape(*errors.shape, -1))
+    jacobian, by_load = result.jac.reshape(*errors.shape, -1), problem.by_load(values, errors)
+    return Fit(values, scales, (lowest, highest), errors, jacobian, by_load)
 
 
 class _Problem:
@@ -90,3 +93,13 @@ class _Problem:
         slopes = np.moveaxis(changes, 0, -1)[..., self._sets]
         slopes *= self._reaches / self._nudges
         return slopes.reshape(-1, len(values))
+
+    def by_load(self, values: np.ndarray, errors: np.ndarray) -> np.ndarray:
+        """A limb weighs more on a joint whose gains and own values are all lower by one factor."""
+        joints = errors.shape[1]
+        places = self._sets[:joints]
+        factors = 1 / (1 + _LOAD_NUDGE * (np.arange(places.max() + 1)[:, None] == places))
+        sets = np.tile(values, (len(factors), 1))
+        sets[:, :-1] *= np.tile(factors, len(FIELDS))
+        changes = self._replay.errors(sets, self._pieces, factors) - errors
+        return np.moveaxis(changes, 0, -1)[..., places] * self._reaches[:, :joints] / _LOAD_NUDGE

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,12 @@ _ROLES = {
 }
 _TIME = re.compile(r"(?:t|time|times|time_?stamps?)(?:_(s|sec|seconds|ms|us|ns))?")
 _SECONDS = {"ms": 1e-3, "us": 1e-6, "ns": 1e-9}
-_GYRO = re.compile(r"(?:(?:imu|base)_)?(?:gyro|gyroscope|ang_vel|angular_velocity)(?:_?[xyz012])?")
+_GYRO = re.compile(
+    r"(?:(?:.+_)?gyro(?:scope)?|(?:(?:imu|base|body|state)_)*ang(?:ular)?_vel(?:ocity)?)"
+    r"(?:_?[xyz012])?(?:_(rad|deg)_s(?:ec)?)?"
+)
+_DEGREES = re.compile(r"[\W_]deg(?:rees?)?(?![a-z])|°", re.IGNORECASE)
+_SKIPPED = "-"  # in `order`, a motor that the model lacks
 _NAMES = ("joints", "joint_names")
 _LARGEST = 1e30
 
@@ -31,16 +36,21 @@ _LARGEST = 1e30
 class Log:
     """A log's whole rows. Positions and targets are [row, joint]."""
 
-    joints: list[str]  # in the model's order
+    joints: list[str]  # in the order of `spellings`
     times: np.ndarray  # seconds from the first row, rising
     positions: np.ndarray
     targets: np.ndarray  # each holds from its row's time until the next row's
-    gyro: np.ndarray | None  # [row, axis], if the base's angular velocity was logged
+    gyro: dict[str, np.ndarray]  # the base's angular velocity by column, as [row, axis], with NaNs
+    order: list[str]  # what the file's numbered joints were taken for, if `order` was given
     dropped: int  # rows that lacked a value, or had the time of the next
 
 
 def read_log(
-    path: Path, spellings: Mapping[str, Sequence[str]], needed: Sequence[str], order: Sequence[str]
+    path: Path,
+    spellings: Mapping[str, Sequence[str]],
+    needed: Sequence[str],
+    order: Sequence[str],
+    ignored: Collection[str] = (),
 ) -> Log:
     """Reads a CSV or npz file.
 
@@ -48,6 +58,7 @@ def read_log(
         spellings: each joint that a log may have, with the names that it may go by there.
         needed: the joints that it must have.
         order: names or globs for the joints that the file only numbers.
+        ignored: those of `spellings` that have no position as their target.
     """
     if not path.is_file():
         raise UsageError("it is no file" if path.exists() else "there is no such file")
@@ -55,23 +66,50 @@ def read_log(
         clock, times = _times(columns)
         if not len(times):
             raise UsageError("it has no rows")
-        found = _by_joint(columns, len(times), spellings, order)
+        numbered = _in_order(order, spellings)
+        found = _by_joint(columns, len(times), spellings, numbered, {*ignored, _SKIPPED})
         joints = _complete(found, spellings, needed)
         positions, targets = (_stacked(found[x], joints, x) for x in ("position", "target"))
-        gyros = [_values(x, len(times)) for x in columns if _GYRO.fullmatch(_plain(x.name))]
-        rows = np.flatnonzero(np.isfinite(np.column_stack([times, positions, targets])).all(axis=1))
-        if len(rows) < 2:
-            raise UsageError(f"{len(rows)} of its {len(times):,} rows have a value in each column")
-        steps = np.diff(times[rows])
-        if (steps < 0).any():
-            place = clock.place([int(rows[1:][steps < 0][0])])
-            raise UsageError(
-                f"its time goes back at {place}. Sort the rows by time, or keep one recording"
-            )
-    rows = rows[np.append(steps > 0, True)]
-    gyro = np.column_stack(gyros)[rows] if gyros else None
-    dropped = len(times) - len(rows)
-    return Log(joints, times[rows] - times[rows[0]], positions[rows], targets[rows], gyro, dropped)
+        gyro = _gyro(columns, len(times))
+        rows = _whole_rows(clock, times, positions, targets)
+    gyro = {name: x[rows] for name, x in gyro.items() if np.isfinite(x[rows]).any()}
+    dropped, times = len(times) - len(rows), times[rows] - times[rows[0]]
+    return Log(joints, times, positions[rows], targets[rows], gyro, numbered, dropped)
+
+
+def _whole_rows(
+    clock: Column, times: np.ndarray, positions: np.ndarray, targets: np.ndarray
+) -> np.ndarray:
+    """Returns the rows that have all their values, and a time of their own."""
+    rows = np.flatnonzero(np.isfinite(np.column_stack([times, positions, targets])).all(axis=1))
+    if len(rows):  # a program may write zeros until the robot's first message
+        rows = rows[positions[rows].any(axis=1).argmax() :]
+    if len(rows) < 2:
+        raise UsageError(
+            f"{len(rows)} of its {len(times):,} rows have a value in each column. Write the newest "
+            "positions in the same row as the targets"
+        )
+    steps = np.diff(times[rows])
+    if (steps < 0).any():
+        place = clock.place([int(rows[1:][steps < 0][0])])
+        raise UsageError(
+            f"its time goes back at {place}. Sort the rows by time, or keep one recording"
+        )
+    if np.median(steps) == 0:
+        raise UsageError(
+            f"most of its rows repeat a time, so {clock.name} was saved with too few digits. "
+            "Count it from the start of the log, or save it as float64"
+        )
+    return rows[np.append(steps > 0, True)]
+
+
+def _gyro(columns: Sequence[Column], rows: int) -> dict[str, np.ndarray]:
+    gyro = {}
+    for column in columns:
+        if found := _GYRO.fullmatch(_plain(column.name)):
+            values = _values(column, rows)
+            gyro[column.name] = np.radians(values) if found[1] == "deg" else values
+    return gyro
 
 
 def _stacked(by_joint: Mapping[str, np.ndarray], joints: list[str], role: str) -> np.ndarray:
@@ -104,6 +142,8 @@ def _known_titles(titles: list[str]) -> tuple[int]:
 def _times(columns: Sequence[Column]) -> tuple[Column, np.ndarray]:
     """Returns the column of time, and its values in seconds."""
     clocks = [(x, found[1]) for x in columns if (found := _TIME.fullmatch(_plain(x.name)))]
+    if any(column.name.endswith("data.pkl") for column in columns):
+        raise UsageError("it is a PyTorch file; save its arrays with numpy.savez")
     if not clocks:
         raise UsageError(f"it has no column named time. It has: {listing(x.name for x in columns)}")
     if len(clocks) > 1:
@@ -123,47 +163,76 @@ def _values(column: Column, rows: int) -> np.ndarray:
     return values if values.ndim == 2 else values[:, None]
 
 
+def _by_spelling(spellings: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    joints = {_plain(name): joint for joint, names in spellings.items() for name in names}
+    return joints | {_plain(joint): joint for joint in spellings}
+
+
+def _in_order(order: Sequence[str], spellings: Mapping[str, Sequence[str]]) -> list[str]:
+    """Returns the joints that these names and globs stand for."""
+    joints, names = _by_spelling(spellings), []
+    for entry in order:
+        if entry == _SKIPPED:
+            names.append(entry)
+        elif _plain(entry) in joints and not set(entry) & set("*?["):
+            names.append(joints[_plain(entry)])
+        else:
+            names += matching("`joints`", "joint", [entry], list(spellings))
+    return names
+
+
 def _by_joint(
     columns: Sequence[Column],
     rows: int,
     spellings: Mapping[str, Sequence[str]],
-    order: Sequence[str],
+    order: list[str],
+    ignored: Collection[str],
 ) -> dict[str, dict[str, np.ndarray]]:
     """Returns the positions and the targets by joint. Any other goes by the log's name for it."""
-    joints = {_plain(name): joint for joint, names in spellings.items() for name in names}
-    joints |= {_plain(joint): joint for joint in spellings}
-    numbered = matching("`joints`", "joint", order, list(spellings)) or _own_names(columns)
+    joints, own_names = _by_spelling(spellings), _own_names(columns)
+    roles = [(x, *role) for x in columns if (role := _role_of(x.name))]
+    roles = [each for each in roles if not _DEGREES.search(each[0].name)]
+    named = {role for _, role, label in roles if label in joints}
+    if order and (own_names or named == set(_ROLES)):
+        raise UsageError("`joints` has no effect, since the log names its joints")
     found: dict[str, dict[str, np.ndarray]] = {role: {} for role in _ROLES}
     titles: dict[tuple[str, str], str] = {}
-    uses_order = False
-    for column in columns:
-        role, label = _role_of(column.name) or ("", "")
-        if not role:
-            continue
+    for column, role, label in roles:
         if label in joints:
             names = [label]
         elif label and not label.isdecimal():
             found[role][label] = np.zeros(0)
             continue
+        elif role in named:  # so this is something else, such as a quaternion's q0
+            continue
         else:
-            names, uses_order = _names_in(column, label, numbered), True
+            names = _names_in(column, label, order or own_names)
         values = _values(column, rows)
         if values.shape[1] != len(names):
             raise UsageError(
                 f"{column.name} has {values.shape[1]} values in a row, for the {len(names)} joints "
-                f"{listing(names)}"
+                f"{listing(names)}. In `joints`, {_SKIPPED} stands for a motor that the model lacks"
             )
         for name, series in zip(names, values.T, strict=True):
             joint = joints.get(_plain(name), name)
+            if joint in ignored:
+                continue
             if (role, joint) in titles:
                 raise UsageError(
                     f"it has the {role} of {joint} twice, in {titles[role, joint]} and "
                     f"{column.name}"
                 )
             titles[role, joint], found[role][joint] = column.name, series
-    if order and not uses_order:
-        raise UsageError("`joints` has no effect, since the log names its joints")
+    _refuse_degrees(columns, {role for role, _ in titles})
     return found
+
+
+def _refuse_degrees(columns: Sequence[Column], in_radians: Collection[str]) -> None:
+    """Refuses a title that says degrees, unless the log has that role in radians too."""
+    for column in columns:
+        role = _DEGREES.search(column.name) and _role_of(_DEGREES.sub("", column.name))
+        if role and role[0] not in in_radians:
+            raise UsageError(f"{column.name} is in degrees. Give the {role[0]}s in radians")
 
 
 def _own_names(columns: Sequence[Column]) -> list[str]:
@@ -184,7 +253,10 @@ def _names_in(column: Column, number: str, order: list[str]) -> list[str]:
     if not number:
         return order
     if int(number) >= len(order):
-        raise UsageError(f"it has {column.name}, but `joints` are {len(order)}, numbered from 0")
+        raise UsageError(
+            f"it has {column.name}, but `joints` are {len(order)}, numbered from 0. Give "
+            f"{_SKIPPED} for each motor that the model lacks"
+        )
     return [order[int(number)]]
 
 

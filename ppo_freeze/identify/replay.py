@@ -45,13 +45,22 @@ class Replay:
         areas = np.cumsum(log.targets[:-1] * np.diff(log.times)[:, None], axis=0)
         self._integral = make_interp_spline(log.times, np.pad(areas, ((1, 0), (0, 0))), k=1)
 
-    def errors(self, sets: np.ndarray, pieces: Sequence[Piece]) -> np.ndarray:
-        """Returns the replayed positions less the log's, as [set, row, fitted joint]."""
+    def errors(
+        self, sets: np.ndarray, pieces: Sequence[Piece], gains: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Returns the replayed positions less the log's, as [set, row, fitted joint].
+
+        `gains` multiplies kp and kd, and is [set, fitted joint].
+        """
         sets = np.atleast_2d(sets)
         batch = Batch(self.rig.model, len(sets), min(thread_count(), len(sets)))
         by_field = np.split(sets[:, :-1], len(FIELDS), axis=1)
         for field, values in zip(FIELDS.values(), by_field, strict=True):
             batch.expand(field)[:, self.dofs] = values
+        if gains is not None:
+            servos = [self.rig.servos[name] for name in self.fitted]
+            batch.expand("actuator_gainprm")[:, servos, 0] *= gains
+            batch.expand("actuator_biasprm")[:, servos] *= gains[..., None]
         batch.set_const()
         errors = np.concatenate([self._errors(batch, sets[:, -1], x) for x in pieces], axis=1)
         return np.clip(np.nan_to_num(errors, nan=_WILDEST), -_WILDEST, _WILDEST)

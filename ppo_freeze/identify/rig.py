@@ -6,6 +6,7 @@ import mujoco
 import numpy as np
 
 from ppo_freeze.config.commands import Logged
+from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.legged.description import spread
 from ppo_freeze.sim.legged.robot import Robot
 from ppo_freeze.sim.shifts.kinds import is_servo
@@ -23,6 +24,7 @@ class Rig:
         pose: its qpos at home.
         servos: each joint that has a position servo, with that actuator's index.
         moved: those that the policy moves.
+        wheels: the policy's other joints.
         kp, kd: the log's gains, by joint.
         least_armature: by joint, that below which the log's gains or the policy's are unstable.
     """
@@ -34,26 +36,30 @@ class Rig:
             model.opt.gravity[:] *= -1
         actuators = np.flatnonzero(is_servo(model))
         self.servos = {model.joint(model.actuator_trnid[i, 0]).name: int(i) for i in actuators}
-        by_address = {model.joint(name).qposadr[0]: name for name in self.servos}
-        self.moved = [by_address[address] for address in robot.qpos if address in by_address]
+        self._names = robot.names
+        self.moved = [name for name in robot.names if name in self.servos]
+        self.wheels = [name for name in robot.names if name not in self.servos]
 
+        unused = dict.fromkeys(self.wheels, 0.0)
         kp = {name: -model.actuator_biasprm[i, 1] for name, i in self.servos.items()}
         kd = {name: -model.actuator_biasprm[i, 2] for name, i in self.servos.items()}
-        self.kp = spread("`kp`", logged.kp, self.moved, kp)
-        self.kd = spread("`kd`", logged.kd, self.moved, kd)
+        self.kp = spread("`kp`", logged.kp, robot.names, kp | unused)
+        self.kd = spread("`kd`", logged.kd, robot.names, kd | unused)
         self.least_armature = {}
         for name, index in self.servos.items():
+            if not self.kp[name]:
+                raise UsageError(f"`kp`: it is 0 for {name}, which is no wheel")
             model.actuator_gainprm[index, 0] = self.kp[name]
             model.actuator_biasprm[index, 1:3] = -self.kp[name], -self.kd[name]
             stiffest = max(kp[name], self.kp[name]), max(kd[name], self.kd[name])
             self.least_armature[name] = _least_armature(model, name, *stiffest)
 
     def spellings(self) -> dict[str, list[str]]:
-        """Returns the other names that a log may have for each joint."""
-        return {
-            name: [name.removesuffix("_joint"), self.model.actuator(index).name or name]
-            for name, index in self.servos.items()
-        }
+        """Returns the other names that a log may have for each joint, with the policy's first."""
+        spellings = {x: [x.removesuffix("_joint")] for x in (*self._names, *self.servos)}
+        for name, index in self.servos.items():
+            spellings[name].append(self.model.actuator(index).name or name)
+        return spellings
 
     def limbs(self, joints: list[str]) -> np.ndarray:
         """Returns a label for each joint. Those with different labels can't move each other."""

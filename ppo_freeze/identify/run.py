@@ -54,18 +54,19 @@ def identify(robot: Robot, logged: Logged) -> tuple[Findings, Figure]:
     rig = Rig(robot, logged)
     path = Path(logged.log).expanduser()
     try:
-        log = read_log(path, rig.spellings(), rig.moved, logged.joints)
+        log = read_log(path, rig.spellings(), rig.moved, logged.joints, rig.wheels)
         faults.check_times(log)
         faults.check_angles(log, rig)
         pieces, held_out = cut(log)
         faults.check_gyro(log, pieces)
         replay = Replay(rig, log, faults.moving_joints(log, pieces))
         best = fit(replay, pieces)
-        faults.check_fit(replay, pieces, best)
+        doubts = faults.check_fit(replay, pieces, best)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     if still := [name for name in rig.moved if name not in replay.fitted]:
-        warn(f"the log has no motion of {listing(still)}, so the model's values stay there")
+        doubts.append(f"The log has no motion of {listing(still)}, so the model's values stay")
+        warn(doubts[-1])
 
     ranges = ranges_of(best, rig.model.opt.timestep)
     *by_joint, latency = map(_estimate, best.values, ranges.low, ranges.high, replay.own)
@@ -77,8 +78,15 @@ def identify(robot: Robot, logged: Logged) -> tuple[Findings, Figure]:
     before, after = np.sqrt(np.mean(errors**2, axis=(1, 2))).tolist()
     facts = {"log": f"{path}: {_log_in_words(log, pieces, held_out)}"}
     facts |= _gains_in_words(rig, logged, replay.fitted)
-    shifts, notes = _shifts(rig, joints, latency), _notes(ranges, replay.fitted)
-    findings = Findings(joints, latency, before, after, shifts, facts, notes)
+    facts["gyro"] = listing(log.gyro) if log.gyro else "none, so a swaying base can go unnoticed"
+    if log.order:
+        facts["order"] = ", ".join(log.order)
+    notes = [f"{doubt}." for doubt in doubts] + _notes(ranges, replay.fitted)
+    if rig.wheels:
+        notes.append(f"Wheels are not fitted, and keep the model's values: {listing(rig.wheels)}.")
+    if logged.kd is None:
+        notes.append("The kd is the robot's file's. If the log's was higher, damping is too high.")
+    findings = Findings(joints, latency, before, after, _shifts(rig, joints, latency), facts, notes)
     return findings, draw_fit(replay, held_out, errors)
 
 
@@ -112,15 +120,13 @@ def _log_in_words(log: Log, pieces: list[Piece], held_out: list[Piece]) -> str:
 
 
 def _gains_in_words(rig: Rig, logged: Logged, joints: list[str]) -> dict[str, str]:
-    """A wrong kd fits as well as the right one, so the user is told which was taken."""
+    """Not every wrong gain shows in a log, so the user is told which were taken."""
     facts = {}
     for name, gains, given in ("kp", rig.kp, logged.kp), ("kd", rig.kd, logged.kd):
         values = sorted({gains[joint] for joint in joints})
         facts[name] = ", ".join(f"{value:g}" for value in values)
         if given is None:
             facts[name] += f", as in the robot's file. If the log had another, give `{name}`"
-    if logged.kd is None:
-        facts["kd"] += ", or the difference counts as damping"
     return facts
 
 

@@ -286,7 +286,7 @@ def _env(
     shifts = read_shifts(task.env_shift)
     if swept:
         others = checked("sweep", lambda shift: without(env, shifts, shift), swept)
-        shifts, words = [*others, swept], [*words, *map(str, others)]
+        shifts, words = [*others, swept], [*words, in_words(others)]
     else:
         words.append(in_words(shifts))
     return with_shifts(env, shifts, kind), ", ".join(filter(None, words))

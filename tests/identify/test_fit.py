@@ -10,14 +10,15 @@ import mujoco
 import numpy as np
 import pytest
 import walker
+import yaml
 
 import ppo_freeze
 from ppo_freeze.config.commands import Logged
-from ppo_freeze.errors import UsageWarning
+from ppo_freeze.errors import UsageError, UsageWarning
 from ppo_freeze.identify.run import identify
 from ppo_freeze.resolve.run import resolve_finetune
 from ppo_freeze.sim.shifts.applied import shift_of
-from ppo_freeze.sim.shifts.value import in_words
+from ppo_freeze.sim.shifts.value import in_words, read_shifts
 
 
 def found(robot, rows, folder, **how):
@@ -56,7 +57,9 @@ def test_the_hidden_values_are_found_in_narrow_ranges(fitted, hidden):
     for kind, widest in zip(benchmark.KINDS, (0.2, 0.01, 0.1), strict=True):
         assert max(x[kind].high - x[kind].low for x in fitted.joints.values()) < widest
     assert fitted.error_before > 0.02 and fitted.error_after < 0.0012  # the noise is 0.001
-    assert not fitted.notes
+    assert len(fitted.notes) == 1 and "The kd is the robot's file's" in fitted.notes[0]
+    assert "# kd: 0.2, 0.3, 0.4, 0.5, as in" in fitted.path.read_text()
+    assert fitted.facts["gyro"].startswith("none")
     assert fitted.plot.read_bytes().startswith(b"\x89PNG")
     assert "0.2, 0.3, 0.4, 0.5, as in the robot's file" in repr(fitted)
 
@@ -71,8 +74,64 @@ def test_the_config_is_a_repair_under_those_ranges_from_any_folder(fitted, tmp_p
     for name, estimates in fitted.joints.items():
         wanted |= {f"{kind}:{name}": x[1:3] for kind, x in estimates.items()}
     assert {x.shift.name: x.shift.values for x in shift_of(env).entries} == wanted
-    label = in_words([x.shift for x in shift_of(env).entries])
-    assert label.endswith("damping (4 entries),armature (4 entries),joint_friction (4 entries)")
+
+
+def test_a_label_counts_the_shifts_of_a_kind_only_if_they_are_many():
+    four = ",".join(f"strength:{x}=0.5" for x in "abcd")
+    many = ",".join(f"damping:{x}=0.5" for x in "abcdefghi")
+    assert in_words(read_shifts(f"{four},{many}")) == f"{four},damping (9 entries)"
+
+
+@pytest.mark.parametrize(
+    ("kp", "kd", "gravity", "message"),
+    [
+        (0.75, 1, 1, r"not recorded with the kp .* fl_hip about 1[78]\.?\d* for 24, rl_hip"),
+        ([1, 0.5, 1, 1], [1, 0.5, 1, 1], 1, r"taken: fl_hip about 1[12]\.?\d* for 24\.\n"),
+        (1, 0.5, 1, "a lower kd than was taken"),
+        (1, 1, -1, "gravity doesn't pull .* `upside_down`"),
+    ],
+)
+def test_gains_that_the_log_belies_are_refused(servos, hidden, tmp_path, kp, kd, gravity, message):
+    """The feet are heavy, since it is the limbs' weight that shows a wrong kp."""
+    mjcf = walker.xml().replace('mass="0.05"', 'mass="0.8"').replace('"-2 2"', '"-20 20"')
+    robot = walker.write(tmp_path, mjcf)
+    servos = dataclasses.replace(servos, kp=walker.KP * kp, kd=walker.KD * kd)
+    model = benchmark.hidden_model(tmp_path / "walker.xml", servos, hidden)
+    model.opt.gravity[2] *= gravity
+    with pytest.raises(UsageError, match=message):
+        found(robot, benchmark.record(model, servos, hidden.latency, seconds=8), tmp_path)
+
+
+def test_a_deploy_config_with_a_wheel_takes_a_numbered_log(robot, rows, hidden, tmp_path):
+    """The wheel is last in the policy's order, which is not the model's."""
+    config = {
+        "model_name": "policy.onnx",
+        "dt": 0.005,
+        "decimation": 4,
+        "num_of_dofs": 4,
+        "joint_names": [f"{name}_hip" for name in walker.CORNERS],
+        "joint_mapping": [3, 0, 2, 1],
+        "wheel_indices": [3],
+        "observations": ["dof_pos"],
+        "default_dof_pos": walker.HOME.tolist(),
+        "rl_kp": [40, 40, 40, 0],
+        "rl_kd": [1] * 4,
+        "action_scale": [0.25] * 4,
+        "dof_pos_scale": 1,
+        "torque_limits": [4] * 4,
+    }
+    (tmp_path / "dog/trot").mkdir(parents=True)
+    (tmp_path / "dog/base.yaml").write_text(yaml.safe_dump({"dog": config}))
+    (tmp_path / "dog/trot/config.yaml").write_text(yaml.safe_dump({"dog/trot": config}))
+    env = ppo_freeze.load_env(
+        tmp_path / "dog/trot/config.yaml", model=str(robot.with_suffix(".xml"))
+    )
+    log = benchmark.write_log(tmp_path / "log.csv", list("0123"), rows)
+    logged = Logged(log, kp=[*walker.KP[:3], 0], kd=walker.KD.tolist(), joints="*")
+    result = identify(env.robot, logged)[0]
+    assert_inside(result, hidden, walker.NAMES[:3])
+    assert result.facts["order"] == ", ".join(walker.NAMES)
+    assert result.notes == ["Wheels are not fitted, and keep the model's values: fr_hip."]
 
 
 def test_other_gains_uneven_times_gaps_and_a_robot_on_its_back(
@@ -97,7 +156,7 @@ def test_slow_motion_leaves_damping_and_latency_open_and_a_still_joint_alone(
     with pytest.warns(UsageWarning, match="no motion of fr_hip"):
         result = found(robot, rows, tmp_path)
     assert_inside(result, hidden, walker.NAMES[:3])
-    assert "damping and latency" in result.notes[0]
+    assert "no motion of fr_hip" in result.notes[0] and "damping and latency" in result.notes[1]
     assert not any("fr_hip" in str(shift) for shift in result.shifts)
 
 

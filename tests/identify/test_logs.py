@@ -47,6 +47,12 @@ def read(tmp_path, content, order=()):
             {"position": POSITIONS[:, ::-1], "target": TARGETS[:, ::-1], "joints": ["knee", "hip"]},
             (),
         ),
+        (f"{HEADER},q0,q1,pos_0,hip_q_deg\n" + BODY.replace("\n", ",1,1,1,1\n"), ()),
+        (f"{HEADER}\n-0.5,0,0,1,1\n{BODY}1.0,2.1,2", ()),
+        (
+            "t,q0,q1,q2,q_des0,q_des1,q_des2\n0,9,.1,.2,9,.3,.4\n.5,9,1.1,1.2,9,1.3,1.4",
+            ("-", "hip", "Knee"),
+        ),
         ({"dof_pos": POSITIONS, "des_dof_pos": TARGETS}, ("*",)),
         (dict(zip(HEADER.split(",")[1:], [*POSITIONS.T, *TARGETS.T], strict=True)), ()),
     ],
@@ -78,6 +84,13 @@ def test_times_since_1970_keep_their_milliseconds(tmp_path):
         (f"{HEADER}\n{BODY}", ("*",), "`joints` has no effect"),
         (f"t,q0,q1,q_des0,q_des1\n{BODY}", (), "q0 doesn't name its joints"),
         (f"t,q1,q2,q_des1,q_des2\n{BODY}", ("*",), "has q2, but .* numbered from 0"),
+        (HEADER.replace("_joint", " (deg)") + f"\n{BODY}", (), r"hip \(deg\) is in degrees"),
+        (f"t,hip_q_deg,knee_q_deg,hip_target,knee_target\n{BODY}", (), "hip_q_deg is in degrees"),
+        (f"{HEADER}\n" + "1.7672256e9,1,1,1,1\n" * 3, (), "time was saved with too few digits"),
+        (f"{HEADER}\n0,1,1,,\n1,,,1,1\n", (), "positions in the same row as the targets"),
+        (f"{HEADER}\n0,1,1\n{BODY}", (), "line 2 has 3 cells"),
+        ({"log/data.pkl": [0]}, (), "it is a PyTorch file"),
+        ({"q": POSITIONS, "target": TARGETS, "joints": ["knee", "hip"]}, ("*",), "has no effect"),
         ({"q": POSITIONS, "target": TARGETS}, (), "q doesn't name its joints"),
         ({"q": POSITIONS, "target": TARGETS}, ("hip*",), "2 values in a row, for the 1 joints"),
         ({"q": POSITIONS[:1], "target": TARGETS}, ("*",), r"shape \(1, 2\), but there are 2 times"),
@@ -116,11 +129,22 @@ def test_a_log_that_cannot_identify_is_refused_by_its_cause(built, rows, tmp_pat
         identify(built, Logged(log))
 
 
-def test_a_gyro_shows_that_the_base_moved(built, rows, tmp_path):
+@pytest.mark.parametrize(
+    ("title", "unit"), [("gyro", 1), ("imu_state.gyroscope[0]", 1), ("gyro_0 (deg/s)", 57.3)]
+)
+def test_a_gyro_on_every_second_row_shows_that_the_base_moved(built, rows, tmp_path, title, unit):
     arrays = {"time": rows[:, 0], "q": rows[:, 1:5], "target": rows[:, 5:], "joints": walker.NAMES}
-    np.savez(tmp_path / "log.npz", gyro=np.outer(np.sin(5 * rows[:, 0]), [0, 0.5, 0]), **arrays)
+    arrays[title] = unit * np.outer(np.sin(5 * rows[:, 0]), [0, 0.5, 0])
+    arrays[title][::2] = np.nan
+    np.savez(tmp_path / "log.npz", **arrays)
     with pytest.raises(UsageError, match=r"the base moves: its gyro reads 0\.3"):
         identify(built, Logged(tmp_path / "log.npz"))
+
+
+def test_a_latency_past_the_limit_is_refused(built, model, servos, tmp_path):
+    rows = benchmark.record(model, servos, 0.22, seconds=6, targets=benchmark.sweep(servos, 10))
+    with pytest.raises(UsageError, match="the limit of the latency"):
+        identify(built, Logged(benchmark.write_log(tmp_path / "log.csv", walker.NAMES, rows)))
 
 
 def test_a_robot_on_the_floor_is_refused_and_nothing_is_written(
@@ -146,6 +170,7 @@ def test_a_robot_on_the_floor_is_refused_and_nothing_is_written(
         ("--env {} --plot fitted.doc", "--plot: .* ends in .png"),
         ("--env {} --base policy.pt", "--base: there is no policy.pt"),
         ("--env {} --kp 1,2", "--kp: expected one number or a list of 4"),
+        ("--env {} --kp 0", "--kp: it is 0 for .*, which is no wheel"),
         ("--env {} --kd knee=1", "--kd: no joint is named 'knee'"),
         ("--env {}", "log.csv: there is no such file"),
     ],

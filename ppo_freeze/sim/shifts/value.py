@@ -10,7 +10,7 @@ from ppo_freeze.config import kinds
 from ppo_freeze.errors import UsageError, unknown
 from ppo_freeze.sim.shifts.kinds import KINDS, Kind
 
-_MOST_SHOWN = 3
+_MOST_SHOWN = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Shift:
 
 
 def in_words(shifts: Sequence[Shift]) -> str:
-    """Returns a list of shifts for a label. Many of one kind are only counted."""
+    """Returns a list of shifts for a label. Over eight of one kind are only counted."""
     counts = collections.Counter(shift.kind for shift in shifts)
     words: list[str] = []
     for shift in shifts:
