@@ -61,14 +61,15 @@ def check_gains(replay: Replay, freed: Freed) -> list[str]:
     if wrong.any() and np.median(freed.loads) < _LEAST_LOAD:
         raise UsageError(
             f"gravity doesn't pull {listing(names[wrong])} as in the model. Check `upside_down`, "
-            "that the base was level, and that the motors got no added torque"
+            "the joints' order, that the base was level, and that the motors got no added torque"
         )
     if wrong.any():
         raise UsageError(
             f"it was not recorded with the kp that was taken: {_in_words(replay, freed, wrong)}.\n"
             "  Give the log's gains by `kp` and `kd`. For a weak motor, give both as that much "
             "lower, and add its `strength` to the file's shifts.\n"
-            "  Or else the model's masses are wrong, the base moved, or a foot touched something"
+            "  Or else the joints' order or the model's masses are wrong, the base moved, or a "
+            "foot touched something"
         )
     kd = np.array([replay.rig.kd[name] for name in replay.fitted])
     wrong = (kd > 0) & (freed.most_kd < (1 - _WRONG_KD) * kd)

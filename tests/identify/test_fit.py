@@ -118,6 +118,11 @@ def test_a_deploy_config_with_a_wheel_takes_a_numbered_log(robot, rows, hidden, 
         "rl_kd": [1] * 4,
         "action_scale": [0.25] * 4,
         "dof_pos_scale": 1,
+        "dof_vel_scale": 1,
+        "ang_vel_scale": 1,
+        "commands_scale": [1] * 3,
+        "num_observations": 4,
+        "clip_obs": 100,
         "torque_limits": [4] * 4,
     }
     (tmp_path / "dog/trot").mkdir(parents=True)
