@@ -190,7 +190,7 @@ def _by_joint(
 ) -> dict[str, dict[str, np.ndarray]]:
     """Returns the positions and the targets by joint. Any other goes by the log's name for it."""
     joints, own_names = _by_spelling(spellings), _own_names(columns)
-    roles = [(x, *role) for x in columns if (role := _role_of(x.name))]
+    roles = [(x, *parts) for x in columns if (parts := _role_of(x.name))]
     roles = [each for each in roles if not _DEGREES.search(each[0].name)]
     named = {role for _, role, label in roles if label in joints}
     if order and (own_names or named == set(_ROLES)):
