@@ -18,7 +18,8 @@ from ppo_freeze.evaluation.check.trials import Candidate
 from ppo_freeze.evaluation.playback import Playback
 from ppo_freeze.report.check import show_check
 from ppo_freeze.report.records import Records
-from ppo_freeze.resolve.playback import Opened, in_scene, networks_in, resolve_playback
+from ppo_freeze.resolve.comparisons import in_scene, networks_in
+from ppo_freeze.resolve.playback import Opened, resolve_playback
 from ppo_freeze.store.migrations import FORMAT_VERSION
 from ppo_freeze.store.policy import SavedPolicy, write_check
 from ppo_freeze.store.run_folder import RunFolder

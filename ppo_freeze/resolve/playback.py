@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from brax.envs.base import Env
 
 from ppo_freeze.config.commands import CheckRollouts, OwnCode, Rollouts, Saved
@@ -36,7 +35,6 @@ from ppo_freeze.resolve.architecture import own_factory
 from ppo_freeze.resolve.envs import EnvObject, make_env, policy_of, shifts_inside
 from ppo_freeze.resolve.tuning import recipe_for
 from ppo_freeze.sim.legged.files import read_robot
-from ppo_freeze.sim.legged.robot import Robot
 from ppo_freeze.sim.shifts.applied import without
 from ppo_freeze.sim.shifts.value import Shift, in_words, read_shifts
 from ppo_freeze.sim.simulation import Simulation
@@ -50,7 +48,6 @@ from ppo_freeze.store.weights import Weights
 _OPTIONS = options_of([Task, Architecture, OwnCode, Rollouts])
 _OF_THE_ENV = ("randomization_fn", "wrap_env_fn")  # functions that go with the run's own env
 _OF_THE_NETWORK = ("network_factory", "base")
-_CONVENTIONS = ("joints.", "observation.", "gait.period", "physics.period", "physics.decimation")
 _OWN_SOLVER = {"physics.solver": "model", "physics.iterations": "none"}
 
 
@@ -176,65 +173,9 @@ def resolve_playback(
             saved = policy_of_function(base, jax.tree.map(jnp.shape, shapes), env.action_size)
             saved = saved.executing(given.get("execute_steps"))
         else:
-            saved = _fitted(saved, shapes, env.action_size)
+            saved = fitted_to(saved, shapes, env.action_size)
     networks, variables = networks_of(saved, factory, base)
     return Playback(saved, networks, variables, task, env, label, simulation, options)
-
-
-def networks_in(playback: Playback, other: Opened, option: str) -> tuple[Any, Any]:
-    """Returns another policy's networks and variables, as it runs in the playback's env."""
-    env = playback.env
-    try:
-        if "env" in other.given:
-            _check_same_conventions(playback, other.given["env"])
-        saved = _fitted(
-            other.saved, playback.simulation.observation_shapes(env, 1), env.action_size
-        )
-    except UsageError as error:
-        raise UsageError(f"`{option}`: {str(error).removeprefix('`env`: ')}") from None
-    return dataclasses.replace(other, saved=saved).networks()
-
-
-def _check_same_conventions(playback: Playback, file: str) -> None:
-    """Refuses another robot's file whose policy would see or do something else in this env."""
-    ours = settings_of(playback.env)
-    theirs = read_robot(file, playback.task.env_args or {}).description.settings()
-    for key, value in theirs.items():
-        if key.startswith(_CONVENTIONS) and value != ours.get(key):
-            raise UsageError(
-                f"{file} has another {key} than the env, so its policy can't run there"
-            )
-
-
-def in_scene(opened: Opened, playback: Playback, scene: str) -> Env:
-    """Returns the robot of a check's playback in another MJCF file.
-
-    It starts facing an obstacle, so it is told to walk straight on, at half of its top speed.
-    """
-    if not names_robot(playback.task.env):
-        raise UsageError(
-            "`scene` needs a robot that `env` names, by its deploy config or TOML file"
-        )
-    speed = max(settings_of(playback.env)["commands.forward"]) / 2
-    args = {"commands.forward": speed, "commands.sideways": 0, "commands.turn": 0}
-    args |= (opened.given.get("env_args") or {}) | {"model": scene}
-    given = overlay(opened.given, Settings.of({"env_args": args}, Origin.CALLER))
-    try:
-        env = resolve_playback(dataclasses.replace(opened, given=given), for_the_check=True).env
-    except UsageError as error:
-        raise UsageError(f"`scene`: {scene}: {str(error).removeprefix('`env`: ')}") from None
-    ours, theirs = core_of(playback.env).robot, core_of(env).robot
-    if list(ours.names) != list(theirs.names):
-        raise UsageError(f"`scene`: {scene} has other joints than the env, or another order")
-    if not np.allclose(_build_of(ours), _build_of(theirs), rtol=0.01):
-        warn(f"`scene`: the robot in {scene} has another mass or damping than the env's")
-    return env
-
-
-def _build_of(robot: Robot) -> list[float]:
-    """Returns the mass of all that moves, and the damping of the policy's joints."""
-    model = robot.model
-    return [model.body_mass[model.body_weldid > 0].sum(), *model.dof_damping[robot.qvel]]
 
 
 def _is_own_env(opened: Opened) -> bool:
@@ -315,7 +256,7 @@ def _named_env(opened: Opened, task: Task, is_own_env: bool, replaced: Collectio
     return env
 
 
-def _fitted(saved: SavedPolicy, obs_shapes: Any, action_size: int) -> SavedPolicy:
+def fitted_to(saved: SavedPolicy, obs_shapes: Any, action_size: int) -> SavedPolicy:
     """Returns the policy as it runs in this env. An imported graph finds the keys that fit."""
     shapes, ours = jax.tree.map(lambda x: x.shape, obs_shapes), saved.description
     if ours.graph and not ours.options.get("widen"):
