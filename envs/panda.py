@@ -12,6 +12,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 from brax.envs.base import State, Wrapper
+from mujoco import mjx
 
 import ppo_freeze
 
@@ -31,7 +32,10 @@ class PickCube(Wrapper):
         super().__init__(ppo_freeze.load_env("PandaPickCube"))
 
     def reset(self, rng: jax.Array) -> State:
-        return _with_success(self.env.reset(rng))
+        # Playground's first observation has zeros for the gripper and the cube. No robot's has.
+        state = self.env.reset(rng)
+        obs = self.env._get_obs(mjx.kinematics(self.env.mjx_model, state.data), state.info)
+        return _with_success(state.replace(obs=obs))
 
     def step(self, state: State, action: jax.Array) -> State:
         return _with_success(self.env.step(state, action))
@@ -46,11 +50,11 @@ def expert(obs: jax.Array) -> jax.Array:
     """Moves over the cube and down, closes the fingers, and carries the cube to the target."""
     gripper, to_cube = obs[GRIPPER], obs[TO_CUBE]
     aside, above = jnp.linalg.norm(to_cube[:2]), -to_cube[2]
-    is_around = (aside < 0.025) & (above < 0.015) & gripper.any()  # it is all zeros at a reset
+    is_around = (aside < 0.025) & (above < 0.015)
     is_held = (aside < 0.04) & (above < 0.04) & (obs[FINGER] < 0.024)
     clearance = jnp.clip(3 * (aside - 0.025), 0, 0.1)
     way = jnp.where(is_held, obs[TO_TARGET], to_cube + jnp.array([0, 0, clearance]))
-    turns = 4 * (_pose_at(gripper + way) - obs[JOINTS]) * gripper.any()
+    turns = 4 * (_pose_at(gripper + way) - obs[JOINTS])
     turns /= jnp.maximum(jnp.abs(turns).max(), 1)
     return jnp.append(turns, jnp.where(is_around | is_held, -1.0, 1.0))
 

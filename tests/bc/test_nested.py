@@ -1,5 +1,6 @@
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import toy
 
 
@@ -8,6 +9,7 @@ class Nested(toy.Point):
         return {"arm": {"x": place[0], "past": jnp.stack([place, 2 * place])}, "goal": -place}
 
 
+@pytest.mark.slow
 def test_a_clone_of_a_nested_entry_runs_in_its_env_and_is_fine_tuned(cli):
     place = np.random.default_rng(0).uniform(-1, 1, (600, 2))
     obs = {"obs/arm/x": place[:, 0], "obs/arm/past": np.stack([place, 2 * place], axis=1)}

@@ -56,6 +56,7 @@ def test_train_collect_clone_and_fine_tune(cli, point, tmp_path):
     assert re.search(r"frozen +policy/BCModel_0, policy/Encoder_0", output)
 
 
+@pytest.mark.slow
 def test_a_saved_config_repeats_its_run_and_flags_win(cli, point, root, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import optax\ndef slow(learning_rate): return optax.sgd(learning_rate)"

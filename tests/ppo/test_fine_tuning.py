@@ -102,6 +102,7 @@ def test_past_the_kl_limit_no_more_updates_are_taken():
     assert metrics[0]["training/updates_taken"] == 9
 
 
+@pytest.mark.slow
 def test_a_module_is_still_until_its_step_and_moves_after_it(residual):
     options = {**residual, "optimizer": optax.adamw(3e-3), "learning_rate": 1e-4}
     unfreeze = {"BCModel_0": STRIDE + 1, "Encoder_0": 3 * STRIDE}
@@ -171,6 +172,7 @@ def test_a_pruned_residual_is_sparse_as_saved_and_its_base_untouched(residual, t
     assert logged == pytest.approx(cubic, abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_can_drop_the_kl_penalty_and_start_to_prune(residual, tmp_path):
     toy.train(1, pretrained_kl_cost=0.1, run_evals=False, out=tmp_path, **residual)
     ppo_freeze.train(toy.Point(), 11 * STRIDE, resume=tmp_path, pretrained_kl_cost=0, sparsity=0.5)

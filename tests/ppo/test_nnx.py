@@ -45,6 +45,7 @@ def test_only_parameters_reach_the_optimizer():
 
 
 @pytest.mark.filterwarnings("ignore:.*initial weights stay")
+@pytest.mark.slow
 def test_batch_norm_and_dropout_train_save_and_resume(tmp_path):
     factory = functools.partial(networks, training=True)
     options = {"network_factory": factory, "freeze": "front", "run_evals": False}

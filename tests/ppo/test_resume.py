@@ -262,6 +262,7 @@ def test_the_kept_run_folder_of_format_1_opens_and_resumes(root, tmp_path, capsy
 
 
 @pytest.mark.parametrize("physics", ["fused", "xla"])
+@pytest.mark.slow
 def test_a_fused_mjx_run_of_format_1_goes_on_as_it_did(physics, root, cli, tmp_path):
     """Its envs have all of MJX's fields. The release that made it also took the expected steps."""
     run = shutil.copytree(root / "tests/data/format_1_mjx", tmp_path / "run")

@@ -41,7 +41,7 @@ def test_episodes_that_all_break_have_no_score(cli, run, sweep):
     status, output, error = cli("eval", run, "--env-args=limit=100", *sweep)
     assert (status, "ended in a NaN" in error) == (1, True)
     assert re.search(
-        r"0.5 +\S+ +none +0 ± 0 +none" if sweep else "mass_error per step +none", output
+        r"0.5 +\S+ +0 ± 0 +none +0 ± 0 +none" if sweep else "mass_error per step +none", output
     )
 
 

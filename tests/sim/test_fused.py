@@ -21,7 +21,10 @@ def pendulum():
 
 @pytest.mark.parametrize(
     ("name", "backend", "randomization"),
-    [("ant", "spring", None), ("inverted_pendulum", "positional", random_gears)],
+    [
+        pytest.param("ant", "spring", None, marks=pytest.mark.slow),
+        ("inverted_pendulum", "positional", random_gears),
+    ],
 )
 def test_positions_agree_with_xlas_after_a_step(name, backend, randomization):
     found, _ = differences(ppo_freeze.load_env(name, backend), randomization, size=11)
@@ -63,6 +66,7 @@ def test_a_wrong_kernel_is_caught_and_only_its_refusal_is_cached(monkeypatch, tm
 
 
 @pytest.mark.parametrize("backend", ["generalized", pytest.param("mjx", marks=pytest.mark.by_hand)])
+@pytest.mark.slow
 def test_backends_with_a_solver_agree_with_xlas(backend):
     env = ppo_freeze.load_env("inverted_pendulum", backend)
     found, _ = differences(env, random_gears, size=3, steps=30)

@@ -174,6 +174,7 @@ def test_a_shift_applies_once_on_top_of_what_is_drawn(pendulum, overwrites):
     np.testing.assert_allclose(drawn[0], expected, 1e-6)
 
 
+@pytest.mark.slow
 def test_an_env_in_a_wrapper_that_jitted_its_step_is_fused(pendulum):
     running = Simulation(10, physics="fused").run(Private(pendulum), 3, KEY)
     assert "fused_" in str(running.episodes.dynamics.jaxprs[1])

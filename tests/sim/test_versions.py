@@ -12,6 +12,7 @@ BRAX = "from brax import envs"
 @pytest.mark.parametrize(
     "imports", [f"{OURS}; assert 'mujoco' not in sys.modules; {BRAX}", f"{BRAX}; {OURS}"]
 )
+@pytest.mark.slow
 def test_a_program_makes_its_own_brax_env_after_importing_both_in_any_order(imports, root):
     make = "print(envs.get_environment('inverted_pendulum', backend='positional').action_size)"
     command = [sys.executable, "-c", f"import sys; {imports}; {make}"]
