@@ -11,15 +11,15 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import mujoco
 from brax.envs.base import State, Wrapper
-from mujoco import mjx
 
 import ppo_freeze
 
 NEAR = 0.05  # of the target, in metres
-# Where the observation has the joints, the gripper, the way from there to the cube and on to the
-# target.
-JOINTS, FINGER, GRIPPER = slice(0, 7), 7, slice(31, 34)
+# Where the observation has the joints, the cube, the gripper, the way from there to the cube and on
+# to the target.
+JOINTS, FINGER, CUBE, GRIPPER = slice(0, 7), 7, slice(9, 12), slice(31, 34)
 TO_CUBE, TO_TARGET = slice(46, 49), slice(49, 52)
 
 
@@ -30,12 +30,21 @@ class PickCube(Wrapper):
 
     def __init__(self) -> None:
         super().__init__(ppo_freeze.load_env("PandaPickCube"))
+        self._home = mujoco.MjData(self.mj_model)
+        self._home.qpos = self.mj_model.keyframe("home").qpos
+        mujoco.mj_kinematics(self.mj_model, self._home)
 
     def reset(self, rng: jax.Array) -> State:
         # Playground's first observation has zeros for the gripper and the cube. No robot's has.
         state = self.env.reset(rng)
-        obs = self.env._get_obs(mjx.kinematics(self.env.mjx_model, state.data), state.info)
-        return _with_success(state.replace(obs=obs))
+        home, cube = self._home, self.mj_model.body("box").id
+        data = state.data.replace(
+            xpos=jnp.array(home.xpos).at[cube].set(state.data.qpos[CUBE]),
+            xmat=jnp.array(home.xmat),
+            site_xpos=jnp.array(home.site_xpos),
+            site_xmat=jnp.array(home.site_xmat),
+        )
+        return _with_success(state.replace(obs=self.env._get_obs(data, state.info)))
 
     def step(self, state: State, action: jax.Array) -> State:
         return _with_success(self.env.step(state, action))
