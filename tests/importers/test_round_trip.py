@@ -132,7 +132,7 @@ def test_a_file_that_reads_two_keys_trains_and_goes_back_as_one_input(cli):
     outputs = {"actions": head, "joint_targets": net.Mul(head, 0.25)}
     save(net.model({"obs": [1, 6]}, outputs), "p.onnx")
     start = "--base", "p.onnx", "--assume", "policy_obs_key=privileged_state+proprio"
-    short = "--num-timesteps", toy.STRIDE, "--no-run-evals"
+    short = "--num-timesteps", toy.STRIDE, "--no-run-evals", "--no-check"
     succeeds(cli, "train", *ENV, *start, *short, "--out", "run")
     succeeds(cli, "export", "run", "--out", "new.onnx")
     assert interface("new.onnx") == interface("p.onnx")

@@ -13,6 +13,14 @@ from IPython.core.inputtransformer2 import TransformerManager
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 
 
+def standing_policy():
+    """Has the published Go1 policy's interface. A base that fell would stop the run."""
+    net = onnx_files.Net()
+    hidden = net.Tanh(net.dense("obs", 48, 8))
+    action = net.Gemm(hidden, np.zeros((8, 12), np.float32), np.zeros(12, np.float32))
+    return net.model({"obs": [1, 48]}, {"continuous_actions": net.Tanh(action)})
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch, request):
@@ -20,7 +28,7 @@ def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch, request):
         request.getfixturevalue("working_gl")
     if "MENAGERIE_ROOT" in path.read_text():
         monkeypatch.setenv("MENAGERIE_ROOT", str(request.getfixturevalue("menagerie")))
-        onnx_files.save(onnx_files.playground_policy(48, 12), tmp_path / "go1_policy.onnx")
+        onnx_files.save(standing_policy(), tmp_path / "go1_policy.onnx")
     monkeypatch.setenv("NOTEBOOK_BUDGET", "0.005")
     notebook = nbformat.read(path, as_version=4)
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)

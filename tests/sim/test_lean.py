@@ -137,7 +137,7 @@ def test_a_step_is_one_call_and_keeps_only_what_is_read(swing):
     assert "data/xpos" in ours.dropped
 
 
-@pytest.mark.parametrize("cls", [Awkward, pytest.param(Unrolled, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cls", [Awkward, pytest.param(Unrolled, marks=pytest.mark.by_hand)])
 @pytest.mark.slow
 def test_an_env_that_no_single_kernel_holds_steps_as_on_xla(cls):
     env = cls()

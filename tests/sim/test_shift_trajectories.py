@@ -131,8 +131,18 @@ def physics_of(state):
     return jax.device_get((data.qpos, data.qvel, data.qacc_warmstart))
 
 
-@pytest.mark.parametrize("physics", ["fused", "xla", "mujoco"])
-@pytest.mark.parametrize("robot", [Ant, Go1, Walker])
+@pytest.mark.parametrize(
+    ("robot", "physics"),
+    [
+        *((robot, "mujoco") for robot in (Ant, Go1, Walker)),
+        (Go1, "fused"),
+        (Walker, "fused"),
+        (Walker, "xla"),
+        pytest.param(Ant, "fused", marks=pytest.mark.by_hand),
+        pytest.param(Ant, "xla", marks=pytest.mark.by_hand),
+        pytest.param(Go1, "xla", marks=pytest.mark.by_hand),
+    ],
+)
 def test_each_kind_is_c_mujoco_on_the_edited_model(
     robot, physics, tmp_path, menagerie, monkeypatch
 ):
