@@ -31,6 +31,8 @@ def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch, request):
         onnx_files.save(standing_policy(), tmp_path / "go1_policy.onnx")
     monkeypatch.setenv("NOTEBOOK_BUDGET", "0.005")
     notebook = nbformat.read(path, as_version=4)
+    for cell in notebook.cells:  # after one iteration on a stand-in, the verdict is chance
+        cell.source = re.sub(r"(export_policy\(.*)\)$", r"\1, force=True)", cell.source, flags=re.M)
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
