@@ -105,7 +105,7 @@ def teacher_terms(
 def _unchunked(saved: SavedPolicy, action_size: int) -> SavedPolicy:
     """Returns an imported teacher with the env's action size, if that is all of its output."""
     description = saved.description
-    if description.action_size * description.base_spec["chunk"] != action_size:
+    if description.action_size * description.base_spec.get("chunk", 1) != action_size:
         return saved
     description = dataclasses.replace(description, action_size=action_size)
     return dataclasses.replace(saved, description=description)
