@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, Var
+from jax.extend.core.primitives import dot_general_p
 
+from ppo_freeze.jaxprs import calling
 from ppo_freeze.networks.observations import (
     Key,
     Observation,
@@ -30,6 +32,8 @@ _ROUNDING = 0.02  # of the largest output, which allows for bfloat16
 # or for small observations this many numbers.
 _GROWTH = 2
 _SMALL = 1024
+_ROW_BY_MATRIX = ((1,), (0,)), ((), ())
+_VECTOR_BY_MATRIX = ((0,), (0,)), ((), ())
 
 
 class Trace:
@@ -68,12 +72,25 @@ class Trace:
         equations = []
         for eqn in reversed(self.jaxpr.eqns):
             if not needed.isdisjoint(eqn.outvars):
-                equations.append(eqn)
+                equations.append(_on_vectors(eqn))
                 needed |= set(_variables_in(eqn.invars)) - set(given)
         part = self.jaxpr.replace(
             constvars=[], invars=[*self._shared, *given], outvars=wanted, eqns=equations[::-1]
         )
         return jax.vmap(lambda row: jax.core.eval_jaxpr(part, [], *self._values, *row))(values)
+
+
+def _on_vectors(eqn: Any) -> Any:
+    """Returns the equation, but a product of one row and a matrix as that of a vector.
+
+    Under `vmap` the row's own axis would stay, and XLA then transposes the batch for each gradient.
+    """
+    if eqn.primitive is not dot_general_p or eqn.params["dimension_numbers"] != _ROW_BY_MATRIX:
+        return eqn
+    if eqn.invars[0].aval.shape[:-1] != (1,):
+        return eqn
+    params = eqn.params | {"dimension_numbers": _VECTOR_BY_MATRIX}
+    return calling(lambda row, matrix: [dot_general_p.bind(row[0], matrix, **params)[None]], eqn)
 
 
 def _variables_in(atoms: Iterable[Any]) -> list[Var]:

@@ -1,14 +1,13 @@
 // Steps one block of envs, a lane each. The generated file defines the tables and `compute`.
 #pragma once
-#include <algorithm>
 #include <vector>
 
 // Denormal numbers appear as a body comes to rest, and would slow each operation many times over.
 class FlushDenormals {
  public:
 #if defined(__SSE2__)
-  FlushDenormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | 0x8040); }
-  ~FlushDenormals() { _mm_setcsr(saved_); }
+  FlushDenormals() : saved_(__builtin_ia32_stmxcsr()) { __builtin_ia32_ldmxcsr(saved_ | 0x8040); }
+  ~FlushDenormals() { __builtin_ia32_ldmxcsr(saved_); }
 #elif defined(__aarch64__)
   FlushDenormals() {
     asm volatile("mrs %0, fpcr" : "=r"(saved_));
@@ -30,7 +29,7 @@ struct Batch {
 static void step_block(const Batch& batch, int64_t first) {
   thread_local std::vector<F> memory(kSlots);
   F* const m = memory.data();
-  const int used = std::min<int64_t>(kLanes, batch.size - first);
+  const int used = batch.size - first < kLanes ? batch.size - first : kLanes;
   FlushDenormals flush;
   typedef int32_t Slot[kLanes] __attribute__((may_alias));
 
@@ -38,7 +37,7 @@ static void step_block(const Batch& batch, int64_t first) {
   for (size_t a = 0; a < kArgSizes.size(); ++a) {
     const int size = kArgSizes[a];
     for (int lane = 0; lane < kLanes; ++lane) {
-      const int32_t* row = batch.args[a] + (first + std::min(lane, used - 1)) * size;
+      const int32_t* row = batch.args[a] + (first + (lane < used ? lane : used - 1)) * size;
       for (int e = 0; e < size; ++e) slot[e][lane] = row[e];
     }
     slot += size;

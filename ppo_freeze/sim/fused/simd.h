@@ -1,8 +1,14 @@
 // Vectors as wide as the host's, and the math that a physics step needs on them.
-// Everything is built on the vector extensions that GCC and Clang share.
+// Everything is built on the vector extensions and builtins that GCC and Clang share. Each of a
+// kernel's files reads this one, and <immintrin.h> and <math.h> would add a second to each.
 #pragma once
-#include <math.h>
+#include <stddef.h>
 #include <stdint.h>
+
+#ifndef NAN
+#define NAN __builtin_nanf("")
+#define INFINITY __builtin_inff()
+#endif
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16;
@@ -10,14 +16,6 @@ constexpr int kLanes = 16;
 constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;  // SSE and NEON
-#endif
-
-#if defined(__AVX2__)
-#include <immintrin.h>
-#elif defined(__SSE2__)
-#include <emmintrin.h>
-#elif defined(__aarch64__)
-#include <arm_neon.h>
 #endif
 
 typedef float F __attribute__((vector_size(4 * kLanes)));
@@ -70,17 +68,16 @@ template <class V> INLINE V op_min_constant(V x, V c) { return op_select(c < x, 
 template <class V> INLINE V op_max_constant(V x, V c) { return op_select(c > x, c, x); }
 
 INLINE F op_sqrt(F x) {
-#if defined(__AVX512F__)
-  return _mm512_sqrt_ps(x);
-#elif defined(__AVX2__)
-  return _mm256_sqrt_ps(x);
+#if defined(__AVX__)
+  asm("vsqrtps %0, %0" : "+v"(x));
 #elif defined(__SSE2__)
-  return _mm_sqrt_ps(x);
+  asm("sqrtps %0, %0" : "+x"(x));
 #elif defined(__aarch64__)
-  return (F)vsqrtq_f32((float32x4_t)x);
+  asm("fsqrt %0.4s, %0.4s" : "+w"(x));
 #else
-  BY_LANE(sqrtf(x[i]))
+  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
 #endif
+  return x;
 }
 
 // sin(x + quarters * pi/2), by Taylor series around the nearest multiple of pi/2.
@@ -116,11 +113,11 @@ INLINE F op_asin(F x) { return op_atan2(x, op_sqrt((1.f - x) * (1.f + x))); }
 INLINE F op_acos(F x) { return op_atan2(op_sqrt((1.f - x) * (1.f + x)), x); }
 
 // A step has few of these, and most act on the model's own fields, so they fold away.
-SHARED F op_pow(F a, F b) BY_LANE(powf(a[i], b[i]))
-SHARED F op_rem(F a, F b) BY_LANE(fmodf(a[i], b[i]))
-SHARED F op_exp(F x) BY_LANE(expf(x[i]))
-SHARED F op_log(F x) BY_LANE(logf(x[i]))
-SHARED F op_log1p(F x) BY_LANE(log1pf(x[i]))
-SHARED F op_tanh(F x) BY_LANE(tanhf(x[i]))
-SHARED F op_floor(F x) BY_LANE(floorf(x[i]))
-SHARED F op_rint(F x) BY_LANE(rintf(x[i]))
+SHARED F op_pow(F a, F b) BY_LANE(__builtin_powf(a[i], b[i]))
+SHARED F op_rem(F a, F b) BY_LANE(__builtin_fmodf(a[i], b[i]))
+SHARED F op_exp(F x) BY_LANE(__builtin_expf(x[i]))
+SHARED F op_log(F x) BY_LANE(__builtin_logf(x[i]))
+SHARED F op_log1p(F x) BY_LANE(__builtin_log1pf(x[i]))
+SHARED F op_tanh(F x) BY_LANE(__builtin_tanhf(x[i]))
+SHARED F op_floor(F x) BY_LANE(__builtin_floorf(x[i]))
+SHARED F op_rint(F x) BY_LANE(__builtin_rintf(x[i]))
