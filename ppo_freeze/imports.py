@@ -24,6 +24,18 @@ def quietly() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without(*modules: str) -> Iterator[None]:
+    """Makes these modules look uninstalled while it lasts, unless they are loaded already."""
+    hidden = [name for name in modules if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
 def require(extra: str, *modules: str) -> None:
     """Says how to install an extra, if any of the `modules` that it brings is missing."""
     for name in modules:

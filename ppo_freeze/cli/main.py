@@ -16,8 +16,10 @@ from ppo_freeze.cli.commands import COMMANDS
 from ppo_freeze.cli.flags import parse
 from ppo_freeze.console import FLAGS, Console, as_written
 from ppo_freeze.errors import RunError, UsageError, UsageWarning, brief, refusing_bad_paths, unknown
+from ppo_freeze.imports import without
 
 _SECONDS_TO_STOP = 60
+_SAVED_FLAGS = {"config", "resume"}  # these bring more flags from a file
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,11 +52,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(name: str, arguments: Sequence[str]) -> None:
     command, flags = COMMANDS[name], parse(name, arguments)
     gc.set_threshold(500_000)  # importing makes many objects, and few cycles
-    result = getattr(ppo_freeze, command.function)(**flags)
+    # MJX loads Warp wherever it is installed, which takes as long as all of JAX does.
+    unneeded = ["warp"] if name == "train" and not _may_ask_for_warp(flags) else []
+    with without(*unneeded):
+        function = getattr(ppo_freeze, command.function)
+    result = function(**flags)
     if flags.get("dry_run") or not command.shows_itself:
         result.show(Console())
     if result.failure:
         raise RunError(result.failure)
+
+
+def _may_ask_for_warp(flags: dict[str, Any]) -> bool:
+    """Returns whether the env is the user's code, or gets arguments that could name Warp."""
+    names_code = ":" in str(flags.get("env"))
+    return names_code or "warp" in str(flags.get("env_args")) or bool(flags.keys() & _SAVED_FLAGS)
 
 
 def _report(error: UsageError | RunError) -> int:

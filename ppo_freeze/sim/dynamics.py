@@ -16,7 +16,7 @@ from brax.envs.base import State
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from ppo_freeze.errors import UsageError, brief
-from ppo_freeze.params.tree import is_key, merge, path_name
+from ppo_freeze.params.tree import is_key, path_name
 from ppo_freeze.sim.batched import Batched, Models, Vectorized
 from ppo_freeze.sim.wrappers import physics_field
 
@@ -40,7 +40,11 @@ class Dynamics:
         self.action = jax.ShapeDtypeStruct((size, self.action_size), jnp.result_type(float))
         reset = jax.jit(env.reset)
         step = jax.jit(functools.partial(self._step_with_counters, env))
-        start = jax.eval_shape(reset, self.models, self.keys)
+        # Without weak types, the step is mostly traced on the types that it keeps, and so only once.
+        start = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype),
+            jax.eval_shape(reset, self.models, self.keys),
+        )
         self.obs_shapes = observation_shapes(start, size)
         # Envs written for Brax's trainer may read these, which its wrappers add.
         self._counters: set[str] = set()
@@ -83,16 +87,6 @@ class Dynamics:
         changed = copy.copy(self)
         changed.jaxprs = list(map(change, self.jaxprs))
         return changed
-
-    def reset_as(self, env: Batched, models: Models, keys: jax.Array) -> Any:
-        """Resets as another copy of the env does."""
-        return self._lean(self._in_common_types(env.reset(models, keys)))
-
-    def step_as(self, env: Batched, state: State, *args: Any) -> Any:
-        """Steps another copy of the env, which gets zeros for the fields that are not kept."""
-        blank = jax.tree.map(jnp.zeros_like, self._whole)
-        state, cut = self._step_with_counters(env, merge(state, blank), *args)
-        return self._lean(self._in_common_types(state)), cut
 
     def _step_with_counters(
         self, env: Batched, state: State, models: Models, action: jax.Array, steps: jax.Array

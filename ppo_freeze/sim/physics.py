@@ -13,7 +13,7 @@ from ppo_freeze.sim.fused.engine import UNTRIED_ON_GPU, Fused
 from ppo_freeze.sim.wrappers import core_of, is_on_mjx, is_on_warp
 from ppo_freeze.sim.xla import Warp, Xla, warp_hint
 
-_ENGINES: dict[str, Engine] = {"fused": Fused(), "mujoco": CMujoco(), "xla": Xla()}
+_ENGINES: dict[str, Engine] = {"fused": Fused(CMujoco()), "mujoco": CMujoco(), "xla": Xla()}
 
 
 class Physics(NamedTuple):
@@ -57,7 +57,7 @@ def _fastest(envs: Envs) -> Physics:
 
     Nothing is timed, so that a command always gives the same run.
     """
-    engines: list[Engine] = [Fused(only_if_worthwhile=True)]
+    engines: list[Engine] = [Fused(CMujoco(), only_if_worthwhile=True)]
     if jax.default_backend() == "cpu" and is_on_mjx(envs.env):
         engines.append(CMujoco())
     why = ""

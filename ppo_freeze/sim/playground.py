@@ -14,8 +14,9 @@ from brax.envs.base import Env
 from flax.traverse_util import flatten_dict
 
 from ppo_freeze._compat import accept_old_keywords
+from ppo_freeze.console import FLAGS
 from ppo_freeze.errors import UsageError, brief
-from ppo_freeze.imports import quietly
+from ppo_freeze.imports import quietly, without
 
 _MENAGERIE = "https://github.com/google-deepmind/mujoco_menagerie"
 
@@ -25,7 +26,9 @@ def suites() -> dict[str, str]:
     """Returns the suite of each env, by name. There are none unless Playground is installed."""
     if importlib.util.find_spec("mujoco_playground") is None:
         return {}
-    with quietly():
+    # It loads PyTorch, for a wrapper that only a user's own program could want.
+    unneeded = ["torch"] if FLAGS.get() else []
+    with quietly(), without(*unneeded):
         import mujoco_playground
     names = ("dm_control_suite", "locomotion", "manipulation")
     return {env: suite for suite in names for env in getattr(mujoco_playground, suite).ALL_ENVS}

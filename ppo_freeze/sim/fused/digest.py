@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import hashlib
 import importlib.metadata
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from mujoco import mjx
+
+_of_jaxprs: weakref.WeakKeyDictionary[Jaxpr, bytes] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Keyed:
 def digest(*values: Any) -> str:
     """Changes with anything in the values that a kernel could depend on."""
     parts = [_code_digest(), jax.config.values["jax_threefry_partitionable"], values]
-    return hashlib.sha256(b"".join(_contents(parts))).hexdigest()
+    return hashlib.sha256(_contents(parts)).hexdigest()
 
 
 def canonical(eqns: Sequence[Any], given: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
@@ -33,44 +36,53 @@ def canonical(eqns: Sequence[Any], given: Sequence[Any], outputs: Sequence[Any])
     numbers = {var: i for i, var in enumerate([*given, *(x for e in eqns for x in e.outvars)])}
 
     def named(atoms: Sequence[Any]) -> list[Any]:
-        return [
-            (
-                np.asarray(x.val) if isinstance(x, Literal) else numbers[x],
-                str(x.aval.dtype),
-                x.aval.shape,
-            )  # type: ignore[attr-defined]
-            for x in atoms
-        ]
+        names: list[Any] = []
+        for atom in atoms:
+            value = np.asarray(atom.val) if isinstance(atom, Literal) else numbers[atom]
+            names += [value, _type_name(atom.aval.dtype, atom.aval.shape)]
+        return names
 
     steps = [(eqn.primitive.name, eqn.params, named(eqn.invars)) for eqn in eqns]
     return [named(given), steps, named(outputs)]
 
 
-def _contents(value: Any) -> Iterator[bytes]:
+@functools.cache
+def _type_name(dtype: Any, shape: tuple[int, ...]) -> str:
+    return f"{dtype}{shape}"
+
+
+def _contents(value: Any) -> bytes:
+    if isinstance(value, str | int | float | None):
+        return f"{value!r};".encode()
+    if isinstance(value, list | tuple):
+        return b"[%b]" % b"".join(map(_contents, value))
     if isinstance(value, Keyed):
-        yield value.key.encode()
-    elif isinstance(value, ClosedJaxpr | Jaxpr):
-        jaxpr = getattr(value, "jaxpr", value)
-        code = canonical(jaxpr.eqns, [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars)
-        yield from _contents([code, getattr(value, "consts", ())])
-    elif dataclasses.is_dataclass(value):
+        return value.key.encode()
+    if isinstance(value, ClosedJaxpr | Jaxpr):
+        code = _jaxpr_digest(getattr(value, "jaxpr", value))
+        return code + _contents(getattr(value, "consts", ()))
+    if dataclasses.is_dataclass(value):
         # `mj_model` is MuJoCo's own copy of the model, which no step reads.
         names = [field.name for field in dataclasses.fields(value) if field.name != "mj_model"]
-        yield from _contents([getattr(value, name) for name in names])
-    elif isinstance(value, Mapping):
-        yield from _contents(list(value.items()))
-    elif isinstance(value, list | tuple):
-        yield b"["
-        for item in value:
-            yield from _contents(item)
-        yield b"]"
-    elif isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        yield b"key"  # a kernel holds no typed key as a constant
-    elif hasattr(value, "__array__"):
+        return _contents([getattr(value, name) for name in names])
+    if isinstance(value, Mapping):
+        return _contents(list(value.items()))
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return b"key"  # a kernel holds no typed key as a constant
+    if hasattr(value, "__array__"):
         array = np.asarray(value)
-        yield f"{array.dtype}{array.shape}".encode() + array.tobytes()
-    elif not (callable(value) or hasattr(value, "call_wrapped")):  # rules for derivatives
-        yield f"{value!r};".encode()
+        return f"{array.dtype.str}{array.shape}".encode() + hashlib.sha256(array.tobytes()).digest()
+    if callable(value) or hasattr(value, "call_wrapped"):  # rules for derivatives
+        return b""
+    return f"{value!r};".encode()
+
+
+def _jaxpr_digest(jaxpr: Jaxpr) -> bytes:
+    """Remembers each result, since most of an env's jaxprs are shared by many calls."""
+    if jaxpr not in _of_jaxprs:
+        code = canonical(jaxpr.eqns, [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars)
+        _of_jaxprs[jaxpr] = hashlib.sha256(_contents(code)).digest()
+    return _of_jaxprs[jaxpr]
 
 
 @functools.cache

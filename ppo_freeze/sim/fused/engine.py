@@ -1,34 +1,27 @@
-"""The engine that steps envs on native kernels. New ones are first run beside the env on XLA."""
+"""The engine that steps envs on native kernels. New ones are first run beside the plain env."""
 
 import dataclasses
-import functools
 import inspect
 import types
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from brax.envs.base import Env
 from mujoco import mjx
 
-from ppo_freeze._compat import quick_compiler_options
 from ppo_freeze.sim.batched import Batched, Vectorized
 from ppo_freeze.sim.dynamics import Dynamics
-from ppo_freeze.sim.engine import Envs, UnsupportedError
-from ppo_freeze.sim.fused.arrays import is_key
-from ppo_freeze.sim.fused.estimate import SmallModelError, check_model
+from ppo_freeze.sim.engine import Engine, Envs, UnsupportedError
+from ppo_freeze.sim.fused.check import Compiled, difference
+from ppo_freeze.sim.fused.estimate import SmallModelError, check_model, has_round_contacts
 from ppo_freeze.sim.fused.graph import FusionError
 from ppo_freeze.sim.fused.link import Linker, link
 from ppo_freeze.sim.fused.partition import as_kernels
 from ppo_freeze.sim.wrappers import copied, core_of, held_models, is_on_mjx
 
 UNTRIED_ON_GPU = "on a GPU the kernel is untried, and needs `physics` fused"
-
-_ENVS, _STEPS = 16, 24  # of random actions: long enough to fall and touch the ground
-_BETWEEN_COMPARISONS = 4  # steps
-# Rounding can tip a contact or a joint limit either way, so a few states may differ by more.
-_QUANTILE, _TOLERANCE = 0.9, 1e-2
+_CHECKED_ENVS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +30,7 @@ class Fused:
 
     name = "fused"
     title = "a kernel"
+    judge: Engine | None = None  # C MuJoCo, whose word spares XLA from compiling the physics
     only_if_worthwhile: bool = False  # whether to refuse kernels that nobody would want unasked
 
     def dynamics(self, envs: Envs) -> Dynamics:
@@ -44,7 +38,7 @@ class Fused:
             fused = fuse(envs.env, self.only_if_worthwhile)
             if self.only_if_worthwhile and jax.default_backend() != "cpu":
                 raise FusionError(UNTRIED_ON_GPU)
-            return _on_kernels(envs.batch(fused), envs)
+            return _on_kernels(envs.batch(fused), envs, self.judge)
         except FusionError as error:
             raise UnsupportedError(str(error), isinstance(error, SmallModelError)) from error
 
@@ -52,15 +46,43 @@ class Fused:
         return "fused into one native kernel"
 
 
-def _on_kernels(fused: Batched, envs: Envs) -> Dynamics:
+def _on_kernels(fused: Batched, envs: Envs, judge: Engine | None) -> Dynamics:
     """Returns the dynamics of `fused`, or raises `FusionError` if the plain env's differ."""
     dynamics = Dynamics(fused, envs.size)
+    resizable = isinstance(fused, Vectorized)  # a user's wrappers may be made for one size
+    few = dataclasses.replace(envs, size=_CHECKED_ENVS) if resizable else envs
 
-    def prepare_check() -> _Check:
-        resizable = isinstance(fused, Vectorized)  # a user's wrappers may be made for one size
-        return _Check(Dynamics(fused, _ENVS) if resizable else dynamics, envs.plain)
+    def on_xla() -> Compiled:
+        return Compiled(Dynamics(few.plain, few.size))
+
+    def prepare_check() -> Callable[[Linker], None]:
+        unlinked = Dynamics(fused, few.size) if resizable else dynamics
+        judged = _on_judge(judge, few)
+        reference = judged or on_xla()
+
+        def check(with_kernels: Linker) -> None:
+            ours = Compiled(unlinked.changed(with_kernels))
+            differs = difference(ours, reference)
+            if differs and judged:  # MJX itself may differ from C MuJoCo, so XLA has the last word
+                differs = difference(ours, on_xla())
+            if differs:
+                raise FusionError(f"the kernel differs from XLA's physics: {differs}")
+
+        return check
 
     return dynamics.changed(link(dynamics.jaxprs, prepare_check))
+
+
+def _on_judge(judge: Engine | None, envs: Envs) -> Compiled | None:
+    """Returns the envs on the judge's engine, if it can step them and is likely to agree."""
+    if not judge or jax.default_backend() != "cpu" or not is_on_mjx(envs.env):
+        return None
+    if not has_round_contacts(held_models(core_of(envs.env))[0]):
+        return None
+    try:
+        return Compiled(judge.dynamics(envs))
+    except UnsupportedError:
+        return None
 
 
 def fuse(env: Env, worthwhile: bool = False) -> Env:
@@ -105,63 +127,3 @@ def _traced(method: Callable[..., Any], name: str) -> Callable[..., Any]:
         return as_kernels(call, name, *args[:count]) if tracing else call(*args[:count])
 
     return traced
-
-
-class _Check:
-    """Making one compiles the plain env. Calling it compares the fused env with that."""
-
-    def __init__(self, fused: Dynamics, plain: Batched) -> None:
-        self._fused = fused
-        reset = functools.partial(fused.reset_as, plain)
-        step = functools.partial(fused.step_as, plain)
-        self._reset = compiled_quickly(reset, fused.models, fused.keys)
-        self._step = compiled_quickly(step, fused.state, fused.models, fused.action, fused.per_env)
-
-    def __call__(self, with_kernels: Linker) -> None:
-        ours = self._fused.changed(with_kernels)
-        random = np.random.default_rng(0)
-        models = [x[np.arange(ours.size) % len(x)] for x in ours.env.models]
-        keys = random.integers(2**32, size=ours.keys.shape, dtype=np.uint32)
-        state = compiled_quickly(ours.reset, models, keys)(models, keys)
-        _check_agreement("reset", [(state, self._reset(models, keys))], ours.size)
-
-        step = compiled_quickly(ours.step, state, models, ours.action, ours.per_env)
-        pairs = []
-        for number in range(1, _STEPS + 1):
-            action = random.uniform(-1, 1, ours.action.shape).astype(ours.action.dtype)
-            args = state, models, action, np.full(ours.size, number - 1, ours.per_env.dtype)
-            state, _ = step(*args)
-            if number % _BETWEEN_COMPARISONS == 0:
-                pairs.append((state, self._step(*args)[0]))
-        _check_agreement("step", pairs, ours.size)
-
-
-def compiled_quickly(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
-    """Compiles without optimizing, since compiling is nearly all the cost of a few calls."""
-    options: dict[str, Any] = {"xla_backend_optimization_level": 0, **quick_compiler_options()}
-    return jax.jit(function).lower(*args).compile(options)
-
-
-def _check_agreement(what: str, pairs: list[tuple[Any, Any]], size: int) -> None:
-    """Raises `FusionError` unless, in nearly all `size` envs of each pair, ours is as theirs."""
-    errors = []
-    for pair in pairs:
-        leaves = zip(*map(jax.tree.leaves, pair), strict=True)
-        errors.append(np.max([_error(a, b, size) for a, b in leaves], axis=0))
-    error = np.quantile(errors, _QUANTILE, method="higher")
-    if not error <= _TOLERANCE:
-        raise FusionError(f"the kernel's {what} differs from XLA's (relative error {error:.2g})")
-
-
-def _error(ours: Any, theirs: Any, size: int) -> np.ndarray:
-    """Returns the largest difference in each env, relative to its largest value (or to 1)."""
-
-    def rows(x: Any) -> np.ndarray:
-        x = np.asarray(jax.random.key_data(x) if is_key(x) else x, float)
-        return x.reshape(size, -1) if x.shape[:1] == (size,) else np.tile(x.ravel(), (size, 1))
-
-    ours, theirs = rows(ours), rows(theirs)
-    with np.errstate(invalid="ignore"):
-        error = np.abs(ours - theirs).max(1, initial=0) / np.abs(theirs).max(1, initial=1)
-    both_blew_up = ~np.isfinite(ours).all(1) & ~np.isfinite(theirs).all(1)
-    return np.where(both_blew_up, 0, np.nan_to_num(error, nan=np.inf))

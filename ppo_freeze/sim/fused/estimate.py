@@ -47,6 +47,13 @@ def check_model(model: mjx.Model, worthwhile: bool) -> None:
         )
 
 
+def has_round_contacts(model: mjx.Model) -> bool:
+    """Returns whether only planes, spheres and capsules collide. For any other shape, MJX and C
+    MuJoCo choose different points of contact.
+    """
+    return all(set(names) <= {"PLANE", "SPHERE", "CAPSULE"} for names, _ in _colliding(model))
+
+
 def _colliding(model: Any) -> list[tuple[list[str], int]]:
     """Returns the shapes of each kind of pair that MJX tests for contact, and how many pairs."""
     if model.opt.disableflags & mjx.DisableBit.CONTACT:

@@ -44,7 +44,7 @@ def link(jaxprs: Sequence[Any], prepare_check: Callable[[], Callable[[Linker], N
         with _built(missing, target) as wait:
             check = prepare_check()
             wait()
-            cache.announce("checking the kernels against XLA")
+            cache.announce("checking the kernels against the plain env")
             with cache.remembering_refusal(together):
                 check(with_kernels)
     return with_kernels

@@ -1,0 +1,84 @@
+"""Comparing an env on new kernels with the same env on another engine, under random actions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppo_freeze._compat import quick_compiler_options
+from ppo_freeze.params.tree import is_key
+from ppo_freeze.sim.dynamics import Dynamics
+
+_STEPS = 24  # long enough to fall and touch the ground
+_BETWEEN_COMPARISONS = 4  # steps
+# Rounding can tip a contact or a joint limit either way, so a few states may differ by more.
+_QUANTILE, _TOLERANCE = 0.9, 1e-2
+
+
+class Compiled:
+    """The envs' `reset` and `step`, compiled for a few calls."""
+
+    def __init__(self, dynamics: Dynamics) -> None:
+        self.dynamics = dynamics
+        state, models = dynamics.state, dynamics.models
+        self.reset = compiled_quickly(dynamics.reset, models, dynamics.keys)
+        self.step = compiled_quickly(
+            dynamics.step, state, models, dynamics.action, dynamics.per_env
+        )
+
+
+def compiled_quickly(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    """Compiles without optimizing, since compiling is nearly all the cost of a few calls."""
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0, **quick_compiler_options()}
+    return jax.jit(function).lower(*args).compile(options)
+
+
+def difference(ours: Compiled, theirs: Compiled) -> str | None:
+    """Returns how ours differs from theirs, or None if they agree. Both step from our state."""
+    shapes, size = ours.dynamics, ours.dynamics.size
+    random = np.random.default_rng(0)
+    models = [x[np.arange(size) % len(x)] for x in shapes.env.models]
+    keys = random.integers(2**32, size=shapes.keys.shape, dtype=np.uint32)
+    state, their_start = ours.reset(models, keys), theirs.reset(models, keys)
+    pairs: dict[str, list[tuple[Any, Any]]] = {"reset": [(state, their_start)], "step": []}
+    for number in range(1, _STEPS + 1):
+        action = random.uniform(-1, 1, shapes.action.shape).astype(shapes.action.dtype)
+        args = models, action, np.full(size, number - 1, shapes.per_env.dtype)
+        before = state
+        state, _ = ours.step(before, *args)
+        if number % _BETWEEN_COMPARISONS == 0:
+            pairs["step"].append((state, theirs.step(_with_fields(their_start, before), *args)[0]))
+
+    for what, states in pairs.items():
+        errors = [_largest_errors(*pair, size) for pair in states]
+        error = np.quantile(errors, _QUANTILE, method="higher")
+        if not error <= _TOLERANCE:
+            return f"its {what} has a relative error of {error:.2g}"
+    return None
+
+
+def _with_fields(state: Any, other: Any) -> Any:
+    """Returns the state with each field that `other` has too. Engines don't all keep the same."""
+    fields = dict(jax.tree.leaves_with_path(other))
+    return jax.tree.map_with_path(lambda path, own: fields.get(path, own), state)
+
+
+def _largest_errors(ours: Any, theirs: Any, size: int) -> np.ndarray:
+    """Returns each env's largest error, over the fields that both states have."""
+    leaves = zip(jax.tree.leaves(ours), jax.tree.leaves(_with_fields(ours, theirs)), strict=True)
+    return np.max([_error(a, b, size) for a, b in leaves], axis=0)
+
+
+def _error(ours: Any, theirs: Any, size: int) -> np.ndarray:
+    """Returns the largest difference in each env, relative to its largest value (or to 1)."""
+
+    def rows(x: Any) -> np.ndarray:
+        x = np.asarray(jax.random.key_data(x) if is_key(x) else x, float)
+        return x.reshape(size, -1) if x.shape[:1] == (size,) else np.tile(x.ravel(), (size, 1))
+
+    ours, theirs = rows(ours), rows(theirs)
+    with np.errstate(invalid="ignore"):
+        error = np.abs(ours - theirs).max(1, initial=0) / np.abs(theirs).max(1, initial=1)
+    both_blew_up = ~np.isfinite(ours).all(1) & ~np.isfinite(theirs).all(1)
+    return np.where(both_blew_up, 0, np.nan_to_num(error, nan=np.inf))
