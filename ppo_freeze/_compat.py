@@ -77,7 +77,7 @@ def allow_empty_arrays_on_several_devices() -> None:
 
 
 def learners_compiler_options() -> dict[str, Any]:
-    """Returns XLA's options that let a CPU learn up to a tenth faster.
+    """Returns XLA's options that let a CPU learn up to a tenth faster, and start sooner.
 
     Ends when we need JAX 0.12.
     """
@@ -88,6 +88,7 @@ def learners_compiler_options() -> dict[str, Any]:
     return {
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
         "xla_cpu_prefer_vector_width": 512,
+        "xla_backend_optimization_level": 1,  # as fast as the default, which compiles longer
     }
 
 

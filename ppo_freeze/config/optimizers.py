@@ -57,7 +57,8 @@ def _optax_optimizers() -> dict[str, Callable[..., Any]]:
     import optax  # slow, and `--help` imports this file
 
     functions = inspect.getmembers(optax, inspect.isfunction)
-    return {name: f for name, f in functions if f.__module__ == optax.adam.__module__}
+    known = {name: f for name, f in functions if f.__module__ == optax.adam.__module__}
+    return known | {"soap": load_object("ppo_freeze.optim.soap:soap", "optimizer")}
 
 
 def _arguments(text: str, spec: str) -> tuple[list[Any], dict[str, Any]]:
