@@ -15,6 +15,10 @@ from typing import Any
 
 from ppo_freeze.errors import UsageError, brief, unknown
 
+_PACKAGE = Path(__file__).parent
+# A wheel has the examples' folder inside the package, and a checkout has it beside the package.
+_ABOVE_EXAMPLES = _PACKAGE if (_PACKAGE / "envs").is_dir() else _PACKAGE.parent
+
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
@@ -33,13 +37,24 @@ def require(extra: str, *modules: str) -> None:
             )
 
 
+def located(name: str, folder: Path = Path()) -> Path:
+    """Returns the path of a file that was named in `folder`.
+
+    Where there is no `envs` of the user's, a name such as `envs/panda.py` is our example.
+    """
+    example = _ABOVE_EXAMPLES / name
+    if Path(name).parent == Path("envs") and not (folder / "envs").exists() and example.is_file():
+        return example
+    return folder / os.path.expanduser(name)
+
+
 def load_object(spec: str, option: str) -> Any:
     """Returns what `file.py:name` or `package.module:name` refers to. `option` is for messages."""
     source, _, name = spec.rpartition(":")
     is_module = all(part.isidentifier() for part in source.replace("-", "_").split("."))
     if not (source.endswith(".py") or is_module):
         raise UsageError(f"`{option}`: expected file.py:name or module:name, got {spec!r}")
-    path = Path(source).expanduser().resolve()
+    path = located(source).resolve()
     if source.endswith(".py") and not path.is_file():
         raise UsageError(f"`{option}`: there is no file {source}")
     try:
@@ -62,7 +77,7 @@ def names_code(text: object) -> bool:
 def anchored_spec(spec: str, folder: Path = Path()) -> str:
     """Returns `file.py:name`, relative to `folder`, with an absolute path. Other strings stay."""
     source, found, rest = spec.partition(".py:")
-    return f"{(folder / Path(f'{source}.py').expanduser()).resolve()}:{rest}" if found else spec
+    return f"{located(f'{source}.py', folder).resolve()}:{rest}" if found else spec
 
 
 def _load_file(path: Path) -> ModuleType:

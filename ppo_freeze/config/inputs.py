@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ppo_freeze.imports import names_code
+from ppo_freeze.imports import located, names_code
 
 MAX_KEPT_BYTES = 4 * 2**20  # of one option's files, together
 _COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
@@ -74,7 +74,7 @@ def read_files(paths: Iterable[Path]) -> list[File]:
 
 
 def _script(spec: str) -> Path:
-    return _absolute(Path(spec.rpartition(".py:")[0] + ".py").expanduser())
+    return _absolute(located(spec.rpartition(".py:")[0] + ".py"))
 
 
 def _code_files(script: Path) -> list[Path]:

@@ -13,7 +13,7 @@ from ppo_freeze.config import kinds
 from ppo_freeze.config.optimizers import load_optimizer
 from ppo_freeze.config.policy_source import PolicySource
 from ppo_freeze.errors import UsageTypeError
-from ppo_freeze.imports import anchored_spec, load_object, names_code
+from ppo_freeze.imports import anchored_spec, load_object, located, names_code
 from ppo_freeze.pretrained import bundled
 
 
@@ -63,7 +63,7 @@ def anchored_arguments(name: object, args: dict[str, Any], folder: Path = Path()
 
 def _absolute(text: str, folder: Path) -> str:
     # Links stay, since a file finds its neighbours beside the name that it was opened by.
-    return text if kinds.is_url(text) else os.path.abspath(folder / os.path.expanduser(text))
+    return text if kinds.is_url(text) else os.path.abspath(located(text, folder))
 
 
 def _anchored_env(text: str, folder: Path) -> str:
