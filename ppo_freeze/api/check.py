@@ -76,6 +76,25 @@ def check_policy(run: Any, **options: Any) -> Check:
     It takes a run, a path, or what `load_policy` returns, and `against` takes another to compare
     with. Given no option but `best` and `scene`, it keeps the result with the checkpoint, where
     `export` looks.
+
+    A run with no folder needs `against`. Under `wrap_env_fn` only the first condition is run, and
+    a run with `wrap_env=False` is not checked. `episode_length` sets the steps of the conditions
+    with and without the shift.
+
+    An early end is a fall if the robot has a free base or the env is Brax's, and the env reports no
+    success. Elsewhere it may be a success, and is only shown. Episodes that end in a NaN have a row
+    of their own, and their pairs are left out of the means. Short episodes may look calm, so where
+    the tuned policy falls more no row of that condition is better, and where the base does,
+    roughness and effort are not worse.
+
+    The result is also a mapping, with the keys of `summary["check"]`:
+
+    - `verdict` and `reason`: the word, and the sentences after it.
+    - `repaired`: false for "It is not repaired", and None if no shift can be undone.
+    - `rows`: each has `condition`, `measure`, `episodes`, the means `base` and `tuned`, their
+      standard errors `base_error` and `tuned_error`, `is_share` if the means are shares of the
+      episodes, and `result`, which is better, worse, same, or None if the row isn't judged.
+    - `base`, `env` and `physics`: what it was compared with, and where.
     """
     checking = Checking.pick(options)
     if len({Path(scene).name for scene in checking.scene}) < len(checking.scene):

@@ -96,6 +96,41 @@ def clone_policy(demos: Any = None, out: Any = None, **options: Any) -> Run:
 
     The base has the modules Encoder_0 and BCModel_0. No env is needed. Given one, it checks the
     sizes and reports the clone's return.
+
+    **Names** may be in any letter case. Observations are `observations`, `observation`, `obs`,
+    `states` or `state`. Actions are `actions`, `action`, `acts` or `act`. Weights are `weights`,
+    `weight`, `sample_weights` or `sample_weight`: there is one for each step, only their ratios
+    matter, and steps of weight 0 are left out. A final observation that has no action is dropped.
+
+    **Dicts.** An entry is `observations/KEY` or `obs/KEY`, in CSV `obs_KEY_0, obs_KEY_1, ...`, and
+    in LeRobot `observation.KEY`. `obs_key` takes a nested entry by its path, and also any other
+    array, such as `infos/goal`. An entry with several axes is flattened. Actions stored as
+    `actions/KEY` are joined in Gymnasium's order, which is printed.
+
+    **Episodes** that lie end to end may be marked in any of these ways. Without marks, the last
+    tenth of the steps is held out.
+
+    - An id for each step: `episode`, `episode_id` or `episode_index`.
+    - A flag on each last step: `terminals`, `timeouts`, `dones`, `is_last` and the like.
+    - A flag on each first step: `episode_starts` or `is_first`.
+    - The steps at which to split: `episode_starts`, `episode_ends`, or `indices` with `terminal`.
+    - A length for each episode: `episode_lengths` or `traj_lengths`.
+
+    Every flag counts, so in D4RL's AntMaze each step near the goal is an episode, and the
+    validation loss is optimistic.
+
+    **Formats.** `mask=NAME` takes robomimic's `NAME_train` and `NAME_valid`, or else only the demos
+    of `NAME`. Minari's Arrow storage and LeRobot's Lance storage are not read. A ManiSkill file
+    without observations must first go through its `replay_trajectory`. A CSV file is UTF-8, with
+    commas, semicolons or tabs, and its header in the first 100 lines. It may have a title, blank
+    rows, other columns and decimal commas, but no row of units and no thousands separators. A NaN,
+    an infinity or a ragged row is refused with its place, and so is data of over 16 GiB.
+
+    **The fit.** Observations are standardized and clipped at 5 deviations. An action's unit is half
+    of its range in the data, or 1 if it lies within ±1 and spans half of that. The clone ends in a
+    tanh if all actions lie within ±1, and otherwise has the data's range as its bounds. It keeps
+    the last epoch whose validation loss is within a quarter of the lowest, or less where the
+    actions are mostly noise. `init_from` keeps that policy's statistics, units and bounds.
     """
     given = {"demos": demos, "out": out, **options}
     cloning, task = Cloning.pick(given), callers(given).only(TASK)

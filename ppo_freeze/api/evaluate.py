@@ -34,6 +34,19 @@ def evaluate_policy(run: Any, **options: Any) -> "Evaluation | SweepEvaluation":
     It also takes a JAX function from one observation to an action. What you leave out is as it was
     in the policy's run. An `env` that is an object is used as it is, without the run's shift. With
     `sweep` it returns a `SweepEvaluation`, else an `Evaluation`.
+
+    An `Evaluation` has `measures[name].mean` and `.error`, `returns`, `broken` and `video`. A
+    `SweepEvaluation` has `plot`, and such a score in `scores["base"][value]` and in
+    `scores["fine-tuned"][value]`. The swept value replaces what the run's shifts of that kind do to
+    the same targets, and the other shifts stay.
+
+    The base, in a sweep or a video, is the policy without its residual if the run added one to a
+    frozen base, and otherwise the run's checkpoint at step 0. A run from scratch has none.
+
+    To be filmed, an env needs a `mujoco.MjModel` as `mj_model` or `sys.mj_model`, and `q` or `qpos`
+    in its state's `pipeline_state` or `data`. Only what is in the model is drawn, so make a target
+    a mocap body. `MUJOCO_GL` chooses the OpenGL, or else the first that works is used. Brax's
+    viewer draws no ellipsoids or height fields.
     """
     scoring, filming = Scoring.pick(options), Filming.pick(options)
     _check_filming(filming, scoring, options)

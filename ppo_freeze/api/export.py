@@ -43,6 +43,39 @@ def export_policy(run: Any, out: Any = "policy.onnx", **options: Any) -> Export:
 
     It takes a run, a path, or what `load_policy` returns. The file is written only if it gives the
     policy's own actions, and its check didn't say `worse`.
+
+    The result has the file's `path`, and the largest `difference` between its actions and the
+    policy's. Those are compared in batches of 1 and 64, and with a memory over 50 steps, on
+    observations of one to three deviations around the normalizer's mean. A network that computes in
+    float16 needs a wider `tolerance`.
+
+    **ONNX** is opset 13 and IR version 7. From an ONNX base, the inputs and outputs keep their
+    names, order, shapes and types, and a fixed batch stays fixed unless you give `any_batch`.
+    Outputs that are computed from the action follow the new one, and the export is refused if one
+    can't. Other outputs, such as a value, keep the original's weights, and may raise the opset to
+    the original's. A chunked policy drops them. If the residual reads a key that the base doesn't,
+    that is one more input.
+
+    **TorchScript** has `reset()` and `reset_memory()`, which do the same. `forward` takes any
+    leading axes, or with a memory one observation a call. From a TorchScript base, a tuple has the
+    action in the same place and None elsewhere, a buffer `memory.h` becomes `memory_h`, and extra
+    files are copied. From an ONNX base, `forward` takes that file's inputs other than its state.
+
+    **JAX's format** is made for CPUs, GPUs and TPUs. `call` takes one array or a dict of the
+    inputs, and with a memory `call(obs, states)` returns the action and the next states.
+
+    **Your own network** is translated from the JAX primitives that its action depends on, and one
+    with no translation is refused by name. Transposed convolutions, FFTs, matrix decompositions,
+    bfloat16 and `.at[].add` have none. Inputs are float32, so cast any integers inside the module.
+    The run's Python files are imported only for such a network, or for a function as the base.
+
+    **Metadata.** An ONNX file has these keys, and a TorchScript file has them in its extra file
+    `ppo_freeze.json`. Those of the bound are left out if the base has trained too.
+
+    - `ppo_freeze.residual_bound`: the most by which any action differs from the base's.
+    - `ppo_freeze.residual_bounds`: on a clone with units of its own, the bound for each entry.
+    - `ppo_freeze.base_low` and `ppo_freeze.base_high`: where the base's action is clipped first.
+    - `ppo_freeze.verdict` and `ppo_freeze.check`: the check's verdict, and its record as JSON.
     """
     exporting = Exporting.pick({"out": out, **options})
     path = Path(exporting.out).expanduser()

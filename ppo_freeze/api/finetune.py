@@ -49,6 +49,31 @@ def finetune(env: Any = None, **options: Any) -> "Run | DryRun":
 
         run = finetune("Go1JoystickFlatTerrain", base="go1_policy.onnx",
                        env_shift="strength:FR_calf=0.2", freeze=["Encoder_0", "BCModel_0"])
+
+    **An env object** gets the recipe of its class. The run folder can name it for later commands
+    if its class and arguments make the same env again, which is not so for a wrapped env, or for a
+    class in a script or a notebook. `config.toml` lists what it can't name under `python_objects`.
+    The `Run` still holds those, but give them again to resume or to use the folder alone. With
+    `out=None` there is no folder.
+
+    **A base that fails** stops the run at step 0. It fails if, without the shift, it falls within
+    a quarter of the time limit and within 250 steps on average. On a legged robot's file it also
+    fails if its velocity error is over 85% of that of a robot that only stands. A run with a
+    teacher, an `eval_env` or no evaluation is never stopped.
+
+    **A residual's default bound** is the largest of 1, `residual_scale`, 2.5 times
+    `init_noise_std`, and half the widest range that the base and the env leave an action. A range
+    doesn't count on a legged robot's file, or if it is a clip at 100 or more. A second repair with
+    `init_from` trains the same residual under the same bound, and one on the first's export adds
+    its own.
+
+    **Clipping.** Normalized observations are also clipped at 5 deviations in networks with a
+    memory, in entries that `widen` adds, in students, and in networks trained on a legged robot's
+    file. The last two are not if `save_checkpoint_path` is set, since Brax would not clip them.
+
+    **Resuming** with another env, shift or episode length makes `initial_return` None, and `best`
+    then ranks only the new env's checkpoints. A run keeps its physics, unless a flag or a missing
+    compiler changes that. Installed packages are not tracked for changes, as the run's files are.
     """
     is_dry, hosts = Presets.pick(options).dry_run, Cluster.pick(options)
     if not is_dry and cluster.join(hosts):

@@ -65,6 +65,33 @@ def identify_robot(log: Any, **options: Any) -> Identification:
     """Fits a robot's joints and latency to a log of it, as `ppo-freeze identify` does.
 
     It writes a config file, which `finetune` takes as `config` to repair a policy for that robot.
+
+    The result has that `path`, the `plot`, `error_before` and `error_after`, and a `best`, `low`
+    and `high` for `latency` and for each of `joints[name]["damping"]` and the like.
+
+    **Columns** may be spelt in any letter case and punctuation, with the joint first or last, and
+    with or without `_joint`. Other columns are ignored. These names are also read:
+
+    - For the time: `t`, `timestamp`, and `time_ms`, `time_us` or `time_ns` in those units.
+    - For a position: `q`, `pos` and `dof_pos`.
+    - For a target: `q_des`, `des_dof_pos`, `cmd_pos` and `ctrl`.
+    - For the gyro: `gyroscope[0]`, `base_ang_vel_0`, and `gyro_x (deg/s)` in that unit.
+
+    An npz file may instead have `time`, `position` and `target` with a row for each time, and
+    `joints` with their names. Times may be uneven, and rows with an empty cell are left out. After
+    a gap of over 25 ms and 3.5 usual steps, the replay starts again.
+
+    **Refused** are degrees, a missing joint, a position far outside its range, under 4 s of usable
+    log, no motion, a latency past 0.2 s and a moving base. So is a `kp` that the limbs' weight and
+    inertia show to be over 15% off at the median joint or 50% at any, and a `kd` so high that the
+    damping would be negative. So is a fit whose error stays over a quarter of the distance between
+    targets and positions. A joint that stays still keeps the model's values, with a warning.
+
+    **The fit** cuts the log into pieces of up to 1.5 s, uses at most 24, and holds out every
+    fourth. Each is replayed in C MuJoCo, on the model and at the time step that training uses, and
+    least squares finds the values. A range is 3.5 standard deviations of the linearized fit on each
+    side, and what half a physics step of latency would change. Under an implicit integrator `kd`
+    acts as a little inertia, so the armature comes out lower by up to the time step times `kd`.
     """
     logged, identifying = Logged.pick({"log": log, **options}), Identifying.pick(options)
     path, plot = _destinations(identifying)

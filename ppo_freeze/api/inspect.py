@@ -60,6 +60,36 @@ def inspect_policy(run: Any, **options: Any) -> Inspection | RobotInspection:
 
     It takes a run, a path, or what `load_policy` returns, and imports no code of the run's.
     Of a deploy config, it gives the same robot as a TOML file, to keep and edit.
+
+    The result has `modules` and `facts`, or for a deploy config `toml`. Every function reads other
+    tools' files by these rules. A file is told by its content, and not by its name.
+
+    **Observations.** Several inputs read an env's array end to end, in the file's order, or a
+    dict's keys by name and then by size. Only the batch axis may lack a size. An image must have
+    the file's order of axes.
+
+    **The action's bounds** come from a final Tanh, Sigmoid or Clip, and any scale and shift after
+    it. Exploration and the residual are clipped to them.
+
+    **ONNX.** `ppo_freeze.onnx.operators` has the operators that the action may depend on. A
+    recurrent file takes its state as inputs and gives it back as outputs, and it starts at zero.
+    The two are paired if their names differ only by a word such as `in`, `out` or `next`, or if
+    they are the ends of one LSTM's or GRU's state. `state=none` makes every input an observation.
+    An input that only clears the state, such as `episode_starts`, is no observation.
+
+    **TorchScript** may be scripted, traced or frozen. Its state is each tensor that `forward`
+    changes, and starts as `reset_memory()` or `reset()` leaves it. A module that keeps state in a
+    number or a list, or that branches on the observation, is refused. Its code is read before
+    torch runs any, and may be up to 4 MiB and 30,000 operations.
+
+    **rsl_rl**, up to version 6. The actor or a distillation's student is an MLP, perhaps after an
+    LSTM or a GRU. Other parts, such as a CNN or an estimator, are refused. `agent.yaml` gives
+    `activation`, `last_activation` and `obs_groups`, but `clip_actions` belongs to the env. In
+    `assume`, its `lrelu`, `crelu` and `identity` are `leaky_relu`, `celu` and `linear`. `init_from`
+    starts at the file's noise. Its critic is used if it has no memory and an observation fits it.
+
+    **Brax.** A folder of its PPO or BC may be one step, or the parent for the latest. The older
+    layout with no config is read too. Layer sizes and the distribution come from the weights.
     """
     chosen, args = Saved.pick({"run": run, **options}), Inspecting.pick(options).env_args
     if names_robot(chosen.run.name):

@@ -29,7 +29,15 @@ class Report(FileResult):
 
 @command
 def report_runs(run: Any, out: Any = "report.html") -> Report:
-    """Plots and compares one run or a list of them in an HTML file, as `ppo-freeze report` does."""
+    """Plots and compares one run or a list of them in an HTML file, as `ppo-freeze report` does.
+
+    It takes the folders of `train` and `bc`, and imports no code that they name. The result has the
+    file's `path`, which may replace an earlier report and nothing else.
+
+    A dashed line is the base's return. The table, that line and a run's summary are deterministic,
+    while training episodes are stochastic, as are evaluations without `deterministic_eval`. Long
+    curves are averaged down to 400 points.
+    """
     options = Reporting(run, out)
     path = Path(options.out).expanduser()
     if not options.run:

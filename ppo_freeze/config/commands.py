@@ -174,7 +174,9 @@ class Recording(Options):
 class Cloning(Options):
     """Cloning"""
 
-    demos: str | None = option(None, text, "an npz, HDF5 or CSV file, or a folder of episodes")
+    demos: str | None = option(
+        None, text, "an npz, HDF5 or CSV file, a folder of episodes, or a LeRobot dataset"
+    )
     out: str | None = option(None, text, "a new folder for the clone")
     obs_key: str = option(
         "state", kinds.text_list, "which of several observations it reads; a,b joins two"
@@ -275,7 +277,9 @@ class Logged(Options):
     )
     kd: Gains | None = option(None, _gains(real(0, 1e6)), "if not the robot's, in the same forms")
     joints: tuple[str, ...] = option(
-        (), kinds.listed(text), "names or globs in the log's order, if it only numbers its joints"
+        (),
+        kinds.listed(text),
+        "names or globs in the log's order, if it only numbers its joints; - skips a motor",
     )
     upside_down: bool = option(False, switch, "the robot lay on its back")
 

@@ -155,7 +155,9 @@ class Envs(Options):
         "train with sensor noise, pushes, commands to stand and empty histories",
     )
     persistent_info: tuple[str, ...] = option(
-        (), kinds.listed(text), "keys of the env's info that outlast an episode"
+        (),
+        kinds.listed(text),
+        "keys of the env's info that outlast an episode; each evaluation starts them afresh",
     )
     vision: bool = option(False, switch, "the env renders pixels, so `action_repeat` must be 1")
     augment_pixels: bool = option(False, switch, "shift pixels/... observations while learning")
@@ -188,11 +190,13 @@ class Networks(Options):
         "NAME@STEP,...: modules that are frozen until that step",
     )
     lora: tuple[str, ...] = option(
-        (), kinds.listed(text), "modules whose dense layers train only by an adapter"
+        (),
+        kinds.listed(text),
+        "modules whose dense layers train only by an adapter; they can't also be in `freeze`",
     )
     lora_rank: int = option(4, integer(1, 2**12), "the rank of each adapter")
     residual_bound: float | None = option(
-        None, real(1e-6, 1e6), "the most that a residual adds to an action, if not its own"
+        None, real(1e-6, 1e6), "the most that a residual adds to an action; usually 1"
     )
     network_factory: Function | None = option(
         None, function, "makes the networks, as in Brax; by default Brax's MLPs", alias="--network"
@@ -210,7 +214,8 @@ class Networks(Options):
     widen: bool = option(
         False,
         switch,
-        "the observation has more entries than the loaded policy's: at its end, or more history",
+        "the observation has more entries than the loaded policy's: at its end, or more history. "
+        "It must be flat, and go straight into a dense layer",
     )
     assume: dict[str, Any] | None = option(
         None, kinds.table(kinds.python_object), "NAME=VALUE,...: what imported files don't record"
@@ -218,7 +223,8 @@ class Networks(Options):
     matmul_precision: str = option(
         "auto",
         choice("auto", "float32", "bfloat16"),
-        "of networks, never of physics: auto (TF32 on a recent GPU), float32 or bfloat16",
+        "of networks, never of physics: auto (float32, unless JAX's own default is set), float32, "
+        "or bfloat16 for flax's Dense and Conv layers of 64 features or more",
     )
 
 
@@ -231,19 +237,19 @@ class Objective(Options):
     entropy_cost: Any = option(1e-4, scheduled(real(-math.inf)), "* weight of the entropy bonus")
     clipping_epsilon: Any = option(0.3, scheduled(real(above=True)), "* clip range of the ratio")
     residual_scale: Any = option(
-        None, scheduled(real()), "* factor on the residual, if not its own"
+        None, scheduled(real()), "* factor on the residual, before it is bounded"
     )
     pretrained_kl_cost: Any = option(
         0.0, scheduled(real()), "* weight of the KL from the policy that the run starts with"
     )
     change_cost: Any = option(
-        0.0, scheduled(real()), "* weight of the action's change from that policy's"
+        0.0, scheduled(real()), "* weight of the action's distance from the starting policy's"
     )
     hold_cost: Any = option(
-        0.0, scheduled(real()), "* its weight in unshifted envs, which then seek no reward"
+        0.0, scheduled(real()), "* weight of that distance in unshifted envs, which seek no reward"
     )
     roughness_cost: Any = option(
-        0.0, scheduled(real()), "* weight of actions that are rougher than those envs'"
+        0.0, scheduled(real()), "* weight of actions that are much rougher than in unshifted envs"
     )
     tracking_bonus: float = option(
         0.0, real(), "a reward of up to this much a second, for following a velocity closely"

@@ -1,4 +1,4 @@
-"""The bundled base policies, a folder each. docs/fine-tuning.md says how they were made."""
+"""The bundled base policies, a folder each. docs/architecture.md says how they were made."""
 
 from pathlib import Path
 

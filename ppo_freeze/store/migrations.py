@@ -1,7 +1,7 @@
 """The version of the stored format, and all that is known of earlier ones.
 
 Each reader passes what it has read through one function here, and the rest of the code sees only
-today's format, which docs/run-folder.md describes. The files on disk are not changed. Three facts,
+today's format, which docs/architecture.md describes. The files on disk don't change. Three facts,
 at the end, need the resumed run's own networks or envs, so resuming applies those.
 """
 

@@ -9,12 +9,13 @@ import numpy as np
 import onnx_files
 import pytest
 from IPython.core.inputtransformer2 import TransformerManager
+from manual import tiny
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 
 
 def standing_policy():
-    """Has the published Go1 policy's interface. A base that fell would stop the run."""
+    """Has the published Go1 policy's interface."""
     net = onnx_files.Net()
     hidden = net.Tanh(net.dense("obs", 48, 8))
     action = net.Gemm(hidden, np.zeros((8, 12), np.float32), np.zeros(12, np.float32))
@@ -31,8 +32,8 @@ def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch, request):
         onnx_files.save(standing_policy(), tmp_path / "go1_policy.onnx")
     monkeypatch.setenv("NOTEBOOK_BUDGET", "0.005")
     notebook = nbformat.read(path, as_version=4)
-    for cell in notebook.cells:  # after one iteration on a stand-in, the verdict is chance
-        cell.source = re.sub(r"(export_policy\(.*)\)$", r"\1, force=True)", cell.source, flags=re.M)
+    shrink = f"import runpy; runpy.run_path({tiny.__file__!r})['shrink'](setattr)"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(shrink))
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
