@@ -38,7 +38,7 @@ def flags_page() -> str:
             rows = []
             for option in options_of([group]).values():
                 flag = _flag(option, command.argument)
-                rows.append(_row(flag, defaults[option.name], option.help))
+                rows.append(_row(flag, defaults[option.name], option))
             lines += _table(group, "Flag", rows)
     return "\n".join(lines)
 
@@ -53,7 +53,7 @@ def keys_page() -> str:
     for title, group in sections.items():
         prefix = "" if group in (Robot, Term) else f"{title}."
         options = options_of([group]).values()
-        rows = [_row(f"`{prefix}{x.name}`", x.default, x.help) for x in options]
+        rows = [_row(f"`{prefix}{x.name}`", x.default, x) for x in options]
         lines += [f"## {title}\n", *_table(group, "Key", rows)]
     return "\n".join(lines)
 
@@ -73,7 +73,10 @@ def _flag(option: Option, argument: str) -> str:
     return f"{flag}, `{option.alias}`" if option.alias else flag
 
 
-def _row(name: str, default: object, meaning: str) -> str:
+def _row(name: str, default: object, option: Option) -> str:
+    meaning, choices = option.help, getattr(option.kind, "choices", ())
+    if not all(choice in meaning for choice in choices):
+        meaning += ": " + " or ".join(f"`{choice}`" for choice in choices)
     if default in (None, (), "", "?"):
         default = ""
     elif isinstance(default, bool):

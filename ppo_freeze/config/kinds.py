@@ -149,6 +149,7 @@ def choice(*choices: str) -> Kind:
         listed = ", ".join(choices)
         raise UsageError(f"expected one of {listed}, got {name!r}.{suggestion(name, choices)}")
 
+    convert.choices = choices  # type: ignore[attr-defined]
     return convert
 
 

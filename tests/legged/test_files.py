@@ -258,8 +258,9 @@ def test_the_page_names_every_key_and_its_examples_are_valid(root):
     page = (root / "docs/your-robot.md").read_text()
     sections = {k: x for k, x in vars(describe({}, {})).items() if k not in ("robot", "given")}
     keys = {f"{name}.{key}" for name, section in sections.items() for key in vars(section)}
-    pages = page + (root / "docs/robot-keys.md").read_text()
-    assert set(re.findall(rf"`((?:{'|'.join(sections)})\.\w+)`", pages)) == keys
+    key = rf"`((?:{'|'.join(sections)})\.\w+)`"
+    assert set(re.findall(rf"\| {key} \|", (root / "docs/robot-keys.md").read_text())) == keys
+    assert set(re.findall(key, page)) <= keys
     assert all(f"`{term}`" in page for term in Readings._fields)
     (table,) = re.findall(r"^```toml\n(.*?)^```", page, re.M | re.S)
     example = describe(read_toml(root / "envs/unitree_g1.toml", "env"), {})
