@@ -18,7 +18,8 @@ nav:
       - docs/check.md
       - docs/fine-tuning.md
       - docs/policy-files.md
-  - docs/cloning.md
+  - Make a clone reliable:
+      - From demonstrations: docs/cloning.md
   - Work in your own code:
       - Freezing and optimizers: docs/freezing.md
       - docs/environments.md
@@ -41,7 +42,9 @@ validation:
   anchors: warn
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      pygments_lang_class: true
+      extend_pygments_lang: [{ name: console, lang: sh }] # commands, with no prompts
   - pymdownx.superfences
   - toc: { permalink: true }
 

@@ -61,7 +61,8 @@ def collect_demos(run: Any, out: Any = "demos.npz", **options: Any) -> Demonstra
     """Records a policy's episodes as `ppo-freeze collect` does, for `clone_policy`.
 
     It takes a run, a path, what `load_policy` returns, or a scripted expert: a JAX function from
-    one observation to an action.
+    one observation to an action. The result has the file's `path`, its `steps` and `episodes`, and
+    their `mean_return`, which includes the noise. Episodes that end in a NaN are left out.
     """
     recording = Recording.pick({"out": out, **options})
     path = Path(recording.out).expanduser()

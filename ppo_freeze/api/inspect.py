@@ -71,7 +71,9 @@ def inspect_policy(run: Any, **options: Any) -> Inspection | RobotInspection:
     **The action's bounds** come from a final Tanh, Sigmoid or Clip, and any scale and shift after
     it. Exploration and the residual are clipped to them.
 
-    **ONNX.** `ppo_freeze.onnx.operators` has the operators that the action may depend on. A
+    **ONNX.** The action may depend on Gemm, MatMul, Einsum, Conv, pooling, LSTM, GRU, the usual
+    norms and activations, arithmetic, comparisons, reductions, and reshaping and indexing, but not
+    on RNN, Resize or ConvTranspose. Constants may use any standard operator but a loop. A
     recurrent file takes its state as inputs and gives it back as outputs, and it starts at zero.
     The two are paired if their names differ only by a word such as `in`, `out` or `next`, or if
     they are the ends of one LSTM's or GRU's state. `state=none` makes every input an observation.

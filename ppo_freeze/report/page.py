@@ -30,12 +30,16 @@ h3 { font-size: 1em; margin: .6em 0 .2em }
 p { color: #555; margin: .5em 0 }
 summary { cursor: pointer; margin: .8em 0 .3em }
 .row { display: flex; flex-wrap: wrap; gap: 1em 1.2em; align-items: flex-start }
-.row > div { margin-right: 2em }
+.row > div { margin-right: 2em; min-width: 0 }
 figure { margin: 0; max-width: 100% }
 svg { max-width: 100%; height: auto }
 table { border-collapse: collapse; display: block; overflow-x: auto }
 th, td { text-align: left; padding: .2em 1.4em .2em 0; border-bottom: 1px solid #eee }
 .number { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums }
+th.number { white-space: normal }
+td:not(.number) { overflow-wrap: anywhere; min-width: 8em }
+@media (min-width: 1000px) { figure { max-width: calc(50% - .6em) } }
+@media (max-width: 600px) { body { padding: 0 .6em } .row > div { margin: 0 } }
 """
 _UNKNOWN = "\N{EN DASH}"
 
