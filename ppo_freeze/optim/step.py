@@ -33,12 +33,12 @@ class StepState(NamedTuple):
 class GradientStep:
     """Updates the trainable part of a tree of weights, and provably nothing else.
 
-    >>> params = {"Encoder_0": jnp.ones(2), "Head_0": jnp.ones(2)}
-    >>> step = GradientStep(optax.sgd(0.5), params, freeze=["Encoder_0"])
-    >>> loss = lambda p, x: p["Encoder_0"] @ p["Head_0"] * x
-    >>> params, state, metrics = step(loss, params, step.init(params), 1.0)
-    >>> params["Encoder_0"].tolist(), params["Head_0"].tolist()
-    ([1.0, 1.0], [0.5, 0.5])
+        >>> params = {"Encoder_0": jnp.ones(2), "Head_0": jnp.ones(2)}
+        >>> step = GradientStep(optax.sgd(0.5), params, freeze=["Encoder_0"])
+        >>> loss = lambda p, x: p["Encoder_0"] @ p["Head_0"] * x
+        >>> params, state, metrics = step(loss, params, step.init(params), 1.0)
+        >>> params["Encoder_0"].tolist(), params["Head_0"].tolist()
+        ([1.0, 1.0], [0.5, 0.5])
 
     Frozen leaves get no gradient, no optimizer state and no share of the clipping norm; the
     optimizer sees None in their place. Flax collections other than `params` never train. A step

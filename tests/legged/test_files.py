@@ -16,6 +16,7 @@ import ppo_freeze
 from ppo_freeze.config.toml_file import read_toml
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.legged.description import describe
+from ppo_freeze.sim.legged.files import read_robot
 from ppo_freeze.sim.legged.geometry import outline_of
 from ppo_freeze.sim.legged.observation import Observer
 from ppo_freeze.sim.legged.readings import Readings
@@ -252,6 +253,11 @@ def test_the_examples_have_the_widths_of_their_policies(root):
     for name, width in {"unitree_g1": 47, "unitree_go1": 50}.items():
         description = describe(read_toml(root / f"envs/{name}.toml", "env"), {})
         assert Observer(description, sizes).size == width
+
+
+def test_an_example_is_found_outside_the_checkout(root, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert read_robot("envs/unitree_go1.toml", {}).sources == [root / "envs/unitree_go1.toml"]
 
 
 def test_the_page_names_every_key_and_its_examples_are_valid(root):

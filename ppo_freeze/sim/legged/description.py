@@ -140,27 +140,39 @@ def _numbers(value: Any) -> float | tuple[float, ...]:
 class Robot(Options):
     """The keys at the top of the file."""
 
-    model: str | None = option(None, kinds.text, "the MJCF file")
-    policy: str | None = option(None, kinds.text, "the file of the policy that runs on it")
-    feet: tuple[str, ...] = option((), names, "bodies or geoms; by default the lowest")
+    model: str | None = option(None, kinds.text, "the MJCF file, relative to this file")
+    policy: str | None = option(None, kinds.text, "the policy's file, which becomes the base")
+    feet: tuple[str, ...] = option((), names, "a body or a geom for each foot")
 
 
 @dataclasses.dataclass(frozen=True)
 class Joints(Options):
     """The joints that the policy moves, and their PD law. What isn't set is the model's."""
 
-    names: tuple[str | int, ...] = option((), kinds.listed(_joint), "in the policy's order")
-    wheels: tuple[str | int, ...] = option((), kinds.listed(_joint), "that get a target velocity")
+    names: tuple[str | int, ...] = option(
+        (), kinds.listed(_joint), "the policy's joints in its order, by name or by actuator number"
+    )
+    wheels: tuple[str | int, ...] = option(
+        (), kinds.listed(_joint), "the joints that get a target velocity, and have no kp"
+    )
     home: Each | None = option(None, each(any_number), "the pose for an action of zero")
-    kp: Each | None = option(None, each(real()), "stiffness")
-    kd: Each | None = option(None, each(real()), "damping")
-    torque_limit: Each | None = option(None, each(positive), "in either direction")
+    kp: Each | None = option(None, each(real()), "each servo's stiffness")
+    kd: Each | None = option(None, each(real()), "each servo's damping")
+    torque_limit: Each | None = option(
+        None, each(positive), "the largest torque, which replaces the model's limits"
+    )
     armature: Each | None = option(None, each(real()), "the inertia of each motor's rotor")
     action_scale: Each = option(ACTION_SCALE, each(any_number), "radians for an action of one")
-    action_clip: Clip | None = option(None, _clip, "of the actions")
-    action_filter: float = option(0.0, real(0, 0.999), "the share of the last action that stays")
+    action_clip: Clip | None = option(
+        None, _clip, "the limits of the actions: one size, or a range for each joint"
+    )
+    action_filter: float = option(
+        0.0,
+        real(0, 0.999),
+        "the servos get this share of their last action, and the rest of the new one",
+    )
     relative_to: str = option("home", choice("home", "position"), "what an action is added to")
-    target_clip: Clip | None = option(None, _clip, "of the targets")
+    target_clip: Clip | None = option(None, _clip, "the limits of the targets, likewise")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,11 +180,17 @@ class Physics(Options):
     """The time steps, and what is given up for speed."""
 
     timestep: float | None = option(None, real(1e-5, 0.1), "seconds; by default the model's")
-    decimation: int | None = option(None, integer(1, MOST_DECIMATION), "physics steps an action")
-    period: float | None = option(None, real(1e-4, 1), "seconds between actions")
+    decimation: int | None = option(
+        None, integer(1, MOST_DECIMATION), "physics steps for each action"
+    )
+    period: float | None = option(
+        None,
+        real(1e-4, 1),
+        "seconds between actions; the model's time step is shortened to divide it",
+    )
     contacts: str = option("feet", choice("feet", "model"), "which contacts are kept")
     solver: str = option("fast", choice("fast", "model"), "whose solver settings are used")
-    iterations: int | None = option(None, integer(1, 1000), "of the solver")
+    iterations: int | None = option(None, integer(1, 1000), "the most that the solver takes")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,13 +200,17 @@ class Term(Options):
     name: str = option("?", kinds.text, "what is observed")
     scale: float | tuple[float, ...] = option(1.0, _numbers, "a factor, or one for each entry")
     noise: float = option(0.0, real(), "the largest size of uniform noise, before scaling")
-    history: int | None = option(None, integer(1, MOST_HISTORY), "if not the observation's")
-    entries: tuple[int, ...] = option(
-        (), kinds.listed(integer(0)), "which of its numbers, if not all"
+    history: int | None = option(
+        None,
+        integer(1, MOST_HISTORY),
+        "how many steps of this term are seen, if not `observation.history`",
     )
-    offset: float | tuple[float, ...] | None = option(None, _numbers, "added first")
-    clip: Range | None = option(None, _ends, "before scaling")
-    scaled_clip: Range | None = option(None, _ends, "after scaling")
+    entries: tuple[int, ...] = option(
+        (), kinds.listed(integer(0)), "which of the term's numbers are seen, if not all"
+    )
+    offset: float | tuple[float, ...] | None = option(None, _numbers, "added before the noise")
+    clip: Range | None = option(None, _ends, "limits before scaling")
+    scaled_clip: Range | None = option(None, _ends, "limits after scaling")
 
     def settings(self) -> dict[str, Any]:
         """Returns its keys, but for the rarer ones that are not set."""
@@ -210,15 +232,27 @@ _TERMS = "angular_velocity,gravity,command,joint_positions,joint_velocities,last
 class Observation(Options):
     """What the policy sees."""
 
-    terms: tuple[Term, ...] = option(_TERMS, kinds.listed(_term), "in the policy's order")
+    terms: tuple[Term, ...] = option(
+        _TERMS, kinds.listed(_term), "names or tables, in the policy's order"
+    )
     size: int | None = option(None, integer(), "the width that the terms must add up to")
     noise: float = option(1.0, real(), "a factor on each term's noise")
     history: int = option(1, integer(1, MOST_HISTORY), "how many steps are seen")
-    order: str = option("oldest_first", choice("oldest_first", "newest_first"), "of the steps")
-    layout: str = option("by_step", choice("by_step", "by_term"), "what is kept together")
-    start: str = option("repeated", choice("repeated", "zeros"), "the steps before the first")
+    order: str = option(
+        "oldest_first", choice("oldest_first", "newest_first"), "the order of the history"
+    )
+    layout: str = option(
+        "by_step",
+        choice("by_step", "by_term"),
+        "whether each step or each term's history is kept together",
+    )
+    start: str = option(
+        "repeated", choice("repeated", "zeros"), "what the history holds before the first step"
+    )
     clip: float | None = option(None, positive, "the largest size of an entry, after scaling")
-    imu: str | None = option(None, kinds.text, "its body or site, if not the base")
+    imu: str | None = option(
+        None, kinds.text, "the body or site whose rotation the policy sees, if not the base"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -241,12 +275,18 @@ class Commands(Options):
 class Gait(Options):
     """The clock, and when each foot should be in the air."""
 
-    period: float = option(0.5, positive, "seconds")
-    phases: tuple[float, ...] = option((), kinds.listed(real(0, 1)), "each foot's lead")
+    period: float = option(0.5, positive, "of the clock, in seconds")
+    phases: tuple[float, ...] = option(
+        (), kinds.listed(real(0, 1)), "each foot's lead on the clock, as a share of the period"
+    )
     stance: float = option(0.55, real(0, 0.99), "the share of the period on the ground")
     lift: float | None = option(None, positive, "a swinging foot's height, in metres")
     rest: float = option(0.0, real(), "the size of command below which the clock stops")
-    rest_phase: float | None = option(None, real(0, 1), "where it stops; by default it is zeros")
+    rest_phase: float | None = option(
+        None,
+        real(0, 1),
+        "the share of the period that a stopped clock shows; by default it gives zeros",
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -270,7 +310,9 @@ class Rewards(Options):
     slip: float = option(-0.1, any_number, "sliding feet")
     velocity_width: float = option(0.4, positive, "the error, in m/s, that earns 1/e")
     turn_width: float = option(0.5, positive, "the error, in rad/s, that earns 1/e")
-    own: dict[str, float] | None = option(None, kinds.table(any_number), "by file.py:function")
+    own: dict[str, float] | None = option(
+        None, kinds.table(any_number), "your own rewards: a weight for each file.py:function"
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -279,7 +321,11 @@ class Termination(Options):
 
     tilt: float = option(1.0, positive, "radians from upright")
     height: float | None = option(None, real(), "of the base; by default half of that at home")
-    touching: tuple[str, ...] | None = option(None, names, "bodies on the floor; or the base")
+    touching: tuple[str, ...] | None = option(
+        None,
+        names,
+        "bodies or geoms that must stay off the floor; on a level plane, by default the base",
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -288,7 +334,11 @@ class Start(Options):
 
     joints: float = option(0.1, real(), "radians at most, for each joint")
     velocity: float = option(0.0, real(), "m/s at most, forward and sideways")
-    anywhere: bool = option(True, kinds.switch, "on uneven ground: all over it, facing any way")
+    anywhere: bool = option(
+        True,
+        kinds.switch,
+        "on uneven ground, start at its obstacles and not where the model has the robot",
+    )
 
 
 @dataclasses.dataclass(frozen=True)

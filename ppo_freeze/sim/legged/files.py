@@ -13,7 +13,7 @@ from ppo_freeze.config.inputs import File, Inputs, code_inputs, model_files, rea
 from ppo_freeze.config.toml_file import read_toml
 from ppo_freeze.config.yaml_file import read_yaml
 from ppo_freeze.errors import UsageError
-from ppo_freeze.imports import anchored_spec
+from ppo_freeze.imports import anchored_spec, located
 from ppo_freeze.sim.legged.deploy import rl_gym, rl_lab, rl_sar
 from ppo_freeze.sim.legged.description import Description, describe, overridden
 
@@ -65,7 +65,7 @@ class RobotFile:
 
 def read_robot(file: str, overrides: Mapping[str, Any]) -> RobotFile:
     """Reads a TOML file or a deploy config. `overrides` replace its keys. It runs no code."""
-    path = Path(os.path.abspath(os.path.expanduser(file)))
+    path = Path(os.path.abspath(located(file)))
     is_toml = path.suffix.lower() == ".toml"
     table = read_toml(path, "env") if is_toml else read_yaml(path, "env")
     overrides = {key: x for key, x in overrides.items() if key != "backend"}
