@@ -226,3 +226,42 @@ def motors(attributes):
 def test_a_robot_that_would_not_be_its_model_is_refused(tmp_path, mjcf, table, message):
     with pytest.raises(UsageError, match=message):
         load(tmp_path, mjcf, **table)
+
+
+def with_mesh_feet(vertices):
+    mesh = f'<asset><mesh name="foot" vertex="{" ".join(map(str, np.ravel(vertices)))}"/></asset>'
+    foot = 'type="mesh" mesh="foot" friction=".7" mass="0.05"'
+    return xml(extra=mesh).replace('size="0.02" mass="0.05"', foot)
+
+
+def standing_height(model, env):
+    data = mujoco.MjData(model)
+    data.qpos = env.robot.standing
+    data.ctrl = env.robot.targets
+    mujoco.mj_step(model, data, 200)
+    return data.qpos[2]
+
+
+def test_flat_mesh_feet_become_spheres_at_their_corners_and_stand_as_the_meshes_do(tmp_path):
+    sole = [(x, y, -0.02) for x in (-0.03, 0.05) for y in (-0.01, 0.01)]
+    mjcf = with_mesh_feet([*sole, (0, 0, -0.0199), (0, 0.02, 0.02), (0.01, -0.02, 0.02)])
+    fast, own = load(tmp_path, mjcf), load(tmp_path, mjcf, physics={"solver": "model"})
+
+    model = fast.mj_model
+    on_leg = model.geom_bodyid == model.body("fl_leg").id
+    (spheres,) = np.nonzero(on_leg & (model.geom_conaffinity > 0))
+    assert set(model.geom_type[spheres]) == {int(mujoco.mjtGeom.mjGEOM_SPHERE)}
+    bottoms = model.geom_pos[spheres] - model.geom_size[spheres, :1] * [0, 0, 1]
+    assert sorted(bottoms.round(5).tolist()) == sorted(np.add(sole, [0, 0, -0.2]).round(5).tolist())
+    assert set(model.geom_friction[spheres, 0]) == {0.7}
+    np.testing.assert_array_equal(model.body_inertia, own.mj_model.body_inertia)
+    assert own.mj_model.geom("fl_foot").conaffinity == 1  # as the check has it
+    assert standing_height(model, fast) == pytest.approx(
+        standing_height(own.mj_model, own), abs=1e-3
+    )
+
+
+def test_round_mesh_feet_keep_their_meshes(tmp_path):
+    points = np.random.default_rng(0).normal(size=(200, 3))
+    env = load(tmp_path, with_mesh_feet(0.02 * points / np.linalg.norm(points, axis=1)[:, None]))
+    assert env.mj_model.geom("fl_foot").conaffinity == 1

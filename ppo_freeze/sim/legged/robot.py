@@ -19,6 +19,7 @@ from ppo_freeze.sim.legged.description import (
 )
 from ppo_freeze.sim.legged.geometry import Outline, Shape, floor_margins, outline_of
 from ppo_freeze.sim.legged.ground import Ground
+from ppo_freeze.sim.legged.soles import fit_spheres
 
 _DIAGNOSTICS = int(mujoco.mjtEnableBit.mjENBL_ENERGY) | int(mujoco.mjtEnableBit.mjENBL_FWDINV)
 _ACTIONS_A_SECOND, _LONGEST_ACTION = 50, 1.0  # by default; seconds
@@ -117,7 +118,10 @@ def build_robot(path: Path, description: Description) -> Robot:
     fragile = _fragile(original, None if bumps else base, soles, description)
 
     if physics.contacts == "feet" and not bumps:
+        sole_specs = {geom.id: geom for geom in spec.geoms if geom.id in soles}  # edits reset ids
         changes += simplify.keep_feet(spec, original, soles, ground.geoms)
+        if physics.solver == "fast" and ground.level is not None:
+            changes += fit_spheres(sole_specs, original, data)
     changes += servos.install_servos(spec, original, joints, names)
     changes += simplify.set_options(spec, physics)
     # MJX lacks some sensors and flags, a key's sizes may be off, and numerics can drop contacts.
