@@ -1,21 +1,17 @@
-"""How far fused physics is from XLA's after one env step, for each of Brax's envs.
+"""How far a kernel's env step is from XLA's.
 
-    python benchmarks/agreement.py [ENV ...]
-
-Random actions visit the states, long enough to fall and touch things. Each link's position is
-compared. Exits with 1 unless the median is within 1e-5 and the worst within 1e-3. For scale, it
-also gives how far XLA is from itself when each number of the state is off by one in its last bit.
+Random actions visit the states, long enough to fall and touch things, and each body's position is
+compared. For scale, XLA is also compared with itself when the state is off in its last bit.
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-import ppo_freeze
+from benchmarks.results import Row
 from ppo_freeze.sim.batched import Vectorized
 from ppo_freeze.sim.simulation import Simulation
 
@@ -76,42 +72,24 @@ def differences(
 
     for action in np.random.default_rng(0).uniform(-1, 1, (steps, size, env.action_size)):
         args = plain.models, action.astype(np.float32), np.zeros(size, np.float32)
-        near = state.replace(pipeline_state=jax.tree.map(nudged, state.pipeline_state))
+        field = "data" if hasattr(state, "data") else "pipeline_state"
+        near = state.replace(**{field: jax.tree.map(nudged, getattr(state, field))})
         theirs, from_near = (step_plain(each, *args)[0] for each in (state, near))
         state = step_fused(state, *args)[0]
         found.append([gap_between(other, theirs) for other in (state, from_near)])
     return np.concatenate(found, axis=1)
 
 
-def main(names: list[str]) -> int:
-    from brax import envs
-
-    cases = [
-        (name, backend, None)
-        for name in names or sorted(envs._envs.keys() - {"fast"})  # which has no physics
-        for backend in ("positional", "spring")
-    ]
-    failed = False
-    for name, backend, randomize in [
-        *cases,
-        (*cases[0][:2], random_gears),
-        (*cases[1][:2], random_gears),
-    ]:
-        label = f"{name}, {backend}{', random gears' if randomize else ''}"
-        try:
-            env = ppo_freeze.load_env(name, backend)
-        except ValueError as error:
-            print(f"{label}: Brax doesn't run it: {error}")
-            continue
-        found, own = differences(env, randomize)
-        agrees = np.median(found) <= MEDIAN and found.max() <= WORST
-        failed |= not agrees
-        verdict = "" if agrees else f"  DIFFERS, in {np.sum(~(found <= WORST))} of {len(found)}"
-        ours, xla = (f"median {np.median(x):.1e}, worst {x.max():.1e}" for x in (found, own))
-        print(f"{label}: {ours} (XLA from itself: {xla}){verdict}", flush=True)
-        jax.clear_caches()
-    return int(failed)
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+def figures(env: Any) -> Row:
+    """MJX's solver stops early, so there the rarest hundredth of the states may be further off."""
+    found, own = differences(env)
+    gaps = {
+        "median": float(np.median(found)),
+        "p99": float(np.quantile(found, 0.99)),
+        "worst": float(found.max()),
+        "own_worst": float(own.max()),
+    }
+    rare = gaps["p99" if hasattr(env, "mj_model") else "worst"]
+    if gaps["median"] <= MEDIAN and rare <= WORST:
+        return gaps
+    return gaps | {"failed": "the kernel differs from XLA"}

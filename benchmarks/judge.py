@@ -5,8 +5,7 @@ of the check. Each model keeps its own contacts and solver.
 """
 
 import dataclasses
-import importlib.util
-import os
+import importlib.metadata
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -16,9 +15,13 @@ import numpy as np
 import onnxruntime
 from mujoco.batch import Batch
 
+from benchmarks.joint_logs import Servos
+from benchmarks.results import cores
+
 PERIOD = 0.02  # seconds between actions, for all these policies
 WALKS, WALK_SECONDS, STANDS = 24, 10, 8
 PUSHES, PUSH_SECONDS = 96, 3.5
+Frame = list[np.ndarray]  # the terms of one step's observation
 
 
 class Readings(NamedTuple):
@@ -47,7 +50,25 @@ class Deployment:
     kd: np.ndarray | float = 0.0
     motors: tuple[int, ...] | None = None  # the motor of each action
     history: int = 1  # the newest step first, from zeros
+    by_term: bool = False  # if so, each term's steps together, oldest first, from step 0
     starts_at_home: bool = True  # or else with straight legs, as unitree_rl_gym does
+
+    def servos(self, models: Path) -> Servos:
+        """Returns its PD law, for a log of its joints."""
+        assert self.kp is not None
+        model = self.load(models)
+        names = [model.joint(index).name for index in model.actuator_trnid[:, 0]]
+        return Servos(names, self.home, self.kp, self.kd, model.opt.timestep)
+
+    def remember(self, frames: list[Frame], now: Readings) -> tuple[list[Frame], np.ndarray]:
+        """Returns the history with this step at its front, and the observation that it makes."""
+        frame = [np.clip(term, -100, 100) for term in self.observe(now)]
+        if not frames:
+            first = frame if self.by_term else [0 * term for term in frame]
+            frames = [first] * self.history
+        frames = [frame, *frames[:-1]]
+        groups = zip(*reversed(frames), strict=True) if self.by_term else frames
+        return frames, np.hstack([np.hstack(group) for group in groups]).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,8 +98,8 @@ def _scene(folder: str) -> Callable[[Path], mujoco.MjModel]:
 
 def _playground_go1(models: Path) -> mujoco.MjModel:
     """Returns Playground's file, with the gains and the time step of its deploy script."""
-    package = Path(importlib.util.find_spec("mujoco_playground").origin).parent
-    xmls = package / "_src/locomotion/go1/xmls"
+    package = importlib.metadata.distribution("playground").locate_file("mujoco_playground")
+    xmls = Path(str(package), "_src/locomotion/go1/xmls")
     files = [*xmls.glob("*.xml"), *(models / "menagerie/unitree_go1/assets").iterdir()]
     assets = {file.name: file.read_bytes() for file in files}
     scene = (xmls / "scene_mjx_feetonly_flat_terrain.xml").read_text()
@@ -87,6 +108,18 @@ def _playground_go1(models: Path) -> mujoco.MjModel:
     model.dof_damping[6:] = 0.5
     model.actuator_gainprm[:, 0], model.actuator_biasprm[:, 1] = 35, -35
     return model
+
+
+def _menagerie_g1(models: Path) -> mujoco.MjModel:
+    """Returns Menagerie's G1, with torque motors in place of its servos."""
+    model = _scene("menagerie/unitree_g1")(models)
+    model.actuator_gainprm[:, 0], model.actuator_biasprm[:] = 1, 0
+    model.actuator_ctrllimited[:] = False
+    return model
+
+
+def _rl_lab(now: Readings) -> list[np.ndarray]:
+    return [now.turning * 0.2, now.gravity, now.command, now.angles, now.speeds * 0.05, now.action]
 
 
 def _rl_gym(now: Readings) -> list[np.ndarray]:
@@ -155,6 +188,29 @@ G1 = Deployment(
     kd=np.tile([2, 2, 2, 4, 2, 2], 2),
     starts_at_home=False,
 )
+LAB_G1 = Deployment(
+    _menagerie_g1,
+    home=np.r_[G1.home, 0, 0, 0, 0.3, 0.25, 0, 0.97, 0.15, 0, 0, 0.3, -0.25, 0, 0.97, -0.15, 0, 0],
+    scale=0.25,
+    observe=_rl_lab,
+    fastest=(0.5, 0.3, 0.2),
+    kp=np.r_[np.tile([100, 100, 100, 150, 40, 40], 2), [200] * 3, [40] * 14],
+    kd=np.r_[np.tile([2, 2, 2, 4, 2, 2], 2), [5] * 3, [10] * 14],
+    motors=(
+        *(0, 6, 12, 1, 7, 13, 2, 8, 14, 3, 9, 15, 22, 4, 10),
+        *(16, 23, 5, 11, 17, 24, 18, 25, 19, 26, 20, 27, 21, 28),
+    ),
+    history=5,
+    by_term=True,
+)
+DEPLOYMENTS = {
+    "go1": GO1,
+    "himloco": HIMLOCO,
+    "robot_lab": ROBOT_LAB,
+    "gym_g1": G1,
+    "gym_h1": H1,
+    "lab_g1": LAB_G1,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,6 +223,11 @@ class Judge:
     def walks(self, policy: str, damage: Damage = HEALTHY) -> Trials:
         return self._run(policy, damage, self._commands(WALKS), WALK_SECONDS)
 
+    def forward(self, policy: str, speed: float, count: int) -> Trials:
+        """Walks straight ahead. The first second isn't counted."""
+        commands = np.tile([speed, 0, 0], (count, 1))
+        return self._run(policy, HEALTHY, commands, WALK_SECONDS, counted_from=1)
+
     def stands(self, policy: str, damage: Damage = HEALTHY) -> Trials:
         return self._run(policy, damage, np.zeros((STANDS, 3)), WALK_SECONDS)
 
@@ -175,7 +236,7 @@ class Judge:
         return self._run(policy, damage, self._commands(PUSHES), PUSH_SECONDS, speed)
 
     def push_that_fells_a_quarter(self, policy: str) -> float:
-        low, high = 0.5, 16
+        low, high = 0.5, 16.0
         for _ in range(6):
             speed = (low * high) ** 0.5
             share = self.pushed(policy, speed).fell.mean()
@@ -202,15 +263,21 @@ class Judge:
         if robot.starts_at_home:
             data.qpos[places] = robot.home
             mujoco.mj_kinematics(model, data)
-            feet = [model.geom(name).id for name in ("FL", "FR", "RL", "RR")]
+            feet = model.geom_type == mujoco.mjtGeom.mjGEOM_SPHERE  # the lowest of them
             data.qpos[2] -= np.min(data.geom_xpos[feet, 2] - model.geom_size[feet, 0])
-        batch = Batch(model, count, len(os.sched_getaffinity(0)), persistent=True)
+        batch = Batch(model, count, cores(), persistent=True)
         batch.qpos[:] = data.qpos
         batch.qpos[:, places] += np.random.default_rng(1).uniform(-0.02, 0.02, (count, model.nu))
         return model, batch
 
     def _run(
-        self, policy: str, damage: Damage, commands: np.ndarray, seconds: float, speed: float = 0
+        self,
+        policy: str,
+        damage: Damage,
+        commands: np.ndarray,
+        seconds: float,
+        speed: float = 0,
+        counted_from: float = 0,
     ) -> Trials:
         """A fall is a tilt of over a radian, or the base at half its first height."""
         robot, count = self.robot, len(commands)
@@ -223,7 +290,7 @@ class Judge:
         moments, turns = per_second + random.integers(40, size=count), random.random(count)
         pushes = speed * np.stack([np.cos(2 * np.pi * turns), np.sin(2 * np.pi * turns)], axis=1)
 
-        action, frames = np.zeros((count, model.nu)), []
+        action, frames = np.zeros((count, model.nu)), list[Frame]()
         waiting = [np.tile(robot.home, (count, 1))] * round(damage.latency / model.opt.timestep)
         lowest, up = batch.qpos[0, 2] / 2, np.ones(count, bool)
         errors, changes, steps = np.zeros((3, count))
@@ -246,12 +313,12 @@ class Judge:
             up &= (rotations[:, 2, 2] > np.cos(1)) & (batch.qpos[:, 2] > lowest)
             if not up.any():
                 break
-            frame = np.clip(np.hstack(robot.observe(now)), -100, 100)
-            frames = [frame, *(frames or [0 * frame] * robot.history)][: robot.history]
-            action = np.clip(act(np.hstack(frames).astype(np.float32)), -100, 100)
-            errors += up * np.linalg.norm(now.velocity[:, :2] - commands[:, :2], axis=1)
-            changes += up * np.mean((action - now.action) ** 2, axis=1)
-            steps += up
+            frames, obs = robot.remember(frames, now)
+            action = np.clip(act(obs), -100, 100)
+            if step >= counted_from * per_second:
+                errors += up * np.linalg.norm(now.velocity[:, :2] - commands[:, :2], axis=1)
+                changes += up * np.mean((action - now.action) ** 2, axis=1)
+                steps += up
 
             sent = robot.home + robot.scale * action[:, np.argsort(motors)]
             for _ in range(round(PERIOD / model.opt.timestep)):

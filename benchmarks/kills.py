@@ -1,15 +1,13 @@
 """Kills a run with SIGKILL at random moments, resumes it, and compares it with an unbroken run.
 
-    python benchmarks/kills.py [KILLS]
-
 Each trial is killed once, a little after a random row of its metrics, so that a busy machine
 doesn't move the moment. Every other one waits from there for a checkpoint to be half written.
 """
 
+import argparse
 import json
 import random
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -17,6 +15,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from benchmarks.processes import PYTHON, variables
+from benchmarks.results import Results
 from ppo_freeze.store.policy import read_policy
 
 FLAGS = (
@@ -28,9 +28,9 @@ FLAGS = (
 
 
 def start(run: Path, saves_apart: float = 1.0) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-m", "ppo_freeze", "train", *FLAGS.split()]
+    command = [*PYTHON, "ppo_freeze", "train", *FLAGS.split()]
     command += ["--checkpoint-seconds", str(saves_apart)]
-    return subprocess.Popen([*command, "--out", run, "--resume", run])
+    return subprocess.Popen([*command, "--out", run, "--resume", run], env=variables())
 
 
 def rows_of(run: Path) -> int:
@@ -52,12 +52,16 @@ def outcome(run: Path) -> list[np.ndarray]:
     return [*jax.tree.leaves(read_policy(run, "run").weights), np.array(losses)]
 
 
-def main(kills: int) -> int:
-    chance, failures = random.Random(0), 0
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--kills", type=int, default=20)
+
+
+def run(options: argparse.Namespace, results: Results) -> None:
+    chance = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         whole = Path(folder, "whole")
         assert start(whole).wait() == 0
-        for trial in range(kills):
+        for trial in range(options.kills):
             run, in_a_save = Path(folder, str(trial)), trial % 2 == 1
             process = start(run, 0.1 if in_a_save else 0.5)
             wait_for(run, process, chance.randint(1, rows_of(whole) * 3 // 4), in_a_save)
@@ -67,11 +71,9 @@ def main(kills: int) -> int:
             saving, rows = is_saving(run), rows_of(run)
             resumed = start(run).wait() == 0
             same = resumed and all(map(np.array_equal, outcome(run), outcome(whole)))
-            failures += not (killed and same)
-            when = f"after {rows} rows{', during a save' * saving}" if killed else "TOO LATE"
-            print(f"killed {when}: {'the same' if same else 'DIFFERENT'}", flush=True)
-    return int(failures > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 20))
+            row: dict[str, object] = {"rows": rows, "during_a_save": saving}
+            if not (killed and same):
+                row["failed"] = (
+                    "it resumed to other weights" if killed else "it was killed too late"
+                )
+            results.add("kill", "pendulum", row, trial)

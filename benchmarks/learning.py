@@ -1,70 +1,62 @@
-"""What each recipe scores, and with --peer what Brax's trainer scores on the same recipe.
+"""What each recipe scores: the deterministic return that its run prints, before and after.
 
-    python benchmarks/learning.py ant reacher --peer
-
-Brax's trainer gets our fused env, to save time. Both policies are scored by one evaluator: the
-mean deterministic return of 512 episodes, from the same starts.
+With --peer, Brax's trainer also learns Brax's envs from scratch, with the same options.
 """
 
 import argparse
-import inspect
-import statistics
-from typing import Any
+import functools
+from pathlib import Path
 
-import jax
-from curves import Job
-from peer import brax_train, machine, ppo, use_cache
+from benchmarks import ROOT
+from benchmarks.options import add_choice, add_places, add_runs, outside, use_menagerie
+from benchmarks.processes import train
+from benchmarks.results import Results, Row, kept
 
-import ppo_freeze
-from ppo_freeze.sim.simulation import Simulation
-from ppo_freeze.training.schedule import RunSchedule
-
-
-class OnKernels:
-    """One env on our fused physics, for another trainer to `vmap`."""
-
-    def __init__(self, env: Any) -> None:
-        simulation = Simulation(1, physics="fused")
-        self._one = simulation.run(env, 1, jax.random.PRNGKey(0)).episodes.dynamics
-        self.action_size, self.unwrapped = env.action_size, self
-
-    def reset(self, rng: jax.Array) -> Any:
-        return jax.tree.map(lambda x: x[0], self._one.reset([], rng[None]))
-
-    def step(self, state: Any, action: jax.Array) -> Any:
-        own = state.replace(info={name: state.info[name] for name in self._one.state.info})
-        own, action, steps = jax.tree.map(lambda x: x[None], (own, action, state.info["steps"]))
-        following = jax.tree.map(lambda x: x[0], self._one.step(own, [], action, steps)[0])
-        return following.replace(info=state.info | following.info)
+OF_BRAX = "ant", "humanoid", "halfcheetah", "hopper", "walker2d", "reacher", "inverted_pendulum"
+_PENDULUM = ["--env", f"{ROOT}/envs/partial.py:PositionsOnly"]
+CASES = {
+    "main_job": ["--freeze", "Encoder_0,BCModel_0"],
+    **{name: ["--env", name] for name in OF_BRAX},
+    "go1": ["--env", f"{ROOT}/envs/unitree_go1.toml"],
+    "blind_mlp": _PENDULUM,
+    "blind_lstm": [*_PENDULUM, "--memory", "lstm", "--memory-size", "64"],
+}
+RETURNS = "initial_return", "final_return", "initial_unshifted_return", "final_unshifted_return"
 
 
-def measure(name: str, seeds: int, peer: bool, steps: str | None, config_file: str | None) -> None:
-    budget = {"num_timesteps": steps} if steps else {}
-    job = Job(env=name, config=config_file, num_evals=1, run_evals=False, **budget)
-    env, options, score = job.env, job.train_keywords(), job.scorer(512, seed=1000)
-    options["num_timesteps"] = RunSchedule(job.config).last_step  # so that both round alike
-    untrained = ppo_freeze.train(env, **options | {"num_timesteps": 0, "verbose": False})[1]
-
-    print(f"{name}, {options['num_timesteps']:,} steps; untrained {score(untrained):.1f}")
-    trainers = {"ours": lambda seed: ppo_freeze.train(env, seed=seed, verbose=False, **options)}
-    if peer:
-        assert options.keys() <= inspect.signature(ppo.train).parameters.keys()
-        trainers["Brax"] = lambda seed: brax_train(OnKernels(env), seed=seed, **options)
-    for label, train in trainers.items():
-        scores = [score(train(seed)[1]) for seed in range(seeds)]
-        listed = ", ".join(f"{each:.1f}" for each in scores)
-        print(f"  {label}: mean {statistics.mean(scores):.1f} ({listed})", flush=True)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("envs", nargs="+")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", help="instead of the recipe's budget")
-    parser.add_argument("--config", help="a TOML file of options that replace the recipe's")
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_places(parser, "models")
+    add_runs(parser)
+    add_choice(parser, "--cases", CASES)
     parser.add_argument("--peer", action="store_true")
-    arguments = parser.parse_args()
-    use_cache()
-    print(machine())
-    for each in arguments.envs:
-        measure(each, arguments.seeds, arguments.peer, arguments.steps, arguments.config)
+
+
+def run(options: argparse.Namespace, results: Results) -> None:
+    use_menagerie(options)
+    cases = {name: CASES[name] for name in options.cases}
+    if "go1" in cases:
+        scene = outside(options, "models", "menagerie/unitree_go1/scene.xml")
+        cases["go1"] = [*cases["go1"], "--env-args", f"model={scene}"]
+    for name, flags in cases.items():
+        for seed in options.seeds:
+            seeded, folder = [*flags, "--seed", str(seed)], options.out / f"{name}-{seed}"
+            row = kept(folder.with_suffix(".json"), functools.partial(ours, seeded, folder))
+            results.add("ours", name, row, seed)
+            if options.peer and name in OF_BRAX:
+                row = kept(folder.with_suffix(".brax.json"), functools.partial(brax, seeded))
+                results.add("brax", name, row, seed)
+
+
+def ours(flags: list[str], folder: Path) -> Row:
+    summary, rows = train([*flags, "--no-check"], folder)
+    figures = {name: summary[name] for name in ("env_steps", *RETURNS)}
+    key = "eval/episode_velocity_error_per_step"
+    if errors := [row[key] for row in rows if key in row]:
+        figures |= {"initial_error": errors[0], "final_error": errors[-1]}
+    return figures
+
+
+def brax(flags: list[str]) -> Row:
+    from benchmarks.peers import brax_return
+
+    return {"final_return": brax_return(flags)}

@@ -1,93 +1,58 @@
-"""Playground's legged robots on a CPU: our env step and our whole trainer, against C MuJoCo.
+"""The published policies that the benchmarks take, and where their files are."""
 
-    MENAGERIE_ROOT=... python benchmarks/robots.py [Go1JoystickFlatTerrain G1JoystickFlatTerrain]
+import argparse
+from pathlib import Path
+from typing import NamedTuple
 
-C MuJoCo is `mujoco.batch` on all cores, and computes the physics alone. Our step also has the
-observations, the reward and restarts. Both take the same random actions from the same starts, in
-512 envs. The trainer has two layers of 128 and a privileged critic. The three take turns, so that
-they meet the same load on the machine, and each figure is the median of its turns.
-"""
+from benchmarks.options import outside
 
-import os
-import statistics
-import sys
-import time
-from collections.abc import Callable
-from typing import Any
-
-import jax
-import numpy as np
-from contests import small
-from curves import Job
-from mujoco.batch import Batch
-from parts import learner_flops, matmul_rate, ready_to_iterate
-from peer import machine, use_cache
-
-from ppo_freeze.sim.episodes import Episodes
-
-STEPS, TURNS = 16, 15
-KEY = jax.random.PRNGKey(0)
+_SAR, _GYM = "rl_sar/policy/go2", "unitree_rl_gym/deploy"
+_LAB = "unitree_rl_lab/deploy/robots/g1/config/policy/velocity/v0"
 
 
-def c_mujoco(env: Any, start: Any, actions: np.ndarray) -> Callable[[], None]:
-    batch = Batch(env.mj_model, len(start.qpos), os.cpu_count() or 1)
-    targets = np.asarray(env._default_pose) + actions * env._config.action_scale
+class DeployFolder(NamedTuple):
+    """The config and the policy are in --stacks, and the scene in --models."""
 
-    def run() -> None:
-        batch.reset()
-        batch.qpos, batch.qvel = np.asarray(start.qpos), np.asarray(start.qvel)
-        for target in targets:
-            batch.ctrl = target
-            batch.step(nstep=env.n_substeps)
+    config: str
+    policy: str
+    scene: str
+    names_its_scene: bool = False
 
-    return run
+    def config_path(self, options: argparse.Namespace) -> Path:
+        return outside(options, "stacks", self.config)
 
+    def policy_path(self, options: argparse.Namespace) -> Path:
+        return outside(options, "stacks", self.policy)
 
-def ours(episodes: Episodes, start: Any, actions: np.ndarray) -> Callable[[], Any]:
-    def step(envs: Any, action: jax.Array) -> Any:
-        return episodes.step(episodes.restart(envs, KEY), action)
+    def scene_path(self, options: argparse.Namespace) -> Path:
+        return outside(options, "models", self.scene)
 
-    roll = jax.jit(lambda envs, actions: jax.lax.scan(step, envs, actions))
-    envs = start._replace(spare=start.state, has_spare=start.running)
-    return lambda: jax.block_until_ready(roll(envs, actions))
+    def env_args(self, options: argparse.Namespace) -> dict[str, str]:
+        return {} if self.names_its_scene else {"model": str(self.scene_path(options))}
 
 
-def compare(name: str) -> None:
-    job = Job(small(name).flags)
-    runner = ready_to_iterate(job)
-    episodes, scheduled = (
-        runner.seeds[0].plan.collect.episodes,
-        runner.seeds[0].setup.schedule.values_at(0)._replace(restart=np.False_),
-    )
-    start = jax.jit(episodes.start)([], KEY)
-    shape = STEPS, episodes.size, episodes.action_size
-    actions = np.random.default_rng(0).uniform(-0.5, 0.5, shape).astype(np.float32)
-    runs = {
-        "C MuJoCo's physics": c_mujoco(job.env, start.state.data, actions),
-        "our env step": ours(episodes, start, actions),
-        "our collecting": lambda: runner.iterate(scheduled._replace(priming=np.True_)),
-        "our whole trainer": lambda: runner.iterate(scheduled),
-    }
-    seconds: dict[str, list[float]] = {label: [] for label in runs}
-    for _ in range(TURNS):
-        for label, run in runs.items():
-            began = time.perf_counter()
-            run()
-            seconds[label].append(time.perf_counter() - began)
-    each = {k: statistics.median(x[1:]) / STEPS / episodes.size for k, x in seconds.items()}
-    for label, took in each.items():
-        ratio = each["C MuJoCo's physics"] / took
-        print(f"{name}, {label}: {1 / took:,.0f} steps/s, {1e6 * took:.1f} us, {ratio:.2f} times")
-    flops, rate = learner_flops(runner.seeds[0]), matmul_rate()
-    print(
-        f"{name}, the learner's products: {flops / 1e6:.2f} MFLOP a step, which at one large "
-        f"product's {rate / 1e9:.0f} GFLOP/s take {1e6 * flops / rate:.1f} us",
-        flush=True,
-    )
-
-
-if __name__ == "__main__":
-    use_cache()
-    print(machine())
-    for each in sys.argv[1:] or ["Go1JoystickFlatTerrain", "G1JoystickFlatTerrain"]:
-        compare(each)
+FOLDERS = {
+    "himloco": DeployFolder(
+        f"{_SAR}/himloco/config.yaml", f"{_SAR}/himloco/himloco.pt", "unitree_go2/scene.xml"
+    ),
+    "robot_lab": DeployFolder(
+        f"{_SAR}/robot_lab/config.yaml", f"{_SAR}/robot_lab/policy.pt", "unitree_go2/scene.xml"
+    ),
+    "gym_g1": DeployFolder(
+        f"{_GYM}/deploy_mujoco/configs/g1.yaml",
+        f"{_GYM}/pre_train/g1/motion.pt",
+        "unitree_g1_12dof/scene.xml",
+        names_its_scene=True,
+    ),
+    "gym_h1": DeployFolder(
+        f"{_GYM}/deploy_mujoco/configs/h1.yaml",
+        f"{_GYM}/pre_train/h1/motion.pt",
+        "unitree_h1/scene.xml",
+        names_its_scene=True,
+    ),
+    "lab_g1": DeployFolder(
+        f"{_LAB}/params/deploy.yaml",
+        f"{_LAB}/exported/policy.onnx",
+        "menagerie/unitree_g1/scene.xml",
+    ),
+}

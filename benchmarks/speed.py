@@ -1,152 +1,221 @@
-"""Us, Brax's PPO and rejax, if it is installed, side by side on a CPU or a GPU.
+"""How long a user waits, and how fast the trainer is. Each side gets the same flags.
 
-    python benchmarks/speed.py [--envs ant humanoid CheetahRun Go1] [--only start rate parts return]
+  go1      the README's repair of the Go1, with its check, from empty caches and then warm ones
+  g1       the same for Playground's G1 with a weak knee, up to its first iterations
+  ant      the main job, likewise whole
+  trainer  the Go1's whole trainer, beside C MuJoCo's physics alone
+  brax     our trainer beside Brax's PPO, and beside rejax if it is installed
+  profile  where a step's time goes, and the least that the learner's matrix products could take
 
-Each trainer is a process of its own, on this script's clock, with the same compilation cache. The
-cache is a new one, so the first start is cold.
+The first four run unless --only says otherwise. --against adds another commit to them.
 """
 
 import argparse
 import contextlib
 import importlib.util
-import itertools
 import json
-import os
 import subprocess
-import sys
-import tempfile
-import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from contests import CONTESTS, Contest, Recipe
+from benchmarks.options import add_choice, add_places, outside, use_menagerie
+from benchmarks.processes import (
+    PYTHON,
+    Checkout,
+    Process,
+    checkouts,
+    rates_in_turn,
+    variables,
+    worker,
+)
+from benchmarks.results import Results, Row
 
-HERE = Path(__file__).parent
-Row = dict[str, float]  # of a run's metrics, with the `seconds` at which it appeared
-
-
-def watch(trainer: str, flags: str, enough: Callable[[Row], Any]) -> tuple[list[Row], float]:
-    """The rows up to one that is `enough`, and the peak memory in GB if the run ends by itself."""
-    with tempfile.TemporaryDirectory() as parent, contextlib.ExitStack() as stack:
-        run, rows = Path(parent, "run"), list[Row]()
-        output = stack.enter_context(Path(parent, "output").open("w+"))
-        command = [sys.executable, str(HERE / "trial.py"), trainer, str(run), *flags.split()]
-        began = time.perf_counter()
-        process = subprocess.Popen(command, stdout=output, stderr=output)
-        stack.callback(process.wait)
-        stack.callback(process.kill)
-        while process.returncode is None:
-            time.sleep(0.05)
-            process.poll()
-            text = "".join(path.read_text() for path in run.glob("metrics.jsonl"))
-            for line in text.split("\n")[len(rows) : -1]:
-                rows.append({"compiling": 0, **json.loads(line)})
-                rows[-1]["seconds"] = time.perf_counter() - began
-                if enough(rows[-1]):
-                    return rows, 0
-        if process.returncode:
-            output.seek(0)
-            sys.exit(f"{trainer} failed on {flags}:\n{output.read()}")
-        return rows, int(Path(run, "peak_bytes").read_text()) / 1e9
+FROZEN = "--freeze Encoder_0,BCModel_0"
+GO1, G1 = "Go1JoystickFlatTerrain", "G1JoystickFlatTerrain"
+EPOCHS = 4
+SIZES = "--num-envs 512 --batch-size 64 --num-minibatches 8 --unroll-length 16"
+SMALL = "--policy-hidden-layer-sizes 128,128 --value-hidden-layer-sizes 128,128"
+BRAX_NETWORKS = (
+    "--policy-hidden-layer-sizes 32,32,32,32 --value-hidden-layer-sizes 256,256,256,256,256"
+)
 
 
-def busy(first: Row, last: Row) -> float:
-    """The seconds between two rows, without compiling."""
-    return last["seconds"] - first["seconds"] - (last["compiling"] - first["compiling"])
+class Job(NamedTuple):
+    flags: str
+    policy: str | None = None
+    iterations: int | None = None  # after which it is killed
 
 
-def first_update(trainer: str, flags: str) -> float:
-    """We evaluate before it, as a plain `train` does. The peers are spared that."""
-    flags += " --num-timesteps 50k --num-evals 51" + " --no-run-evals" * (trainer != "ours")
-    return watch(trainer, flags, lambda row: row["env_steps"])[0][-1]["seconds"]
+class Trainer(NamedTuple):
+    env: str
+    backend: str | None = None  # None for Playground's envs
+    networks: str = SMALL
+
+    def flags(self, epochs: int = EPOCHS) -> list[str]:
+        backend = f"--backend {self.backend}" if self.backend else ""
+        return (
+            f"--env {self.env} {backend} {self.networks} {SIZES} --num-updates-per-batch {epochs} "
+            "--num-resets-per-eval 0 --num-timesteps 1000000000 --no-run-evals"
+        ).split()
+
+    def command(self, epochs: int = EPOCHS) -> list[str]:
+        return ["ppo_freeze", "train", *self.flags(epochs)]
+
+    def env_keywords(self) -> dict[str, Any]:
+        return {"name": self.env, "backend": self.backend}
 
 
-def rate(trainer: str, recipe: Recipe, on_cpu: bool) -> tuple[float, float]:
-    """Steps a second over whole iterations, after a first stretch of them, and the peak memory."""
-    steps = (80_000 if on_cpu else 3_000_000) * (5 if trainer == "ours" else 1)
-    stretch = max(steps // recipe.stride, 1) * recipe.stride
-    flags = f"{recipe.flags} --num-timesteps {2 * stretch} --num-evals 3 --no-run-evals"
-    rows, memory = watch(trainer, flags, lambda row: False)
-    start = next(row for row in rows if row["env_steps"] == stretch)
-    return stretch / busy(start, rows[-1]), memory
+JOBS = {
+    "go1": Job(f"--env {GO1} --env-shift strength:FR_calf=0.2 {FROZEN}", "go1_policy.onnx"),
+    "g1": Job(f"--env {G1} --env-shift strength:left_knee_joint=0.3 {FROZEN}", "g1_policy.onnx", 5),
+    "ant": Job(FROZEN),
+}
+TRAINERS = {
+    "go1": Trainer(GO1),
+    "g1": Trainer(G1),
+    "ant": Trainer("ant", "positional"),
+    "ant_wide": Trainer("ant", "positional", BRAX_NETWORKS),
+    "humanoid": Trainer("humanoid", "positional"),
+}
+USUAL_TRAINERS = {"trainer": ["go1"], "brax": ["go1", "ant", "ant_wide"], "profile": ["go1"]}
 
 
-def to_return(trainer: str, flags: str, between: int, target: float, seconds: float) -> str:
-    """With an evaluation every `between` steps, until one reaches the target or time is up."""
-
-    def score(row: Row) -> float:
-        return row.get("eval/episode_reward", -float("inf"))
-
-    flags += f" --num-timesteps {100 * between} --num-evals 101"
-    rows, _ = watch(trainer, flags, lambda row: score(row) >= target or row["seconds"] > seconds)
-    scored = [row for row in rows if "eval/episode_reward" in row]
-    first, best = scored[0], max(scored, key=score)
-    evaluating = best["eval/walltime"] - first["eval/walltime"]
-    short = f"stopped after {rows[-1]['seconds']:.0f} s; its best was " * (score(best) < target)
-    return (
-        f"{short}{score(best):,.0f} after {best['seconds']:.0f} s and {best['env_steps']:,} steps; "
-        f"{busy(first, best) - evaluating:.1f} s training, {evaluating:.1f} s evaluating"
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_places(parser, "models", "policies")
+    add_choice(parser, "--only", [*JOBS, *USUAL_TRAINERS], [*JOBS, "trainer"])
+    text = "for the last three parts, in place of their usual ones"
+    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, help=text)
+    parser.add_argument("--against", metavar="COMMIT")
 
 
-def starts(contest: Contest, options: argparse.Namespace) -> Iterator[str]:
-    for trainer in entrants(contest, options):
-        cold, warm = (first_update(trainer, contest.small.flags) for _ in range(2))
-        yield f"first update, {trainer}: {cold:.1f} s cold, {warm:.1f} s warm"
+def run(options: argparse.Namespace, results: Results) -> None:
+    use_menagerie(options)
+    commands = {name: command_of(JOBS[name], options) for name in options.only if name in JOBS}
+    # So that the first to start doesn't also pay for reading the libraries from the disk.
+    subprocess.run([*PYTHON, "benchmarks.peers"], env=variables(), stdout=subprocess.DEVNULL)
+    with checkouts(options.against) as sides:
+        for name, words in commands.items():
+            for seed, caches in enumerate(("cold", "warm")):
+                row = {}
+                for side, checkout in sides.items():
+                    process = Process(checkout, [*words, "--seed", str(seed)], cache=name)
+                    row[side] = watch(process, JOBS[name].iterations)
+                results.add(caches, name, row | compared(row, options.against))
+        parts = {"trainer": beside_physics, "brax": beside_peers, "profile": profile}
+        for part, measure in parts.items():
+            if part in options.only:
+                for name in options.trainers or USUAL_TRAINERS[part]:
+                    results.add(part, name, measure(name, sides))
 
 
-def rates(contest: Contest, options: argparse.Namespace) -> Iterator[str]:
-    for recipe in contest.recipes(options.on_cpu):
-        ours = None
-        for trainer in entrants(contest, options):
-            if trainer != "rejax" or recipe is contest.small:
-                found, memory = rate(trainer, recipe, options.on_cpu)
-                ratio = f"; ours is {ours / found:.1f} times that" if ours else ""
-                yield f"{recipe.label}, {trainer}: {found:,.0f} steps/s, {memory:.2f} GB{ratio}"
-                ours = found if trainer == "ours" else ours
+def command_of(job: Job, options: argparse.Namespace) -> list[str]:
+    words = ["ppo_freeze", "train", *job.flags.split()]
+    if job.policy:
+        words += ["--base", str(outside(options, "policies", job.policy))]
+    return words
 
 
-def parts(contest: Contest, options: argparse.Namespace) -> Iterator[str]:
-    name = next(name for name, each in CONTESTS.items() if each is contest)
-    yield from output_of("parts.py", name).splitlines()
+def watch(process: Process, iterations: int | None) -> Row:
+    """Returns the times and the memory of a whole command, or of its first iterations."""
+    with process:
+        if iterations:
+            process.wait_for(lambda: len(process.iterations) >= iterations)
+        else:
+            process.finish()
+    first, last = process.iterations[0], process.iterations[-1]
+    figures = {
+        "first_iteration": first["seconds"],
+        "gb": process.gb,
+        "gb_with_compilers": process.gb_with_compilers,
+    }
+    if iterations:
+        return figures
+    summary = json.loads((process.run / "summary.json").read_text())
+    return figures | {
+        "last_iteration": last["seconds"],
+        "seconds": process.seconds,
+        "processor_seconds": process.processor_seconds,
+        "env_steps": last["env_steps"],
+        "initial_return": summary["initial_return"],
+        "final_return": summary["final_return"],
+        "verdict": summary.get("check", {}).get("verdict"),
+    }
 
 
-def returns(contest: Contest, options: argparse.Namespace) -> Iterator[str]:
-    for trainer in (each for each in options.trainers if each != "rejax"):
-        flags, between = contest.best(trainer, options.on_cpu)
-        if trainer == "ours":
-            first_update(trainer, flags)  # to warm the caches
-        for seed in range(3):
-            seeded, seconds = f"{flags} --seed {seed}", 60 * options.minutes
-            found = to_return(trainer, seeded, between, contest.target, seconds)
-            yield f"to a return of {contest.target:,}, {trainer}, seed {seed}: {found}"
+def compared(row: dict[str, Row], commit: str | None) -> Row:
+    """Returns our times and memory over those of the other commit, if there is one."""
+    if not commit:
+        return {}
+    ratios = {}
+    for name in ("first_iteration", "seconds", "gb", "gb_with_compilers"):
+        if name in row["ours"]:
+            ratios[name] = row["ours"][name] / row["against"][name]
+    return {"against_commit": commit, "ratios": ratios}
 
 
-def entrants(contest: Contest, options: argparse.Namespace) -> list[str]:
-    return [each for each in options.trainers if each != "rejax" or contest.of_brax]
+def race(
+    entrants: dict[str, tuple[Checkout, list[str]]], cache: str
+) -> tuple[dict[str, float], dict[str, Process]]:
+    """Starts them one after another, and lets them take turns. Returns their rates, and them."""
+    processes = {}
+    with contextlib.ExitStack() as stack:
+        for name, (checkout, words) in entrants.items():
+            processes[name] = stack.enter_context(Process(checkout, words, cache))
+            processes[name].warm_up()
+        return rates_in_turn(processes), processes
 
 
-def output_of(script: str, *arguments: str) -> str:
-    """This process imports no JAX, which would take the GPU's memory."""
-    return subprocess.check_output([sys.executable, HERE / script, *arguments], text=True).strip()
+def beside_physics(name: str, sides: dict[str, Checkout]) -> Row:
+    trainer = TRAINERS[name]
+    entrants = {side: (checkout, trainer.command()) for side, checkout in sides.items()}
+    if not trainer.backend:
+        entrants["alone"] = sides["ours"], worker("c_mujoco_alone", env=trainer.env_keywords())
+    row = figures_of(*race(entrants, f"trainer-{name}"))
+    if "against" in sides:
+        row["against_commit"] = sides["against"].commit
+    return row
 
 
-if __name__ == "__main__":
-    sections = {"start": starts, "rate": rates, "parts": parts, "return": returns}
-    trainers = ["ours", "Brax", *(["rejax"] if importlib.util.find_spec("rejax") else [])]
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--envs", nargs="+", choices=CONTESTS, default=list(CONTESTS))
-    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
-    parser.add_argument("--trainers", nargs="+", choices=trainers, default=trainers)
-    parser.add_argument("--minutes", type=float, default=20, help="for a seed to reach its return")
-    options = parser.parse_args()
-    machine = output_of("peer.py")
-    options.on_cpu = "; cpu; " in machine
-    print(machine, flush=True)
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["XDG_CACHE_HOME"] = os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
-        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-        for name, section in itertools.product(options.envs, options.only):
-            for line in sections[section](CONTESTS[name], options):
-                print(f"{name}, {line}", flush=True)
+def beside_peers(name: str, sides: dict[str, Checkout]) -> Row:
+    trainer, ours = TRAINERS[name], sides["ours"]
+    entrants = {"ours": (ours, trainer.command())}
+    entrants["brax"] = ours, worker("brax", flags=trainer.flags())
+    if trainer.backend and trainer.networks == SMALL and importlib.util.find_spec("rejax"):
+        entrants["rejax"] = ours, worker("rejax", flags=trainer.flags())
+    return figures_of(*race(entrants, f"peers-{name}"))
+
+
+def figures_of(rates: dict[str, float], processes: dict[str, Process]) -> Row:
+    row: Row = {}
+    for name, process in processes.items():
+        first = process.iterations[0]["seconds"]
+        row[name] = {"steps_per_second": rates[name], "first_iteration": first, "gb": process.gb}
+    row["ratios"] = {name: rates["ours"] / rate for name, rate in rates.items() if name != "ours"}
+    return row
+
+
+def profile(name: str, sides: dict[str, Checkout]) -> Row:
+    """Returns microseconds for one env step.
+
+    Learning is told apart by what the trainer saves with one epoch, and acting is all the rest.
+    """
+    trainer, ours = TRAINERS[name], sides["ours"]
+    entrants = {
+        "whole": (ours, trainer.command()),
+        "one_epoch": (ours, trainer.command(epochs=1)),
+        "env": (ours, worker("env_step", env=trainer.env_keywords(), physics="auto")),
+    }
+    rates, processes = race(entrants, f"trainer-{name}")
+    whole, one_epoch, env = (1e6 / rates[each] for each in entrants)
+    learning = (whole - one_epoch) * EPOCHS / (EPOCHS - 1)
+    with Process(ours, worker("products", run=str(processes["whole"].run))) as counting:
+        counting.finish()
+    (products,) = counting.rows
+    return {
+        "env": env,
+        "acting": whole - learning - env,
+        "learning": learning,
+        "whole": whole,
+        "products": 1e6 * EPOCHS * products["flops"] / products["flops_a_second"],
+        "mflop": EPOCHS * products["flops"] / 1e6,
+        "gflop_a_second": products["flops_a_second"] / 1e9,
+    }

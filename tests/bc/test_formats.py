@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 import toy
-from cloning import FILES, obs_key, save
+from demo_files import FILES, obs_key, save
 
 from ppo_freeze.bc import columns
 from ppo_freeze.bc.demos import read_demos

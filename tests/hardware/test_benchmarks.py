@@ -1,17 +1,19 @@
 """The scripts that stand in for a GPU, and the one that is to run on one."""
 
-import json
 import subprocess
 import sys
 import time
 
-import accelerator
 import jax
 import jax.numpy as jnp
 import pytest
 import toy
-from compiled_programs import not_donated, waits_in
-from curves import config_of
+
+from benchmarks import gpu
+from benchmarks.compiled_programs import not_donated, waits_in
+from benchmarks.peers import config_of
+from benchmarks.results import Results
+from benchmarks.tables import read_rows
 
 STAND_IN = """
 import json, pathlib, sys, time
@@ -22,7 +24,7 @@ if deed == "hang":
     time.sleep(100)
 (folder / "ready").touch()
 sys.stdin.readline()
-(folder / "result").write_text(json.dumps({"turn": time.time()}))
+(folder / "result").write_text(json.dumps({"turn": round(1000 * time.time())}))
 """
 
 
@@ -68,24 +70,23 @@ def test_state_that_is_read_and_not_donated_is_named(donated, copied):
     assert not_donated(lowered.compile()) == copied
 
 
-def test_a_part_that_crashes_or_hangs_leaves_the_rest_their_turns(tmp_path, monkeypatch):
-    (tmp_path / "accelerator_parts.py").write_text(STAND_IN)
-    monkeypatch.setattr(accelerator, "HERE", tmp_path)
-    results, began = accelerator.Results(tmp_path), time.time()
-    accelerator.run_together({x: [x] for x in ("time", "crash", "hang")}, 3, results)
-    rows = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
-    crashed, hung, timed = rows
-    assert crashed["failed"] == "status 1: no such card"
+def test_a_part_that_crashes_or_hangs_leaves_the_rest_their_turns(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(gpu, "PART", [sys.executable, "-c", STAND_IN])
+    found, began = gpu.Findings(tmp_path, Results(tmp_path / "gpu.json", {})), time.time()
+    gpu.run_together({x: [x] for x in ("time", "crash", "hang")}, 3, found)
+    crashed, hung, timed = read_rows(tmp_path, "gpu")
+    assert crashed["failed"] == "status 1"
+    assert "no such card" in capsys.readouterr().out
     assert hung["failed"].startswith("out of time")
-    assert timed["turn"] > began + 1.9
+    assert timed["turn"] / 1000 > began + 1.9
 
 
 def test_the_flags_for_a_gpu_are_all_understood(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    parts = accelerator.parts_for("go1_policy.onnx", rehearse=False)
+    parts = gpu.parts_for("go1_policy.onnx", rehearse=False)
     configs = {name: config_of(flags) for name, (_, *flags) in parts.items()}
     assert configs["go1-repair-warp"].task.env_args == {"impl": "warp"}
-    for ours, theirs in accelerator.RATIOS.items():
+    for ours, theirs in gpu.RATIOS.items():
         assert configs[ours].sizes.num_envs == configs[theirs].sizes.num_envs >= 4096
 
 
@@ -95,14 +96,13 @@ def test_the_flags_for_a_gpu_are_all_understood(monkeypatch):
         pytest.param(
             ["go1-repair", "ant-agreement", "ant-xla", "ant-brax"], marks=pytest.mark.slow
         ),
-        pytest.param(list(accelerator.parts_for("", True)), marks=pytest.mark.by_hand),
+        pytest.param(list(gpu.parts_for("", True)), marks=pytest.mark.by_hand),
     ],
     ids=["some", "all"],
 )
 def test_the_parts_pass_a_rehearsal(parts, root, tmp_path):
-    script, out = root / "benchmarks/accelerator.py", tmp_path / "out"
-    flags = "--rehearse", "--minutes=60", "--out", out, "--only", *parts
-    subprocess.run([sys.executable, script, *flags], check=True)
-    rows = [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()]
-    assert {row["part"] for row in rows[1:-1]} == set(parts)
-    assert rows[-1].keys() == {"part", *accelerator.RATIOS.keys() & parts}
+    flags = "--rehearse", "--minutes=60", "--out", tmp_path / "out", "--only", *parts
+    subprocess.run([sys.executable, "-m", "benchmarks", "gpu", *flags], cwd=root, check=True)
+    *rows, ratios = read_rows(tmp_path / "out", "gpu")
+    assert {row["case"] for row in rows} == set(parts)
+    assert ratios.keys() & gpu.RATIOS == gpu.RATIOS.keys() & parts

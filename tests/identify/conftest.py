@@ -1,17 +1,18 @@
-import identify as benchmark
 import numpy as np
 import pytest
 import walker
 
+from benchmarks import joint_logs
+
 
 @pytest.fixture(scope="session")
 def servos():
-    return benchmark.Servos(walker.NAMES, walker.HOME, walker.KP, walker.KD, 0.005)
+    return joint_logs.Servos(walker.NAMES, walker.HOME, walker.KP, walker.KD, 0.005)
 
 
 @pytest.fixture(scope="session")
 def hidden():
-    return benchmark.Hidden(
+    return joint_logs.Hidden(
         damping=np.array([0.1, 0.5, 0.3, 0.05]),
         armature=np.array([0.02, 0.008, 0.015, 0.03]),
         joint_friction=np.array([0.3, 0.05, 0.15, 0.4]),
@@ -29,9 +30,9 @@ def robot(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model(robot, servos, hidden):
-    return benchmark.hidden_model(robot.with_suffix(".xml"), servos, hidden)
+    return joint_logs.hidden_model(robot.with_suffix(".xml"), servos, hidden)
 
 
 @pytest.fixture(scope="session")
 def rows(model, servos, hidden):
-    return benchmark.record(model, servos, hidden.latency, seconds=8)
+    return joint_logs.record(model, servos, hidden.latency, seconds=8)

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import os
 
-import identify as benchmark
 import jax
 import mujoco
 import numpy as np
@@ -13,6 +12,7 @@ import walker
 import yaml
 
 import ppo_freeze
+from benchmarks import joint_logs
 from ppo_freeze.config.commands import Logged
 from ppo_freeze.errors import UsageError, UsageWarning
 from ppo_freeze.identify.run import identify
@@ -22,13 +22,13 @@ from ppo_freeze.sim.shifts.value import in_words, read_shifts
 
 
 def found(robot, rows, folder, **how):
-    log = benchmark.write_log(folder / "log.csv", walker.NAMES, rows)
+    log = joint_logs.write_log(folder / "log.csv", walker.NAMES, rows)
     return identify(ppo_freeze.load_env(robot).robot, Logged(log, **how))[0]
 
 
 def assert_inside(result, hidden, names=walker.NAMES):
     assert result.latency.low <= hidden.latency <= result.latency.high
-    for kind in benchmark.KINDS:
+    for kind in joint_logs.KINDS:
         for name in names:
             estimate = result.joints[name][kind]
             assert estimate.low <= getattr(hidden, kind)[walker.NAMES.index(name)] <= estimate.high
@@ -38,7 +38,7 @@ def assert_inside(result, hidden, names=walker.NAMES):
 def fitted(robot, rows, tmp_path_factory):
     """From paths that are relative to a folder that is then left."""
     folder = tmp_path_factory.mktemp("fitted")
-    benchmark.write_log(folder / "log.csv", walker.NAMES, rows)
+    joint_logs.write_log(folder / "log.csv", walker.NAMES, rows)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         (folder / "policy.onnx").touch()
@@ -54,7 +54,7 @@ def fitted(robot, rows, tmp_path_factory):
 def test_the_hidden_values_are_found_in_narrow_ranges(fitted, hidden):
     assert_inside(fitted, hidden)
     assert fitted.latency.best == pytest.approx(hidden.latency, abs=0.001)
-    for kind, widest in zip(benchmark.KINDS, (0.2, 0.01, 0.1), strict=True):
+    for kind, widest in zip(joint_logs.KINDS, (0.2, 0.01, 0.1), strict=True):
         assert max(x[kind].high - x[kind].low for x in fitted.joints.values()) < widest
     assert fitted.error_before > 0.02 and fitted.error_after < 0.0012  # the noise is 0.001
     assert len(fitted.notes) == 1 and "The kd is the robot's file's" in fitted.notes[0]
@@ -96,10 +96,10 @@ def test_gains_that_the_log_belies_are_refused(servos, hidden, tmp_path, kp, kd,
     mjcf = walker.xml().replace('mass="0.05"', 'mass="0.8"').replace('"-2 2"', '"-20 20"')
     robot = walker.write(tmp_path, mjcf)
     servos = dataclasses.replace(servos, kp=walker.KP * kp, kd=walker.KD * kd)
-    model = benchmark.hidden_model(tmp_path / "walker.xml", servos, hidden)
+    model = joint_logs.hidden_model(tmp_path / "walker.xml", servos, hidden)
     model.opt.gravity[2] *= gravity
     with pytest.raises(UsageError, match=message):
-        found(robot, benchmark.record(model, servos, hidden.latency, seconds=8), tmp_path)
+        found(robot, joint_logs.record(model, servos, hidden.latency, seconds=8), tmp_path)
 
 
 def test_a_deploy_config_with_a_wheel_takes_a_numbered_log(robot, rows, hidden, tmp_path):
@@ -131,7 +131,7 @@ def test_a_deploy_config_with_a_wheel_takes_a_numbered_log(robot, rows, hidden, 
     env = ppo_freeze.load_env(
         tmp_path / "dog/trot/config.yaml", model=str(robot.with_suffix(".xml"))
     )
-    log = benchmark.write_log(tmp_path / "log.csv", list("0123"), rows)
+    log = joint_logs.write_log(tmp_path / "log.csv", list("0123"), rows)
     logged = Logged(log, kp=[*walker.KP[:3], 0], kd=walker.KD.tolist(), joints="*")
     result = identify(env.robot, logged)[0]
     assert_inside(result, hidden, walker.NAMES[:3])
@@ -145,7 +145,7 @@ def test_other_gains_uneven_times_gaps_and_a_robot_on_its_back(
     model = copy.copy(model)
     model.opt.gravity[2] *= -1
     servos = dataclasses.replace(servos, kp=np.array([12, 12, 12, 15]), kd=0.8)
-    rows = benchmark.record(model, servos, hidden.latency, seconds=10, uneven=True, period=0.015)
+    rows = joint_logs.record(model, servos, hidden.latency, seconds=10, uneven=True, period=0.015)
     result = found(robot, rows, tmp_path, kp="*=12,fr_hip=15", kd=0.8, upside_down=True)
     assert_inside(result, hidden)
     assert result.error_after < 0.0012
@@ -157,7 +157,7 @@ def test_slow_motion_leaves_damping_and_latency_open_and_a_still_joint_alone(
     def targets(now):
         return servos.home + np.array([0.3, 0.3, 0.3, 0]) * np.sin(2 * now)
 
-    rows = benchmark.record(model, servos, hidden.latency, seconds=8, targets=targets, noise=0.003)
+    rows = joint_logs.record(model, servos, hidden.latency, seconds=8, targets=targets, noise=0.003)
     with pytest.warns(UsageWarning, match="no motion of fr_hip"):
         result = found(robot, rows, tmp_path)
     assert_inside(result, hidden, walker.NAMES[:3])
@@ -179,7 +179,7 @@ def test_the_shifted_env_moves_as_the_fitted_model_does(servos, hidden, tmp_path
     mjcf = walker.xml().replace("<option", f'<option gravity="0 0 0" integrator="{integrator}"')
     mjcf = mjcf.replace("<joint armature", '<joint damping="2" armature')
     shifts = [f"latency={hidden.latency}..{hidden.latency}"]
-    for kind in benchmark.KINDS:
+    for kind in joint_logs.KINDS:
         values = zip(walker.NAMES, getattr(hidden, kind), strict=True)
         shifts += [f"{kind}:{name}={x}..{x}" for name, x in values]
     file = walker.write(tmp_path, mjcf, start={"joints": 0}, physics={"iterations": 10})
@@ -193,7 +193,7 @@ def test_the_shifted_env_moves_as_the_fitted_model_does(servos, hidden, tmp_path
         moved.append(state.pipeline_state.qpos[env.robot.qpos])
         state = step(state, action)
 
-    model = benchmark.hidden_model(tmp_path / "walker.xml", servos, hidden, fixed=False)
+    model = joint_logs.hidden_model(tmp_path / "walker.xml", servos, hidden, fixed=False)
     model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_CONTACT)
     if integrator == "implicitfast":  # which takes a servo's kd as it takes damping
         for name, kd in zip(walker.NAMES, walker.KD, strict=True):
@@ -201,5 +201,5 @@ def test_the_shifted_env_moves_as_the_fitted_model_does(servos, hidden, tmp_path
         servos = dataclasses.replace(servos, kd=0)
     targets = iter(servos.home + 0.25 * actions)
     how = {"seconds": 0.8, "period": 0.02, "noise": 0, "targets": lambda now: next(targets)}
-    rows = benchmark.record(model, servos, hidden.latency, **how)
+    rows = joint_logs.record(model, servos, hidden.latency, **how)
     np.testing.assert_allclose(moved, rows[:, 1:5], atol=1e-3)

@@ -2,12 +2,12 @@
 
 import re
 
-import identify as benchmark
 import numpy as np
 import pytest
 import walker
 
 import ppo_freeze
+from benchmarks import joint_logs
 from ppo_freeze import UsageError
 from ppo_freeze.config.commands import Logged
 from ppo_freeze.identify.log import read_log
@@ -124,7 +124,7 @@ def scaled(rows, time=1.0, positions=1.0, targets=1.0):
     ],
 )
 def test_a_log_that_cannot_identify_is_refused_by_its_cause(built, rows, tmp_path, spoil, message):
-    log = benchmark.write_log(tmp_path / "log.csv", walker.NAMES, spoil(rows))
+    log = joint_logs.write_log(tmp_path / "log.csv", walker.NAMES, spoil(rows))
     with pytest.raises(UsageError, match=message):
         identify(built, Logged(log))
 
@@ -142,19 +142,19 @@ def test_a_gyro_on_every_second_row_shows_that_the_base_moved(built, rows, tmp_p
 
 
 def test_a_latency_past_the_limit_is_refused(built, model, servos, tmp_path):
-    rows = benchmark.record(model, servos, 0.22, seconds=6, targets=benchmark.sweep(servos, 10))
+    rows = joint_logs.record(model, servos, 0.22, seconds=6, targets=joint_logs.sweep(servos, 10))
     with pytest.raises(UsageError, match="the limit of the latency"):
-        identify(built, Logged(benchmark.write_log(tmp_path / "log.csv", walker.NAMES, rows)))
+        identify(built, Logged(joint_logs.write_log(tmp_path / "log.csv", walker.NAMES, rows)))
 
 
 def test_a_robot_on_the_floor_is_refused_and_nothing_is_written(
     cli, robot, servos, hidden, tmp_path
 ):
-    model = benchmark.hidden_model(robot.with_suffix(".xml"), servos, hidden, fixed=False)
+    model = joint_logs.hidden_model(robot.with_suffix(".xml"), servos, hidden, fixed=False)
     model.qpos0[2] = 0.23
-    slow = benchmark.sweep(servos, 40)
-    rows = benchmark.record(model, servos, hidden.latency, seconds=6, targets=slow)
-    log = benchmark.write_log(tmp_path / "log.csv", walker.NAMES, rows)
+    slow = joint_logs.sweep(servos, 40)
+    rows = joint_logs.record(model, servos, hidden.latency, seconds=6, targets=slow)
+    log = joint_logs.write_log(tmp_path / "log.csv", walker.NAMES, rows)
     status, _, error = cli("identify", log, "--env", robot)
     assert status == 2 and "the base seems to have moved" in error
     assert list(tmp_path.iterdir()) == [log]

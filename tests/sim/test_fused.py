@@ -4,9 +4,9 @@ import numpy as np
 import platformdirs
 import pytest
 import toy
-from agreement import MEDIAN, WORST, differences, random_gears
 
 import ppo_freeze
+from benchmarks.agreement import MEDIAN, WORST, differences, random_gears
 from ppo_freeze.sim.fused import FusionError, digest, expressions
 from ppo_freeze.sim.fused.engine import fuse
 from ppo_freeze.sim.simulation import Simulation

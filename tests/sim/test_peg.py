@@ -1,11 +1,11 @@
 """The example in which contact matters, beside a plain loop in C MuJoCo."""
 
-import arm_judge
 import jax
 import numpy as np
 import pytest
 
 import ppo_freeze
+from benchmarks import arm_judge
 from envs import peg
 
 

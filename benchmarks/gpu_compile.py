@@ -1,11 +1,10 @@
 """Compiles the training iteration for an H100, on a machine that needs no GPU, and checks it.
 
     pip install jax-cuda13-plugin==JAX_VERSION nvidia-cuda-nvcc
-    python benchmarks/compile_for_gpu.py [plain kernel eight] [-- FLAGS OF train]
 
-By default it compiles the main job: on XLA's physics, on the CUDA kernel, and on eight devices. It
-exits with 1 if the host would wait inside the update while `max_kl` is unset, or if any of the
-state is not donated. Waits outside the update are only listed. Nothing is run.
+It compiles the main job or the Go1's repair: on XLA's physics, on the CUDA kernel, and on eight
+devices. A row fails if the host would wait inside the update while `max_kl` is unset, or if any of
+the state is not donated. Waits outside the update are only listed. Nothing is run.
 """
 
 import argparse
@@ -23,9 +22,13 @@ from unittest import mock
 
 import jax
 import numpy as np
-from compiled_programs import not_donated, waits_in
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from benchmarks.compiled_programs import not_donated, waits_in
+from benchmarks.options import add_choice, add_places, use_menagerie
+from benchmarks.results import Results, Row
+from benchmarks.speed import JOBS, command_of
 
 CASES = {
     "plain": "--max-devices-per-host 1 --physics xla",
@@ -123,9 +126,8 @@ def lowered_iteration(flags: list[str]) -> jax.stages.Lowered:
             return error.args[0]
 
 
-def check(flags: list[str], toolkit: Path) -> bool:
-    """Prints what it finds, and returns whether the iteration passes."""
-    from curves import config_of
+def check(flags: list[str], toolkit: Path) -> Row:
+    from benchmarks.peers import config_of
 
     lowered, began = lowered_iteration(flags), time.perf_counter()
     compiled = lowered.compile({"xla_gpu_autotune_level": 0, "xla_gpu_cuda_data_dir": str(toolkit)})
@@ -134,40 +136,36 @@ def check(flags: list[str], toolkit: Path) -> bool:
     for wait in waits:
         place = "IN THE UPDATE" if wait.in_update else "outside the update"
         print(f"  a wait {place}, {wait.times:,} an iteration: {wait.kind} at {wait.source[-100:]}")
-    for name in copied:
-        print(f"  NOT DONATED: {name}")
+    row: Row = {
+        "waits_in_update": sum(wait.times for wait in waits if wait.in_update),
+        "waits_outside": sum(wait.times for wait in waits if not wait.in_update),
+        "not_donated": copied,
+    }
     may_stop_early = config_of(flags).values()["max_kl"] is not None
-    return not copied and (may_stop_early or not any(wait.in_update for wait in waits))
+    if copied or (row["waits_in_update"] and not may_stop_early):
+        row["failed"] = "the host would wait, or the state would be copied"
+    return row
 
 
-def main() -> int:
-    arguments = [*sys.argv[1:], "--"]
-    own, flags = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 : -1]
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}")
-    cases = parser.parse_args(own).cases or list(CASES)
-    if not set(cases) <= CASES.keys():
-        parser.error(f"the cases are {', '.join(CASES)}")
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_places(parser, "models", "policies")
+    add_choice(parser, "--cases", CASES)
+    parser.add_argument("--job", choices=JOBS, default="ant")
+
+
+def run(options: argparse.Namespace, results: Results) -> None:
     if not importlib.util.find_spec("jax_cuda13_plugin"):
-        parser.error(f"pip install jax-cuda13-plugin=={jax.__version__} nvidia-cuda-nvcc")
+        sys.exit(f"error: pip install jax-cuda13-plugin=={jax.__version__} nvidia-cuda-nvcc")
+    use_menagerie(options)
+    _, _, *flags = command_of(JOBS[options.job], options)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_enable_compilation_cache", False)
-    failures = 0
     with tempfile.TemporaryDirectory() as cache:
         os.environ["XDG_CACHE_HOME"] = cache  # no later run may take these kernels for checked
         from ppo_freeze.sim.fused.build import cuda_target
 
         toolkit = Path(cuda_target("9.0").compiler[0]).parent.parent
-        for name in cases:
-            print(f"{name}:", flush=True)
-            passed = check(
-                [*(flags or ["--freeze=Encoder_0,BCModel_0"]), *CASES[name].split()], toolkit
-            )
-            print("  passed" if passed else "  FAILED", flush=True)
-            failures += not passed
-    return int(failures > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        for name in options.cases:
+            row = check([*flags, *CASES[name].split()], toolkit)
+            results.add("h100", f"{options.job}, {name}", row)

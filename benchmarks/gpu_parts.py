@@ -1,12 +1,14 @@
-"""One part of `accelerator.py`, as a process.
+"""One part of `gpu.py`, as a process.
 
-    python benchmarks/accelerator_parts.py FOLDER job|kill|physics|ours|brax FLAGS...
+    python -m benchmarks.gpu_parts FOLDER job|kill|physics|ours|brax FLAGS...
 
 The flags are those of `train`. What the part finds is written to FOLDER/result, as JSON.
 """
 
+import functools
 import gc
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -14,13 +16,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-Result = dict[str, Any]
-TRAIN = [sys.executable, "-m", "ppo_freeze", "train"]
+from benchmarks.processes import PYTHON
+from benchmarks.results import Row
+
+TRAIN = [*PYTHON, "ppo_freeze", "train"]
 ITERATIONS = 10  # that are timed
-MEDIAN_GAP, RARE_GAP = 1e-5, 1e-3  # metres
 
 
-def job(folder: Path, flags: list[str]) -> Result:
+def job(folder: Path, flags: list[str]) -> Row:
     """Runs the command as a user would. Its times are those beside the other parts."""
     began = time.perf_counter()
     if status := subprocess.call([*TRAIN, *flags, "--out", folder / "run"]):
@@ -31,7 +34,7 @@ def job(folder: Path, flags: list[str]) -> Result:
     return {name: round(summary[name], 1) for name in kept} | {"seconds_beside_others": seconds}
 
 
-def kill(folder: Path, flags: list[str]) -> Result:
+def kill(folder: Path, flags: list[str]) -> Row:
     """Kills a run past its first checkpoint, and checks that resuming logs each iteration once."""
     run = folder / "run"
     endless = "--num-timesteps", "1B", "--checkpoint-seconds", "0", "--no-run-evals"
@@ -52,49 +55,75 @@ def kill(folder: Path, flags: list[str]) -> Result:
     return found if whole else found | {"failed": "iterations are missing or repeated"}
 
 
-def physics(folder: Path, flags: list[str]) -> Result:
+def physics(folder: Path, flags: list[str]) -> Row:
     """Compares the kernel's step with XLA's, for speed and for the positions of the bodies."""
-    from curves import Job
-    from physics import compare
+    import jax
+    import numpy as np
 
-    found = compare(Job(" ".join(flags)).env, compiled=lambda: _wait_for_turn(folder))
-    result = {
-        "kernel_steps_per_second": round(found["fused"]),
-        "xla_steps_per_second": round(found["xla"]),
-        "median_gap": float(f"{found['median']:.1e}"),
-        "p99_gap": float(f"{found['p99']:.1e}"),
-        "seconds_to_build": round(found["built"]),
+    from benchmarks.agreement import MEDIAN, WORST, WithPositions, gap_between
+    from benchmarks.peers import Job
+    from ppo_freeze.sim.batched import Vectorized
+    from ppo_freeze.sim.simulation import Simulation
+
+    def timed(step: Callable[..., Any], action: np.ndarray, seconds: list[float]) -> Any:
+        began = time.perf_counter()
+        following, _ = jax.block_until_ready(step(state, [], action, np.zeros(size, np.float32)))
+        seconds.append(time.perf_counter() - began)
+        return following
+
+    key, size = jax.random.PRNGKey(0), 512 if jax.default_backend() == "cpu" else 4096
+    env: Any = WithPositions(Job(flags).env)
+    began = time.perf_counter()
+    fused = Simulation(1000, physics="fused").run(env, size, key).episodes.dynamics
+    built = time.perf_counter() - began
+    kernel = jax.jit(fused.step)
+    xla = jax.jit(functools.partial(fused.step_as, Vectorized(env, None, None)))
+    state = jax.jit(fused.reset)([], jax.random.split(key, size))
+    actions = np.random.default_rng(0).uniform(-1, 1, (40, size, env.action_size))
+    kernel_seconds, xla_seconds, gaps = list[float](), list[float](), []
+    for number, action in enumerate(actions.astype(np.float32)):
+        following = timed(kernel, action, kernel_seconds)
+        if number % 5 == 4:
+            gaps.append(gap_between(following, timed(xla, action, xla_seconds)))
+        if number == 4:
+            _wait_for_turn(folder)
+        state = following
+    median, rare = np.quantile(gaps, [0.5, 0.99])
+    result: Row = {
+        "kernel_steps_per_second": round(size / statistics.median(kernel_seconds[5:])),
+        "xla_steps_per_second": round(size / statistics.median(xla_seconds[1:])),
+        "median_gap": float(f"{median:.1e}"),
+        "p99_gap": float(f"{rare:.1e}"),
+        "seconds_to_build": round(built),
     }
-    agrees = found["median"] <= MEDIAN_GAP and found["p99"] <= RARE_GAP
+    agrees = median <= MEDIAN and rare <= WORST
     return result if agrees else result | {"failed": "the kernel differs from XLA"}
 
 
-def ours(folder: Path, flags: list[str]) -> Result:
-    import ppo_freeze
+def ours(folder: Path, flags: list[str]) -> Row:
+    from benchmarks.peers import Job
 
-    return _rate(ppo_freeze.train, folder, flags)
-
-
-def brax(folder: Path, flags: list[str]) -> Result:
-    from peer import brax_train, wrapper_for
-
-    return _rate(brax_train, folder, flags, **wrapper_for(flags[flags.index("--env") + 1]))
+    job = Job(flags)
+    return _rate(job.train_ours, job.steps_per_iteration, folder)
 
 
-def _rate(train: Callable[..., Any], folder: Path, flags: list[str], **own: Any) -> Result:
+def brax(folder: Path, flags: list[str]) -> Row:
+    from benchmarks.peers import Job
+
+    job = Job(flags)
+    return _rate(job.train_with_brax, job.steps_per_iteration, folder)
+
+
+def _rate(train: Callable[..., Any], steps_per_iteration: int, folder: Path) -> Row:
     """Times the third of three stretches of training, since Brax may compile in the first two."""
-    from curves import Job
-
-    task = Job(" ".join(flags))
-    stretch, times = ITERATIONS * task.config.steps_per_iteration, {}
+    stretch, times = ITERATIONS * steps_per_iteration, {}
 
     def note(step: int, *_: Any) -> None:
         if step == 2 * stretch:
             _wait_for_turn(folder)
         times[int(step)] = time.perf_counter()
 
-    own |= {"num_timesteps": 3 * stretch, "num_evals": 4, "run_evals": False}
-    train(task.env, policy_params_fn=note, **task.train_keywords() | own)
+    train(policy_params_fn=note, num_timesteps=3 * stretch, num_evals=4, run_evals=False)
     return {"steps_per_second": round(stretch / (times[3 * stretch] - times[2 * stretch]))}
 
 
