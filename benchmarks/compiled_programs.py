@@ -67,7 +67,8 @@ def not_donated(compiled: jax.stages.Compiled) -> list[str]:
     """
     state, placed = compiled.args_info[0][0], compiled.input_shardings[0][0]
     read = {path for path, _ in jax.tree.leaves_with_path(placed)}
-    results, header = jax.tree.leaves(compiled.out_info), compiled.as_text().partition("\n")[0]
+    results = jax.tree.leaves(compiled.out_info)
+    header = (compiled.as_text() or "").partition("\n")[0]
     reused = [results[int(index)] for index in re.findall(r"\{(\d+)\}: \(\d+, \{\}", header)]
     spare = Counter((x.shape, x.dtype) for x in reused)  # XLA pairs any two that are alike
     names = []

@@ -76,7 +76,9 @@ def rebuilt(path: Path) -> Act:
 
 
 def compare(path: Path, original: Act) -> Row:
-    size = read_policy(path, "path").description.graph.observation_size
+    graph = read_policy(path, "path").description.graph
+    assert graph
+    size = graph.observation_size
     observations = np.random.default_rng(1).standard_normal((STEPS, 1, size), np.float32)
     policy = ppo_freeze.load_policy(path)
     memory = policy.initial_state((1,))

@@ -5,6 +5,7 @@ C MuJoCo that shares no code with it. The errors are the means after the first s
 """
 
 import argparse
+from typing import Any
 
 import ppo_freeze
 from benchmarks.judge import DEPLOYMENTS, Judge
@@ -40,7 +41,7 @@ def in_the_env(name: str, options: argparse.Namespace) -> Row:
     commands = {"forward": SPEED, "sideways": 0, "turn": 0}
 
     def measures(steps: int) -> dict[str, float]:
-        evaluation = ppo_freeze.evaluate_policy(
+        evaluation: Any = ppo_freeze.evaluate_policy(
             folder.config_path(options),
             env_args={"commands": commands, **folder.env_args(options)},
             episodes=EPISODES,

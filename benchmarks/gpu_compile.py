@@ -130,9 +130,10 @@ def check(flags: list[str], toolkit: Path) -> Row:
     from benchmarks.peers import config_of
 
     lowered, began = lowered_iteration(flags), time.perf_counter()
-    compiled = lowered.compile({"xla_gpu_autotune_level": 0, "xla_gpu_cuda_data_dir": str(toolkit)})
+    options: Any = {"xla_gpu_autotune_level": 0, "xla_gpu_cuda_data_dir": str(toolkit)}
+    compiled = lowered.compile(options)
     print(f"  XLA: {time.perf_counter() - began:.0f} s")
-    waits, copied = waits_in(compiled.as_text()), not_donated(compiled)
+    waits, copied = waits_in(compiled.as_text() or ""), not_donated(compiled)
     for wait in waits:
         place = "IN THE UPDATE" if wait.in_update else "outside the update"
         print(f"  a wait {place}, {wait.times:,} an iteration: {wait.kind} at {wait.source[-100:]}")

@@ -77,7 +77,9 @@ def physics(folder: Path, flags: list[str]) -> Row:
     fused = Simulation(1000, physics="fused").run(env, size, key).episodes.dynamics
     built = time.perf_counter() - began
     kernel = jax.jit(fused.step)
-    xla = jax.jit(functools.partial(fused.step_as, Vectorized(env, None, None)))
+    xla = jax.jit(
+        functools.partial(fused.step_as, Vectorized(env, None, jax.random.split(key, size)))
+    )
     state = jax.jit(fused.reset)([], jax.random.split(key, size))
     actions = np.random.default_rng(0).uniform(-1, 1, (40, size, env.action_size))
     kernel_seconds, xla_seconds, gaps = list[float](), list[float](), []

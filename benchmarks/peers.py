@@ -1,7 +1,7 @@
 """Brax's PPO and rejax's, with the options that flags of our `train` come to."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -37,7 +37,7 @@ class Job:
         given = parse("train", flags) | {"out": None, "check": False}
         self.env, config = resolve_finetune(given).start()
         self.steps_per_iteration = config.steps_per_iteration
-        self._name = given["env"]
+        self._name = str(given["env"])
         values = config.values()
         chosen = config.settings.only(options_of(TRAIN_GROUPS)).without(["out"])
         self.keywords = {name: values[name] for name in chosen}
@@ -49,7 +49,7 @@ class Job:
 
     def train_with_brax(self, **changes: Any) -> Any:
         """Brax's trainer calls `jax.device_put_replicated`, which jax 0.10 removed."""
-        jax.device_put_replicated = _replicated  # type: ignore[attr-defined]
+        jax.device_put_replicated = _replicated
         if EnvSource(self._name).suite:
             from mujoco_playground._src.wrapper import wrap_for_brax_training
 
@@ -121,6 +121,6 @@ def rejax_iterations(flags: list[str], tell: Callable[[int], None]) -> None:
         tell(count * stride)
 
 
-def _replicated(tree: Any, devices: list[Any]) -> Any:
+def _replicated(x: Any, devices: Sequence[Any]) -> Any:
     sharding = NamedSharding(Mesh(np.array(devices), ("copies",)), PartitionSpec("copies"))
-    return jax.tree.map(lambda x: jax.device_put(np.stack([x] * len(devices)), sharding), tree)
+    return jax.tree.map(lambda leaf: jax.device_put(np.stack([leaf] * len(devices)), sharding), x)

@@ -290,19 +290,24 @@ def _learning(rows: list[Row]) -> Cells:
 
 
 def _methods(rows: list[Row]) -> Cells:
-    yield ["Robot", "Method", "Rate", "Return", "On the healthy robot"]
+    yield [
+        "Robot",
+        "Method",
+        "Rate",
+        "Return after a quarter",
+        "At the end",
+        "On the healthy robot",
+    ]
+    rows = [row | {"start": row["curve"][0][1], "early": row["curve"][1][1]} for row in rows]
     for task, robot in LABELS.items():
-        with_base = [row for row in select(rows, task) if row["case"] != "scratch"]
-        starts = [{"start": row["curve"][0][1]} for row in with_base]
-        key = "initial_unshifted_return"
-        if with_base:
-            damaged = _returns(_mean(starts, "start"), "start")
-            yield [robot, "the base", "", damaged, _returns(_mean(with_base, key), key)]
+        if with_base := [row for row in select(rows, task) if row["case"] != "scratch"]:
+            keys = "start", "start", "initial_unshifted_return"
+            yield [robot, "the base", "", *(_returns(_mean(with_base, x), x) for x in keys)]
         for method, label in _cases(select(rows, task)).items():
             runs = select(rows, task, method)
             rates = "; ".join(dict.fromkeys(f"{row['rate']:g}" for row in runs))
-            returns = [_returns(runs, x) for x in ("final_return", "final_unshifted_return")]
-            yield [robot, label, rates, *returns]
+            keys = "early", "final_return", "final_unshifted_return"
+            yield [robot, label, rates, *(_returns(runs, key) for key in keys)]
 
 
 def _gpu(rows: list[Row]) -> Cells:
