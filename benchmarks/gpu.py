@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.options import absolute, add_choice, add_places, outside, use_menagerie
+from benchmarks.options import absolute, add_choice, add_places, use_menagerie
 from benchmarks.processes import PYTHON, variables
 from benchmarks.results import Results, Row, cores
 from benchmarks.speed import BRAX_NETWORKS, FROZEN, GO1, JOBS
@@ -169,7 +169,8 @@ def run_all(parts: dict[str, list[str]], jobs: int, deadline: float, found: Find
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     jobs = min(cores(), psutil.virtual_memory().total // (GB_A_PART * 10**9))
-    add_places(parser, "models", "policies")
+    parser.add_argument("policy", nargs="?", type=absolute, help="Playground's go1_policy.onnx")
+    add_places(parser, "models")
     add_choice(parser, "--only", parts_for("", False))
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with stand-ins")
     parser.add_argument("--minutes", type=float, default=9.5, help="for all parts together")
@@ -182,20 +183,23 @@ def run(options: argparse.Namespace, results: Results) -> None:
     deadline = time.monotonic() + 60 * options.minutes
     if options.jobs < 1 or options.minutes <= 0:
         sys.exit("error: --jobs and --minutes must be positive")
+    if options.rehearse and options.policy:
+        sys.exit("error: a rehearsal makes a policy of its own")
+    repairs = not options.rehearse and any("repair" in name for name in options.only)
+    if repairs and not os.path.isfile(options.policy or ""):
+        sys.exit("error: the Go1's repair needs the path of go1_policy.onnx")
     if options.out.exists():
         sys.exit(f"error: {options.out} exists; name a new folder")
     use_menagerie(options)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the parts share the GPU
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
     with tempfile.TemporaryDirectory() as cache:
-        policy = ""
+        policy = str(options.policy)
         if options.rehearse:
             os.environ["JAX_PLATFORMS"] = "cpu"
             policy = write_stand_in(Path(cache, "policy.onnx"))
             results.path = options.out / results.path.name
         else:
-            if any("repair" in name for name in options.only):
-                policy = str(outside(options, "policies", "go1_policy.onnx"))
             require_gpu()
             # So that every start is cold.
             os.environ["XDG_CACHE_HOME"] = os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
