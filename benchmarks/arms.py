@@ -72,7 +72,7 @@ def run(options: argparse.Namespace, results: Results) -> None:
                 continue
         clone = clone_for(case, options.out)
         share = json.loads(clone.with_suffix(".json").read_text())
-        results.add("clone", case.line, {"judged": share})
+        results.add("clone", case.line, {"commit": None, "judged": share})
         for seed, folder in folders.items():
             measure = functools.partial(trained, case, clone, folder, seed)
             results.add(case.method, case.line, kept(folder.with_suffix(".json"), measure), seed)

@@ -69,10 +69,13 @@ class OnKernels:
         return jax.tree.map(lambda x: x[0], self._one.reset([], rng[None]))
 
     def step(self, state: Any, action: jax.Array) -> Any:
-        own = state.replace(info={name: state.info[name] for name in self._one.state.info})
+        """Brax's wrappers add to `info` and `metrics`, and the kernel takes only the env's own."""
+        own = state.replace(
+            info={name: state.info[name] for name in self._one.state.info},
+            metrics={name: state.metrics[name] for name in self._one.state.metrics},
+        )
         own, action, steps = jax.tree.map(lambda x: x[None], (own, action, state.info["steps"]))
         following = jax.tree.map(lambda x: x[0], self._one.step(own, [], action, steps)[0])
-        # Brax's evaluator has put a `reward` among the metrics.
         metrics = state.metrics | following.metrics
         return following.replace(info=state.info | following.info, metrics=metrics)
 

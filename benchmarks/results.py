@@ -1,4 +1,7 @@
-"""A benchmark's file of results: its runs, each with its machine, versions, commit and rows."""
+"""A benchmark's file of results: its runs, each with its machine, versions, commit and rows.
+
+A row that was taken from an earlier run's folder has its own `commit`, or None if that is unknown.
+"""
 
 import contextlib
 import json
