@@ -15,6 +15,7 @@ from benchmarks.robots import FOLDERS
 
 EPISODES, SPEED = 16, 0.5
 STEPS, FIRST_SECOND = 500, 50
+ERROR = "velocity_error_per_step"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +45,7 @@ def in_the_env(name: str, options: argparse.Namespace) -> Row:
         evaluation: Any = ppo_freeze.evaluate_policy(
             folder.config_path(options),
             env_args={"commands": commands, **folder.env_args(options)},
+            metrics=(ERROR, "falls"),
             episodes=EPISODES,
             episode_length=steps,
             physics=options.physics,
@@ -51,6 +53,5 @@ def in_the_env(name: str, options: argparse.Namespace) -> Row:
         return {key: measure.mean for key, measure in evaluation.measures.items()}
 
     whole, start = measures(STEPS), measures(FIRST_SECOND)
-    key = "velocity_error_per_step"
-    later = (STEPS * whole[key] - FIRST_SECOND * start[key]) / (STEPS - FIRST_SECOND)
+    later = (STEPS * whole[ERROR] - FIRST_SECOND * start[ERROR]) / (STEPS - FIRST_SECOND)
     return {"error": float(later), "falls": round(EPISODES * whole["falls"])}

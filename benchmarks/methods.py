@@ -65,6 +65,8 @@ def flags_of(task: str, method: str, options: argparse.Namespace) -> list[str]:
     flags, base = f"{TASKS[task].flags} {SHARED} {METHODS[method]}".split(), TASKS[task].base
     if base.endswith(".onnx"):
         base = str(outside(options, "policies", base))
+        if method == "lora":  # the file has no noise of its own, so it gets the residual's
+            flags = ["--init-noise-std", "0.2", *flags]
     return [*flags, base] if METHODS[method] else flags
 
 
