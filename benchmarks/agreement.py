@@ -9,10 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.results import Row
 from ppo_freeze.sim.batched import Vectorized
+from ppo_freeze.sim.dynamics import Dynamics
+from ppo_freeze.sim.fused.check import with_fields
 from ppo_freeze.sim.simulation import Simulation
 
 MEDIAN, WORST = 1e-5, 1e-3
@@ -50,6 +53,17 @@ def random_gears(system: Any, rng: jax.Array) -> tuple[Any, Any]:
     return system.tree_replace({"actuator.gear": jax.vmap(draw)(rng)}), in_axes
 
 
+def step_on_xla(plain: Vectorized, size: int) -> Callable[..., Any]:
+    """Returns the plain env's step, from a state of the kernel's."""
+    dynamics = Dynamics(plain, size)
+
+    def step(state: Any, *args: Any) -> Any:
+        blank = jax.tree.map(jnp.zeros_like, dynamics.state)
+        return dynamics.step(with_fields(blank, state), *args)
+
+    return step
+
+
 def differences(
     env: Any, randomization_fn: Callable[..., Any] | None = None, size: int = 16, steps: int = 60
 ) -> np.ndarray:
@@ -62,7 +76,7 @@ def differences(
     fused = Simulation(steps, 1, "fused", randomization_fn).run(env, size, key).episodes.dynamics
     plain = Vectorized(env, randomization_fn, jax.random.split(key, size))
     quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
-    step_fused, step_plain = quick_jit(fused.step), jax.jit(functools.partial(fused.step_as, plain))
+    step_fused, step_plain = quick_jit(fused.step), jax.jit(step_on_xla(plain, size))
     state, found = quick_jit(fused.reset)(plain.models, jax.random.split(key, size)), []
     rng = np.random.default_rng(0)
 

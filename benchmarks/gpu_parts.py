@@ -5,7 +5,6 @@
 The flags are those of `train`. What the part finds is written to FOLDER/result, as JSON.
 """
 
-import functools
 import gc
 import json
 import statistics
@@ -60,7 +59,7 @@ def physics(folder: Path, flags: list[str]) -> Row:
     import jax
     import numpy as np
 
-    from benchmarks.agreement import MEDIAN, WORST, WithPositions, gap_between
+    from benchmarks.agreement import MEDIAN, WORST, WithPositions, gap_between, step_on_xla
     from benchmarks.peers import Job
     from ppo_freeze.sim.batched import Vectorized
     from ppo_freeze.sim.simulation import Simulation
@@ -77,9 +76,7 @@ def physics(folder: Path, flags: list[str]) -> Row:
     fused = Simulation(1000, physics="fused").run(env, size, key).episodes.dynamics
     built = time.perf_counter() - began
     kernel = jax.jit(fused.step)
-    xla = jax.jit(
-        functools.partial(fused.step_as, Vectorized(env, None, jax.random.split(key, size)))
-    )
+    xla = jax.jit(step_on_xla(Vectorized(env, None, jax.random.split(key, size)), size))
     state = jax.jit(fused.reset)([], jax.random.split(key, size))
     actions = np.random.default_rng(0).uniform(-1, 1, (40, size, env.action_size))
     kernel_seconds, xla_seconds, gaps = list[float](), list[float](), []

@@ -93,15 +93,15 @@ def learners_compiler_options() -> dict[str, Any]:
 
 
 def quick_compiler_options() -> dict[str, Any]:
-    """Returns XLA's options that choose JAX 0.10's older emitters, which compile in half the time.
+    """Returns XLA's options for a program that runs briefly, which then compiles much sooner.
 
-    Ends when we need JAX 0.11.
+    They choose JAX 0.10's older emitters. Ends when we need JAX 0.11.
     """
     import jax
 
-    if jax.__version_info__ >= (0, 11):
+    if jax.default_backend() != "cpu" or jax.__version_info__ >= (0, 11):
         return {}
-    return {"xla_cpu_use_fusion_emitters": False}
+    return {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
 
 
 def register_dce_rule(primitive: Any, rule: Callable[[list[bool], Any], Any]) -> None:

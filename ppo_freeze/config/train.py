@@ -308,7 +308,7 @@ class Teaching(Options):
 class Optimization(Options):
     """The optimizer"""
 
-    optimizer: Any = option(None, references.optimizer, "any optax optimizer; by default Adam")
+    optimizer: Any = option(None, references.optimizer, "any optax optimizer, or soap; else Adam")
     learning_rate: Any = option(
         1e-4, scheduled(real()), "a rate, or a schedule in env steps: 1e-3@0,1e-4@2M"
     )

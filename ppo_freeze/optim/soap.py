@@ -1,7 +1,7 @@
 """SOAP (Vyas et al., 2024): Adam, in the eigenvectors of each weight matrix's gradients.
 
 A robot's observations are strongly correlated, and Adam, which scales each weight by itself, is
-slow along the directions that this flattens. In a repair, SOAP needs less than half as many steps.
+slow along the directions that this flattens. The recipes of some repairs use it.
 """
 
 from typing import Any, NamedTuple
@@ -35,16 +35,20 @@ def soap(
     b2: float = 0.99,
     eps: float = 1e-8,
     refresh_every: int = 32,
-    axes: tuple[int, ...] = (0, 1),
+    one_sided: bool = False,
 ) -> optax.GradientTransformation:
-    """Returns the optimizer. It finds new eigenvectors every `refresh_every` steps."""
+    """Returns the optimizer. It finds new eigenvectors every `refresh_every` steps.
+
+    If `one_sided`, it turns only the first axis of a matrix, which in flax is a layer's input.
+    """
 
     def first_state(weights: jax.Array) -> SoapState:
         sides = {}
-        for axis, size in enumerate(weights.shape):
-            if weights.ndim == 2 and 1 < size <= _WIDEST and axis in axes:
+        for axis, size in enumerate(weights.shape[: 1 if one_sided else 2]):
+            if weights.ndim == 2 and 1 < size <= _WIDEST:
                 sides[axis] = _Side(jnp.zeros((size, size)), jnp.eye(size))
-        return SoapState(jnp.zeros((), int), jnp.zeros(weights.shape), jnp.zeros(weights.shape), sides)
+        mean, square = jnp.zeros((2, *weights.shape))
+        return SoapState(jnp.zeros((), int), mean, square, sides)
 
     def next_state(gradient: jax.Array, state: SoapState) -> SoapState:
         sides = {}

@@ -26,6 +26,7 @@ from ppo_freeze.sim.source import EnvKind, EnvSource
 from ppo_freeze.store.policy import cloned_description
 
 _DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
+_OF_THE_OPTIMIZER = {"optimizer", "post_update_fn", "learning_rate_schedule"}
 _IN_ACTION_UNITS = ("init_noise_std", "residual_scale")
 
 
@@ -116,6 +117,7 @@ def _situation(
         teacher=bool(chosen.get("teacher")),
         distills=bool(chosen.get("teacher")) and chosen.get("distill_steps", has_steps) != 0,
         rate_may_fall=has_steps and _leaves_the_rate(wanted),
+        own_optimizer=bool(wanted.keys() & _OF_THE_OPTIMIZER),
         env_has_network=bool(of_class.get("network_factory")),
         own_network=bool(factory),
         own_wrapper=bool(wanted.get("wrap_env_fn")) or not wanted.get("wrap_env", True),

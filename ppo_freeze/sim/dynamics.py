@@ -40,7 +40,7 @@ class Dynamics:
         self.action = jax.ShapeDtypeStruct((size, self.action_size), jnp.result_type(float))
         reset = jax.jit(env.reset)
         step = jax.jit(functools.partial(self._step_with_counters, env))
-        # Without weak types, the step is mostly traced on the types that it keeps, and so only once.
+        # Without weak types, these are mostly the types that are kept, so `step` is traced once.
         start = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype),
             jax.eval_shape(reset, self.models, self.keys),

@@ -238,7 +238,8 @@ def _optimizer(config: Config, plan: Plan) -> str:
     limit = "" if isinstance(options.learning_rate, float) else "up to "
     rate = f"learning rate {limit}{peak(options.learning_rate, config.sizes.num_timesteps):g}"
     if not options.own_optimizer:
-        return f"{'Adam' if options.optimizer is None else 'yours'}, {rate}"
+        named = config.settings.get("optimizer") or "Adam"
+        return f"{named if isinstance(named, str) else 'yours'}, {rate}"
     if not plan.gradient_step.uses_fallback:
         return "yours, at its own rate"
     return f"yours, at its own rate; for what its labels leave out, Adam, {rate}"

@@ -30,7 +30,7 @@ class Compiled:
 
 def compiled_quickly(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     """Compiles without optimizing, since compiling is nearly all the cost of a few calls."""
-    options: dict[str, Any] = {"xla_backend_optimization_level": 0, **quick_compiler_options()}
+    options = quick_compiler_options() | {"xla_backend_optimization_level": 0}
     return jax.jit(function).lower(*args).compile(options)
 
 
@@ -48,7 +48,7 @@ def difference(ours: Compiled, theirs: Compiled) -> str | None:
         before = state
         state, _ = ours.step(before, *args)
         if number % _BETWEEN_COMPARISONS == 0:
-            pairs["step"].append((state, theirs.step(_with_fields(their_start, before), *args)[0]))
+            pairs["step"].append((state, theirs.step(with_fields(their_start, before), *args)[0]))
 
     for what, states in pairs.items():
         errors = [_largest_errors(*pair, size) for pair in states]
@@ -58,7 +58,7 @@ def difference(ours: Compiled, theirs: Compiled) -> str | None:
     return None
 
 
-def _with_fields(state: Any, other: Any) -> Any:
+def with_fields(state: Any, other: Any) -> Any:
     """Returns the state with each field that `other` has too. Engines don't all keep the same."""
     fields = dict(jax.tree.leaves_with_path(other))
     return jax.tree.map_with_path(lambda path, own: fields.get(path, own), state)
@@ -66,7 +66,7 @@ def _with_fields(state: Any, other: Any) -> Any:
 
 def _largest_errors(ours: Any, theirs: Any, size: int) -> np.ndarray:
     """Returns each env's largest error, over the fields that both states have."""
-    leaves = zip(jax.tree.leaves(ours), jax.tree.leaves(_with_fields(ours, theirs)), strict=True)
+    leaves = zip(jax.tree.leaves(ours), jax.tree.leaves(with_fields(ours, theirs)), strict=True)
     return np.max([_error(a, b, size) for a, b in leaves], axis=0)
 
 

@@ -49,28 +49,30 @@ class Fused:
 def _on_kernels(fused: Batched, envs: Envs, judge: Engine | None) -> Dynamics:
     """Returns the dynamics of `fused`, or raises `FusionError` if the plain env's differ."""
     dynamics = Dynamics(fused, envs.size)
-    resizable = isinstance(fused, Vectorized)  # a user's wrappers may be made for one size
-    few = dataclasses.replace(envs, size=_CHECKED_ENVS) if resizable else envs
+    return dynamics.changed(link(dynamics.jaxprs, lambda: _Check(dynamics, envs, judge)))
 
-    def on_xla() -> Compiled:
-        return Compiled(Dynamics(few.plain, few.size))
 
-    def prepare_check() -> Callable[[Linker], None]:
-        unlinked = Dynamics(fused, few.size) if resizable else dynamics
-        judged = _on_judge(judge, few)
-        reference = judged or on_xla()
+class _Check:
+    """Making one compiles the plain env. Calling it compares the fused env with that."""
 
-        def check(with_kernels: Linker) -> None:
-            ours = Compiled(unlinked.changed(with_kernels))
-            differs = difference(ours, reference)
-            if differs and judged:  # MJX itself may differ from C MuJoCo, so XLA has the last word
-                differs = difference(ours, on_xla())
-            if differs:
-                raise FusionError(f"the kernel differs from XLA's physics: {differs}")
+    def __init__(self, fused: Dynamics, envs: Envs, judge: Engine | None) -> None:
+        if isinstance(fused.env, Vectorized):  # a user's wrappers may be made for one size
+            fused = Dynamics(fused.env, _CHECKED_ENVS)
+            envs = dataclasses.replace(envs, size=_CHECKED_ENVS)
+        self._fused, self._envs = fused, envs
+        self._judged = _on_judge(judge, envs)
+        self._plain = self._judged or self._on_xla()
 
-        return check
+    def __call__(self, with_kernels: Linker) -> None:
+        ours = Compiled(self._fused.changed(with_kernels))
+        differs = difference(ours, self._plain)
+        if differs and self._judged:  # MJX itself may differ from C MuJoCo, so XLA decides
+            differs = difference(ours, self._on_xla())
+        if differs:
+            raise FusionError(f"the kernel differs from XLA's physics: {differs}")
 
-    return dynamics.changed(link(dynamics.jaxprs, prepare_check))
+    def _on_xla(self) -> Compiled:
+        return Compiled(Dynamics(self._envs.plain, self._envs.size))
 
 
 def _on_judge(judge: Engine | None, envs: Envs) -> Compiled | None:

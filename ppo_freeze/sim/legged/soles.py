@@ -1,4 +1,4 @@
-"""Replacing a foot's mesh, whose contacts are slow, by a small sphere at each corner of its sole."""
+"""Replacing a foot's mesh, whose contacts are slow, by a sphere at each corner of its sole."""
 
 import itertools
 from collections.abc import Mapping
