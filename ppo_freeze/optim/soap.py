@@ -47,7 +47,7 @@ def soap(
         for axis, size in enumerate(weights.shape[: 1 if one_sided else 2]):
             if weights.ndim == 2 and 1 < size <= _WIDEST:
                 sides[axis] = _Side(jnp.zeros((size, size)), jnp.eye(size))
-        mean, square = jnp.zeros((2, *weights.shape))
+        mean, square = jnp.zeros(weights.shape), jnp.zeros(weights.shape)
         return SoapState(jnp.zeros((), int), mean, square, sides)
 
     def next_state(gradient: jax.Array, state: SoapState) -> SoapState:
@@ -70,6 +70,7 @@ def soap(
         back = {axis: side.basis.T for axis, side in state.sides.items()}
         return _turned(mean / (jnp.sqrt(square) + eps), back).astype(gradient.dtype)
 
+    @jax.jit  # or each shape of zeros is compiled apart
     def init(params: Any) -> Any:
         return jax.tree.map(first_state, params)
 

@@ -182,9 +182,9 @@ class GradientStep:
             eased = select(params, [module], "unfreeze") & self._under_adam(state)
             by_leaf |= {x: jnp.maximum(easing, by_leaf.get(x, 0)) for x in sorted(eased)}
         for module, factor in (module_scales or {}).items():
-            by_leaf |= {
-                x: factor * by_leaf.get(x, 1) for x in select(params, [module], "module_scales")
-            }
+            # Sorted, or each process would trace another program, and none find the cached one.
+            for name in sorted(select(params, [module], "module_scales")):
+                by_leaf[name] = factor * by_leaf.get(name, 1)
         moved, new_state = self._update(loss, grads, grad_fn, weights, state, scale, by_leaf)
 
         weight_norms = self._norms(moved)

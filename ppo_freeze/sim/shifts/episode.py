@@ -70,7 +70,7 @@ class ShiftedEnv(Wrapper):
         self._delay = Delay(env, steps, seconds) if steps or seconds else None
         self._pusher = Pusher(env) if self._most("push") else None
         self._off_centre = _bodies_with_payload_moved(self.entries)
-        self._sensed = {signal for signal in _SENSED if self._most(signal)}
+        self._sensed = [signal for signal in _SENSED if self._most(signal)]
         self._senses = Senses(without_shifts(env), self._sensed) if self._sensed else None
 
     @property

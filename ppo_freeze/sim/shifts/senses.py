@@ -1,5 +1,6 @@
 """Shifts of what a policy is told: noisy readings, a command to stand, and an empty history."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
@@ -62,7 +63,7 @@ class Sensed(NamedTuple):
 class Senses:
     """Changes a state on its way to the policy. `env` has no wrappers but the user's own."""
 
-    def __init__(self, env: Env, signals: set[str]) -> None:
+    def __init__(self, env: Env, signals: Sequence[str]) -> None:
         self._signals = signals
         is_bare = core_of(env) is env  # a wrapper may have made another observation of the robot's
         self._robot = env if is_bare and isinstance(env, KnowsItsTerms) else None
