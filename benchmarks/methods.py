@@ -19,7 +19,7 @@ RATES = 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2
 FIRST_RATES, TUNING_SEED = (1e-4, 3e-4, 1e-3), 100
 SHARED = (
     "--hold-cost 0 --change-cost 0 --roughness-cost 0 --tracking-bonus 0 --no-disturbances "
-    "--unshifted-share 0.125 --num-evals 5 --no-check"
+    "--unshifted-share 0.125 --num-evals 5 --no-check --optimizer adam"
 )
 METHODS = {  # the last flag of each takes the base
     "residual": "--freeze Encoder_0,BCModel_0 --base",

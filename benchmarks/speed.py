@@ -15,11 +15,11 @@ import contextlib
 import importlib.util
 import json
 import subprocess
+import sys
 from typing import Any, NamedTuple
 
 from benchmarks.options import add_choice, add_places, outside, use_menagerie
 from benchmarks.processes import (
-    PYTHON,
     Checkout,
     Process,
     checkouts,
@@ -91,7 +91,8 @@ def run(options: argparse.Namespace, results: Results) -> None:
     use_menagerie(options)
     commands = {name: command_of(JOBS[name], options) for name in options.only if name in JOBS}
     # So that the first to start doesn't also pay for reading the libraries from the disk.
-    subprocess.run([*PYTHON, "benchmarks.peers"], env=variables(), stdout=subprocess.DEVNULL)
+    libraries = "import benchmarks.peers, matplotlib.pyplot, mujoco_playground"
+    subprocess.run([sys.executable, "-c", libraries], env=variables(), capture_output=True)
     with checkouts(options.against) as sides:
         for name, words in commands.items():
             for seed, caches in enumerate(("cold", "warm")):

@@ -143,12 +143,14 @@ def _jobs(rows: list[Row]) -> Cells:
     header = ["Command", "Caches"]
     for title in ("First iteration", "In all", "Memory"):
         header += [title, f"over {_commits(rows)}'s"]
-    yield header
+    yield [*header, "Env steps", f"{_commits(rows)}'s"]
     for label, row in _in_order(rows, JOBS):
         cells = [label, row["part"]]
         for key, form in forms.items():
             cells.append(_cell(row["ours"].get(key), form))
             cells.append(_cell(row.get("ratios", {}).get(key), "{:.2f}"))
+        for side in ("ours", "against"):
+            cells.append(_cell(row.get(side, {}).get("env_steps"), "{:,}"))
         yield cells
 
 

@@ -80,7 +80,10 @@ def finetune(env: Any = None, **options: Any) -> "Run | DryRun":
         drop_unshared_cache()
     job = resolve_finetune({"env": env, **options})
     if is_dry:
-        return DryRun(job.config.with_schedules(), job.notes)
+        with_yours = job
+        if job.config.settings.origin("optimizer") is Origin.RECIPE:  # which has its own budget
+            with_yours = resolve_finetune({"env": env, **options, "optimizer": "adam"})
+        return DryRun(job.config.with_schedules(), job.notes, with_yours.config.gradient_steps)
     for note in job.notes:
         Console(job.config.output.verbose).note(note)
     made, config = job.start()
@@ -147,15 +150,16 @@ def _objects(config: Config) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class DryRun(Result):
-    """The config that a run would have."""
+    """The config that a run would have.
+
+    Attributes:
+        gradient_steps: how many the whole run takes if you give it an optimizer, which is what a
+            schedule inside that counts.
+    """
 
     config: Config
     notes: tuple[str, ...]
-
-    @property
-    def gradient_steps(self) -> int:
-        """How many the whole run takes, which is what a schedule inside an optimizer counts."""
-        return self.config.gradient_steps
+    gradient_steps: int
 
     def show(self, console: Console) -> None:
         settings, rows = self.config.settings.settings, []
@@ -163,7 +167,10 @@ class DryRun(Result):
             setting = settings.get(name, Setting(option.default, Origin.DEFAULT))
             rows.append((name, _spelt(setting.value), _origin(setting)))
         console.table(("option", "value", "from"), rows, numbers=None)
-        console.say(f" {self.gradient_steps:,} gradient steps in all")
+        steps = f" {self.config.gradient_steps:,} gradient steps in all"
+        if self.gradient_steps != self.config.gradient_steps:
+            steps += f", or {self.gradient_steps:,} with an optimizer of yours"
+        console.say(steps)
         for note in self.notes:
             console.note(f" {note}")
         inits_whole = any(not source.modules for source in self.config.networks.init_from)

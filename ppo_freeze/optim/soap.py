@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.custom_batching import sequential_vmap
 
 _WIDEST = 1024  # a longer side of a matrix is left to Adam, since its eigenvectors cost too much
 
@@ -89,6 +90,12 @@ def _turned(matrix: jax.Array, bases: dict[int, jax.Array]) -> jax.Array:
     return matrix
 
 
+@sequential_vmap
+def _eigenvectors(covariance: jax.Array) -> jax.Array:
+    """Takes one seed at a time. A batch waits on XLA's own threads, which two at once use up."""
+    return jnp.linalg.eigh(covariance).eigenvectors
+
+
 def _refreshed_if(due: jax.Array, state: SoapState) -> SoapState:
     """Returns the state in new bases, if that is `due`.
 
@@ -99,7 +106,7 @@ def _refreshed_if(due: jax.Array, state: SoapState) -> SoapState:
         _, old = carry
         sides, turns = {}, {}
         for axis, side in old.sides.items():
-            sides[axis] = side._replace(basis=jnp.linalg.eigh(side.covariance).eigenvectors)
+            sides[axis] = side._replace(basis=_eigenvectors(side.covariance))
             turns[axis] = side.basis.T @ sides[axis].basis
         mean = _turned(old.mean, turns)
         square = _turned(old.square, {axis: turn**2 for axis, turn in turns.items()})

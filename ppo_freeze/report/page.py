@@ -6,6 +6,7 @@ Its tables show the runs, the options that they differ in, and what was frozen.
 import html
 import io
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -90,7 +91,8 @@ def _checks(runs: Sequence[Run]) -> Iterator[str]:
         record = run.records.check
         assert record
         name = f"{_text(str(run.records.path))}: " if len(runs) > 1 else ""
-        verdict = f"<b>{_text(record['verdict'])}.</b> {_text(record['reason'])}"
+        reason = re.sub("`(.*?)`", r"<code>\1</code>", _text(record["reason"]))
+        verdict = f"<b>{_text(record['verdict'])}.</b> {reason}"
         yield f"<details{' open' if len(runs) == 1 else ''}><summary>{name}{verdict}</summary>"
         yield _table(Table(check.HEADER, check.table_rows(record), (2, 3)))
         yield f"<p>Checked {_text(check.setting_line(record))}.</p></details>"

@@ -39,7 +39,7 @@ class Situation:
     teacher: bool = False
     distills: bool = False  # whether there are steps in which only the teacher counts
     rate_may_fall: bool = True  # not if the user's optimizer or an adaptive rate decides it
-    own_optimizer: bool = False  # whether the user has chosen one
+    plain_residual: bool = False  # whether only that and a critic train, as the recipe sees fit
     env_has_network: bool = False  # whether the env's class names a `network_factory`
     own_network: bool = False  # whether the run has one, that or the user's
     own_wrapper: bool = False  # whether the user's wrappers batch the env

@@ -19,6 +19,7 @@ from ppo_freeze.config.train import (
     steps_per_iteration,
 )
 from ppo_freeze.networks.units import Units
+from ppo_freeze.params.tree import BASE_MODULES
 from ppo_freeze.resolve.envs import EnvObject, make_env, own_recipe, reports_success, shifts_inside
 from ppo_freeze.resolve.recipe import Situation, lay_recipes, read_recipes
 from ppo_freeze.sim.action_range import action_range
@@ -26,7 +27,11 @@ from ppo_freeze.sim.source import EnvKind, EnvSource
 from ppo_freeze.store.policy import cloned_description
 
 _DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
-_OF_THE_OPTIMIZER = {"optimizer", "post_update_fn", "learning_rate_schedule"}
+_OWN_WAYS_TO_TRAIN = (
+    *("optimizer", "post_update_fn", "num_updates_per_batch"),
+    *("learning_rate", "learning_rate_schedule", "module_learning_rates"),
+    *("unfreeze", "lora", "teacher", "sparsity", "memory", "network_factory", "wrap_env_fn"),
+)
 _IN_ACTION_UNITS = ("init_noise_std", "residual_scale")
 
 
@@ -117,12 +122,19 @@ def _situation(
         teacher=bool(chosen.get("teacher")),
         distills=bool(chosen.get("teacher")) and chosen.get("distill_steps", has_steps) != 0,
         rate_may_fall=has_steps and _leaves_the_rate(wanted),
-        own_optimizer=bool(wanted.keys() & _OF_THE_OPTIMIZER),
+        plain_residual=_is_plain_residual(wanted),
         env_has_network=bool(of_class.get("network_factory")),
         own_network=bool(factory),
         own_wrapper=bool(wanted.get("wrap_env_fn")) or not wanted.get("wrap_env", True),
         other_distribution=chosen.get("distribution_type", "normal") != "normal",
     )
+
+
+def _is_plain_residual(chosen: Settings) -> bool:
+    """Returns whether a residual trains on a frozen base, with no way of the user's own."""
+    is_frozen = set(chosen.get("freeze") or ()).issuperset(BASE_MODULES)
+    has_own_way = any(chosen.get(name) is not None for name in _OWN_WAYS_TO_TRAIN)
+    return bool(chosen.get("base")) and is_frozen and not has_own_way
 
 
 def _leaves_the_rate(chosen: Settings) -> bool:

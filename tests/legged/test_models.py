@@ -261,7 +261,19 @@ def test_flat_mesh_feet_become_spheres_at_their_corners_and_stand_as_the_meshes_
     )
 
 
-def test_round_mesh_feet_keep_their_meshes(tmp_path):
+def ball():
     points = np.random.default_rng(0).normal(size=(200, 3))
-    env = load(tmp_path, with_mesh_feet(0.02 * points / np.linalg.norm(points, axis=1)[:, None]))
+    return 0.02 * points / np.linalg.norm(points, axis=1)[:, None]
+
+
+def wheel(sides):
+    angles = (np.arange(sides) + 0.5) * 2 * np.pi / sides
+    return [(0.05 * np.sin(x), y, 0.05 * np.cos(x)) for x in angles for y in (-0.02, 0.02)]
+
+
+@pytest.mark.parametrize(
+    ("vertices", "joints"), [(ball(), {}), (wheel(48), {}), (wheel(8), {"wheels": ["*"], "kp": 0})]
+)
+def test_round_mesh_feet_and_wheels_keep_their_meshes(tmp_path, vertices, joints):
+    env = load(tmp_path, with_mesh_feet(vertices), joints=JOINTS | joints)
     assert env.mj_model.geom("fl_foot").conaffinity == 1

@@ -53,3 +53,12 @@ def test_a_run_names_it_and_resumes_exactly(tmp_path):
     toy.train(2, out=tmp_path / "run", **options)
     _, resumed, _ = toy.train(4, resume=tmp_path / "run", **options)
     jax.tree.map(np.testing.assert_array_equal, whole, resumed)
+
+
+def test_several_seeds_find_their_eigenvectors_one_at_a_time():
+    # As a batch, two layers at once would wait for each other's threads for ever.
+    optimizer, gradients = soap(0.1, refresh_every=1), RANDOM.normal(size=(2, 3, 5, 4))
+    together = jax.jit(jax.vmap(lambda each: updates_of(optimizer, each)))
+    calls = [x for x in together.lower(gradients).as_text().splitlines() if "@lapack" in x]
+    assert calls
+    assert all('num_batch_dims = "0"' in call for call in calls)

@@ -1,7 +1,9 @@
 """Run by test_devices.py, in a process that has four simulated devices. It prints JSON."""
 
+import functools
 import json
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,6 +15,10 @@ from jax.sharding import PartitionSpec as P
 import ppo_freeze
 from ppo_freeze.ppo.state import AXIS
 from ppo_freeze.ppo.update import update
+
+
+def gap(a, b):
+    return max(float(abs(x).max()) for x in jax.tree.leaves(jax.tree.map(np.subtract, a, b)))
 
 
 def update_gap():
@@ -38,9 +44,6 @@ def update_gap():
         with jax.enable_x64():
             results.append(jax.device_get(jax.jit(mapped)(jax.device_get(batch))))
 
-    def gap(a, b):
-        return max(float(abs(x).max()) for x in jax.tree.leaves(jax.tree.map(np.subtract, a, b)))
-
     return gap(*results), gap(results[0], state.learner.params)
 
 
@@ -59,5 +62,18 @@ def distinct_envs():
     return [len(np.unique(envs[name][..., 0])) for name in ("models/0", "state/obs")]
 
 
+def with_memory(folder):
+    """How far an LSTM's update is from its rollout, and a resumed run from an unbroken one."""
+    sizes = {"policy_hidden_layer_sizes": (8,), "value_hidden_layer_sizes": (8,)}
+    lstm = functools.partial(ppo_freeze.make_recurrent_networks, memory_size=6, **sizes)
+    options = {"network_factory": lstm, "run_evals": False}
+    whole = toy.train(3, **options)[1]
+    toy.train(1, out=folder, **options)
+    resumed = toy.train(3, resume=folder, **options)[1]
+    ratio_error = max(row["training/first_ratio_error"] for row in toy.rows(folder)[1:])
+    return ratio_error, gap(whole[1:], resumed[1:])
+
+
 toy.train(2, out=sys.argv[1], run_evals=False)
-print(json.dumps({"devices": jax.device_count(), "gap": update_gap(), "distinct": distinct_envs()}))
+found = {"devices": jax.device_count(), "gap": update_gap(), "distinct": distinct_envs()}
+print(json.dumps(found | {"memory": with_memory(Path(sys.argv[2]))}))

@@ -12,8 +12,9 @@ from toy import STRIDE
 @pytest.fixture(scope="module")
 def four(root, tmp_path_factory):
     run = tmp_path_factory.mktemp("four")
+    with_memory = tmp_path_factory.mktemp("memory")
     settings = {"JAX_NUM_CPU_DEVICES": "4", "PYTHONPATH": f"{root}:{root}/tests"}
-    command = [sys.executable, root / "tests/ppo/four_devices.py", run]
+    command = [sys.executable, root / "tests/ppo/four_devices.py", run, with_memory]
     output = subprocess.check_output(command, env=os.environ | settings, text=True)
     return run, json.loads(output.splitlines()[-1])
 
@@ -21,6 +22,9 @@ def four(root, tmp_path_factory):
 @pytest.mark.slow
 def test_four_devices_update_as_one_does_with_envs_of_their_own_and_resume_on_one(four, capsys):
     run, found = four
+    ratio_error, resumed_gap = found["memory"]
+    assert ratio_error < 1e-5  # each device's update replays its own envs' memory
+    assert resumed_gap == 0
     assert found["devices"] == 4
     assert found["gap"][0] < 1e-10 < 1e-3 < found["gap"][1]
     assert found["distinct"] == [16, 16]

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import jax
 import numpy as np
+import onnx_files
 import pytest
 import toy
 from brax.training.distribution import NormalDistribution
@@ -117,6 +118,25 @@ def test_the_viewer_plays_both_from_one_start_without_gl_or_ffmpeg(
     assert (base[1] != ours[1]).any()
     action = ppo_freeze.load_policy(TEACHER)(np.r_[base[0], 5 + 10 * base[0]])
     np.testing.assert_allclose(base[1], np.clip(base[0] + 0.3 * action, -1, 1), atol=1e-3)
+
+
+def test_a_policy_keeps_its_memory_through_a_video(cli, tmp_path):
+    file = tmp_path / "lstm.onnx"
+    onnx_files.save(onnx_files.recurrent_policy(), file)
+    status, _, error = cli("eval", file, "--env", PUCK, "--video", "v.html", "--video-seconds", 0.3)
+    assert status == 0, error
+    (system,) = viewed(tmp_path / "v.html")
+    places = np.array([x["pos"][0][:2] for x in system["states"]["x"]])
+    seen = np.hstack([places, 5 + 10 * places])[:-1].astype(np.float32)
+
+    def moved_by(actions):
+        return np.clip(places[:-1] + 0.3 * np.asarray(actions), -1, 1)
+
+    pairs = {"h_in": "h_out", "c_in": "c_out"}
+    forgetful = [onnx_files.expected_episode(file, row[None], pairs)[0] for row in seen]
+    remembering = onnx_files.expected_episode(file, seen, pairs)
+    np.testing.assert_allclose(places[1:], moved_by(remembering), atol=2e-3)
+    assert np.abs(places[1:] - moved_by(forgetful)).max() > 0.01
 
 
 def test_a_base_that_is_gone_leaves_one_panel_and_a_warning(cli, thawed, tmp_path):

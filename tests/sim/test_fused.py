@@ -7,7 +7,7 @@ import toy
 
 import ppo_freeze
 from benchmarks.agreement import MEDIAN, WORST, differences, random_gears
-from ppo_freeze.sim.fused import FusionError, digest, expressions
+from ppo_freeze.sim.fused import FusionError, check, digest, expressions
 from ppo_freeze.sim.fused.engine import fuse
 from ppo_freeze.sim.simulation import Simulation
 
@@ -102,3 +102,26 @@ def test_a_warp_env_trains_on_its_own_physics(cli, tmp_path):
     summary = toy.summary(tmp_path / "run")
     assert summary["broken_episodes"] == 0
     assert all(distance > 0 for distance in summary["moved"].values())
+
+
+@pytest.mark.parametrize(
+    ("changes", "agrees"),
+    [({}, True), ({"gain": 0.33}, False), ({"nan_rate": 1.0, "nan_at": 6}, False)],
+)
+def test_the_check_finds_a_step_that_is_off_or_alone_in_giving_nans(changes, agrees):
+    class Undoomed(toy.Point):  # so that only `step` differs
+        def reset(self, rng):
+            return toy.Point().reset(rng)
+
+        def step(self, state, action):
+            doomed = state.replace(info={**state.info, "doomed": self.nan_rate > 0})
+            return super().step(doomed, action).replace(info=self.counted(state.info))
+
+        def counted(self, info):
+            return {**info, "count": info["count"] + 1}
+
+    ours, theirs = (
+        check.Compiled(Simulation(30).run(env, 16, KEY).episodes.dynamics)
+        for env in (Undoomed(**changes), Undoomed())
+    )
+    assert (check.difference(ours, theirs) is None) == agrees

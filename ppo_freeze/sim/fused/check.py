@@ -11,7 +11,6 @@ from ppo_freeze.params.tree import is_key
 from ppo_freeze.sim.dynamics import Dynamics
 
 _STEPS = 24  # long enough to fall and touch the ground
-_BETWEEN_COMPARISONS = 4  # steps
 # Rounding can tip a contact or a joint limit either way, so a few states may differ by more.
 _QUANTILE, _TOLERANCE = 0.9, 1e-2
 
@@ -41,18 +40,19 @@ def difference(ours: Compiled, theirs: Compiled) -> str | None:
     models = [x[np.arange(size) % len(x)] for x in shapes.env.models]
     keys = random.integers(2**32, size=shapes.keys.shape, dtype=np.uint32)
     state, their_start = ours.reset(models, keys), theirs.reset(models, keys)
-    pairs: dict[str, list[tuple[Any, Any]]] = {"reset": [(state, their_start)], "step": []}
-    for number in range(1, _STEPS + 1):
+    errors = {"reset": [_largest_errors(state, their_start, size)], "step": []}
+    blew_up = np.zeros(size, bool)  # alone. Theirs then steps from a NaN too, and seems to agree
+    for number in range(_STEPS):
         action = random.uniform(-1, 1, shapes.action.shape).astype(shapes.action.dtype)
-        args = models, action, np.full(size, number - 1, shapes.per_env.dtype)
-        before = state
-        state, _ = ours.step(before, *args)
-        if number % _BETWEEN_COMPARISONS == 0:
-            pairs["step"].append((state, theirs.step(with_fields(their_start, before), *args)[0]))
+        args = models, action, np.full(size, number, shapes.per_env.dtype)
+        their_state, _ = theirs.step(with_fields(their_start, state), *args)
+        state, _ = ours.step(state, *args)
+        found = _largest_errors(state, their_state, size)
+        blew_up |= np.isinf(found)
+        errors["step"].append(np.where(blew_up, np.inf, found))
 
-    for what, states in pairs.items():
-        errors = [_largest_errors(*pair, size) for pair in states]
-        error = np.quantile(errors, _QUANTILE, method="higher")
+    for what, rows in errors.items():
+        error = np.quantile(rows, _QUANTILE, method="higher")
         if not error <= _TOLERANCE:
             return f"its {what} has a relative error of {error:.2g}"
     return None
@@ -81,4 +81,4 @@ def _error(ours: Any, theirs: Any, size: int) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         error = np.abs(ours - theirs).max(1, initial=0) / np.abs(theirs).max(1, initial=1)
     both_blew_up = ~np.isfinite(ours).all(1) & ~np.isfinite(theirs).all(1)
-    return np.where(both_blew_up, 0, np.nan_to_num(error, nan=np.inf))
+    return np.where(both_blew_up, 0, np.where(np.isnan(error), np.inf, error))

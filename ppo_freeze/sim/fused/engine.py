@@ -1,5 +1,6 @@
 """The engine that steps envs on native kernels. New ones are first run beside the plain env."""
 
+import contextlib
 import dataclasses
 import inspect
 import types
@@ -60,31 +61,30 @@ class _Check:
             fused = Dynamics(fused.env, _CHECKED_ENVS)
             envs = dataclasses.replace(envs, size=_CHECKED_ENVS)
         self._fused, self._envs = fused, envs
-        self._judged = _on_judge(judge, envs)
-        self._plain = self._judged or self._on_xla()
+        self._judged = None
+        if judge and _is_alike_on_c_mujoco(envs.env):
+            with contextlib.suppress(Exception):  # whatever C MuJoCo can't do, XLA checks
+                self._judged = Compiled(judge.dynamics(envs))
+        self._plain = None if self._judged else self._on_xla()
 
     def __call__(self, with_kernels: Linker) -> None:
         ours = Compiled(self._fused.changed(with_kernels))
-        differs = difference(ours, self._plain)
-        if differs and self._judged:  # MJX itself may differ from C MuJoCo, so XLA decides
-            differs = difference(ours, self._on_xla())
-        if differs:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # a call of C MuJoCo has failed
+            if self._judged and not difference(ours, self._judged):
+                return
+        # MJX itself may differ from C MuJoCo, so only XLA can refuse a kernel.
+        if differs := difference(ours, self._plain or self._on_xla()):
             raise FusionError(f"the kernel differs from XLA's physics: {differs}")
 
     def _on_xla(self) -> Compiled:
         return Compiled(Dynamics(self._envs.plain, self._envs.size))
 
 
-def _on_judge(judge: Engine | None, envs: Envs) -> Compiled | None:
-    """Returns the envs on the judge's engine, if it can step them and is likely to agree."""
-    if not judge or jax.default_backend() != "cpu" or not is_on_mjx(envs.env):
-        return None
-    if not has_round_contacts(held_models(core_of(envs.env))[0]):
-        return None
-    try:
-        return Compiled(judge.dynamics(envs))
-    except UnsupportedError:
-        return None
+def _is_alike_on_c_mujoco(env: Env) -> bool:
+    """Returns whether C MuJoCo is likely to take the same steps as the env's own engine."""
+    if jax.default_backend() != "cpu" or not is_on_mjx(env):
+        return False
+    return has_round_contacts(held_models(core_of(env))[0])
 
 
 def fuse(env: Env, worthwhile: bool = False) -> Env:

@@ -11,7 +11,8 @@ from ppo_freeze.sim.legged.geometry import Shape, mesh_vertices
 
 _RADIUS, _FLAT = 0.002, 0.001  # metres: of a sphere, and by which a sole may leave its plane
 _STEEPEST = np.radians(20)  # by which a sole may lean at home
-_SHORTEST = 0.7  # a sole's length, over its foot's. A rounder foot rolls, and keeps its mesh
+# A round foot rolls, and keeps its mesh. Its sole is short beside it, or soon grows as it sinks in.
+_SHORTEST, _SUNK, _MOST_GROWTH = 0.7, 0.004, 1.3
 _OF_CONTACTS = (
     *("contype", "conaffinity", "condim", "priority"),
     *("friction", "solref", "solimp", "margin", "gap"),
@@ -52,12 +53,16 @@ def _corners(model: mujoco.MjModel, home: mujoco.MjData, geom: int) -> np.ndarra
     faces_down = hull.equations[:, 2] < -np.cos(_STEEPEST)
     plane = hull.equations[np.argmax(areas * faces_down)]
     down, points = plane[:3], hull.points[hull.vertices]
-    sole = points[points @ down + plane[3] > -_FLAT]
+    heights = -(points @ down + plane[3])
+    sole, sunk = points[heights < _FLAT], points[heights < _SUNK]
 
     axes = np.linalg.svd(sole - sole.mean(axis=0))[2][:2]  # along the sole, and across it
     flat = sole @ axes.T
-    if not faces_down.any() or np.ptp(flat[:, 0]) < _SHORTEST * np.ptp(points @ axes[0]):
+    size = np.ptp(flat, axis=0)
+    is_short = size[0] < _SHORTEST * np.ptp(points @ axes[0])
+    grows = np.any(np.ptp(sunk @ axes.T, axis=0) > _MOST_GROWTH * size)
+    if is_short or grows or not faces_down.any():
         return np.zeros((0, 3))
-    diagonals = np.array(list(itertools.product((-1, 1), repeat=2))) / np.ptp(flat, axis=0)
+    diagonals = np.array(list(itertools.product((-1, 1), repeat=2))) / size
     corners = sole[np.unique((flat @ diagonals.T).argmax(axis=0))]
     return corners - np.outer(corners @ down + plane[3] + _RADIUS, down)  # each touches the plane
