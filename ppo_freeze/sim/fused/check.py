@@ -29,7 +29,7 @@ class Compiled:
 
 def compiled_quickly(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     """Compiles without optimizing, since compiling is nearly all the cost of a few calls."""
-    options = quick_compiler_options() | {"xla_backend_optimization_level": 0}
+    options: dict[str, Any] = quick_compiler_options() | {"xla_backend_optimization_level": 0}
     return jax.jit(function).lower(*args).compile(options)
 
 

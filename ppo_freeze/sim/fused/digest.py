@@ -59,8 +59,8 @@ def _contents(value: Any) -> bytes:
     if isinstance(value, Keyed):
         return value.key.encode()
     if isinstance(value, ClosedJaxpr | Jaxpr):
-        code = _jaxpr_digest(getattr(value, "jaxpr", value))
-        return code + _contents(getattr(value, "consts", ()))
+        jaxpr: Any = getattr(value, "jaxpr", value)
+        return _jaxpr_digest(jaxpr) + _contents(getattr(value, "consts", ()))
     if dataclasses.is_dataclass(value):
         # `mj_model` is MuJoCo's own copy of the model, which no step reads.
         names = [field.name for field in dataclasses.fields(value) if field.name != "mj_model"]
