@@ -5,6 +5,7 @@ function imports what it needs.
 """
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -88,7 +89,7 @@ def learners_compiler_options() -> dict[str, Any]:
     return {
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
         "xla_cpu_prefer_vector_width": 512,
-        "xla_backend_optimization_level": 1,  # as fast as the default, which compiles longer
+        **_less_optimized(),
     }
 
 
@@ -101,7 +102,13 @@ def quick_compiler_options() -> dict[str, Any]:
 
     if jax.default_backend() != "cpu" or jax.__version_info__ >= (0, 11):
         return {}
-    return {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+    return {"xla_cpu_use_fusion_emitters": False, **_less_optimized()}
+
+
+def _less_optimized() -> dict[str, Any]:
+    """Returns a level that runs as fast as XLA's own and compiles sooner, unless a user set one."""
+    name = "xla_backend_optimization_level"
+    return {} if name in os.environ.get("XLA_FLAGS", "") else {name: 1}
 
 
 def register_dce_rule(primitive: Any, rule: Callable[[list[bool], Any], Any]) -> None:
