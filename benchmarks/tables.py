@@ -98,7 +98,8 @@ def read_rows(folder: Path, benchmark: str) -> list[Row]:
     rows = []
     for each in read_runs(folder / f"{benchmark}.json"):
         machine, versions = each["machine"], each["versions"]
-        device = machine.get("gpu") or f"{machine['cores']} cores of {machine['processor']}"
+        cores = "one core" if machine["cores"] == 1 else f"{machine['cores']} cores"
+        device = machine.get("gpu") or f"{cores} of {machine['processor']}"
         words = f"{device}, with jax {versions['jax']} and MuJoCo {versions['mujoco']}"
         rows += [row | {"measured_on": words} for row in each["rows"]]
     return sorted(rows, key=lambda row: row["seed"] or 0)

@@ -32,8 +32,6 @@ _ROUNDING = 0.02  # of the largest output, which allows for bfloat16
 # or for small observations this many numbers.
 _GROWTH = 2
 _SMALL = 1024
-_ROW_BY_MATRIX = ((1,), (0,)), ((), ())
-_VECTOR_BY_MATRIX = ((0,), (0,)), ((), ())
 
 
 class Trace:
@@ -85,12 +83,23 @@ def _on_vectors(eqn: Any) -> Any:
 
     Under `vmap` the row's own axis would stay, and XLA then transposes the batch for each gradient.
     """
-    if eqn.primitive is not dot_general_p or eqn.params["dimension_numbers"] != _ROW_BY_MATRIX:
+    if eqn.primitive is not dot_general_p:
         return eqn
-    if eqn.invars[0].aval.shape[:-1] != (1,):
+    row, matrix = (x.aval for x in eqn.invars)
+    is_row = row.ndim > 1 and row.size == row.shape[-1] and matrix.ndim == 2
+    if not is_row or eqn.params["dimension_numbers"] != _by_matrix(row.ndim - 1):
         return eqn
-    params = eqn.params | {"dimension_numbers": _VECTOR_BY_MATRIX}
-    return calling(lambda row, matrix: [dot_general_p.bind(row[0], matrix, **params)[None]], eqn)
+    params = eqn.params | {"dimension_numbers": _by_matrix(0)}
+
+    def product(row: jax.Array, matrix: jax.Array) -> list[jax.Array]:
+        return [dot_general_p.bind(row.ravel(), matrix, **params).reshape(*row.shape[:-1], -1)]
+
+    return calling(product, eqn)
+
+
+def _by_matrix(axis: int) -> Any:
+    """Returns the dimension numbers of `x @ matrix`, where this is the last axis of `x`."""
+    return ((axis,), (0,)), ((), ())
 
 
 def _variables_in(atoms: Iterable[Any]) -> list[Var]:

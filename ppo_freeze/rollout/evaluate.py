@@ -10,6 +10,7 @@ import numpy as np
 from brax.envs.base import Env
 from brax.training.agents.ppo.networks import PPONetworks
 
+from ppo_freeze._compat import learners_compiler_options
 from ppo_freeze.networks.observations import Statistics
 from ppo_freeze.networks.policy import Policy
 from ppo_freeze.params.tree import Tree
@@ -34,7 +35,9 @@ class Evaluator:
         models_key, key = jax.random.split(jax.random.fold_in(jax.random.PRNGKey(seed), _APART))
         self._episodes, self.engine, self.physics = simulation.run(env, size, models_key)
         self._policy, self._key = Policy.of(networks), np.asarray(key)
-        self.program: Callable[..., Any] = jax.jit(self._episode_totals)
+        self.program: Callable[..., Any] = jax.jit(  # as training compiles it, so it rounds alike
+            self._episode_totals, compiler_options=learners_compiler_options()
+        )
         self._walltime = 0.0
         self.shift = self._episodes.env.shift  # empty unless `bounds` can be given
 

@@ -7,6 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_files import Net, expected, observations, playground_policy, save
 
 import ppo_freeze
+from ppo_freeze.jaxprs import trace
 from ppo_freeze.networks.frozen import SplitNetwork
 from ppo_freeze.networks.policy import Policy
 from ppo_freeze.onnx.graph import OPERATORS
@@ -236,8 +237,13 @@ def test_a_frozen_graph_is_batched_products_and_absent_from_the_update(file):
     staged = SplitNetwork(Policy.of(networks), shapes, own)
 
     def products(function, *args):
-        eqns = jax.make_jaxpr(function)(None, variables, obs, *args, ()).eqns
-        return [x.invars[1].aval.shape for x in eqns if x.primitive.name == "dot_general"]
+        def results(given):
+            return jax.tree.leaves(function(None, variables, *given, ()))
+
+        shapes = jax.eval_shape(lambda: (obs, *args))
+        found = [x for x in trace(results, shapes).equations if x.primitive.name == "dot_general"]
+        assert {x.inputs[0].aval.shape[:-1] for x in found} == {(7,)}  # plain matrices
+        return [x.inputs[1].aval.shape for x in found]
 
     assert products(staged.features) == [(4, 8), (8, 8), (8, 4)]
     features = jax.jit(staged.features)(None, variables, obs, ())[0]
