@@ -11,6 +11,7 @@ from ppo_freeze.params.tree import is_key
 from ppo_freeze.sim.dynamics import Dynamics
 
 _STEPS = 24  # long enough to fall and touch the ground
+_BETWEEN_COMPARISONS = 4  # steps, since a large robot's are slow on XLA
 # Rounding can tip a contact or a joint limit either way, so a few states may differ by more.
 _QUANTILE, _TOLERANCE = 0.9, 1e-2
 
@@ -42,14 +43,18 @@ def difference(ours: Compiled, theirs: Compiled) -> str | None:
     state, their_start = ours.reset(models, keys), theirs.reset(models, keys)
     errors = {"reset": [_largest_errors(state, their_start, size)], "step": []}
     blew_up = np.zeros(size, bool)  # alone. Theirs then steps from a NaN too, and seems to agree
-    for number in range(_STEPS):
+    for number in range(1, _STEPS + 1):
         action = random.uniform(-1, 1, shapes.action.shape).astype(shapes.action.dtype)
-        args = models, action, np.full(size, number, shapes.per_env.dtype)
-        their_state, _ = theirs.step(with_fields(their_start, state), *args)
-        state, _ = ours.step(state, *args)
-        found = _largest_errors(state, their_state, size)
-        blew_up |= np.isinf(found)
-        errors["step"].append(np.where(blew_up, np.inf, found))
+        args = models, action, np.full(size, number - 1, shapes.per_env.dtype)
+        before = state
+        state, _ = ours.step(before, *args)
+        is_due = number % _BETWEEN_COMPARISONS == 0
+        if is_due or _count_not_finite(state) > _count_not_finite(before):
+            their_state, _ = theirs.step(with_fields(their_start, before), *args)
+            found = _largest_errors(state, their_state, size)
+            blew_up |= np.isinf(found)
+            if is_due:
+                errors["step"].append(np.where(blew_up, np.inf, found))
 
     for what, rows in errors.items():
         error = np.quantile(rows, _QUANTILE, method="higher")
@@ -62,6 +67,10 @@ def with_fields(state: Any, other: Any) -> Any:
     """Returns the state with each field that `other` has too. Engines don't all keep the same."""
     fields = dict(jax.tree.leaves_with_path(other))
     return jax.tree.map_with_path(lambda path, own: fields.get(path, own), state)
+
+
+def _count_not_finite(state: Any) -> int:
+    return sum(int(np.sum(~np.isfinite(x))) for x in jax.tree.leaves(state) if not is_key(x))
 
 
 def _largest_errors(ours: Any, theirs: Any, size: int) -> np.ndarray:
