@@ -47,7 +47,8 @@ def command(words: Sequence[object], log: Path) -> None:
 def train(flags: Sequence[object], run: Path) -> tuple[Row, list[Row]]:
     """Returns the run's summary and its rows of metrics. Its log is beside its folder."""
     run.parent.mkdir(parents=True, exist_ok=True)
-    command(["train", *flags, "--out", run], run.with_name(f"{run.name}.log"))
+    log = run.with_name(f"{run.name}.log")
+    command(["train", *flags, "--out", run, "--resume", run], log)
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     return json.loads((run / "summary.json").read_text()), rows
 

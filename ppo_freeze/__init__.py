@@ -58,7 +58,7 @@ _HOMES = {
     "train": "api.train",
 }
 __all__ = list(_HOMES)
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _compat.let_brax_load_on_mujoco_4()
 

@@ -1,4 +1,4 @@
-"""A quick part of brax_suite.py."""
+"""A part of brax_suite.py."""
 
 import unittest
 
@@ -9,13 +9,9 @@ from brax.training.agents.ppo import train_test
 import ppo_freeze
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param("testTrain0", marks=pytest.mark.slow),
-        "testTrainAsymmetricActorCritic",
-        "testNetworkEncoding0",
-    ],
+    "name", ["testTrain0", "testTrainAsymmetricActorCritic", "testNetworkEncoding0"]
 )
 def test_braxs_own_test_passes_on_our_trainer(name, monkeypatch):
     monkeypatch.setattr(brax_ppo, "train", ppo_freeze.train)

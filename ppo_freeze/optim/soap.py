@@ -42,6 +42,8 @@ def soap(
 
     If `one_sided`, it turns only the first axis of a matrix, which in flax is a layer's input.
     """
+    if refresh_every < 1:
+        raise ValueError(f"`refresh_every` is {refresh_every}, but must be at least 1")
 
     def first_state(weights: jax.Array) -> SoapState:
         sides = {}

@@ -48,7 +48,7 @@ from ppo_freeze.store.weights import Weights
 _OPTIONS = options_of([Task, Architecture, OwnCode, Rollouts])
 _OF_THE_ENV = ("randomization_fn", "wrap_env_fn")  # functions that go with the run's own env
 _OF_THE_NETWORK = ("network_factory", "base")
-_OWN_SOLVER = {"physics.solver": "model", "physics.iterations": "none"}
+_OWN_SOLVER = {"physics.solver": "model", "physics.iterations": "none", "physics.meshes": "model"}
 
 
 @dataclasses.dataclass(frozen=True)

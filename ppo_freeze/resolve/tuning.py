@@ -28,7 +28,7 @@ from ppo_freeze.store.policy import cloned_description
 
 _DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
 _OWN_WAYS_TO_TRAIN = (
-    *("optimizer", "post_update_fn", "num_updates_per_batch"),
+    *("post_update_fn", "num_updates_per_batch"),
     *("learning_rate", "learning_rate_schedule", "module_learning_rates"),
     *("unfreeze", "lora", "teacher", "sparsity", "memory", "network_factory", "wrap_env_fn"),
 )
@@ -132,9 +132,10 @@ def _situation(
 
 def _is_plain_residual(chosen: Settings) -> bool:
     """Returns whether a residual trains on a frozen base, with no way of the user's own."""
-    is_frozen = set(chosen.get("freeze") or ()).issuperset(BASE_MODULES)
+    frozen = {name.removeprefix("policy/") for name in chosen.get("freeze") or ()}
     has_own_way = any(chosen.get(name) is not None for name in _OWN_WAYS_TO_TRAIN)
-    return bool(chosen.get("base")) and is_frozen and not has_own_way
+    has_own_way |= "optimizer" in chosen  # None asks for Adam
+    return bool(chosen.get("base")) and frozen == set(BASE_MODULES) and not has_own_way
 
 
 def _leaves_the_rate(chosen: Settings) -> bool:

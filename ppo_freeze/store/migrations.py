@@ -108,6 +108,8 @@ def policy(record: Record) -> Record:
     record = {"task": {}, "traits": {}, "inputs": {}, "graph_file": False, **record}
     record.setdefault("success", None)
     record["traits"] = {k: x for k, x in record["traits"].items() if x not in _WRAPPERS_OF_FORMAT_2}
+    if "physics.solver" in record["traits"]:  # a robot, whose feet kept their meshes in format 2
+        record["traits"].setdefault("physics.meshes", "model")
     spec = record["network"]["options"].get("spec", {})
     if "nodes" in spec:  # an imported graph, which had two fields fewer in format 2
         spec.setdefault("start_flags", [])

@@ -16,12 +16,18 @@ OBS = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
 OWN = {"network_factory": toy.own_networks}
 
 
-def test_only_a_low_rank_change_reaches_a_selected_layer_and_a_resume_is_exact(tmp_path):
+@pytest.fixture(scope="module")
+def adapted():
+    """A run's options, and its first and its last weights."""
     first = toy.train(0, **OWN)[1]
     options = OWN | {"lora": ["Encoder_0"], "lora_rank": 2, "freeze": ["BCModel_0"]}
     options |= {"optimizer": optax.adamw(1e-2, weight_decay=1), "restore_params": first}
+    return options, first, toy.train(2, **options)[1]
+
+
+def test_only_a_low_rank_change_reaches_a_selected_layer(adapted):
+    options, first, last = adapted
     assert toy.same(toy.train(0, **options)[1], first)
-    last = toy.train(2, **options)[1]
     old, new = (traverse_util.flatten_dict(x[1]["params"], sep="/") for x in (first, last))
     moved = {name for name in old if not toy.same(old[name], new[name])}
     assert {x for x in moved if "Residual" not in x} == {
@@ -29,6 +35,11 @@ def test_only_a_low_rank_change_reaches_a_selected_layer_and_a_resume_is_exact(t
     }
     change = new["Encoder_0/Dense_1/kernel"] - old["Encoder_0/Dense_1/kernel"]
     assert np.linalg.matrix_rank(change, tol=1e-5) == 2
+
+
+@pytest.mark.slow
+def test_resuming_is_exact(adapted, tmp_path):
+    options, _, last = adapted
     toy.train(1, out=tmp_path, **options)
     assert toy.same(toy.train(2, resume=tmp_path, run_evals=False, **options)[1], last)
     assert toy.same(read_policy(tmp_path, "run").weights.policy, last[1])

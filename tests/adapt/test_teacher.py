@@ -53,6 +53,7 @@ def test_a_teachers_memory_runs_through_episodes_for_a_student_with_its_own(tmp_
         np.testing.assert_allclose(batch.inputs.terms["teacher"][:, step], action, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_teachers_memory_resumes_from_the_names_that_format_2_gave_it(tmp_path):
     memory = functools.partial(ppo_freeze.make_recurrent_networks, memory_size=4)
     toy.train(0, network_factory=memory, out=tmp_path / "teacher")

@@ -39,6 +39,7 @@ def residual(base, **options):
     return functools.partial(ppo_freeze.make_residual_networks, base=base, **sizes | options)
 
 
+@pytest.mark.slow
 def test_old_statistics_stay_while_new_ones_learn_across_a_resume(old, tmp_path):
     options = {"init_from": old / "run", "widen": True, "network_factory": None}
     toy.train(1, Sensing(), out=tmp_path, **options)

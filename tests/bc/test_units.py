@@ -87,6 +87,7 @@ def test_the_noise_of_a_recording_is_given_for_the_widest_entry(clones, tmp_path
     np.testing.assert_allclose(added.std(axis=0), [widest, widest / 6], rtol=0.25)
 
 
+@pytest.mark.slow
 def test_a_teacher_pulls_in_the_clones_units(clones):
     errors = []
     for name in ("normalized", "steps and a gripper"):

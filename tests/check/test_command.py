@@ -132,6 +132,7 @@ def test_a_run_with_no_check_says_so_until_it_has_one(cli, point, good, tmp_path
     assert "same. It is no better" in cli("export", "run", "--out", "second.onnx")[1]
 
 
+@pytest.mark.slow
 def test_a_run_with_no_folder_and_an_env_object_is_checked_for_each_seed(good):
     run = ppo_freeze.finetune(toy.Point(), base=good, out=None, num_seeds=2, **FROZEN)
     assert run.summary["check"] == {"verdict": "same", "verdicts": ["same", "same"]}
@@ -174,6 +175,7 @@ def test_a_rare_failure_gets_more_episodes_and_is_then_marked(good, tmp_path):
     assert check.verdict == "worse"
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_checked_though_its_base_was_an_object(point, good, tmp_path):
     ppo_freeze.finetune(
         point, base=ppo_freeze.load_policy(good), out=tmp_path, check=False, **FROZEN

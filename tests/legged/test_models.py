@@ -256,6 +256,9 @@ def test_flat_mesh_feet_become_spheres_at_their_corners_and_stand_as_the_meshes_
     assert set(model.geom_friction[spheres, 0]) == {0.7}
     np.testing.assert_array_equal(model.body_inertia, own.mj_model.body_inertia)
     assert own.mj_model.geom("fl_foot").conaffinity == 1  # as the check has it
+    kept = load(tmp_path, mjcf, physics={"meshes": "model"})
+    assert kept.mj_model.geom("fl_foot").conaffinity == 1
+    assert [env.settings["physics.meshes"] for env in (fast, kept)] == ["spheres", "model"]
     assert standing_height(model, fast) == pytest.approx(
         standing_height(own.mj_model, own), abs=1e-3
     )

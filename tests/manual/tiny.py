@@ -8,7 +8,6 @@ SIZES = {
     "batch_size": 4,
     "num_minibatches": 2,
     "unroll_length": 8,
-    "num_updates_per_batch": 1,
     "critic_warmup_iterations": 0,
     "episode_length": 4,
     "num_evals": 1,

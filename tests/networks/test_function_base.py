@@ -33,8 +33,14 @@ def test_it_starts_as_the_function_and_needs_it_to_load_or_resume(tmp_path):
         ppo_freeze.load_policy(tmp_path, base=lambda obs: obs[:2])
     with pytest.raises(UsageError, match=r"network_factory|give it again"):
         ppo_freeze.train(toy.Point(), toy.STRIDE, resume=tmp_path)
-    assert toy.same(toy.train(2, resume=tmp_path, **on(steer))[1], toy.train(2, **on(steer))[1])
+    toy.train(2, resume=tmp_path, **on(steer))
     assert toy.summary(tmp_path)["moved"]["policy/ResidualPolicy_0"] > 0
+
+
+@pytest.mark.slow
+def test_resuming_is_exact(tmp_path):
+    toy.train(0, out=tmp_path, **on(steer))
+    assert toy.same(toy.train(2, resume=tmp_path, **on(steer))[1], toy.train(2, **on(steer))[1])
 
 
 def test_the_commands_find_it_again(cli, point, tmp_path):

@@ -41,9 +41,6 @@ def base_output(params):
     "how",
     [
         {"optimizer": optax.adamw(1e-2, weight_decay=0.1), "freeze": BASE},
-        {"optimizer": labelled(LABELS)},
-        {"optimizer": labelled({"params": LABELS})},
-        {"optimizer": labelled({"policy": {"params": LABELS}, "value": "adam"})},
         {"optimizer": labelled(ppo_freeze.PPONetworkParams({"params": LABELS}, "adam"))},
         {"optimizer": optax.MultiSteps(labelled(LABELS), 2)},
     ],

@@ -46,7 +46,12 @@ def nan_policy(*args, **options):
     ("culprit", "env", "options"),
     [
         ("env", toy.Point(nan_rate=1.0), {}),
-        ("env", toy.Point(nan_rate=1.0, nan_at=90), {"episode_length": 100}),
+        pytest.param(
+            "env",
+            toy.Point(nan_rate=1.0, nan_at=90),
+            {"episode_length": 100},
+            marks=pytest.mark.slow,
+        ),
         ("policy", None, {"network_factory": nan_policy}),
         (
             "optimizer",

@@ -52,6 +52,7 @@ def test_the_interval_is_wilsons(count):
     assert interval_of(count / 50, 50) == pytest.approx(wanted, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_success_is_not_traded_for_the_envs_reward(run):
     assert 0.3 < run.summary["initial_success"] < 0.7
     assert run.summary["final_success"] == 1

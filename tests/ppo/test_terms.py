@@ -65,17 +65,22 @@ def test_a_mistake_in_a_term_is_named_before_anything_compiles(terms, message):
         toy.ready(loss_terms=terms)
 
 
-def test_a_terms_rollout_step_has_a_memory_that_restarts_with_each_episode_and_resumes(tmp_path):
-    term = LossTerm(
-        lambda batch: batch.notes,
-        rollout_step=lambda obs, steps: (steps, steps + 1),
-        initial_memory=lambda: jnp.zeros(()),
-    )
-    seed = toy.ready(loss_terms={"age": term}, episode_length=3)
+AGE = LossTerm(
+    lambda batch: batch.notes,
+    rollout_step=lambda obs, steps: (steps, steps + 1),
+    initial_memory=lambda: jnp.zeros(()),
+)
+
+
+def test_a_terms_rollout_step_has_a_memory_that_restarts_with_each_episode():
+    seed = toy.ready(loss_terms={"age": AGE}, episode_length=3)
     batch = jax.jit(seed.plan.collect)(*toy.collecting(seed))[1]
     assert batch.inputs.terms["age"].tolist() == 16 * [[0, 1, 2, 0, 1, 2, 0, 1]]
 
-    options = {"loss_terms": {"age": term}, "run_evals": False}
+
+@pytest.mark.slow
+def test_a_terms_memory_survives_a_resume(tmp_path):
+    options = {"loss_terms": {"age": AGE}, "run_evals": False}
     toy.train(2, out=tmp_path / "whole", **options)
     toy.train(1, out=tmp_path / "parts", **options)
     toy.train(2, resume=tmp_path / "parts", **options)

@@ -114,7 +114,7 @@ def test_modules_come_from_two_checkpoints(run, capsys):
     assert any(f"unused in {last}: policy/hidden_0, value" in line for line in lines)
 
 
-@pytest.mark.parametrize("optimizer", [None, optax.sgd(1e-3)])
+@pytest.mark.parametrize("optimizer", [pytest.param(None, marks=pytest.mark.slow), optax.sgd(1e-3)])
 def test_the_adaptive_rate_scales_any_optimizer(optimizer):
     options = {"optimizer": optimizer, "run_evals": False, "learning_rate_schedule": "ADAPTIVE_KL"}
     options["learning_rate"] = 1e-2

@@ -164,13 +164,16 @@ def test_an_env_of_playgrounds_is_known_with_its_overrides(menagerie, monkeypatc
         {"freeze": ["Encoder_0"]},
         {"learning_rate": 3e-4},
         {"unfreeze": "BCModel_0@1M"},
+        {"freeze": ["Encoder_0", "BCModel_0", "value"]},
         {"optimizer": "adamw"},
+        {"optimizer": None},
     ],
 )
 def test_soap_is_only_for_a_plain_residual_and_a_dry_run_counts_for_your_optimizer(own):
     job = {"freeze": ["Encoder_0", "BCModel_0"]}
     plain, other = toy.resolved(**job), toy.resolved(**job | own)
-    assert plain["optimizer"] == "soap"
+    by_path = toy.resolved(freeze=["policy/Encoder_0", "policy/BCModel_0"])
+    assert plain["optimizer"] == by_path["optimizer"] == "soap"
     assert other.get("optimizer") == own.get("optimizer")
     assert (other["num_timesteps"], other["num_updates_per_batch"]) == (2_500_000, 4)
     assert ppo_freeze.finetune(**job, dry_run=True).gradient_steps == 306 * 8 * 4

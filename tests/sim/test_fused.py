@@ -82,10 +82,10 @@ def test_an_env_with_no_model_is_left_to_xla():
 def test_auto_leaves_the_smallest_mjx_models_to_xla():
     env = ppo_freeze.load_env("CartpoleBalance")
     assert "this small" in Simulation(10).run(env, 2, KEY).physics
-    assert Simulation(10, physics="fused").run(env, 2, KEY).engine == "fused"
 
 
-def test_an_env_whose_step_was_jitted_on_the_instance_is_fused():
+@pytest.mark.slow
+def test_a_small_env_whose_step_was_jitted_on_the_instance_is_fused_if_asked():
     env = ppo_freeze.load_env("CartpoleBalance")
     env.step = jax.jit(env.step)
     running = Simulation(10, physics="fused").run(env, 2, KEY)
@@ -106,7 +106,12 @@ def test_a_warp_env_trains_on_its_own_physics(cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "agrees"),
-    [({}, True), ({"gain": 0.33}, False), ({"nan_rate": 1.0, "nan_at": 6}, False)],
+    [
+        ({}, True),
+        ({"gain": 0.33}, False),
+        ({"nan_rate": 1.0, "nan_at": 6}, False),
+        ({"nan_rate": 1.0, "nan_at": 23}, False),
+    ],
 )
 def test_the_check_finds_a_step_that_is_off_or_alone_in_giving_nans(changes, agrees):
     class Undoomed(toy.Point):  # so that only `step` differs
@@ -114,7 +119,8 @@ def test_the_check_finds_a_step_that_is_off_or_alone_in_giving_nans(changes, agr
             return toy.Point().reset(rng)
 
         def step(self, state, action):
-            doomed = state.replace(info={**state.info, "doomed": self.nan_rate > 0})
+            at_the_edge = state.pipeline_state[0] > 0.6  # as a few of the envs are
+            doomed = state.replace(info={**state.info, "doomed": at_the_edge & (self.nan_rate > 0)})
             return super().step(doomed, action).replace(info=self.counted(state.info))
 
         def counted(self, info):

@@ -64,7 +64,9 @@ def test_a_sample_is_a_base_that_a_new_residual_leaves_unchanged(samples, name):
         check_actions(policy, samples / name)
 
 
-@pytest.mark.parametrize("source", ["checkpoint", "params.pkl"])
+@pytest.mark.parametrize(
+    "source", ["checkpoint", pytest.param("params.pkl", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_sample_can_be_fine_tuned(samples, name, source):
     seen = []

@@ -9,6 +9,7 @@ import toy
 
 import ppo_freeze
 from ppo_freeze.resolve.playback import Opened, resolve_playback
+from ppo_freeze.store.policy import read_policy
 from ppo_freeze.store.resume import read_resume
 
 slow = pytest.mark.slow
@@ -68,6 +69,10 @@ def test_a_run_scores_what_it_did_and_exports(expected, cli, tmp_path, name):
     assert status == 0
     assert f" {toy.summary(tmp_path / name)['final_return']:.3g} (standard" in output
     assert cli("export", name)[0] == 0
+
+
+def test_a_robot_is_known_to_have_had_its_meshes(expected, tmp_path):
+    assert read_policy(tmp_path / "robot", "run").env_details["physics.meshes"] == "model"
 
 
 @slow

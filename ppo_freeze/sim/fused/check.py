@@ -1,6 +1,6 @@
 """Comparing an env on new kernels with the same env on another engine, under random actions."""
 
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -21,17 +21,13 @@ class Compiled:
 
     def __init__(self, dynamics: Dynamics) -> None:
         self.dynamics = dynamics
-        state, models = dynamics.state, dynamics.models
-        self.reset = compiled_quickly(dynamics.reset, models, dynamics.keys)
-        self.step = compiled_quickly(
-            dynamics.step, state, models, dynamics.action, dynamics.per_env
-        )
-
-
-def compiled_quickly(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
-    """Compiles without optimizing, since compiling is nearly all the cost of a few calls."""
-    options: dict[str, Any] = quick_compiler_options() | {"xla_backend_optimization_level": 0}
-    return jax.jit(function).lower(*args).compile(options)
+        step_args = dynamics.state, dynamics.models, dynamics.action, dynamics.per_env
+        # Without optimizing, and both at once, since compiling is nearly all the cost.
+        options: dict[str, Any] = quick_compiler_options() | {"xla_backend_optimization_level": 0}
+        with ThreadPoolExecutor(1) as pool:
+            step = pool.submit(jax.jit(dynamics.step).lower(*step_args).compile, options)
+            reset = jax.jit(dynamics.reset).lower(dynamics.models, dynamics.keys)
+            self.reset, self.step = reset.compile(options), step.result()
 
 
 def difference(ours: Compiled, theirs: Compiled) -> str | None:
@@ -49,13 +45,16 @@ def difference(ours: Compiled, theirs: Compiled) -> str | None:
         before = state
         state, _ = ours.step(before, *args)
         is_due = number % _BETWEEN_COMPARISONS == 0
-        if is_due or _count_not_finite(state) > _count_not_finite(before):
+        if is_due or np.any(_has_broken(state, size) & ~_has_broken(before, size)):
             their_state, _ = theirs.step(with_fields(their_start, before), *args)
-            found = _largest_errors(state, their_state, size)
-            blew_up |= np.isinf(found)
+            blew_up |= _has_broken(state, size) & ~_has_broken(their_state, size)
             if is_due:
-                errors["step"].append(np.where(blew_up, np.inf, found))
+                errors["step"].append(_largest_errors(state, their_state, size))
 
+    if blew_up.any():
+        return (
+            f"its step alone gives numbers that are not finite, in {blew_up.sum()} of {size} envs"
+        )
     for what, rows in errors.items():
         error = np.quantile(rows, _QUANTILE, method="higher")
         if not error <= _TOLERANCE:
@@ -69,8 +68,10 @@ def with_fields(state: Any, other: Any) -> Any:
     return jax.tree.map_with_path(lambda path, own: fields.get(path, own), state)
 
 
-def _count_not_finite(state: Any) -> int:
-    return sum(int(np.sum(~np.isfinite(x))) for x in jax.tree.leaves(state) if not is_key(x))
+def _has_broken(state: Any, size: int) -> np.ndarray:
+    """Returns for each env whether its observation or its reward is not finite."""
+    seen = jax.tree.leaves((state.obs, state.reward))
+    return np.any([~np.isfinite(x).reshape(size, -1).all(1) for x in seen], axis=0)
 
 
 def _largest_errors(ours: Any, theirs: Any, size: int) -> np.ndarray:

@@ -189,6 +189,9 @@ class Physics(Options):
         "seconds between actions; the model's time step is shortened to divide it",
     )
     contacts: str = option("feet", choice("feet", "model"), "which contacts are kept")
+    meshes: str = option(
+        "spheres", choice("spheres", "model"), "what collides, of a mesh foot with a flat sole"
+    )
     solver: str = option("fast", choice("fast", "model"), "whose solver settings are used")
     iterations: int | None = option(None, integer(1, 1000), "the most that the solver takes")
 

@@ -120,7 +120,8 @@ def build_robot(path: Path, description: Description) -> Robot:
     if physics.contacts == "feet" and not bumps:
         sole_specs = {geom.id: geom for geom in spec.geoms if geom.id in soles}  # edits reset ids
         changes += simplify.keep_feet(spec, original, soles, ground.geoms)
-        if physics.solver == "fast" and ground.level is not None and not joints.wheels:
+        wanted = physics.meshes == "spheres" and physics.solver == "fast"
+        if wanted and ground.level is not None and not joints.wheels:
             changes += fit_spheres(sole_specs, original, data)
     changes += servos.install_servos(spec, original, joints, names)
     changes += simplify.set_options(spec, physics)

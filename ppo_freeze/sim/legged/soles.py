@@ -9,6 +9,7 @@ from scipy.spatial import ConvexHull
 
 from ppo_freeze.sim.legged.geometry import Shape, mesh_vertices
 
+FITTED = "spheres at the corners of the feet's meshes"
 _RADIUS, _FLAT = 0.002, 0.001  # metres: of a sphere, and by which a sole may leave its plane
 _STEEPEST = np.radians(20)  # by which a sole may lean at home
 # A round foot rolls, and keeps its mesh. Its sole is short beside it, or soon grows as it sinks in.
@@ -41,7 +42,7 @@ def fit_spheres(
                 type=Shape.mjGEOM_SPHERE, size=(_RADIUS, 0, 0), pos=place, mass=0, **contacts
             )
         mesh.contype = mesh.conaffinity = 0
-    return ["spheres at the corners of the feet's meshes"]
+    return [FITTED]
 
 
 def _corners(model: mujoco.MjModel, home: mujoco.MjData, geom: int) -> np.ndarray:
