@@ -26,7 +26,6 @@ os.environ["XDG_CACHE_HOME"] = os.environ["TEST_CACHE"]
 os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["TEST_CACHE"]
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 os.environ["JAX_TRACEBACK_FILTERING"] = "off"  # which is slow, for each error that a test expects
-os.environ["MALLOC_TOP_PAD_"] = str(2**28)  # or glibc keeps returning memory, and asking for it
 gc.set_threshold(500_000)  # tracing makes many objects and few cycles
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
