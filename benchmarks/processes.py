@@ -98,6 +98,7 @@ class Process:
         self.run, self._log = folder / "run", folder / "log"
         self.rows: list[Row] = []
         self.seconds = self.processor_seconds = self.gb = self.gb_with_compilers = 0.0
+        self.lines: list[tuple[float, str]] = []  # that it has printed, each with its seconds
         self._bytes_read, self._weighed_at = 0, 0.0
         env = variables(checkout.source)
         env.pop("JAX_COMPILATION_CACHE_DIR", None)
@@ -163,6 +164,8 @@ class Process:
             for line in file.read().split(b"\n")[:-1]:
                 self._bytes_read += len(line) + 1
                 self.rows.append(json.loads(line) | {"seconds": self.seconds})
+        printed = self._log.read_text(errors="replace").split("\n")[len(self.lines) : -1]
+        self.lines += [(self.seconds, line) for line in printed]
         if self._child.returncode is None and self.seconds > self._weighed_at + 0.5:
             self._weighed_at = self.seconds
             with contextlib.suppress(psutil.NoSuchProcess):

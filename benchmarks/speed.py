@@ -11,6 +11,7 @@ The first four run unless --only says otherwise. --against adds another commit t
 """
 
 import argparse
+import collections
 import contextlib
 import importlib.util
 import json
@@ -37,6 +38,11 @@ SMALL = "--policy-hidden-layer-sizes 128,128 --value-hidden-layer-sizes 128,128"
 BRAX_NETWORKS = (
     "--policy-hidden-layer-sizes 32,32,32,32 --value-hidden-layer-sizes 256,256,256,256,256"
 )
+STAGES = {  # by the words that each begins with
+    "tracing the physics": "tracing",
+    "compiling the kernels": "building",
+    "compiling the training": "trainer",
+}
 
 
 class Job(NamedTuple):
@@ -127,6 +133,7 @@ def watch(process: Process, iterations: int | None) -> Row:
         "first_iteration": first["seconds"],
         "gb": process.gb,
         "gb_with_compilers": process.gb_with_compilers,
+        "stages": stages_of(process, first["seconds"]),
     }
     if iterations:
         return figures
@@ -140,6 +147,19 @@ def watch(process: Process, iterations: int | None) -> Row:
         "final_return": summary["final_return"],
         "verdict": summary.get("check", {}).get("verdict"),
     }
+
+
+def stages_of(process: Process, end: float) -> dict[str, float]:
+    """Returns the seconds of each stage of the start, as the lines that it prints tell them."""
+    stages: dict[str, float] = collections.defaultdict(float)
+    stage, began = "loading", 0.0
+    for seconds, line in process.lines:
+        following = next((name for words, name in STAGES.items() if line.startswith(words)), None)
+        if following and seconds < end:
+            stages[stage] += seconds - began
+            stage, began = following, seconds
+    stages[stage] += end - began
+    return stages
 
 
 def compared(row: dict[str, Row], commit: str | None) -> Row:

@@ -155,6 +155,19 @@ def _jobs(rows: list[Row]) -> Cells:
         yield cells
 
 
+def _start(rows: list[Row]) -> Cells:
+    stages = {
+        "loading": "Imports and set-up",
+        "tracing": "Tracing the kernels",
+        "building": "Building and checking them",
+        "trainer": "Compiling the trainer",
+    }
+    yield ["Command", "Caches", *stages.values()]
+    for label, row in _in_order(rows, JOBS):
+        seconds = row["ours"].get("stages", {})
+        yield [label, row["part"], *(_cell(seconds.get(name), "{:.0f} s") for name in stages)]
+
+
 def _trainers(rows: list[Row]) -> Cells:
     others = {
         "against": f"at {_commits(rows)}",
@@ -293,24 +306,15 @@ def _learning(rows: list[Row]) -> Cells:
 
 
 def _methods(rows: list[Row]) -> Cells:
-    yield [
-        "Robot",
-        "Method",
-        "Rate",
-        "Return after a quarter",
-        "At the end",
-        "On the healthy robot",
-    ]
-    rows = [row | {"start": row["curve"][0][1], "early": row["curve"][1][1]} for row in rows]
-    for task, robot in LABELS.items():
-        if with_base := [row for row in select(rows, task) if row["case"] != "scratch"]:
-            keys = "start", "start", "initial_unshifted_return"
-            yield [robot, "the base", "", *(_returns(_mean(with_base, x), x) for x in keys)]
-        for method, label in _cases(select(rows, task)).items():
-            runs = select(rows, task, method)
-            rates = "; ".join(dict.fromkeys(f"{row['rate']:g}" for row in runs))
-            keys = "early", "final_return", "final_unshifted_return"
-            yield [robot, label, rates, *(_returns(runs, key) for key in keys)]
+    yield ["Method", "Rate", "Return half way", "At the end", "On the healthy robot"]
+    rows = [row | {"start": row["curve"][0][1], "half": row["curve"][1][1]} for row in rows]
+    with_base = [row for row in rows if row["case"] != "scratch"]
+    keys = "start", "start", "initial_unshifted_return"
+    yield ["the base", "", *(_returns(_mean(with_base, key), key) for key in keys)]
+    for method, label in _cases(rows).items():
+        runs = select(rows, "trained", method)
+        keys = "half", "final_return", "final_unshifted_return"
+        yield [label, f"{runs[0]['rate']:g}", *(_returns(runs, key) for key in keys)]
 
 
 def _gpu(rows: list[Row]) -> Cells:
@@ -333,6 +337,7 @@ def _gpu_compile(rows: list[Row]) -> Cells:
 # For each table: its benchmark, a pattern for the parts that it shows, and what makes its cells.
 TABLES: dict[str, tuple[str, str, Callable[[list[Row]], Cells]]] = {
     "commands": ("speed", "cold|warm", _jobs),
+    "start": ("speed", "cold|warm", _start),
     "trainer": ("speed", "trainer", _trainers),
     "peers": ("speed", "brax", _trainers),
     "profile": ("speed", "profile", _profile),
@@ -345,7 +350,7 @@ TABLES: dict[str, tuple[str, str, Callable[[list[Row]], Cells]]] = {
     "real-log": ("identify", "real", _real_log),
     "files": ("files", ".*", _files),
     "learning": ("learning", ".*", _learning),
-    "methods": ("methods", r"\w+", _methods),
+    "methods": ("methods", "trained", _methods),
     "gpu": ("gpu", ".*", _gpu),
     "gpu-compile": ("gpu-compile", ".*", _gpu_compile),
 }

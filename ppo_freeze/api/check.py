@@ -103,8 +103,12 @@ def check_policy(run: Any, **options: Any) -> Check:
     other = None
     if checking.against:
         other = Opened.read({"run": checking.against, "assume": checking.against_assume}, "against")
-    record = checked(opened, other, Console(not checking.json), checking.scene)
-    if opened.saved.run and options.keys() <= {"best", "json", "scene"}:
+    console = Console(not checking.json)
+    record = checked(opened, other, console, checking.scene)
+    unusual = sorted(options.keys() - {"best", "json", "scene"})
+    if opened.saved.run and unusual:
+        console.say(f"this check is not kept with the run, since it was given `{unusual[0]}`")
+    elif opened.saved.run:
         keep(opened.saved, record)
     return Check(record, checking.json)
 

@@ -15,6 +15,7 @@ def returns(run, env, **options):
     return [row["episode/sum_reward"] for row in toy.rows(run)[1:]]
 
 
+@pytest.mark.slow
 def test_the_env_knows_the_runs_steps_in_training_and_evaluation(tmp_path):
     paid = returns(tmp_path, School("training_steps"), num_evals=2)
     assert paid == [0, STRIDE, 2 * STRIDE, 3 * STRIDE]

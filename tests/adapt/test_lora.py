@@ -57,6 +57,7 @@ def test_an_import_is_exported_merged(cli, point, tmp_path):
     assert abs(action - ppo_freeze.load_policy(file)(OBS[:1])).max() > 1e-4
 
 
+@pytest.mark.slow
 def test_an_nnx_layer_takes_an_adapter():
     def networks(*args, **options):
         graph = nnx.graphdef(nnx.Linear(4, 4, rngs=nnx.Rngs(0)))

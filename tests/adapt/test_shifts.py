@@ -71,6 +71,7 @@ def test_another_value_is_the_same_program():
     assert program("strength=0.2,payload:cart=1") == program("strength=0.7,payload:cart=3")
 
 
+@pytest.mark.slow
 def test_a_schedule_follows_the_run_while_some_envs_stay_unshifted(tmp_path):
     env = shifted(Gauge(), f"strength=1@0..0.2@{4 * STRIDE}")
     options = {"episode_length": 1, "unshifted_share": 0.25, "num_evals": 2, "out": tmp_path}
@@ -140,6 +141,7 @@ def weak_run(cli, root):
 
 
 @pytest.mark.parametrize("targets", ["0", "mot*"])
+@pytest.mark.slow
 def test_a_sweep_sets_its_targets_however_they_are_spelt(cli, weak_run, targets):
     _, output, _ = cli("eval", weak_run, "--sweep", f"strength:{targets}=1/0.5")
     assert re.findall(r"policy +1 ± 0 +(\S+) ± 0", output) == ["10", "5"]

@@ -131,6 +131,7 @@ def test_an_env_that_no_name_would_make_again_stays_an_object(base, cli):
     assert score == pytest.approx(run.summary["final_return"])
 
 
+@pytest.mark.slow
 def test_a_run_keeps_the_network_and_the_function_that_no_file_holds(point, cli):
     own = ppo_freeze.finetune(point, network_factory=toy.own_networks, out="own", **UNTRAINED)
     expected = ppo_freeze.load_policy("own", toy.own_networks)(OBS)
@@ -197,6 +198,7 @@ def test_an_env_that_was_changed_after_loading_is_not_named(point):
     assert toy.resolved(env=env)["env"] is env
 
 
+@pytest.mark.slow
 def test_a_run_with_no_folder_is_scored_as_it_was_trained(point):
     options = {"env_shift": "delay=1", "seed": 5, "num_timesteps": 1}
     run = ppo_freeze.finetune(point, out=None, **options)
@@ -205,6 +207,7 @@ def test_a_run_with_no_folder_is_scored_as_it_was_trained(point):
     assert score.measures["return"].mean == pytest.approx(run.summary["final_return"])
 
 
+@pytest.mark.slow
 def test_a_run_stays_itself_in_another_directory_and_after_resuming(point, cli, monkeypatch):
     first = ppo_freeze.finetune(point, out="run", **UNTRAINED)
     actions = ppo_freeze.load_policy("run")(OBS)

@@ -67,6 +67,7 @@ def test_whole_episodes_are_held_out(tmp_path):
 
 
 @pytest.mark.parametrize("reach", [1, 5])
+@pytest.mark.slow
 def test_a_clone_learns_despite_a_constant_column_and_any_bounds(cli, reach):
     np.savez("demos.npz", obs=OBS, actions=reach * ACTIONS, episode=EPISODES)
     assert (

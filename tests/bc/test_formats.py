@@ -43,6 +43,7 @@ def test_every_format_reads_as_the_steps_that_were_saved(tmp_path, layout):
     assert toy.same(demos[:4], (OBS, ACTIONS, EPISODES))
 
 
+@pytest.mark.slow
 def test_every_format_clones_to_the_same_policy(cli):
     policies = []
     for layout, name in FILES.items():

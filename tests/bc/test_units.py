@@ -43,6 +43,7 @@ def clones(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", UNITS)
+@pytest.mark.slow
 def test_every_entry_is_fitted_within_a_tenth_of_its_spread(clones, name):
     obs = observations(1, 500)
     wanted = expert(obs, name)
@@ -51,6 +52,7 @@ def test_every_entry_is_fitted_within_a_tenth_of_its_spread(clones, name):
 
 
 @pytest.mark.parametrize("name", list(UNITS)[1:])
+@pytest.mark.slow
 def test_the_noise_and_the_residual_are_the_same_share_of_every_entry(clones, name):
     recipe = toy.resolved(env=toy.Point(), base=clones[name])
     plain = toy.resolved(env=toy.Point(), base=clones["normalized"])

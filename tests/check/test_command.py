@@ -112,7 +112,8 @@ def test_export_refuses_a_worse_policy_unless_forced(cli, ruined, tmp_path):
 
 
 def test_a_check_with_other_options_leaves_the_kept_verdict(cli, ruined):
-    assert cli("check", ruined.path, "--against", ruined.path)[0] == 0
+    status, out, _ = cli("check", ruined.path, "--against", ruined.path)
+    assert (status, "not kept with the run" in out) == (0, True)
     assert cli("export", ruined.path)[0] == 2
 
 
@@ -129,7 +130,7 @@ def test_a_run_with_no_check_says_so_until_it_has_one(cli, point, good, tmp_path
     assert "none yet" in cli("export", "run", "--out", "first.onnx")[1]
     assert cli("check", "run")[0] == 0
     assert toy.summary(tmp_path / "run")["check"]["verdict"] == "same"
-    assert "same. It is no better" in cli("export", "run", "--out", "second.onnx")[1]
+    assert "same. In this many episodes" in cli("export", "run", "--out", "second.onnx")[1]
 
 
 @pytest.mark.slow

@@ -118,6 +118,7 @@ def test_a_base_that_fails_without_the_shift_stops_the_run(cli, file, tmp_path, 
     assert cli("train", *flags, "--base-may-fail", "--no-check")[0] == 0
 
 
+@pytest.mark.slow
 def test_noise_leaves_a_wrappers_observation_in_place(env):
     class Reversed(Wrapper):
         def reset(self, rng):

@@ -45,6 +45,7 @@ def critics_key(run):
     return read_policy(run, "run").description.options["value_obs_key"]
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_file_and_exports_with_its_interface(cli):
     model, obs = playground_policy(), observations(5, 4)
     onnx.helper.set_model_props(model, {"joint_names": "hip,knee"})
@@ -104,6 +105,7 @@ def test_a_loaded_critic_keeps_its_key(cli):
 
 
 @pytest.mark.parametrize("opset", [11, 20])
+@pytest.mark.slow
 def test_an_export_keeps_the_files_other_inputs_and_outputs(opset, cli, point):
     net = Net(opset)
     action = net.dense(net.Concat("place", net.Flatten("scaled"), axis=1), 4, 2)

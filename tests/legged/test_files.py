@@ -42,7 +42,8 @@ def test_a_model_with_servos_needs_only_its_path(tmp_path):
     key = '<keyframe><key name="home" qpos="0 0 1 1 0 0 0 .3 .3 -.3 -.3"/></keyframe>'
     env = ppo_freeze.load_env(write(tmp_path, xml(SERVOS, "", key), joints={}))
     facts = facts_of(env)
-    assert facts["robot"] == "4 joints, 50 actions a second, feet fl_leg, fr_leg, rl_leg, rr_leg"
+    parts = "trunk trunk, feet fl_leg, fr_leg, rl_leg, rr_leg"
+    assert facts["robot"] == f"4 joints, 50 actions a second, {parts}"
     assert facts["model changed"] == (
         "a floor added; 4 of 9 geoms collide, with the floor only; "
         "iterations 100 to 2; ls_iterations 50 to 5"

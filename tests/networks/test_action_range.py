@@ -53,6 +53,7 @@ def first_actions(env, size, **options):
     return make_policy(params, True)(obs, None)[0]
 
 
+@pytest.mark.slow
 def test_a_base_far_outside_the_range_is_repaired(tmp_path):
     """The base always pushes to a corner, where a step earns 1 - sqrt(2). Staying earns 0.23."""
     factory = functools.partial(

@@ -41,6 +41,7 @@ def networks(*args, between, **options):
 
 @pytest.mark.parametrize("between", BETWEEN)
 @pytest.mark.filterwarnings("ignore:.*initial weights stay")
+@pytest.mark.slow
 def test_a_frozen_front_computes_what_the_whole_network_does(between):
     factory = functools.partial(networks, between=between)
     seed = toy.ready(network_factory=factory, freeze="Dense_0")

@@ -60,6 +60,7 @@ def test_the_first_ratio_is_one_with_restarts_inside_segments(run):
     assert max(row["training/first_ratio_error"] for row in toy.rows(run[0])[1:]) < 1e-5
 
 
+@pytest.mark.slow
 def test_resuming_is_exact(run, tmp_path):
     toy.train(2, network_factory=LSTM, out=tmp_path, run_evals=False)
     assert toy.same(toy.train(4, network_factory=LSTM, resume=tmp_path, run_evals=False)[1], run[2])
@@ -116,6 +117,7 @@ def test_the_gradient_is_that_of_a_plain_loop(kind, base):
 
 
 @pytest.mark.parametrize("memory", [{}, {"memory": "gru", "memory_size": 7}], ids=["mlp", "gru"])
+@pytest.mark.slow
 def test_the_update_never_runs_a_frozen_recurrent_base(base, memory):
     seed = toy.ready(**on_base(base, **memory))
     plan, (normalizer, params, *rest) = seed.plan, toy.collecting(seed)
@@ -154,6 +156,7 @@ def test_the_export_matches_in_onnxruntime_over_an_episode(run, cli):
     np.testing.assert_allclose(theirs, episode(ppo_freeze.load_policy("policy.onnx")), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_repaired_recurrent_file_goes_back_with_its_own_names(base, cli, tmp_path):
     toy.train(2, **on_base(base), out="run", run_evals=False)
     assert cli("export", "run", "--out", "policy.onnx")[0] == 0
@@ -172,6 +175,7 @@ def test_collect_and_eval_carry_the_state_and_clear_it(run, cli, point):
     assert cli("eval", run[0], *flags)[0] == 0
 
 
+@pytest.mark.slow
 def test_each_of_several_seeds_has_its_own_memory_and_a_frozen_one_stays(run):
     options = {"network_factory": LSTM, "init_from": str(run[0]), "freeze": "policy/Memory_0"}
     first, second = (x[1]["params"] for x in toy.train(2, num_seeds=2, **options)[1])
@@ -186,6 +190,7 @@ class Own(nn.Module):
         return nn.Dense(4)(x), state
 
 
+@pytest.mark.slow
 def test_a_users_own_recurrent_module_trains(tmp_path):
     def factory(observation_size, action_size, preprocess_observations_fn):
         plain = toy.SMALL(observation_size, action_size, preprocess_observations_fn)

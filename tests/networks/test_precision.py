@@ -27,6 +27,7 @@ def test_bfloat16_reaches_wide_layers_forward_and_back_but_not_the_last():
     assert {"tensor<64x64xbf16>", "tensor<64x4xbf16>", "tensor<64x4xf32>"} <= results
 
 
+@pytest.mark.slow
 def test_a_run_in_bfloat16_keeps_float32_weights_and_says_so(tmp_path):
     options = {"network_factory": WIDE, "matmul_precision": "bfloat16", "run_evals": False}
     _, params, metrics = toy.train(2, out=tmp_path, **options)

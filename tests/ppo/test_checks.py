@@ -82,6 +82,7 @@ def test_restarts_leave_time_for_whole_episodes():
 
 
 @pytest.mark.parametrize("kind", [Doubled, distribution.NormalDistribution])
+@pytest.mark.slow
 def test_a_distribution_of_the_users_is_not_reloaded_as_tanh(kind, tmp_path):
     def factory(*args, **keywords):
         made = with_distribution(kind)(*args, **keywords)

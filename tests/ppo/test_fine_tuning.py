@@ -72,11 +72,13 @@ def test_only_the_critic_changes_during_warm_up(base):
     assert metrics[1]["training/learning_rate"] == pytest.approx(3e-3)
 
 
+@pytest.mark.slow
 def test_a_fresh_normalizer_is_primed_before_warm_up(residual):
     seen, _ = history(2, critic_warmup_iterations=1, **residual)
     assert [int(params[0].count.lo) for params in seen] == [0, STRIDE, 2 * STRIDE]
 
 
+@pytest.mark.slow
 def test_the_kl_penalty_holds_the_policy_near_its_start(base):
     def drift(cost):
         seen, metrics = history(12, restore_checkpoint_path=base, pretrained_kl_cost=cost)
@@ -92,6 +94,7 @@ def test_the_kl_penalty_holds_the_policy_near_its_start(base):
     assert tight["training/pretrained_kl_loss"] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_past_the_kl_limit_no_more_updates_are_taken():
     options = {"num_minibatches": 1, "batch_size": 16, "learning_rate": 3e-2}
     stopped, metrics = history(1, num_updates_per_batch=9, max_kl=1e-3, **options)
@@ -113,6 +116,7 @@ def test_a_module_is_still_until_its_step_and_moves_after_it(residual):
     assert toy.same(seen[2], history(2, max_grad_norm=0.1, **options)[0][2])
 
 
+@pytest.mark.slow
 def test_optimizer_state_carries_over_and_a_new_module_is_eased_in(residual):
     seed = toy.ready(unfreeze={"BCModel_0": STRIDE}, iterations=2, **residual)
     toy.compiled(seed).iterate(seed.setup.schedule.values_at(0))
@@ -197,6 +201,7 @@ def test_a_fresh_normalizer_that_unfreezing_would_hold_gets_a_warning():
         toy.ready(iterations=2, unfreeze={"policy/hidden_0": STRIDE})
 
 
+@pytest.mark.slow
 def test_the_smallest_weights_are_the_ones_pruned(base):
     old = read_policy(base, "run").weights.policy["params"]["hidden_0"]["kernel"]
     options = {"restore_checkpoint_path": base, "learning_rate": 0.0, "run_evals": False}
@@ -215,6 +220,7 @@ def test_the_hook_gets_the_optimizers_state_and_cannot_reach_frozen_weights(resi
     assert changes(seen, module("Encoder_0")) == [False, False]
 
 
+@pytest.mark.slow
 def test_the_residuals_size_is_logged_beside_the_bases(residual):
     def constant(params, _):
         return jax.tree.map_with_path(lambda at, x: 0 * x + 0.5 * ("bias" in str(at)), params)

@@ -59,12 +59,14 @@ def test_a_frozen_module_computes_the_same_after_training(pretrained, how):
     assert not toy.same(after[2], pretrained[2])
 
 
+@pytest.mark.slow
 def test_the_held_normalizer_can_be_let_go(pretrained):
     options = {"restore_params": pretrained, "freeze": BASE, "hold_normalizer": False}
     _, after, _ = toy.train(2, network_factory=toy.own_networks, run_evals=False, **options)
     assert not toy.same(base_output(after), base_output(pretrained))
 
 
+@pytest.mark.slow
 def test_keys_that_only_the_critic_reads_keep_updating_and_never_change_an_action():
     env = toy.Point(privileged=True)
     options = {"network_factory": functools.partial(toy.SMALL, value_obs_key="secret")}

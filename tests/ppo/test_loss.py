@@ -114,6 +114,7 @@ def test_bootstrap_on_timeout_adds_the_value_of_the_step_that_the_env_cut_short(
         assert metrics["v_loss"] == pytest.approx(0.25 * np.mean(expected**2), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_advantages_follow_an_annealed_gamma():
     """With no learning, each iteration's value loss shows the advantages that it computed."""
     options = {"num_updates_per_batch": 1, "normalize_observations": False, "learning_rate": 0.0}

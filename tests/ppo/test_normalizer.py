@@ -37,6 +37,7 @@ FLAG = {"episode_length": 20, "discounting": 0.9, "unroll_length": 5, "run_evals
 
 
 @pytest.mark.parametrize("env", [Flag(), Flag(rest=0.7, jitter=1e-6)])
+@pytest.mark.slow
 def test_an_entry_that_starts_to_vary_does_not_stall_the_critic(env):
 
     _, (statistics, _, critic), _ = toy.train(300, env, learning_rate="0.02@0,0@38400", **FLAG)
@@ -76,6 +77,7 @@ def test_each_mode_gives_the_state_that_brax_gives(mode):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4), ours, theirs)
 
 
+@pytest.mark.slow
 def test_training_in_the_ema_mode_ends_with_the_envs_own_statistics():
     statistics = toy.train(8, toy.Point(gain=0.0), normalize_observations_mode="ema")[1][0]
     assert statistics.mode == running_statistics.NormalizationMode.EMA

@@ -98,5 +98,6 @@ def test_a_report_takes_the_whole_run_and_a_policy_is_one_seeds(both, cli):
     assert toy.summary(run)["seeds"] == [4, 5]
 
 
+@pytest.mark.slow
 def test_envs_are_still_reset_only_when_one_has_ended():
     assert "stablehlo.case" in toy.runner(toy.ready(), toy.ready(seed=1)).lower().as_text()

@@ -67,6 +67,7 @@ def test_metrics_have_braxs_names(run):
     assert set(names) <= run[2][2].keys()
 
 
+@pytest.mark.slow
 def test_the_first_minibatch_of_each_iteration_has_a_ratio_of_one(tmp_path):
     # As many envs as a minibatch has steps. XLA may round a product of another shape differently,
     # and the tiny deviation that this policy ends with would magnify that.
@@ -115,6 +116,7 @@ def test_modules_come_from_two_checkpoints(run, capsys):
 
 
 @pytest.mark.parametrize("optimizer", [pytest.param(None, marks=pytest.mark.slow), optax.sgd(1e-3)])
+@pytest.mark.slow
 def test_the_adaptive_rate_scales_any_optimizer(optimizer):
     options = {"optimizer": optimizer, "run_evals": False, "learning_rate_schedule": "ADAPTIVE_KL"}
     options["learning_rate"] = 1e-2
@@ -141,6 +143,7 @@ def test_a_module_can_have_its_own_rate():
 
 
 @pytest.mark.parametrize("how", ["wrap_env_fn", "wrap_env"])
+@pytest.mark.slow
 def test_braxs_own_wrappers_can_run_the_episodes(how):
     env, options = toy.Point(gain=0.15), {"wrap_env_fn": wrappers.wrap}
     if how == "wrap_env":
@@ -161,6 +164,7 @@ def test_the_evaluation_env_may_be_another():
     assert len({metrics["eval/episode_reward"] for metrics in seen}) == 1
 
 
+@pytest.mark.slow
 def test_a_schedule_is_applied_and_logged(tmp_path):
     schedule = optax.linear_schedule(0.5, 0.9, 2 * STRIDE)
     points = [(0, 1e-2), (STRIDE, 0.0)]

@@ -206,6 +206,7 @@ def test_an_env_without_dt_goes_by_mujocos_clock(root):
 @pytest.mark.parametrize(
     ("name", "backend"), [("inverted_pendulum", "spring"), ("CartpoleBalance", None)]
 )
+@pytest.mark.slow
 def test_braxs_and_playgrounds_envs_have_a_model_and_a_pose(name, backend):
     env = ppo_freeze.load_env(name, backend, "delay=1")
     env.step = lambda state, action: state  # the physics is slow to compile, and not at issue

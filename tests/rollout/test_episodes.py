@@ -140,6 +140,7 @@ class Measured(toy.Point):
         return super().step(state, action).replace(reward=jnp.ones(()), metrics=metrics)
 
 
+@pytest.mark.slow
 def test_metrics_of_any_name_add_up_over_repeated_actions(tmp_path):
     options = {"episode_length": 20, "action_repeat": 2, "out": tmp_path}
     metrics = toy.train(6, Measured(), run_evals=True, **options)[2]

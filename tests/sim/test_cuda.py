@@ -35,6 +35,7 @@ def hopper():
     return trace(step, shapes), args, expected
 
 
+@pytest.mark.slow
 def test_a_threads_code_takes_xlas_step_and_keeps_a_nan_to_itself(hopper, tmp_path):
     program, args, expected = hopper
     args = [x.copy() for x in args]

@@ -32,6 +32,7 @@ def test_positions_agree_with_xlas_after_a_step(name, backend, randomization):
     assert found.max() <= WORST
 
 
+@pytest.mark.slow
 def test_a_nan_shows_in_its_own_env_and_no_other(pendulum):
     fused = Simulation(10, physics="fused").run(pendulum, 3, KEY).episodes.dynamics
     states = jax.jit(jax.vmap(fused.reset))([], jax.random.split(KEY, (2, 3)))

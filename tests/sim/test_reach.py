@@ -154,6 +154,7 @@ class PaysItsFriction(Wrapper):
 
 
 @pytest.mark.parametrize("overwrites", [True, False])
+@pytest.mark.slow
 def test_a_shift_applies_once_on_top_of_what_is_drawn(pendulum, overwrites):
     def randomize(sys, rng):
         nominal = jnp.ones_like(sys.geom_friction) if overwrites else sys.geom_friction

@@ -19,6 +19,7 @@ def push(env):
     return float(getattr(pushed, velocity)[0] - getattr(idle, velocity)[0])
 
 
+@pytest.mark.slow
 def test_strength_and_mass_scale_the_acceleration_on_braxs_physics():
     env = ppo_freeze.load_env("inverted_pendulum", "spring")
     normal = push(env)

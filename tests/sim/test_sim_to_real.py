@@ -140,6 +140,7 @@ def test_friction_that_is_drawn_for_a_joint_without_any_is_as_firm_as_the_models
     np.testing.assert_allclose(model.dof_solimp, Gauge().mj_model.dof_solimp)
 
 
+@pytest.mark.slow
 def test_a_constraint_with_no_friction_leaves_a_solver_of_one_iteration_as_it_was():
     env = Gauge()
     env.mj_model = mujoco.MjModel.from_xml_string(FOOT)

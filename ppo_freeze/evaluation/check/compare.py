@@ -197,7 +197,8 @@ def _record(rows: Sequence[Row], job: str) -> dict[str, Any]:
             )
     return {
         "verdict": verdict_of(rows, job),
-        "reason": " ".join(sentences) or "It is no better at its job, and worse in no row.",
+        "reason": " ".join(sentences)
+        or "In this many episodes, it is no better at its job and no worse.",
         "repaired": repaired,
         "rows": [row.record() for row in rows],
     }

@@ -83,7 +83,7 @@ class LeggedRobot(Env):
         self.settings = description.settings() | {"physics.meshes": meshes}
         self.facts = {
             "robot": f"{self.action_size} joints, {1 / self.dt:.4g} actions a second, "
-            f"feet {', '.join(robot.feet)}",
+            f"trunk {robot.model.body(robot.trunk).name}, feet {', '.join(robot.feet)}",
             "model changed": "; ".join(robot.changes) or "not at all",
             "observation": self.observer.layout,
         }
