@@ -68,13 +68,19 @@ class Opened:
         A robot's file stands for the policy that it names, in that robot.
         """
         options = Saved.pick(keywords)
-        if names_robot(file := options.run.name):
-            policy = policy_of(file, callers(keywords).get("env_args") or {})
+        args = callers(keywords).get("env_args") or {}
+        if is_robot := names_robot(file := options.run.name):
+            policy = policy_of(file, args)
             if not policy:
                 raise UsageError(f"`{option}`: {file} names no policy. Give it as `env`, with one")
             keywords = {**keywords, "run": policy, "env": keywords.get("env") or file}
             options = Saved.pick(keywords)
         saved = read_policy(options.run, option, best=options.best, assume=options.assume)
+        in_robot = names_robot(callers(keywords).get("env") or saved.task.get("env"))
+        if in_robot and args.get("policy") and not is_robot:
+            raise UsageError(
+                f"`env_args`: policy can have no effect, since `{option}` is the policy"
+            )
         saved = saved.executing(options.execute_steps)
         return cls(saved, callers(keywords), options.run.objects, options.run.name)
 

@@ -75,6 +75,11 @@ def test_a_robot_is_known_to_have_had_its_meshes(expected, tmp_path):
     assert read_policy(tmp_path / "robot", "run").env_details["physics.meshes"] == "model"
 
 
+def test_a_run_is_not_taken_for_the_policy_that_its_env_args_name(expected, cli):
+    status, _, error = cli("eval", "robot", "--env-args", "policy=imported")
+    assert (status, "policy can have no effect" in error) == (2, True)
+
+
 @slow
 def test_an_edit_of_a_robots_file_is_named_though_the_run_has_no_copy(expected, tmp_path):
     with (tmp_path / "walker.toml").open("a") as file:
