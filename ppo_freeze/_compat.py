@@ -78,7 +78,7 @@ def allow_empty_arrays_on_several_devices() -> None:
 
 
 def learners_compiler_options() -> dict[str, Any]:
-    """Returns XLA's options that let a CPU learn up to a tenth faster, and start sooner.
+    """Returns XLA's options that let a CPU learn up to a tenth faster.
 
     Ends when we need JAX 0.12.
     """
@@ -89,7 +89,6 @@ def learners_compiler_options() -> dict[str, Any]:
     return {
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
         "xla_cpu_prefer_vector_width": 512,
-        **_less_optimized(),
     }
 
 
@@ -102,13 +101,10 @@ def quick_compiler_options() -> dict[str, Any]:
 
     if jax.default_backend() != "cpu" or jax.__version_info__ >= (0, 11):
         return {}
-    return {"xla_cpu_use_fusion_emitters": False, **_less_optimized()}
-
-
-def _less_optimized() -> dict[str, Any]:
-    """Returns a level that runs as fast as XLA's own and compiles sooner, unless a user set one."""
-    name = "xla_backend_optimization_level"
-    return {} if name in os.environ.get("XLA_FLAGS", "") else {name: 1}
+    options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
+    if "xla_backend_optimization_level" not in os.environ.get("XLA_FLAGS", ""):  # the user's wins
+        options["xla_backend_optimization_level"] = 1
+    return options
 
 
 def register_dce_rule(primitive: Any, rule: Callable[[list[bool], Any], Any]) -> None:

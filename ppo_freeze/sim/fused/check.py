@@ -1,6 +1,5 @@
 """Comparing an env on new kernels with the same env on another engine, under random actions."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -22,12 +21,10 @@ class Compiled:
     def __init__(self, dynamics: Dynamics) -> None:
         self.dynamics = dynamics
         step_args = dynamics.state, dynamics.models, dynamics.action, dynamics.per_env
-        # Without optimizing, and both at once, since compiling is nearly all the cost.
+        # Without optimizing, since compiling is nearly all the cost, and in turn to save memory.
         options: dict[str, Any] = quick_compiler_options() | {"xla_backend_optimization_level": 0}
-        with ThreadPoolExecutor(1) as pool:
-            step = pool.submit(jax.jit(dynamics.step).lower(*step_args).compile, options)
-            reset = jax.jit(dynamics.reset).lower(dynamics.models, dynamics.keys)
-            self.reset, self.step = reset.compile(options), step.result()
+        self.reset = jax.jit(dynamics.reset).lower(dynamics.models, dynamics.keys).compile(options)
+        self.step = jax.jit(dynamics.step).lower(*step_args).compile(options)
 
 
 def difference(ours: Compiled, theirs: Compiled) -> str | None:
