@@ -164,7 +164,7 @@ def _start(rows: list[Row]) -> Cells:
     }
     yield ["Command", "Caches", *stages.values()]
     for label, row in _in_order(rows, JOBS):
-        seconds = row["ours"].get("stages", {})
+        seconds = row["ours"]["stages"]
         yield [label, row["part"], *(_cell(seconds.get(name), "{:.0f} s") for name in stages)]
 
 

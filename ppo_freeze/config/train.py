@@ -400,9 +400,7 @@ class Normalization(Options):
 class Evaluation(Options):
     """Evaluation and callbacks"""
 
-    num_evals: int = option(
-        1, integer(0, 1e7), "evaluations, the last at the end. Step 0 has one even if this is 1"
-    )
+    num_evals: int = option(1, integer(0, 1e7), "evaluations; even with 1, step 0 is scored too")
     num_eval_envs: int = option(128, integer(1, MAX_ENVS), "episodes in an evaluation")
     deterministic_eval: bool = option(False, switch, "evaluate the mode, not samples")
     run_evals: bool = option(True, switch, "if not, callbacks get training metrics alone")

@@ -132,3 +132,18 @@ def test_the_check_finds_a_step_that_is_off_or_alone_in_giving_nans(changes, agr
         for env in (Undoomed(**changes), Undoomed())
     )
     assert (check.difference(ours, theirs) is None) == agrees
+
+
+def test_the_check_finds_a_nan_that_no_observation_shows_yet():
+    class Late(toy.Point):
+        def step(self, state, action):
+            count = state.info["count"] + 1
+            lost = (count == self.nan_at) & (self.nan_rate < 0)
+            info = {**state.info, "count": jnp.where(lost, jnp.nan, count)}
+            return state.replace(reward=count, info=info)
+
+    ours, theirs = (
+        check.Compiled(Simulation(30).run(env, 16, KEY).episodes.dynamics)
+        for env in (Late(nan_rate=-1, nan_at=5), Late())
+    )
+    assert "not finite, in 16 of 16" in check.difference(ours, theirs)

@@ -197,8 +197,7 @@ def _record(rows: Sequence[Row], job: str) -> dict[str, Any]:
             )
     return {
         "verdict": verdict_of(rows, job),
-        "reason": " ".join(sentences)
-        or "In this many episodes, it is no better at its job and no worse.",
+        "reason": " ".join(sentences) or "In this many episodes, it is no better and no worse.",
         "repaired": repaired,
         "rows": [row.record() for row in rows],
     }

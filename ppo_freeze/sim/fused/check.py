@@ -42,16 +42,15 @@ def difference(ours: Compiled, theirs: Compiled) -> str | None:
         before = state
         state, _ = ours.step(before, *args)
         is_due = number % _BETWEEN_COMPARISONS == 0
-        if is_due or np.any(_has_broken(state, size) & ~_has_broken(before, size)):
+        broke = _has_broken(state, before, size)
+        if is_due or broke.any():
             their_state, _ = theirs.step(with_fields(their_start, before), *args)
-            blew_up |= _has_broken(state, size) & ~_has_broken(their_state, size)
+            blew_up |= broke & ~_has_broken(with_fields(before, their_state), before, size)
             if is_due:
                 errors["step"].append(_largest_errors(state, their_state, size))
 
     if blew_up.any():
-        return (
-            f"its step alone gives numbers that are not finite, in {blew_up.sum()} of {size} envs"
-        )
+        return f"its step alone is not finite, in {blew_up.sum()} of {size} envs"
     for what, rows in errors.items():
         error = np.quantile(rows, _QUANTILE, method="higher")
         if not error <= _TOLERANCE:
@@ -65,10 +64,11 @@ def with_fields(state: Any, other: Any) -> Any:
     return jax.tree.map_with_path(lambda path, own: fields.get(path, own), state)
 
 
-def _has_broken(state: Any, size: int) -> np.ndarray:
-    """Returns for each env whether its observation or its reward is not finite."""
-    seen = jax.tree.leaves((state.obs, state.reward))
-    return np.any([~np.isfinite(x).reshape(size, -1).all(1) for x in seen], axis=0)
+def _has_broken(state: Any, before: Any, size: int) -> np.ndarray:
+    """Returns for each env whether a number that was finite no longer is."""
+    pairs = zip(jax.tree.leaves(state), jax.tree.leaves(before), strict=True)
+    lost = [np.isfinite(_rows(old, size)) & ~np.isfinite(_rows(new, size)) for new, old in pairs]
+    return np.hstack(lost).any(axis=1)
 
 
 def _largest_errors(ours: Any, theirs: Any, size: int) -> np.ndarray:
@@ -79,13 +79,14 @@ def _largest_errors(ours: Any, theirs: Any, size: int) -> np.ndarray:
 
 def _error(ours: Any, theirs: Any, size: int) -> np.ndarray:
     """Returns the largest difference in each env, relative to its largest value (or to 1)."""
-
-    def rows(x: Any) -> np.ndarray:
-        x = np.asarray(jax.random.key_data(x) if is_key(x) else x, float)
-        return x.reshape(size, -1) if x.shape[:1] == (size,) else np.tile(x.ravel(), (size, 1))
-
-    ours, theirs = rows(ours), rows(theirs)
+    ours, theirs = _rows(ours, size), _rows(theirs, size)
     with np.errstate(invalid="ignore"):
         error = np.abs(ours - theirs).max(1, initial=0) / np.abs(theirs).max(1, initial=1)
     both_blew_up = ~np.isfinite(ours).all(1) & ~np.isfinite(theirs).all(1)
     return np.where(both_blew_up, 0, np.where(np.isnan(error), np.inf, error))
+
+
+def _rows(x: Any, size: int) -> np.ndarray:
+    """Returns a field of the state as one row of floats for each env."""
+    x = np.asarray(jax.random.key_data(x) if is_key(x) else x, float)
+    return x.reshape(size, -1) if x.shape[:1] == (size,) else np.tile(x.ravel(), (size, 1))
