@@ -29,7 +29,7 @@ def add_choice(
 
 
 def add_runs(parser: argparse.ArgumentParser) -> None:
-    text = "the folder of the runs. One that has finished there is not run again"
+    text = "the folder of the runs. Those in it are kept or resumed, so after a change take another"
     parser.add_argument("--out", type=absolute, required=True, metavar="DIR", help=text)
     parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2], metavar="N")
 

@@ -68,7 +68,7 @@ def _has_broken(state: Any, before: Any, size: int) -> np.ndarray:
     """Returns for each env whether a number that was finite no longer is."""
     pairs = zip(jax.tree.leaves(state), jax.tree.leaves(before), strict=True)
     lost = [np.isfinite(_rows(old, size)) & ~np.isfinite(_rows(new, size)) for new, old in pairs]
-    return np.hstack(lost).any(axis=1)
+    return np.hstack(lost).sum(axis=1) > 0
 
 
 def _largest_errors(ours: Any, theirs: Any, size: int) -> np.ndarray:
