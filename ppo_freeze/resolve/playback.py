@@ -76,13 +76,14 @@ class Opened:
             keywords = {**keywords, "run": policy, "env": keywords.get("env") or file}
             options = Saved.pick(keywords)
         saved = read_policy(options.run, option, best=options.best, assume=options.assume)
-        in_robot = names_robot(callers(keywords).get("env") or saved.task.get("env"))
+        given = callers(keywords)
+        in_robot = names_robot(given.get("env") or saved.task.get("env"))
         if in_robot and args.get("policy") and not is_robot:
             raise UsageError(
                 f"`env_args`: policy can have no effect, since `{option}` is the policy"
             )
         saved = saved.executing(options.execute_steps)
-        return cls(saved, callers(keywords), options.run.objects, options.run.name)
+        return cls(saved, given, options.run.objects, options.run.name)
 
     @classmethod
     def read_or_wrap(cls, keywords: Mapping[str, Any]) -> "Opened":
