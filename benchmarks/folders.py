@@ -8,7 +8,8 @@ import argparse
 from typing import Any
 
 import ppo_freeze
-from benchmarks.judge import DEPLOYMENTS, Judge
+from benchmarks.deployments import DEPLOYMENTS
+from benchmarks.judge import Judge
 from benchmarks.options import add_choice, add_places
 from benchmarks.results import Results, Row
 from benchmarks.robots import FOLDERS

@@ -14,7 +14,7 @@ import numpy as np
 
 import ppo_freeze
 from benchmarks import joint_logs
-from benchmarks.judge import DEPLOYMENTS
+from benchmarks.deployments import DEPLOYMENTS
 from benchmarks.options import absolute, add_choice, add_places, outside
 from benchmarks.results import Results, Row
 from benchmarks.robots import FOLDERS

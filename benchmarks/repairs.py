@@ -13,7 +13,8 @@ import numpy as np
 from scipy import stats
 
 from benchmarks import joint_logs
-from benchmarks.judge import DEPLOYMENTS, Damage, Judge
+from benchmarks.deployments import DEPLOYMENTS
+from benchmarks.judge import Damage, Judge
 from benchmarks.options import add_choice, add_places, add_runs, outside, use_menagerie
 from benchmarks.processes import command, train
 from benchmarks.results import Results, Row, kept
