@@ -15,7 +15,7 @@ from ppo_freeze.params.load import load_into
 from ppo_freeze.params.tree import BASE_MODULES, Tree, weights_of
 from ppo_freeze.report.records import Records, covers
 from ppo_freeze.store.config_file import CHECKPOINTS, PYTHON_OBJECTS
-from ppo_freeze.store.policy import SavedPolicy, read_policy
+from ppo_freeze.store.policy import SavedPolicy, read_policy, step_name
 
 _ADDED = ("ResidualPolicy_0", "Noise_0", NEW_INPUTS)  # on a base, with no effect at first
 
@@ -54,7 +54,7 @@ def base_of(saved: SavedPolicy, policy: Tree) -> StartingWeights | None:
         return None
     try:
         # Where it is still kept, this is exact, whatever has become of the files that were named.
-        first = read_policy(checkpoint.with_name(f"{0:012d}"), "run").weights
+        first = read_policy(checkpoint.with_name(step_name(0)), "run").weights
         return StartingWeights(
             first.normalizer, load_into(policy, first.policy).tree, "the run's step 0"
         )

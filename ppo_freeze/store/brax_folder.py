@@ -9,7 +9,7 @@ from ppo_freeze.errors import UsageError, warn
 from ppo_freeze.importers.brax import OUR_KEY, PPO_CONFIG
 from ppo_freeze.networks.description import Description
 from ppo_freeze.store import arrays, files
-from ppo_freeze.store.policy import SavedPolicy
+from ppo_freeze.store.policy import SavedPolicy, step_name
 
 
 class BraxFolder:
@@ -23,7 +23,7 @@ class BraxFolder:
             raise UsageError(f"`save_checkpoint_path`: cannot make the folder: {error}") from error
 
     def save(self, step: int, saved: SavedPolicy) -> None:
-        folder = self.path / f"{step:012d}"
+        folder = self.path / step_name(step)
         with files.writing(folder), files.arriving(folder) as partial:
             arrays.write_arrays(partial, tuple(saved.weights))
             (partial / PPO_CONFIG).write_text(_config_for_brax(saved.description))

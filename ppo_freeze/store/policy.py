@@ -163,7 +163,12 @@ def latest_inputs(run: Path) -> Inputs:
 
 
 def policy_folder(run: Path, step: int) -> Path:
-    return run / CHECKPOINTS / f"{step:012d}" / "policy"
+    return run / CHECKPOINTS / step_name(step) / "policy"
+
+
+def step_name(step: int) -> str:
+    """Returns the name of a step's folder, which is Brax's too."""
+    return f"{step:012d}"
 
 
 def step_folders(parent: Path) -> list[Path]:

@@ -28,7 +28,7 @@ from ppo_freeze.store.config_file import (
 )
 from ppo_freeze.store.inputs import INPUTS, write_copies
 from ppo_freeze.store.migrations import FORMAT_VERSION
-from ppo_freeze.store.policy import SavedPolicy, rankings, step_folders, write_policy
+from ppo_freeze.store.policy import SavedPolicy, rankings, step_folders, step_name, write_policy
 from ppo_freeze.store.resume import ResumeState, write_resume
 
 METRICS, SUMMARY, CURVE = "metrics.jsonl", "summary.json", "curve.png"
@@ -53,7 +53,7 @@ def check_unused(path: Path, *, can_resume: bool = False) -> None:
 def check_unstarted(path: Path) -> None:
     """Refuses to start a run without checkpoints again, unless it never had one."""
     last = max((_step_of(line) or 0 for line in _lines(path)), default=0)
-    if last and not any((path / CHECKPOINTS).glob(f".{0:012d}.*.partial")):
+    if last and not any((path / CHECKPOINTS).glob(f".{step_name(0)}.*.partial")):
         raise UsageError(
             f"`resume`: {path} has metrics up to step {last:,}, but no checkpoint in "
             f"{path / CHECKPOINTS}. Put them back, or start a new run from its {CONFIG}."
@@ -171,7 +171,7 @@ class RunFolder:
         return {}
 
     def _save(self, step: int, policy: SavedPolicy, state: ResumeState | None) -> None:
-        folder = self.path / CHECKPOINTS / f"{step:012d}"
+        folder = self.path / CHECKPOINTS / step_name(step)
         with self._writing(folder):
             folder.parent.mkdir(exist_ok=True)
             write_copies(self.path, policy.inputs)
@@ -186,7 +186,7 @@ class RunFolder:
             best = {each[0].parent for each in rankings(x / "policy" for x in saved) if each}
             # The files that a run started from may change, and then only step 0 has their weights.
             pretrained = self._loads_weights or policy.description.kind == "base"
-            first = folder.with_name(f"{0:012d}") if pretrained and state else None
+            first = folder.with_name(step_name(0)) if pretrained and state else None
             for old in set(saved[self._keep :]) - {*best, first}:
                 # Renamed first, so that half a checkpoint is never seen under a step's name.
                 shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))

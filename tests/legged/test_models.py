@@ -230,8 +230,9 @@ def test_a_robot_that_would_not_be_its_model_is_refused(tmp_path, mjcf, table, m
 
 def with_mesh_feet(vertices):
     mesh = f'<asset><mesh name="foot" vertex="{" ".join(map(str, np.ravel(vertices)))}"/></asset>'
-    foot = 'type="mesh" mesh="foot" friction=".7" mass="0.05"'
-    return xml(extra=mesh).replace('size="0.02" mass="0.05"', foot)
+    foot = '<default class="foot"><geom type="mesh" mesh="foot"/></default></default>'
+    mjcf = xml(extra=mesh).replace("</default>", foot)
+    return mjcf.replace('size="0.02"', 'class="foot" friction=".7"')
 
 
 def standing_height(model, env):

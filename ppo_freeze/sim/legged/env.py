@@ -12,7 +12,7 @@ from mujoco import mjx
 
 from ppo_freeze.errors import UsageError
 from ppo_freeze.sim.fused.opaque import engines_are_opaque
-from ppo_freeze.sim.legged import randomization, soles
+from ppo_freeze.sim.legged import randomization
 from ppo_freeze.sim.legged.actions import Actions
 from ppo_freeze.sim.legged.description import Description
 from ppo_freeze.sim.legged.files import naming, read_robot
@@ -79,7 +79,7 @@ class LeggedRobot(Env):
         self._check_standing()
         check_stable(robot.model, self._poses[0][0], robot.targets)
         self._mjx_model, self._without_contacts, self.needs_c_mujoco = on_mjx(robot.model)
-        meshes = "spheres" if soles.FITTED in robot.changes else "model"
+        meshes = "spheres" if robot.has_spheres else "model"
         self.settings = description.settings() | {"physics.meshes": meshes}
         self.facts = {
             "robot": f"{self.action_size} joints, {1 / self.dt:.4g} actions a second, "

@@ -45,6 +45,7 @@ class Robot:
 
     model: mujoco.MjModel
     changes: list[str]  # how it differs from the file's
+    has_spheres: bool  # in place of its feet's meshes
     added_armature: np.ndarray  # the time step times the damping that is integrated implicitly
     damping_in_armature: bool  # whether that is so for the joints' own
     kd_in_armature: bool  # and for the servos' kd
@@ -117,12 +118,15 @@ def build_robot(path: Path, description: Description) -> Robot:
         bumps &= physics.contacts == "model"
     fragile = _fragile(original, None if bumps else base, soles, description)
 
+    has_spheres = False
     if physics.contacts == "feet" and not bumps:
         sole_specs = {geom.id: geom for geom in spec.geoms if geom.id in soles}  # edits reset ids
         changes += simplify.keep_feet(spec, original, soles, ground.geoms)
         wanted = physics.meshes == "spheres" and physics.solver == "fast"
         if wanted and ground.level is not None and not joints.wheels:
-            changes += fit_spheres(sole_specs, original, data)
+            has_spheres = fit_spheres(sole_specs, original, data)
+    if has_spheres:
+        changes.append("spheres at the corners of the feet's meshes")
     changes += servos.install_servos(spec, original, joints, names)
     changes += simplify.set_options(spec, physics)
     # MJX lacks some sensors and flags, a key's sizes may be off, and numerics can drop contacts.
@@ -147,6 +151,7 @@ def build_robot(path: Path, description: Description) -> Robot:
     return Robot(
         model=model,
         changes=changes,
+        has_spheres=has_spheres,
         added_armature=model.dof_armature - armature,
         damping_in_armature=damping_in_armature,
         kd_in_armature=kd_in_armature,

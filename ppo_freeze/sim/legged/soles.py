@@ -9,7 +9,6 @@ from scipy.spatial import ConvexHull
 
 from ppo_freeze.sim.legged.geometry import Shape, mesh_vertices
 
-FITTED = "spheres at the corners of the feet's meshes"
 _RADIUS, _FLAT = 0.002, 0.001  # metres: of a sphere, and by which a sole may leave its plane
 _STEEPEST = np.radians(20)  # by which a sole may lean at home
 # A round foot rolls, and keeps its mesh. Its sole is short beside it, or soon grows as it sinks in.
@@ -22,27 +21,28 @@ _OF_CONTACTS = (
 
 def fit_spheres(
     feet: Mapping[int, mujoco.MjsGeom], model: mujoco.MjModel, home: mujoco.MjData
-) -> list[str]:
+) -> bool:
     """Makes spheres collide in place of the meshes among `feet`, if all of those have flat soles.
 
     `feet` are by their ids in the model. It is for level ground, which only a sole touches.
-    Returns what it changed, in words.
+    Returns whether it did.
     """
     meshes = [geom for geom in feet if model.geom_type[geom] == Shape.mjGEOM_MESH]
     paired = np.isin(meshes, [model.pair_geom1, model.pair_geom2]).any()
     centres = {geom: _corners(model, home, geom) for geom in meshes}
     if not meshes or paired or not all(map(len, centres.values())):
-        return []
+        return False
     for geom in meshes:
         mesh, body = feet[geom], home.body(int(model.geom_bodyid[geom]))
         contacts = {name: getattr(mesh, name) for name in _OF_CONTACTS}
         for centre in centres[geom]:
             place = (centre - body.xpos) @ body.xmat.reshape(3, 3)
-            mesh.parent.add_geom(
-                type=Shape.mjGEOM_SPHERE, size=(_RADIUS, 0, 0), pos=place, mass=0, **contacts
+            sphere = mesh.parent.add_geom(
+                mesh.classname, type=Shape.mjGEOM_SPHERE, pos=place, mass=0, **contacts
             )
+            sphere.size, sphere.meshname = (_RADIUS, 0, 0), ""  # or it would be fitted to the mesh
         mesh.contype = mesh.conaffinity = 0
-    return [FITTED]
+    return True
 
 
 def _corners(model: mujoco.MjModel, home: mujoco.MjData, geom: int) -> np.ndarray:
