@@ -26,6 +26,7 @@ os.environ["XDG_CACHE_HOME"] = os.environ["TEST_CACHE"]
 os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["TEST_CACHE"]
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 os.environ["JAX_TRACEBACK_FILTERING"] = "off"  # which is slow, for each error that a test expects
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # only profilers and dumps read those
 gc.set_threshold(500_000)  # tracing makes many objects and few cycles
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
@@ -36,10 +37,27 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.fixture(scope="session", autouse=True)
 def _quick_start():
-    import threefry
+    """A run's own curve is left blank, and robots have fewer starts. See `at_full_size`."""
+    import quick_jax
+    from matplotlib.figure import Figure
 
-    threefry.install()
-    gc.freeze()  # what was imported is never garbage
+    from ppo_freeze.report import curves
+    from ppo_freeze.sim.legged import starts
+
+    with pytest.MonkeyPatch.context() as patch:
+        quick_jax.install(patch)
+        real = [(curves, "draw", curves.draw), (starts, "_POSES", starts._POSES)]
+        patch.setattr(curves, "draw", lambda plot: Figure((0.1, 0.1)))
+        patch.setattr(starts, "_POSES", 128)
+        gc.freeze()  # what was imported is never garbage
+        yield real
+    gc.freeze()  # or pytest would search all of it, several times
+
+
+@pytest.fixture
+def at_full_size(_quick_start, monkeypatch):
+    for real in _quick_start:
+        monkeypatch.setattr(*real)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-// JAX's random bits as one call, with the kernels' cipher. See threefry.py.
+// JAX's random bits as one call, with the kernels' cipher. See quick_jax.py.
 #include <cstdint>
 
 #include "xla/ffi/api/c_api.h"

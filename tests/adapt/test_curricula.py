@@ -24,7 +24,10 @@ def test_the_env_knows_the_runs_steps_in_training_and_evaluation(tmp_path):
 
 @pytest.mark.parametrize(
     ("key", "named"),
-    [("level", ["level"]), ("AutoResetWrapper_preserve_info", [])],
+    [
+        ("level", ["level"]),
+        pytest.param("AutoResetWrapper_preserve_info", [], marks=pytest.mark.slow),
+    ],
 )
 def test_persistent_info_outlasts_episodes_and_a_resume(key, named, tmp_path):
     paid = returns(tmp_path, School(key), persistent_info=named, run_evals=False)

@@ -1,5 +1,7 @@
 """Clones of actions in any units, and residuals on them."""
 
+import functools
+
 import jax
 import numpy as np
 import onnx
@@ -33,33 +35,36 @@ def observations(seed, count):
 
 
 @pytest.fixture(scope="module")
-def clones(tmp_path_factory):
-    folder, obs, made = tmp_path_factory.mktemp("clones"), observations(0, 2000), {}
-    for name in UNITS:
+def clone(tmp_path_factory):
+    folder, obs = tmp_path_factory.mktemp("clones"), observations(0, 2000)
+
+    @functools.cache
+    def clone(name):
         np.savez(folder / f"{name}.npz", obs=obs, actions=expert(obs, name))
         options = {"encoder_sizes": [32, 32], "batch_size": 64, "epochs": 30}
-        made[name] = ppo_freeze.clone_policy(folder / f"{name}.npz", folder / name, **options)
-    return made
+        return ppo_freeze.clone_policy(folder / f"{name}.npz", folder / name, **options)
+
+    return clone
 
 
 @pytest.mark.parametrize("name", UNITS)
 @pytest.mark.slow
-def test_every_entry_is_fitted_within_a_tenth_of_its_spread(clones, name):
+def test_every_entry_is_fitted_within_a_tenth_of_its_spread(clone, name):
     obs = observations(1, 500)
     wanted = expert(obs, name)
-    error = np.sqrt(np.mean((clones[name].policy(obs) - wanted) ** 2, axis=0))
+    error = np.sqrt(np.mean((clone(name).policy(obs) - wanted) ** 2, axis=0))
     assert (error < 0.1 * wanted.std(axis=0)).all(), error / wanted.std(axis=0)
 
 
 @pytest.mark.parametrize("name", list(UNITS)[1:])
 @pytest.mark.slow
-def test_the_noise_and_the_residual_are_the_same_share_of_every_entry(clones, name):
-    recipe = toy.resolved(env=toy.Point(), base=clones[name])
-    plain = toy.resolved(env=toy.Point(), base=clones["normalized"])
+def test_the_noise_and_the_residual_are_the_same_share_of_every_entry(clone, name):
+    recipe = toy.resolved(env=toy.Point(), base=clone(name))
+    plain = toy.resolved(env=toy.Point(), base=clone("normalized"))
 
     def factory(*sizes, **keywords):
         keywords["init_noise_std"] = recipe["init_noise_std"]
-        return ppo_freeze.make_residual_networks(*sizes, **keywords, base=clones[name])
+        return ppo_freeze.make_residual_networks(*sizes, **keywords, base=clone(name))
 
     seed, obs = toy.ready(network_factory=factory), observations(1, 8)
     policy, statistics = seed.plan.collect.agent.policy, seed.state.normalizer.statistics
@@ -78,22 +83,22 @@ def test_an_entry_that_only_jitters_is_constant():
 
 
 @pytest.mark.parametrize(("noise", "widest"), [(5, 5), (None, 150)])
-def test_the_noise_of_a_recording_is_given_for_the_widest_entry(clones, tmp_path, noise, widest):
+def test_the_noise_of_a_recording_is_given_for_the_widest_entry(clone, tmp_path, noise, widest):
     class Echo(toy.Point):
         def step(self, state, action):
             return state.replace(obs=jax.numpy.tile(action, 2))
 
     options = {"env": Echo(), "episodes": 300, "episode_length": 2, "noise": noise}
-    demos = np.load(ppo_freeze.collect_demos(clones["ticks"], tmp_path / "d.npz", **options))
+    demos = np.load(ppo_freeze.collect_demos(clone("ticks"), tmp_path / "d.npz", **options))
     added = demos["observations"][1::2, :2] - demos["actions"][::2]
     np.testing.assert_allclose(added.std(axis=0), [widest, widest / 6], rtol=0.25)
 
 
 @pytest.mark.slow
-def test_a_teacher_pulls_in_the_clones_units(clones):
+def test_a_teacher_pulls_in_the_clones_units(clone):
     errors = []
     for name in ("normalized", "steps and a gripper"):
-        options = {"base": clones[name], "teacher": clones[name], "check": False}
+        options = {"base": clone(name), "teacher": clone(name), "check": False}
         seen = []
         ppo_freeze.finetune(
             toy.Point(),
@@ -109,10 +114,10 @@ def test_a_teacher_pulls_in_the_clones_units(clones):
 
 
 def test_a_bound_that_is_given_holds_for_the_widest_entry_and_the_export_states_each(
-    clones, tmp_path
+    clone, tmp_path
 ):
     options = {"residual_bound": 30, "num_timesteps": 0, "out": tmp_path / "run"}
-    run = ppo_freeze.finetune(toy.Point(), base=clones["ticks"], **options)
+    run = ppo_freeze.finetune(toy.Point(), base=clone("ticks"), **options)
     assert run.summary["residual_bound"] == 30
     exported = ppo_freeze.export_policy(run, tmp_path / "out.onnx").path
     stated = {x.key: x.value for x in onnx.load(exported).metadata_props}

@@ -55,6 +55,7 @@ def test_a_wait_is_in_the_update_only_in_a_loop_that_takes_gradients():
     assert waits(stopping_early) == [("while", 1, True)]
 
 
+@pytest.mark.slow
 def test_our_update_makes_the_host_wait_nowhere_and_donates_its_state():
     compiled = toy.runner(toy.ready(max_grad_norm=1.0)).lower().compile()
     assert not [wait for wait in waits_in(compiled.as_text()) if wait.in_update]
@@ -70,6 +71,7 @@ def test_state_that_is_read_and_not_donated_is_named(donated, copied):
     assert not_donated(lowered.compile()) == copied
 
 
+@pytest.mark.slow
 def test_a_part_that_crashes_or_hangs_leaves_the_rest_their_turns(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(gpu, "PART", [sys.executable, "-c", STAND_IN])
     found, began = gpu.Findings(tmp_path, Results(tmp_path / "gpu.json", {})), time.time()

@@ -92,7 +92,7 @@ def test_a_residual_sees_five_deviations_and_adds_a_tanh(repair):
     np.testing.assert_allclose(policy(STRANGE), actions, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("normalized", [True, False])
+@pytest.mark.parametrize("normalized", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_the_bound_holds_for_any_weights_and_scale_and_on_a_broken_sensor(
     normalized, cli, tmp_path
 ):

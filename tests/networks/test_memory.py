@@ -56,6 +56,7 @@ def test_a_memory_learns_a_cue_that_is_shown_once(cli, root, tmp_path):
     assert toy.summary(tmp_path / "run")["final_return"] > 0.9  # without one, 0 on average
 
 
+@pytest.mark.slow
 def test_the_first_ratio_is_one_with_restarts_inside_segments(run):
     assert max(row["training/first_ratio_error"] for row in toy.rows(run[0])[1:]) < 1e-5
 
@@ -66,7 +67,7 @@ def test_resuming_is_exact(run, tmp_path):
     assert toy.same(toy.train(4, network_factory=LSTM, resume=tmp_path, run_evals=False)[1], run[2])
 
 
-@pytest.mark.parametrize("kind", ["lstm", "residual"])
+@pytest.mark.parametrize("kind", [pytest.param("lstm", marks=pytest.mark.slow), "residual"])
 def test_the_gradient_is_that_of_a_plain_loop(kind, base):
     own = on_base(base, memory="gru", memory_size=3) if kind == "residual" else {}
     options = {"network_factory": LSTM, "entropy_cost": 0.0, "normalize_advantage": False} | own

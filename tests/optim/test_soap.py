@@ -47,6 +47,7 @@ def test_the_momentum_outlasts_each_change_of_basis():
     np.testing.assert_allclose(rows @ state[0].mean @ columns.T, momentum, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_names_it_and_resumes_exactly(tmp_path):
     options = {"optimizer": "soap(refresh_every=3)"}
     _, whole, _ = toy.train(4, **options)

@@ -104,7 +104,9 @@ def update_flops(width, **how):
     return flops, sum(np.size(x) for x in jax.tree.leaves(state.learner.optimizer))
 
 
-@pytest.mark.parametrize("how", [{"freeze": BASE}, {"optimizer": labelled(LABELS)}])
+@pytest.mark.parametrize(
+    "how", [{"freeze": BASE}, pytest.param({"optimizer": labelled(LABELS)}, marks=pytest.mark.slow)]
+)
 def test_the_size_of_a_frozen_module_does_not_show_in_the_update(how):
     small, large = update_flops(8, **how), update_flops(256, **how)
     assert large == small

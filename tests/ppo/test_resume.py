@@ -79,7 +79,11 @@ def test_the_best_checkpoint_outlives_later_ones(straight, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("number", "exit"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+    ("number", "exit"),
+    [
+        pytest.param(signal.SIGINT, KeyboardInterrupt, marks=pytest.mark.slow),
+        (signal.SIGTERM, SystemExit),
+    ],
 )
 def test_a_signal_saves_and_stops(straight, tmp_path, capsys, number, exit):
     def interrupt(step, _):

@@ -217,7 +217,7 @@ def test_a_wrong_path_exits_2_and_writes_nothing(cli, old, arguments, message):
     assert message in error
 
 
-def test_the_curve_shows_the_returns_and_leaves_matplotlib_alone(tmp_path):
+def test_the_curve_shows_the_returns_and_leaves_matplotlib_alone(tmp_path, at_full_size):
     def blue_rows(run):
         write_curve(run)
         pixels = np.asarray(Image.open(run / "curve.png").convert("RGB"))

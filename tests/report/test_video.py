@@ -72,6 +72,7 @@ def assert_base_acts_as(run, source):
     assert not np.allclose(ppo_freeze.load_policy(run)(OBSERVATIONS), expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_frozen_base_is_in_the_policy_itself(tuned, tmp_path):
     run = shutil.copytree(tuned, tmp_path / "run")
     edit(run / "config.toml", str(TEACHER), "gone")

@@ -67,7 +67,7 @@ def test_a_sample_is_a_base_that_a_new_residual_leaves_unchanged(samples, name):
 @pytest.mark.parametrize(
     "source", ["checkpoint", pytest.param("params.pkl", marks=pytest.mark.slow)]
 )
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [pytest.param(NAMES[0], marks=pytest.mark.slow), *NAMES[1:]])
 def test_a_sample_can_be_fine_tuned(samples, name, source):
     seen = []
     make_policy, after, _ = toy.train(
