@@ -56,7 +56,6 @@ def test_a_memory_learns_a_cue_that_is_shown_once(cli, root, tmp_path):
     assert toy.summary(tmp_path / "run")["final_return"] > 0.9  # without one, 0 on average
 
 
-@pytest.mark.slow
 def test_the_first_ratio_is_one_with_restarts_inside_segments(run):
     assert max(row["training/first_ratio_error"] for row in toy.rows(run[0])[1:]) < 1e-5
 
