@@ -263,9 +263,9 @@ def _methods(rows: list[Row]) -> Cells:
     keys = "start", "start", "initial_unshifted_return"
     yield ["the base", "", *(_returns(_mean(with_base, key), key) for key in keys)]
     for method, label in _cases(rows).items():
-        runs = select(rows, "trained", method)
         keys = "half", "final_return", "final_unshifted_return"
-        yield [label, f"{runs[0]['rate']:g}", *(_returns(runs, key) for key in keys)]
+        for runs in filter(None, (select(rows, part, method) for part in ("trained", "second"))):
+            yield [label, f"{runs[0]['rate']:.0e}", *(_returns(runs, key) for key in keys)]
 
 
 def _gpu(rows: list[Row]) -> Cells:
@@ -301,7 +301,7 @@ TABLES: dict[str, tuple[str, str, Callable[[list[Row]], Cells]]] = {
     "real-log": ("identify", "real", _real_log),
     "files": ("files", ".*", _files),
     "learning": ("learning", ".*", _learning),
-    "methods": ("methods", "trained", _methods),
+    "methods": ("methods", "trained|second", _methods),
     "gpu": ("gpu", ".*", _gpu),
     "gpu-compile": ("gpu-compile", ".*", _gpu_compile),
 }

@@ -1,8 +1,8 @@
 """A residual, LoRA, full fine-tuning and training from scratch, on a Go1 with a weak calf.
 
 All get the same steps, the env's reward alone, and the same search for a constant learning rate.
-That search has a seed of its own. It tries three rates, and goes on outwards until the best has a
-worse one on each side.
+That search has a seed of its own. It tries four rates, and goes on outwards until the best has a
+worse one on each side. One seed ranks close rates by chance, so the best two both get all seeds.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from benchmarks.processes import train
 from benchmarks.results import Results, Row, kept
 
 RATES = 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2
-FIRST_RATES, TUNING_SEED = (1e-4, 3e-4, 1e-3), 100
+FIRST_RATES, TUNING_SEED = (3e-5, 1e-4, 3e-4, 1e-3), 100
 SHARED = (
     "--env Go1JoystickFlatTerrain --env-shift strength:FR_calf=0.2 --num-timesteps 750k "
     "--reward-scaling 10 --hold-cost 0 --change-cost 0 --roughness-cost 0 --tracking-bonus 0 "
@@ -56,10 +56,11 @@ def compare(method: str, options: argparse.Namespace, results: Results) -> None:
         return kept(folder.with_suffix(".json"), functools.partial(trained, chosen, folder))
 
     scores = search(lambda rate: figures(rate, TUNING_SEED)["final_return"])
-    rate = max(scores, key=scores.__getitem__)
+    ranked = sorted(scores, key=scores.__getitem__, reverse=True)
     results.add("search", method, {"returns": sorted(scores.items())}, TUNING_SEED)
-    for seed in options.seeds:
-        results.add("trained", method, {"rate": rate, **figures(rate, seed)}, seed)
+    for part, rate in {"trained": ranked[0], "second": ranked[1]}.items():
+        for seed in options.seeds:
+            results.add(part, method, {"rate": rate, **figures(rate, seed)}, seed)
 
 
 def search(score: Callable[[float], float]) -> dict[float, float]:

@@ -59,7 +59,7 @@ def test_a_process_is_its_checkouts_and_works_only_in_its_turn(tmp_path, monkeyp
     assert "no such env" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("best", "tried"), [(3e-4, 3), (1e-5, 6), (3e-2, 6)])
+@pytest.mark.parametrize(("best", "tried"), [(3e-4, 4), (1e-5, 6), (3e-2, 7)])
 def test_the_search_goes_on_until_it_has_passed_the_best_rate(best, tried):
     scores = methods.search(lambda rate: -abs(math.log(rate / best)))
     assert max(scores, key=scores.get) == best
