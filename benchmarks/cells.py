@@ -36,6 +36,9 @@ LABELS = {
     "lora": "LoRA",
     "full": "full fine-tuning",
     "scratch": "from scratch",
+    "ant, plain": "the main job on XLA's physics",
+    "ant, kernel": "on the CUDA kernel",
+    "ant, eight": "on the kernel and eight devices",
 }
 JOBS = {"go1": "the Go1's repair", "g1": "the G1's repair", "ant": "the ant's main job"}
 REPAIRS = {
@@ -86,24 +89,17 @@ def _change(before: str, after: str) -> str:
     return f"{before} → {after}" if before and after else before or after
 
 
-def _commits(rows: list[Row]) -> str:
-    return ", ".join(sorted({row["against_commit"] for row in rows if "against_commit" in row}))
-
-
 def _jobs(rows: list[Row]) -> Cells:
-    forms = {"first_iteration": "{:.0f} s", "seconds": "{:.0f} s", "gb": "{:.1f} GB"}
-    header = ["Command", "Caches"]
-    for title in ("First iteration", "In all", "Memory"):
-        header += [title, f"over {_commits(rows)}'s"]
-    yield [*header, "Env steps", f"{_commits(rows)}'s"]
+    forms = {
+        "first_iteration": "{:.0f} s",
+        "seconds": "{:.0f} s",
+        "gb": "{:.1f} GB",
+        "env_steps": "{:,}",
+    }
+    yield ["Command", "Caches", "First iteration", "In all", "Memory", "Env steps"]
     for label, row in _in_order(rows, JOBS):
-        cells = [label, row["part"]]
-        for key, form in forms.items():
-            cells.append(_cell(row["ours"].get(key), form))
-            cells.append(_cell(row.get("ratios", {}).get(key), "{:.2f}"))
-        for side in ("ours", "against"):
-            cells.append(_cell(row.get(side, {}).get("env_steps"), "{:,}"))
-        yield cells
+        cells = [_cell(row["ours"].get(key), form) for key, form in forms.items()]
+        yield [label, row["part"], *cells]
 
 
 def _start(rows: list[Row]) -> Cells:
@@ -121,7 +117,6 @@ def _start(rows: list[Row]) -> Cells:
 
 def _trainers(rows: list[Row]) -> Cells:
     others = {
-        "against": f"at {_commits(rows)}",
         "alone": "C MuJoCo's physics alone",
         "brax": "Brax's PPO",
         "rejax": "rejax",
@@ -145,7 +140,6 @@ def _profile(rows: list[Row]) -> Cells:
 def _steps(rows: list[Row]) -> Cells:
     engines = {
         "fused": "`fused`",
-        "against": f"at {_commits(rows)}",
         "mujoco": "`mujoco`",
         "xla": "`xla`",
         "alone": "C MuJoCo's physics alone",
@@ -264,8 +258,10 @@ def _methods(rows: list[Row]) -> Cells:
     yield ["the base", "", *(_returns(_mean(with_base, key), key) for key in keys)]
     for method, label in _cases(rows).items():
         keys = "half", "final_return", "final_unshifted_return"
-        for runs in filter(None, (select(rows, part, method) for part in ("trained", "second"))):
-            yield [label, f"{runs[0]['rate']:.0e}", *(_returns(runs, key) for key in keys)]
+        own = select(rows, "trained", method) + select(rows, "second", method)
+        for rate in dict.fromkeys(row["rate"] for row in own):
+            runs = [row for row in own if row["rate"] == rate]
+            yield [label, f"{rate:.0e}", *(_returns(runs, key) for key in keys)]
 
 
 def _gpu(rows: list[Row]) -> Cells:
@@ -279,7 +275,12 @@ def _gpu(rows: list[Row]) -> Cells:
 
 
 def _gpu_compile(rows: list[Row]) -> Cells:
-    yield ["Compiled for", "Waits in the update", "Outside it", "Arrays not donated"]
+    yield [
+        "Compiled for an H100",
+        "Waits an iteration, in the update",
+        "Outside it",
+        "Arrays not donated",
+    ]
     for label, row in _in_order(rows):
         counts = row["waits_in_update"], row["waits_outside"], len(row["not_donated"])
         yield [label, *map(str, counts)]

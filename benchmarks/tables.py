@@ -39,8 +39,11 @@ def markdown(name: str, folder: Path) -> str:
     lines = []
     for line in (header, ["---"] * len(header), *body):
         lines.append(f"| {' | '.join(line[i] for i in shown)} |\n")
-    machines = " and on ".join(sorted({row["measured_on"] for row in rows}))
-    return f"\n{''.join(lines)}\n*On {machines}.*\n\n"
+    return f"\n{''.join(lines)}\n*On {_each(rows, 'device')}, with {_each(rows, 'versions')}.*\n\n"
+
+
+def _each(rows: list[Row], key: str) -> str:
+    return " or ".join(sorted({row["measured_on"][key] for row in rows}))
 
 
 def read_rows(folder: Path, benchmark: str) -> list[Row]:
@@ -50,6 +53,7 @@ def read_rows(folder: Path, benchmark: str) -> list[Row]:
         machine, versions = each["machine"], each["versions"]
         cores = "one core" if machine["cores"] == 1 else f"{machine['cores']} cores"
         device = machine.get("gpu") or f"{cores} of {machine['processor']}"
-        words = f"{device}, with jax {versions['jax']} and MuJoCo {versions['mujoco']}"
+        software = f"jax {versions['jax']} and MuJoCo {versions['mujoco']}"
+        words = {"device": device, "versions": software}
         rows += [row | {"measured_on": words} for row in each["rows"]]
     return sorted(rows, key=lambda row: row["seed"] or 0)

@@ -48,7 +48,10 @@ def _share_programs(patch):
 
 
 def _share_contexts(patch):
-    """Loads MLIR's dialects once for each thread, and not for each program."""
+    """Loads MLIR's dialects once for each thread, and not for each program.
+
+    A run's iteration compiles in another thread meanwhile. Suspect that if a worker ever crashes.
+    """
     make = lowering.make_ir_context
     of_thread = functools.cache(lambda _: make())
     patch.setattr(lowering, "make_ir_context", lambda: of_thread(threading.get_ident()))

@@ -89,7 +89,7 @@ def test_a_clone_learns_despite_a_constant_column_and_any_bounds(cli, reach):
     assert abs(errors).mean() < 0.05
 
 
-def test_cloning_stops_early_on_noise_and_keeps_frozen_modules(cli, tmp_path):
+def test_cloning_stops_early_on_noise_and_keeps_frozen_modules(cli, tmp_path, at_full_size):
     np.savez("demos.npz", obs=OBS, actions=ACTIONS, episode=EPISODES)
     np.savez("noise.npz", obs=OBS, actions=np.random.default_rng(1).uniform(-1, 1, (600, 2)))
     cli("bc", "--demos", "demos.npz", "--out", "first", "--epochs", 2, *QUICK)

@@ -23,7 +23,7 @@ def events(folder):
             data = data[16 + size :]
 
 
-def test_tensorboard_gets_the_curves_and_a_histogram_for_each_module(tmp_path):
+def test_tensorboard_gets_the_curves_and_a_histogram_for_each_module(tmp_path, at_full_size):
     toy.train(2, out=tmp_path, tensorboard=True, num_evals=2)
     _, params, _ = toy.train(3, resume=tmp_path)
     seen = list(events(tmp_path / "tensorboard"))

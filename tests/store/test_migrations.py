@@ -91,7 +91,7 @@ def test_format_1_gets_a_count_for_each_array_and_its_first_weights(root):
 
 
 def test_format_2_keeps_the_unshifted_envs_that_it_rounded_up_to(point, cli, tmp_path):
-    """Of 16 envs, a share of 0.14 was 3, and is now 2."""
+    """Of 16 envs, a share of 0.14 means 3 in format 2, and 2 in format 3."""
     flags = "--env-shift=delay=1", "--unshifted-share=0.14", "--num-evals=0", "--num-timesteps=0"
     assert "2 of 16 envs" in cli("train", "--env", point, *flags, "--out=run")[1]
     (file,) = tmp_path.glob("run/checkpoints/*/resume/resume.json")
