@@ -1,4 +1,4 @@
-# The linters of `.ci/run`, from the venv that the README's test command makes.
+# The linters of `.ci/run`, from `.venv` with the extra `dev`.
 repos:
   - repo: local
     hooks:

@@ -125,6 +125,7 @@ def test_a_truncated_kernel_is_not_loaded():
         cache.library("truncated")
 
 
+@pytest.mark.slow
 def test_a_truncated_compiled_program_is_replaced(tmp_path):
     script = """
 import os, pathlib

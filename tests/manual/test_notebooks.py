@@ -3,7 +3,6 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
-import nbclient
 import nbformat
 import numpy as np
 import onnx_files
@@ -25,6 +24,8 @@ def standing_policy():
 @pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch, request):
+    import nbclient  # of the extra `dev`
+
     if "video=" in path.read_text():
         request.getfixturevalue("working_gl")
     if "MENAGERIE_ROOT" in path.read_text():

@@ -79,7 +79,8 @@ def test_at_step_0_training_acts_as_the_queue_does_across_episode_ends(tmp_path)
         np.testing.assert_allclose(means, queued(chunks, 3, ended), atol=1e-5)
 
 
-@pytest.mark.parametrize("freeze", [FROZEN, pytest.param([], marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("freeze", [FROZEN, []])
 def test_a_residual_corrects_each_step_from_the_newest_observation(tmp_path, freeze):
     path, run = planner(tmp_path / "base.onnx"), tmp_path / "run"
     options = {"freeze": freeze, "critic_warmup_iterations": 0, "check": False}

@@ -147,6 +147,7 @@ def nested_networks(observation_size, action_size, preprocess_observations_fn):
     )
 
 
+@pytest.mark.slow
 def test_nested_observations_of_any_rank_resume_restore_load_and_export(tmp_path, cli):
     run, copy = tmp_path / "run", tmp_path / "brax"
     options = {"network_factory": nested_networks, "run_evals": False}
