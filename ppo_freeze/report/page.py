@@ -3,6 +3,7 @@
 Its tables show the runs, the options that they differ in, and what was frozen.
 """
 
+import contextlib
 import html
 import io
 import json
@@ -20,6 +21,7 @@ from ppo_freeze.report.curves import sections
 from ppo_freeze.report.plots import Plot, draw, missing_glyphs_ignored, printable
 from ppo_freeze.report.records import covers
 from ppo_freeze.report.runs import EPOCH, MAX_POINTS, STEPS, Group, Run, grouped
+from ppo_freeze.sim.shifts.value import in_words, read_shifts
 from ppo_freeze.store.config_file import PYTHON_OBJECTS
 from ppo_freeze.store.policy import read_policy
 
@@ -152,6 +154,8 @@ def overview(groups: Sequence[Group]) -> Table:
     def row(run: Run) -> list[str]:
         config, summary = run.records.config, run.records.summary
         task = run.records.policy.get("task", {}) | config
+        with contextlib.suppress(UsageError):  # an edited file's is shown as it is
+            task["env_shift"] = in_words(read_shifts(task.get("env_shift")))
         env = [str(task[name]) for name in ("env", "backend", "env_shift") if task.get(name)]
         done = run.metrics.index.max() if len(run.metrics) else 0
         length = f"{done:,.0f} {'steps' if run.clock == STEPS else 'epochs'}"

@@ -77,8 +77,9 @@ def missing_glyphs_ignored() -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """Returns a name without the control characters and stray bytes that a file's may hold."""
-    return "".join(letter if letter.isprintable() else "\ufffd" for letter in text)
+    """Returns a name in one line, without the control characters and stray bytes it may hold."""
+    line = text.replace("\n", " ")
+    return "".join(letter if letter.isprintable() else "\ufffd" for letter in line)
 
 
 def _draw_line(axes: Axes, line: Line) -> Line2D:

@@ -229,3 +229,12 @@ def test_the_curve_shows_the_returns_and_leaves_matplotlib_alone(tmp_path, at_fu
     assert rising[0] > rising[-1] + 300
     assert not len(blue_rows(write(tmp_path / "empty", [{"env_steps": 0}])))
     assert matplotlib.rcParams.copy() == settings
+
+
+def test_a_fitted_shift_of_many_lines_is_shown_in_short(tmp_path):
+    shift = ",\n".join(["latency=0.03", *(f"damping:joint_{n}=0.1..0.2" for n in range(12))])
+    fitted = write(tmp_path / "fitted", returns(0, 1), env="go2.yaml", env_shift=shift)
+    plain = write(tmp_path / "plain", returns(0, 1), env="go2.yaml", env_shift="none")
+    shown = [row[1] for row in page.overview(groups(fitted, plain)).rows]
+    assert shown == ["go2.yaml, latency=0.03,damping (12 entries)", "go2.yaml"]
+    assert "\ufffd" not in page.page([read_run(fitted), read_run(plain)])
